@@ -1,0 +1,84 @@
+// Accumulators. They are merged in a fixed order, so a result does not depend on scheduling.
+#pragma once
+
+#include "scalar.h"
+
+namespace fb {
+
+// Adds `x` to `high` and gathers the rounding error in `low`.
+template <class T>
+FB_INLINE void add_exactly(T& high, T& low, T x) {
+  const T sum = high + x;
+  if constexpr (kFloating<T>) {
+    const T share = sum - high;
+    low += (high - (sum - share)) + (x - share);
+  }
+  high = sum;
+}
+
+// Most GPUs are slow at double, and a compensated float is nearly as good.
+template <class T>
+struct Running {
+  using Type = T;
+};
+#ifndef __CUDACC_RTC__
+template <>
+struct Running<float> {
+  using Type = double;
+};
+#endif
+
+template <class T>
+struct Sum {
+  using Total = typename Running<T>::Type;
+  Total high = 0, low = 0;
+
+  FB_INLINE void add(Total x) { add_exactly(high, low, x); }
+  FB_INLINE void merge(const Sum& other) {
+    add(other.high);
+    low += other.low;
+  }
+  // Past an infinity the error term is NaN.
+  FB_INLINE T value() const { return T(high - high == 0 ? high + low : high); }
+};
+
+template <class T, bool kLargest>
+struct Extreme {
+  T best = start();
+
+  static FB_INLINE T start() {
+    if constexpr (kFloating<T>) {
+      return kLargest ? -infinity() : infinity();
+    } else {
+      const T least = kSigned<T> ? T(Word(1) << (8 * sizeof(T) - 1)) : T(0);
+      return kLargest ? least : T(~least);
+    }
+  }
+  static FB_INLINE T pick(T a, T b) { return kLargest ? maximum(a, b) : minimum(a, b); }
+  FB_INLINE void add(T x) { best = pick(best, x); }
+  FB_INLINE void merge(const Extreme& other) { add(other.best); }
+  FB_INLINE T value() const { return best; }
+};
+
+template <class T>
+using Max = Extreme<T, true>;
+template <class T>
+using Min = Extreme<T, false>;
+
+// The sum of squared distances from the mean, by Chan's pairwise update.
+template <class T>
+struct Deviation {
+  T count = 0, mean = 0, squares = 0;
+
+  FB_INLINE void add(T x) { merge({1, x, x - x}); }
+  FB_INLINE void merge(const Deviation& other) {
+    if (other.count == 0) return;
+    const T total = count + other.count, distance = other.mean - mean, share = other.count / total;
+    squares += other.squares + distance * (distance * count * share);
+    mean += distance * share;
+    count = total;
+  }
+  FB_INLINE T value() const { return squares; }
+};
+
+}  // namespace fb

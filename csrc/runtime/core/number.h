@@ -1,0 +1,70 @@
+// Python numbers on their way into a kernel.
+#pragma once
+
+#include <c10/core/Scalar.h>
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+namespace fb {
+
+using Word = unsigned long long;
+
+// Mirrors Part and Slot in foreach_backend/ops/context.py.
+enum class Part { Integer, Real, Imag };
+
+struct Slot {
+  int position;
+  Part part;
+  double low, high;
+  bool floating;
+};
+
+struct Number {
+  c10::ScalarType type = c10::ScalarType::Undefined;  // Bool, Long, Double or ComplexDouble
+  int64_t integer = 0;
+  double real = 0, imag = 0;
+
+  static Number of_integer(int64_t value, c10::ScalarType type = c10::kLong) { return {type, value, double(value)}; }
+  static Number of_real(double value) { return {c10::kDouble, 0, value}; }
+
+  // Undefined for what no kernel takes: symbols, and integers past 63 bits.
+  static Number of(const c10::Scalar& scalar) {
+    if (scalar.isSymbolic()) return {};
+    switch (scalar.type()) {
+      case c10::kDouble:
+        return of_real(scalar.toDouble());
+      case c10::kLong:
+      case c10::kBool:
+        return of_integer(scalar.toLong(), scalar.type());
+      case c10::kComplexDouble:
+        return {c10::kComplexDouble, 0, scalar.toComplexDouble().real(), scalar.toComplexDouble().imag()};
+      default:
+        return {};
+    }
+  }
+
+  bool defined() const { return type != c10::ScalarType::Undefined; }
+
+  c10::Scalar scalar() const {
+    if (type == c10::kBool) return integer != 0;
+    if (type == c10::kLong) return integer;
+    if (type == c10::kDouble) return real;
+    return c10::complex<double>(real, imag);
+  }
+
+  Word word(Part part) const {
+    if (part == Part::Integer) return integer;
+    Word bits;
+    std::memcpy(&bits, part == Part::Real ? &real : &imag, sizeof(bits));
+    return bits;
+  }
+
+  bool fits(const Slot& slot) const {
+    const double value = slot.part == Part::Imag ? imag : real;
+    return (slot.low <= value && value <= slot.high) || (slot.floating && !std::isfinite(value));
+  }
+};
+
+}  // namespace fb

@@ -1,0 +1,65 @@
+// Conversions between Python objects and the runtime's types.
+#pragma once
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+#include <torch/csrc/Device.h>
+#include <torch/csrc/Dtype.h>
+#include <torch/csrc/DynamicTypes.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include "core/layout.h"
+#include "core/number.h"
+
+namespace fb {
+
+namespace py = pybind11;
+
+inline c10::ScalarType to_dtype(py::handle dtype) {
+  TORCH_CHECK_TYPE(THPDtype_Check(dtype.ptr()), "expected a dtype");
+  return reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type;
+}
+
+inline c10::Device to_device(py::handle device) {
+  TORCH_CHECK_TYPE(THPDevice_Check(device.ptr()), "expected a device");
+  return reinterpret_cast<THPDevice*>(device.ptr())->device;
+}
+
+inline py::object to_python(c10::ScalarType dtype) {
+  return py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(torch::getTHPDtype(dtype)));
+}
+
+inline py::object to_python(c10::Device device) { return py::reinterpret_steal<py::object>(THPDevice_New(device)); }
+
+inline int to_int(py::handle value) { return value.cast<int>(); }
+
+template <class Convert>
+auto to_vector(py::handle items, Convert convert) {
+  std::vector<decltype(convert(items))> result;
+  for (py::handle item : items) result.push_back(convert(item));
+  return result;
+}
+
+inline Slot to_slot(py::handle slot) {
+  const auto [position, part, low, high, floating] = slot.cast<std::tuple<int, int, double, double, bool>>();
+  return {position, Part(part), low, high, floating};
+}
+
+inline LayoutInput to_layout_input(py::handle input) {
+  const auto [position, converted] = input.cast<std::pair<int, bool>>();
+  return {position, converted};
+}
+
+inline Number to_number(PyObject* value) {
+  if (PyFloat_Check(value)) return Number::of_real(PyFloat_AS_DOUBLE(value));
+  if (PyComplex_Check(value)) return {c10::kComplexDouble, 0, PyComplex_RealAsDouble(value), PyComplex_ImagAsDouble(value)};
+  const int64_t integer = PyLong_AsLongLong(value);
+  if (integer == -1 && PyErr_Occurred()) throw py::error_already_set();
+  return Number::of_integer(integer);
+}
+
+void bind_fused_call(py::module_& module);
+void bind_input_check(py::module_& module);
+void bind_eager(py::module_& module);
+
+}  // namespace fb

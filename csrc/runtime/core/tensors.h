@@ -1,0 +1,54 @@
+// The runtime's uses of TensorImpl and of dispatch keys.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include "core/layout.h"
+
+namespace fb {
+
+// An ordinary dense CPU or CUDA tensor: no subclass, wrapper, names or lazy conjugation.
+inline bool is_ordinary(const at::TensorBase& tensor) {
+  using Key = c10::DispatchKey;
+  static constexpr c10::DispatchKeySet kOrdinary({Key::CPU, Key::CUDA, Key::AutogradCPU, Key::AutogradCUDA,
+                                                  Key::ADInplaceOrView, Key::AutocastCPU, Key::AutocastCUDA});
+  return kOrdinary.isSupersetOf(tensor.key_set()) && tensor.has_storage();
+}
+
+inline bool has_tangent(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->autograd_meta() && tensor._fw_grad(0).defined();
+}
+
+inline Strided strided(const at::TensorBase& tensor) { return {tensor.sizes(), tensor.strides()}; }
+
+// False once the storage has been shrunk under the tensor, as FSDP does.
+inline bool fits_storage(const at::TensorBase& tensor, int64_t span) {
+  return span == 0 || size_t(tensor.storage_offset() + span) * tensor.itemsize() <= tensor.storage().nbytes();
+}
+
+inline void bump_version(const at::TensorBase& tensor) {
+  if (!c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::ADInplaceOrView)) {
+    tensor.unsafeGetTensorImpl()->bump_version();
+  }
+}
+
+inline c10::Storage storage_of(size_t bytes, c10::DataPtr data, c10::Allocator* allocator) {
+  return c10::Storage(c10::Storage::use_byte_size_t(), bytes, std::move(data), allocator, /*resizable=*/true);
+}
+
+inline at::Tensor tensor_on(c10::Storage storage, c10::ScalarType dtype, Strided view, int64_t offset = 0) {
+  const c10::DispatchKeySet keys(storage.device().is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
+  auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, c10::scalarTypeToTypeMeta(dtype));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(view.sizes, view.strides, offset);
+  return tensor;
+}
+
+// Inside, ATen calls go straight to their kernels, past autograd, autocast and every mode.
+struct BareDispatch : c10::impl::ForceDispatchKeyGuard {
+  BareDispatch()
+      : ForceDispatchKeyGuard(c10::DispatchKeySet(c10::DispatchKey::BackendSelect),
+                              c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset) {}
+};
+
+}  // namespace fb

@@ -1,0 +1,179 @@
+#include "eager/components.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace fb {
+namespace {
+
+// Its tables outlive a flush, and stamps tell which entries are current, so a small flush costs little.
+class Splitter {
+ public:
+  const std::vector<Component>& split(const Trace& trace, const std::vector<int>& selected) {
+    trace_ = &trace;
+    if (places_.size() < trace.places.size()) places_.resize(trace.places.size());
+    if (buffers_.size() < trace.buffers.size()) buffers_.resize(trace.buffers.size());
+    survey(selected);
+    cluster_overlapping_views();
+    gather(selected);
+    return components_;
+  }
+
+ private:
+  struct BufferState {
+    uint64_t flush = 0;
+    int uses, places;
+    bool written;
+  };
+
+  struct PlaceState {
+    uint64_t flush = 0, component = 0, cluster_component = 0;
+    int cluster;                     // the first place of those that it overlaps, directly or not
+    int first_segment, end_segment;  // within the cluster
+    int position;                    // within the component
+    // Of a cluster's first place:
+    int segments, owner, base;
+  };
+
+  template <class Visit>
+  void for_each_place(int op, Visit visit) const {
+    trace_->for_each_input(trace_->ops[op], visit);
+    visit(trace_->ops[op].output);
+  }
+
+  BufferState& buffer_of(int place) { return buffers_[trace_->places[place].buffer]; }
+
+  void survey(const std::vector<int>& selected) {
+    const uint64_t flush = ++stamp_;
+    touched_.clear();
+    for (int op : selected) {
+      for_each_place(op, [&](int place) {
+        BufferState& buffer = buffer_of(place);
+        if (buffer.flush != flush) buffer = {flush, 0, 0, false};
+        ++buffer.uses;
+        if (places_[place].flush == flush) return;
+        places_[place] = {flush, 0, 0, place, 0, 1, 0, 1, kNone, 0};
+        ++buffer.places;
+        touched_.push_back(place);
+      });
+      buffer_of(trace_->ops[op].output).written = true;
+    }
+  }
+
+  void cluster_overlapping_views() {
+    const auto& all = trace_->places;
+    const auto alone = [&](int at) { return buffer_of(at).places == 1 || !buffer_of(at).written || all[at].begin == all[at].end; };
+    touched_.erase(std::remove_if(touched_.begin(), touched_.end(), alone), touched_.end());
+    std::sort(touched_.begin(), touched_.end(),
+              [&](int a, int b) { return std::tie(all[a].buffer, all[a].begin) < std::tie(all[b].buffer, all[b].begin); });
+    std::vector<int64_t> cuts;
+    for (auto first = touched_.begin(), end = first; first != touched_.end(); first = end) {
+      cuts.clear();
+      for (int64_t reach = all[*first].end; end != touched_.end() && all[*end].buffer == all[*first].buffer && all[*end].begin < reach; ++end) {
+        reach = std::max(reach, all[*end].end);
+        cuts.insert(cuts.end(), {all[*end].begin, all[*end].end});
+      }
+      std::sort(cuts.begin(), cuts.end());
+      cuts.erase(std::unique(cuts.begin(), cuts.end()), cuts.end());
+      const auto segment = [&](int64_t byte) { return int(std::lower_bound(cuts.begin(), cuts.end(), byte) - cuts.begin()); };
+      for (auto at = first; at != end; ++at) {
+        places_[*at].cluster = *first;
+        places_[*at].first_segment = segment(all[*at].begin);
+        places_[*at].end_segment = segment(all[*at].end);
+      }
+      places_[*first].segments = cuts.size() - 1;
+    }
+  }
+
+  int root(int at) {
+    while (parents_[at] != at) at = parents_[at] = parents_[parents_[at]];
+    return at;
+  }
+
+  void gather(const std::vector<int>& selected) {
+    const int count = selected.size();
+    parents_.resize(count);
+    std::iota(parents_.begin(), parents_.end(), 0);
+    size_t uses = 0;
+    for (int at = 0; at < count; ++at) {
+      for_each_place(selected[at], [&](int place) {
+        ++uses;
+        // A scalar that is only read, such as a learning rate, ties nothing together.
+        if (!buffer_of(place).written && trace_->places[place].form->sizes.empty()) return;
+        int& owner = places_[places_[place].cluster].owner;
+        if (owner == kNone) owner = at;
+        const int a = root(owner), b = root(at);
+        parents_[std::max(a, b)] = std::min(a, b);
+      });
+    }
+    ends_.assign(count + 1, 0);
+    for (int at = 0; at < count; ++at) ++ends_[root(at) + 1];
+    std::partial_sum(ends_.begin(), ends_.end(), ends_.begin());
+    ops_.resize(count);
+    for (int at = 0; at < count; ++at) ops_[ends_[root(at)]++] = selected[at];
+
+    components_.clear();
+    members_.clear();
+    keys_.clear();
+    members_.reserve(uses);  // components point into these two
+    keys_.reserve(2 * count + uses * (1 + sizeof(PlaceFacts) / sizeof(int)));
+    for (int at = 0, begin = 0; at < count; ++at) {
+      if (parents_[at] != at) continue;
+      describe(c10::ArrayRef<int>(ops_).slice(begin, ends_[at] - begin));
+      begin = ends_[at];
+    }
+  }
+
+  void describe(c10::ArrayRef<int> ops) {
+    const uint64_t component = ++stamp_;
+    const size_t first_member = members_.size(), first_word = keys_.size();
+    for (int index : ops) {
+      const Op& op = trace_->ops[index];
+      keys_.push_back(op.signature->id);
+      if (op.signature->shape == Shape::Stack) keys_.push_back(trace_->list(op.operands[0]).size());
+      for_each_place(index, [&](int place) {
+        PlaceState& state = places_[place];
+        if (std::exchange(state.component, component) != component) {
+          state.position = members_.size() - first_member;
+          members_.push_back(place);
+        }
+        keys_.push_back(state.position);
+      });
+    }
+    const auto places = c10::ArrayRef<int>(members_).slice(first_member);
+    int shapes = 0, segments = 0;
+    for (int at : places) {
+      const Place& place = trace_->places[at];
+      const Buffer& buffer = trace_->buffers[place.buffer];
+      const PlaceState& state = places_[at];
+      PlaceState& cluster = places_[state.cluster];
+      const Form& shape = *place.form->shape;
+      if (std::exchange(shape.stamp, component) != component) shape.number = shapes++;
+      if (std::exchange(cluster.cluster_component, component) != component) {
+        cluster.base = std::exchange(segments, segments + cluster.segments);
+      }
+      const bool temporary = buffer.unborn && buffer.place_count == 1;
+      const bool live = !temporary || buffer.uses > buffer_of(at).uses || !buffer.storage.unique();
+      const int flags = shape.sizes.empty() * PlaceFacts::kScalar + temporary * PlaceFacts::kTemporary + live * PlaceFacts::kLive;
+      keys_.insert(keys_.end(), {int(place.dtype), shape.number, buffer.storage.device().index(), flags,
+                                 cluster.base + state.first_segment, cluster.base + state.end_segment});
+    }
+    components_.push_back({ops, places, c10::ArrayRef<int>(keys_).slice(first_word)});
+  }
+
+  const Trace* trace_ = nullptr;
+  uint64_t stamp_ = 0;
+  std::vector<BufferState> buffers_;
+  std::vector<PlaceState> places_;
+  std::vector<int> touched_, parents_, ends_, ops_, members_, keys_;
+  std::vector<Component> components_;
+};
+
+}  // namespace
+
+const std::vector<Component>& find_components(const Trace& trace, const std::vector<int>& selected) {
+  static Splitter& splitter = *new Splitter;
+  return splitter.split(trace, selected);
+}
+
+}  // namespace fb

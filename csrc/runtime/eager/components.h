@@ -1,0 +1,30 @@
+// Splits the ops of a flush into sets that share nothing, and names each by its structure.
+#pragma once
+
+#include "eager/trace.h"
+
+namespace fb {
+
+// Mirrors Place in foreach_backend/plan/program.py.
+struct PlaceFacts {
+  int dtype, shape, device, flags, first_segment, end_segment;
+  enum Flags { kScalar = 1, kTemporary = 2, kLive = 4 };
+};
+
+struct Component {
+  c10::ArrayRef<int> ops, places;  // in the trace. A plan refers to them by their positions here.
+  // Per op: its signature, then the position of each input and of the output, with a list's length before it.
+  // Then each place's facts. Equal keys share a plan.
+  c10::ArrayRef<int> key;
+
+  PlaceFacts facts(size_t place) const {
+    PlaceFacts result;
+    std::memcpy(&result, key.end() - (places.size() - place) * sizeof(PlaceFacts) / sizeof(int), sizeof(result));
+    return result;
+  }
+};
+
+// The result is valid until the next call.
+const std::vector<Component>& find_components(const Trace& trace, const std::vector<int>& selected);
+
+}  // namespace fb

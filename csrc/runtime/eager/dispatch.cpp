@@ -1,0 +1,245 @@
+// Every ATen call in a block arrives here, unless it has a kernel in unboxed.cpp.
+#include "eager/dispatch.h"
+
+#include <torch/csrc/PyInterpreter.h>
+
+#include "eager/plain.h"
+#include "eager/record.h"
+
+namespace fb {
+namespace {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+using torch::jit::Stack;
+
+constexpr DispatchKeySet kUsualModes({DispatchKey::BackendSelect, DispatchKey::ADInplaceOrView, kRecordKey});
+
+bool is_recording() { return open_blocks > 0 && !TraceLock::held(); }
+
+bool under_other_mode() { return !kUsualModes.isSupersetOf(c10::impl::tls_local_dispatch_key_set().included_); }
+
+void count_unfused(const char* name, const char* reason) { events::left_unfused(name, reason, events::current_site()); }
+
+void settle_arguments(const Operator& op, c10::ArrayRef<Argument> args) {
+  for (size_t at = 0; at < args.size(); ++at) {
+    if (args[at].tensor) settle_tensor(*args[at].tensor, int(at) == op.destination ? Access::ReadWrite : Access::Read);
+    for_each_tensor(args[at].list, [](const at::Tensor& item) { settle_tensor(item, Access::Read); });
+  }
+}
+
+bool is_dtensor(const at::Tensor& tensor) {
+  const PyObject* const object = tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
+  return object && std::strcmp(object->ob_type->tp_name, "DTensor") == 0;
+}
+
+class BoxedCall {
+ public:
+  BoxedCall(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack& stack)
+      : handle_(handle), keys_(keys), stack_(stack), base_(stack.size() - handle.schema().arguments().size()) {}
+
+  void run() {
+    if (!is_recording()) return run_plainly();
+    if (handle_.operator_name().name.compare(0, 6, "aten::") != 0) return run_foreign();
+    std::optional<TraceLock> lock(std::in_place);
+    Operator& op = operator_of(handle_);
+    if (under_other_mode() || keys_.has(DispatchKey::Python)) {
+      lock.reset();
+      return run_intercepted(op);
+    }
+    // Both kinds of op dispatch again for whatever work they do.
+    if (op.access == Access::View || (op.python && keys_.has_any(c10::autocast_dispatch_keyset))) {
+      lock.reset();
+      return pass_on();
+    }
+    if (!op.python) {
+      settle_unknown(op);
+    } else if (op.foreach ? record_items(op, lock) : record_whole(op)) {
+      return;
+    }
+    lock.reset();
+    run_plainly();
+  }
+
+ private:
+  c10::ArrayRef<c10::IValue> arguments() const { return c10::ArrayRef<c10::IValue>(stack_).slice(base_); }
+
+  void pass_on() { handle_.redispatchBoxed(below_recorder(keys_), &stack_); }
+
+  void run_plainly() {
+    const NotRecording plain;
+    pass_on();
+  }
+
+  // A custom op or a collective may touch any memory.
+  void run_foreign() {
+    const std::string& name = handle_.operator_name().name;
+    if (name.compare(0, 10, "profiler::") != 0 && name.compare(0, 6, "prim::") != 0) {
+      const TraceLock lock;
+      Trace::get().settle_all();
+      if (events::listening) count_unfused(keep_text(name), "it is not an ATen op");
+    }
+    run_plainly();
+  }
+
+  // PyTorch hides what a mode or a subclass does from the recorder, so nothing may be pending then.
+  void run_intercepted(const Operator& op) {
+    if (!under_other_mode() && holds_only_dtensors()) {
+      if (std::strcmp(op.name, "detach") == 0) return pass_on();
+      if (op.composite && keys_.has_any(c10::autograd_dispatch_keyset) && (op.python || op.access == Access::View)) return pass_on();
+      if (op.python && !op.composite && !keys_.has_any(c10::autocast_dispatch_keyset) && !needs_grad()) return run_on_shards(op);
+    }
+    settle_everything();
+    if (op.counted) count_unfused(op.name, "a dispatch mode, a transform or a tensor subclass handles it");
+    run_plainly();
+  }
+
+  bool holds_only_dtensors() const {
+    bool only = true;
+    for_each_tensor(arguments(), [&](const at::Tensor& tensor) { only = only && (is_ordinary(tensor) || is_dtensor(tensor)); });
+    return only;
+  }
+
+  bool needs_grad() const {
+    bool needs = false;
+    for_each_tensor(arguments(), [&](const at::Tensor& tensor) {
+      needs = needs || (tensor.requires_grad() && c10::GradMode::is_enabled()) || has_tangent(tensor);
+    });
+    return needs;
+  }
+
+  // Calls DTensor's handler as the dispatcher would, but with the recorder still on, so its local ops are recorded.
+  void run_on_shards(const Operator& op) {
+    if (op.destination >= 0) for_each_tensor(arguments()[op.parameters[op.destination].index], bump_version);
+    const c10::impl::ExcludeDispatchKeyGuard below_autograd(c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
+    (*getPyInterpreter())->dispatch(handle_, &stack_);
+  }
+
+  void settle_unknown(const Operator& op) {
+    if (op.access == Access::Everything) {
+      Trace::get().settle_all();
+    } else if (op.access != Access::Metadata) {
+      for_each_tensor(arguments(), [&](const at::Tensor& tensor) { settle_tensor(tensor, op.access); });
+    }
+    if (op.counted) count_unfused(op.name, "it has no fused form");
+  }
+
+  c10::SmallVector<Argument, kMaxArguments> bind(const Operator& op, size_t item) const {
+    c10::SmallVector<Argument, kMaxArguments> args;
+    for (const Operator::Parameter& parameter : op.parameters) {
+      if (parameter.index < 0) {
+        args.emplace_back(parameter.fallback);
+      } else {
+        const c10::IValue& value = stack_[base_ + parameter.index];
+        args.emplace_back(parameter.per_item ? value.toListRef()[item] : value);
+      }
+    }
+    return args;
+  }
+
+  c10::SmallVector<c10::IValue, 6> options(const Operator& op) const {
+    c10::SmallVector<c10::IValue, 6> values;
+    for (int index : op.options) values.push_back(stack_[base_ + index]);
+    return values;
+  }
+
+  void give(c10::IValue result) {
+    stack_.resize(base_);
+    if (!handle_.schema().returns().empty()) stack_.push_back(std::move(result));
+  }
+
+  bool record_whole(Operator& op) {
+    at::Tensor result;
+    if (!record_or_settle(op, bind(op, 0), options(op), result)) return false;
+    give(op.destination < 0 ? c10::IValue(std::move(result)) : std::move(stack_[base_ + op.parameters[op.destination].index]));
+    return true;
+  }
+
+  // 0 if the lists are empty or differ in length, which PyTorch refuses.
+  size_t item_count(const Operator& op) const {
+    std::optional<size_t> count;
+    for (const Operator::Parameter& parameter : op.parameters) {
+      if (!parameter.per_item) continue;
+      const size_t length = stack_[base_ + parameter.index].toListRef().size();
+      if (count.value_or(length) != length) return 0;
+      count = length;
+    }
+    return count.value_or(0);
+  }
+
+  // A foreach op is recorded as one op per item. An odd item runs alone.
+  bool record_items(Operator& op, std::optional<TraceLock>& lock) {
+    const size_t count = item_count(op);
+    const auto chosen = options(op);
+    std::vector<std::pair<const Signature*, const char*>> verdicts(count);
+    bool any = false;
+    const char* reason = "PyTorch refuses it";
+    for (size_t item = 0; item < count; ++item) {
+      const Signature* const signature = identify(op, bind(op, item), chosen, reason);
+      verdicts[item] = {signature, reason};
+      any = any || !reason;
+      if (reason == kNeedsGrad || (signature && signature->refused)) {
+        any = false;
+        break;
+      }
+    }
+    if (!any) {
+      for_each_tensor(arguments(), [](const at::Tensor& tensor) { settle_tensor(tensor, Access::ReadWrite); });
+      for (size_t item = 0; item < count; ++item) count_unfused(op.name, reason);
+      return false;
+    }
+    c10::List<at::Tensor> results;
+    for (size_t item = 0; item < count; ++item) {
+      const auto args = bind(op, item);
+      at::Tensor result;
+      reason = verdicts[item].second ? verdicts[item].second : record(*verdicts[item].first, args, result);
+      if (reason) {
+        settle_arguments(op, args);
+        count_unfused(op.name, reason);
+        lock.reset();
+        result = run_item(op, item);
+        lock.emplace();
+      }
+      if (op.destination < 0) results.push_back(std::move(result));
+    }
+    give(std::move(results));
+    return true;
+  }
+
+  at::Tensor run_item(const Operator& op, size_t item) const {
+    Stack single = arguments().vec();
+    for (const Operator::Parameter& parameter : op.parameters) {
+      if (!parameter.per_item) continue;
+      c10::impl::GenericList list(single[parameter.index].toList().elementType());
+      list.push_back(single[parameter.index].toListRef()[item]);
+      single[parameter.index] = std::move(list);
+    }
+    const NotRecording plain;
+    handle_.callBoxed(single);
+    return op.destination < 0 ? single[0].toListRef()[0].toTensor() : at::Tensor();
+  }
+
+  const c10::OperatorHandle& handle_;
+  const DispatchKeySet keys_;
+  Stack& stack_;
+  const size_t base_;
+};
+
+}  // namespace
+
+bool is_direct(DispatchKeySet keys) {
+  return is_recording() && !keys.has_any(c10::autocast_dispatch_keyset) && !keys.has(DispatchKey::Python) && !under_other_mode();
+}
+
+bool record_or_settle(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options, at::Tensor& result) {
+  const char* reason = nullptr;
+  if (const Signature* signature = identify(op, args, options, reason)) reason = record(*signature, args, result);
+  if (!reason) return true;
+  settle_arguments(op, args);
+  count_unfused(op.name, reason);
+  return false;
+}
+
+void boxed_kernel(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* stack) { BoxedCall(handle, keys, *stack).run(); }
+
+}  // namespace fb

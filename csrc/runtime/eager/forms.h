@@ -1,0 +1,66 @@
+// One shared copy of each combination of sizes and strides, so that they compare as pointers.
+#pragma once
+
+#include <c10/util/flat_hash_map.h>
+
+#include <deque>
+
+#include "core/layout.h"
+
+namespace fb {
+
+struct Form : Geometry {
+  const Form* shape;  // the contiguous form of these sizes
+  int64_t count, span;
+  bool canonical, distinct;
+  const Form* collision;
+
+  // For numbering the shapes of one component.
+  mutable uint64_t stamp = 0;
+  mutable int number = 0;
+};
+
+class Forms {
+ public:
+  const Form* of(Strided view) {
+    if (last_ && equal(*last_, view)) return last_;
+    uint64_t hash = view.sizes.size();
+    for (size_t dim = 0; dim < view.sizes.size(); ++dim) {
+      hash = ((hash + view.sizes[dim]) * 0x9e3779b97f4a7c15u + view.strides[dim]) * 0xbf58476d1ce4e5b9u;
+    }
+    const auto found = index_.find(hash);
+    const Form* form = found == index_.end() ? nullptr : found->second;
+    while (form && !equal(*form, view)) form = form->collision;
+    return last_ = form ? form : add(view, hash);
+  }
+
+  // Only while nothing refers to a form.
+  void trim() {
+    if (forms_.size() > kMaxForms) *this = {};
+  }
+
+ private:
+  static constexpr size_t kMaxForms = 1 << 14;
+
+  static bool equal(Strided a, Strided b) { return same(a.sizes, b.sizes) && same(a.strides, b.strides); }
+
+  const Form* add(Strided view, uint64_t hash) {
+    const Geometry plain = contiguous(view.sizes);
+    const Form* const shape = equal(plain, view) ? nullptr : of(plain);
+    Form& form = forms_.emplace_back(Form{{DimVector(view.sizes), DimVector(view.strides)},
+                                          shape,
+                                          element_count(view.sizes),
+                                          span(view),
+                                          is_canonical(view),
+                                          has_distinct_elements(view),
+                                          index_[hash]});
+    if (!shape) form.shape = &form;
+    return index_[hash] = &form;
+  }
+
+  std::deque<Form> forms_;
+  ska::flat_hash_map<uint64_t, const Form*> index_;
+  const Form* last_ = nullptr;
+};
+
+}  // namespace fb

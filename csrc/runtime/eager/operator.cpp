@@ -1,0 +1,148 @@
+#include "eager/operator.h"
+
+#include <c10/util/flat_hash_map.h>
+
+#include <unordered_set>
+
+#include "eager/planner.h"
+
+namespace fb {
+namespace {
+
+py::object option_to_python(const c10::IValue& value, const std::string& name) {
+  if (value.isNone()) return py::none();
+  if (name == "dtype") return to_python(value.toScalarType());
+  if (value.isBool()) return py::bool_(value.toBool());
+  if (value.isInt()) return py::int_(value.toInt());
+  if (value.isDouble()) return py::float_(value.toDouble());
+  if (value.isString()) return py::str(value.toStringRef());
+  if (value.isDevice()) return to_python(value.toDevice());
+  if (value.isIntList()) return py::cast(value.toIntVector());
+  return py::ellipsis();
+}
+
+int position_or_none(py::handle position) { return position.is_none() ? -1 : to_int(position); }
+
+void read_binding(Operator& op, py::object binding) {
+  op.parameters = to_vector(binding.attr("parameters"), [](py::handle parameter) {
+    const py::object fallback = parameter.attr("fallback");
+    return Operator::Parameter{position_or_none(parameter.attr("place")),
+                               fallback.is_none() ? Number() : to_number(fallback.ptr()),
+                               parameter.attr("takes_tensor").cast<bool>(), parameter.attr("per_item").cast<bool>()};
+  });
+  TORCH_INTERNAL_ASSERT(op.parameters.size() <= kMaxArguments);
+  op.options = to_vector(binding.attr("options"), to_int);
+  op.destination = position_or_none(binding.attr("destination"));
+  op.unit = position_or_none(binding.attr("unit"));
+  op.foreach = binding.attr("foreach").cast<bool>();
+  op.python = binding.release().ptr();
+}
+
+void read_signature(Signature& signature, py::object found) {
+  static int count = 0;
+  signature.id = count++;
+  signature.destination = position_or_none(found.attr("destination"));
+  signature.divisor = position_or_none(found.attr("divisor"));
+  signature.dtype = to_dtype(found.attr("dtype"));
+  signature.device = to_device(found.attr("device"));
+  signature.slots = to_vector(found.attr("slots"), to_slot);
+  signature.shape = Shape(to_int(found.attr("shape")));
+  signature.layout = Layout(to_int(found.attr("layout")));
+  signature.layout_inputs = to_vector(found.attr("layout_inputs"), to_layout_input);
+  signature.min_numel = found.attr("min_numel").cast<int64_t>();
+  signature.dims = found.attr("dims").cast<std::vector<int64_t>>();
+  signature.keepdim = found.attr("keepdim").cast<bool>();
+  signature.python = found.release().ptr();
+}
+
+bool same_options(c10::ArrayRef<c10::IValue> a, c10::ArrayRef<c10::IValue> b) {
+  return std::equal(a.begin(), a.end(), b.begin(), b.end(),
+                    [](const c10::IValue& x, const c10::IValue& y) { return x.isSameIdentity(y) || x == y; });
+}
+
+}  // namespace
+
+Argument::Argument(const at::Tensor& given) {
+  if (!given.defined()) return;
+  if (!given.unsafeGetTensorImpl()->is_wrapped_number() || !is_ordinary(given)) {
+    tensor = &given;
+    return;
+  }
+  const void* const data = given.const_data_ptr();
+  switch (given.scalar_type()) {
+    case c10::kDouble:
+      number = Number::of_real(*static_cast<const double*>(data));
+      break;
+    case c10::kLong:
+      number = Number::of_integer(*static_cast<const int64_t*>(data));
+      break;
+    case c10::kBool:
+      number = Number::of_integer(*static_cast<const bool*>(data), c10::kBool);
+      break;
+    case c10::kComplexDouble:
+      number = Number::of(*static_cast<const c10::complex<double>*>(data));
+      break;
+    default:
+      strange = true;
+  }
+}
+
+Argument::Argument(const c10::IValue& value) {
+  if (value.isTensor()) {
+    *this = Argument(value.toTensor());
+  } else if (value.isScalar()) {
+    *this = Argument(value.toScalar());
+  } else if (value.isTensorList() && !value.toListRef().empty()) {
+    list = value.toListRef();
+  } else {
+    strange = !value.isNone();
+  }
+}
+
+const char* keep_text(const std::string& text) {
+  static auto& kept = *new std::unordered_set<std::string>;
+  return kept.insert(text).first->c_str();
+}
+
+Operator& operator_of(const c10::OperatorHandle& handle) {
+  // ATen's operators are never unregistered, so their addresses are safe keys.
+  static auto& known = *new ska::flat_hash_map<const void*, Operator*>;
+  const c10::OperatorName& name = handle.operator_name();
+  if (const auto found = known.find(&name); found != known.end()) return *found->second;
+
+  const InPython python;
+  const py::object facts = planner.attr("classify")(name.name, name.overload_name);
+  auto op = std::make_unique<Operator>(Operator{
+      handle, keep_text(facts.attr("name").cast<std::string>()), Access(to_int(facts.attr("access"))),
+      facts.attr("counted").cast<bool>(), handle.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)});
+  if (const py::object binding = facts.attr("binding"); !binding.is_none()) read_binding(*op, binding);
+  return *(known[&name] = op.release());
+}
+
+const Signature& signature_of(Operator& op, const CallType& type, c10::ArrayRef<c10::IValue> options) {
+  for (const Signature& signature : op.signatures) {
+    if (signature.type == type && same_options(signature.options, options)) return signature;
+  }
+  Signature signature{&op, type};
+  for (const c10::IValue& option : options) signature.options.push_back(option.deepcopy());
+
+  const InPython python;
+  py::list args, values;
+  for (size_t at = 0; at < op.parameters.size(); ++at) {
+    const ArgType& arg = type.args[at];
+    args.append(py::make_tuple(int(arg.kind), to_python(arg.dtype), to_python(arg.device)));
+  }
+  for (size_t at = 0; at < options.size(); ++at) {
+    values.append(option_to_python(options[at], op.handle.schema().arguments()[op.options[at]].name()));
+  }
+  const py::object found = planner.attr("describe_call")(py::handle(static_cast<PyObject*>(op.python)), args, values);
+  if (PyExceptionInstance_Check(found.ptr())) {
+    signature.reason = keep_text(py::str(found));
+    signature.refused = found.attr("refused").cast<bool>();
+  } else {
+    read_signature(signature, found);
+  }
+  return op.signatures.emplace_back(std::move(signature));
+}
+
+}  // namespace fb

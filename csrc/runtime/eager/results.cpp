@@ -1,0 +1,76 @@
+#include "eager/results.h"
+
+#include <c10/core/DeviceGuard.h>
+#include <sys/mman.h>
+
+#include "core/tensors.h"
+#include "launch/driver.h"
+
+namespace fb {
+namespace {
+
+void* reserve(size_t bytes, c10::Device device) {
+  if (device.is_cuda()) return driver::is_open() ? driver::Context(device).reserve(bytes) : nullptr;
+  void* const pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return pages == MAP_FAILED ? nullptr : pages;
+}
+
+// Regions take address space only, and are never given back: older results may still point there.
+void* placeholder(size_t bytes, c10::Device device) {
+  struct Region {
+    void* data = nullptr;
+    size_t bytes = 0;
+  };
+  static std::array<Region, 129> regions;
+  Region& region = regions.at(device.is_cpu() ? 0 : 1 + device.index());
+  if (region.bytes < bytes) {
+    const size_t wanted = std::max({bytes, 4 * region.bytes, size_t(1) << 24});
+    void* const data = reserve(wanted, device);
+    if (!data) return nullptr;
+    region = {data, wanted};
+  }
+  return region.data;
+}
+
+}  // namespace
+
+at::Tensor unborn_tensor(const Form& form, c10::ScalarType dtype, c10::Device device) {
+  const size_t bytes = form.span * c10::elementSize(dtype);
+  c10::Allocator* const allocator = c10::GetAllocator(device.type());
+  c10::DataPtr data(bytes ? placeholder(bytes, device) : nullptr, device);
+  if (bytes && !data) {
+    const c10::DeviceGuard on_device(device);
+    data = allocator->allocate(bytes);
+  }
+  return tensor_on(storage_of(bytes, std::move(data), allocator), dtype, form);
+}
+
+void give_memory(Buffer& buffer) {
+  if (!buffer.unborn) return;
+  if (!buffer.storage.data_ptr().get_context()) {
+    const c10::DeviceGuard on_device(buffer.storage.device());
+    buffer.storage.set_data_ptr_noswap(buffer.storage.allocator()->allocate(buffer.storage.nbytes()));
+  }
+  buffer.unborn = false;
+}
+
+void adopt(Buffer& buffer, const Place& place, const at::Tensor& computed) {
+  const c10::Storage& source = computed.storage();
+  TORCH_INTERNAL_ASSERT(computed.scalar_type() == place.dtype && same(computed.sizes(), place.form->sizes));
+  if (source.unique() && source.resizable() && source.nbytes() == buffer.storage.nbytes() &&
+      same(computed.strides(), place.form->strides)) {
+    buffer.storage.set_data_ptr_noswap(source.set_data_ptr(c10::DataPtr(nullptr, source.device())));
+    buffer.unborn = false;
+  } else {
+    give_memory(buffer);
+    tensor_on(buffer.storage, place.dtype, *place.form).copy_(computed);
+  }
+}
+
+void spoil(Buffer& buffer) {
+  if (!buffer.unborn) return;
+  buffer.storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
+      "This tensor has no value: foreach_backend.fuse() raised an error before it could compute it.");
+}
+
+}  // namespace fb

@@ -1,0 +1,19 @@
+// Results of recorded ops: tensors that get memory only once something will be written there.
+#pragma once
+
+#include "eager/trace.h"
+
+namespace fb {
+
+// Until then it points at shared placeholder pages, so that a stray raw access cannot crash.
+at::Tensor unborn_tensor(const Form& form, c10::ScalarType dtype, c10::Device device);
+
+void give_memory(Buffer& buffer);
+
+// Takes the memory of `computed` for the place if it can, and copies otherwise.
+void adopt(Buffer& buffer, const Place& place, const at::Tensor& computed);
+
+// Makes every later use of a result that could not be computed an error.
+void spoil(Buffer& buffer);
+
+}  // namespace fb

@@ -1,0 +1,127 @@
+// Checks at each call what the FX pass assumed of a graph's inputs. Dynamo does not guard on overlap.
+#include <algorithm>
+
+#include "core/python.h"
+#include "core/tensors.h"
+
+namespace fb {
+namespace {
+
+// Mirrors Assumption in passes/guard.py.
+struct Assumption {
+  int argument;
+  c10::ScalarType dtype;
+  c10::Device device;
+  std::vector<int64_t> sizes, strides;  // negative where they may vary
+  int cluster, same_as;
+  bool written, may_need_grad;
+};
+
+Assumption to_assumption(py::handle input) {
+  return {to_int(input.attr("argument")),
+          to_dtype(input.attr("dtype")),
+          to_device(input.attr("device")),
+          input.attr("sizes").cast<std::vector<int64_t>>(),
+          input.attr("strides").cast<std::vector<int64_t>>(),
+          to_int(input.attr("cluster")),
+          to_int(input.attr("same_as")),
+          input.attr("written").cast<bool>(),
+          input.attr("may_need_grad").cast<bool>()};
+}
+
+bool matches(IntArrayRef given, IntArrayRef assumed) {
+  const auto fits = [](int64_t a, int64_t b) { return b < 0 || a == b; };
+  return std::equal(given.begin(), given.end(), assumed.begin(), assumed.end(), fits);
+}
+
+class InputCheck {
+ public:
+  explicit InputCheck(py::handle assumptions) : assumptions_(to_vector(assumptions, to_assumption)) {
+    for (size_t input = 0; input < assumptions_.size(); ++input) order_.push_back(input);
+  }
+
+  // The reason why the rewritten graph must not run, or null.
+  const char* operator()(const py::tuple& arguments) {
+    bool moved = false;
+    ranges_.resize(assumptions_.size());
+    for (size_t input = 0; input < assumptions_.size(); ++input) {
+      const Assumption& assumed = assumptions_[input];
+      const at::Tensor* const tensor = unpack(arguments, assumed.argument);
+      if (!tensor || !is_ordinary(*tensor) || tensor->scalar_type() != assumed.dtype || tensor->device() != assumed.device) {
+        return stale("an input's type differs from the one that the graph was rewritten for");
+      }
+      const Strided view = strided(*tensor);
+      const int64_t elements = span(view);
+      if (!matches(view.sizes, assumed.sizes) || !matches(view.strides, assumed.strides) || !fits_storage(*tensor, elements)) {
+        return stale("an input's layout differs from the one that the graph was rewritten for");
+      }
+      if (has_tangent(*tensor) || (!assumed.may_need_grad && tensor->requires_grad() && c10::GradMode::is_enabled())) {
+        return stale("an input needs gradients");
+      }
+      const Word begin = reinterpret_cast<Word>(assumed.written ? tensor->mutable_data_ptr() : tensor->const_data_ptr());
+      const Range range{begin, begin + elements * tensor->itemsize()};
+      moved |= std::exchange(ranges_[input], range) != range;
+      if (assumed.same_as >= 0) {
+        const Strided other = strided(*unpack(arguments, assumptions_[assumed.same_as].argument));
+        if (range != ranges_[assumed.same_as] || !same(view.sizes, other.sizes) || !same(view.strides, other.strides)) {
+          return stale("inputs that were one tensor no longer are");
+        }
+      }
+    }
+    if (moved || !apart_) apart_ = clusters_are_apart();
+    return apart_ ? nullptr : "inputs overlap in memory";
+  }
+
+ private:
+  using Range = std::pair<Word, Word>;
+
+  static const at::Tensor* unpack(const py::tuple& arguments, size_t index) {
+    PyObject* const object = index < arguments.size() ? PyTuple_GET_ITEM(arguments.ptr(), index) : Py_None;
+    return THPVariable_CheckExact(object) || THPVariable_Check(object) ? &THPVariable_Unpack(object) : nullptr;
+  }
+
+  const char* stale(const char* reason) {
+    apart_ = false;
+    return reason;
+  }
+
+  // All devices share one address space, so addresses alone decide.
+  bool clusters_are_apart() {
+    std::sort(order_.begin(), order_.end(), [&](size_t a, size_t b) { return ranges_[a].first < ranges_[b].first; });
+    std::vector<size_t> open;  // per cluster, the range that reaches furthest, while it does reach the sweep
+    for (size_t input : order_) {
+      const Range range = ranges_[input];
+      if (range.first == range.second) continue;
+      const Assumption& assumed = assumptions_[input];
+      const auto passed = [&](size_t other) { return ranges_[other].second <= range.first; };
+      open.erase(std::remove_if(open.begin(), open.end(), passed), open.end());
+      bool known = false;
+      for (size_t& other : open) {
+        if (assumptions_[other].cluster == assumed.cluster) {
+          known = true;
+          if (range.second > ranges_[other].second) other = input;
+        } else if (assumed.written || assumptions_[other].written) {
+          return false;
+        }
+      }
+      if (!known) open.push_back(input);
+    }
+    return true;
+  }
+
+  std::vector<Assumption> assumptions_;
+  // From the last call, and guarded by the GIL.
+  std::vector<Range> ranges_;
+  std::vector<size_t> order_;
+  bool apart_ = false;
+};
+
+}  // namespace
+
+void bind_input_check(py::module_& module) {
+  py::class_<InputCheck>(module, "InputCheck", py::module_local())
+      .def(py::init<py::handle>())
+      .def("__call__", &InputCheck::operator());
+}
+
+}  // namespace fb

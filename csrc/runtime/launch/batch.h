@@ -1,0 +1,55 @@
+// The tensors of one kernel call. Both ways in fill one of these and launch it.
+#pragma once
+
+#include <vector>
+
+#include "core/layout.h"
+#include "launch/kernel.h"
+
+namespace fb {
+
+struct View {
+  const void* data = nullptr;
+  Strided geometry;
+  bool canonical = true;
+  bool unwanted = false;      // a result that this member has no use for
+  c10::ArrayRef<Word> items;  // for a Stack or List operand: the addresses
+};
+
+class Batch {
+ public:
+  static constexpr int64_t kDense = -1;
+
+  struct Member {
+    int64_t count;   // of elements
+    int64_t layout;  // kDense, or where `extra` holds ndim, the sizes and each operand's strides, innermost first
+  };
+
+  explicit Batch(const Kernel& kernel, size_t expected_members = 0);
+
+  // Members must be independent of one another.
+  void add(c10::ArrayRef<View> operands, c10::ArrayRef<Word> numbers);
+
+  // `ops` is how many of the user's ops this stands for. Needs no GIL.
+  void launch(int64_t ops) const;
+
+  const Word* data(size_t member) const { return words_.data() + member * width_; }
+  const Word* numbers(size_t member) const { return data(member) + kernel.operands.size(); }
+
+  const Kernel& kernel;
+  std::vector<Member> members;
+  std::vector<Word> extra;  // layouts, and lists as a length and addresses
+
+ private:
+  Member place(c10::ArrayRef<View> operands);
+  Member place_strided(c10::ArrayRef<View> operands);
+
+  size_t width_;
+  std::vector<Word> words_;
+};
+
+// Both return the number of launches.
+int64_t launch_cpu(const Batch& batch);
+int64_t launch_cuda(const Batch& batch);
+
+}  // namespace fb

@@ -1,0 +1,157 @@
+#include "launch/driver.h"
+
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <dlfcn.h>
+
+#include <array>
+#include <atomic>
+#include <mutex>
+
+namespace fb::driver {
+namespace {
+
+constexpr int kMultiprocessorCount = 16;  // CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+constexpr int kRelaxedCapture = 2;        // CU_STREAM_CAPTURE_MODE_RELAXED
+constexpr unsigned kAttachGlobal = 1;     // CU_MEM_ATTACH_GLOBAL
+
+std::atomic<void*> library{nullptr};
+
+template <class... Args>
+class Call {
+ public:
+  explicit Call(const char* name) : name_(name), function_(reinterpret_cast<int (*)(Args...)>(dlsym(library, name))) {
+    TORCH_CHECK(function_, "the CUDA driver has no ", name);
+  }
+
+  int unchecked(Args... args) const { return function_(args...); }
+
+  void operator()(Args... args) const {
+    const int status = function_(args...);
+    if (status == 0) return;
+    const char* text = nullptr;
+    const bool known = Call<int, const char**>("cuGetErrorString").unchecked(status, &text) == 0;
+    TORCH_CHECK(false, "foreach_backend: ", name_, " failed with CUDA error ", status, ": ", known ? text : "unknown");
+  }
+
+ private:
+  const char* name_;
+  int (*function_)(Args...);
+};
+
+struct Api {
+  Call<unsigned> init{"cuInit"};
+  Call<int*> version{"cuDriverGetVersion"};
+  Call<int*, int> get_device{"cuDeviceGet"};
+  Call<int*, int, int> get_attribute{"cuDeviceGetAttribute"};
+  Call<void**, int> retain_primary{"cuDevicePrimaryCtxRetain"};
+  Call<void**> get_current{"cuCtxGetCurrent"};
+  Call<void*> push{"cuCtxPushCurrent_v2"};
+  Call<void**> pop{"cuCtxPopCurrent_v2"};
+  Call<void**, const void*> load_module{"cuModuleLoadData"};
+  Call<void**, void*, const char*> get_function{"cuModuleGetFunction"};
+  Call<void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**> launch{
+      "cuLaunchKernel"};
+  Call<Word, unsigned, size_t, void*> set_words{"cuMemsetD32Async"};
+  Call<Word*, size_t, unsigned> allocate_managed{"cuMemAllocManaged"};
+  Call<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
+};
+
+const Api& api() {
+  TORCH_INTERNAL_ASSERT(library.load(), "the CUDA driver is not open");
+  static const Api calls;
+  return calls;
+}
+
+struct DeviceState {
+  void* context = nullptr;
+  int multiprocessors = 0;
+};
+
+DeviceState state_of(c10::Device device) {
+  static std::mutex mutex;
+  static std::array<DeviceState, 128> states;
+  const int ordinal = std::max<int>(device.index(), 0);
+  const std::lock_guard lock(mutex);
+  DeviceState& state = states.at(ordinal);
+  if (!state.context) {
+    int handle = 0;
+    api().get_device(&handle, ordinal);
+    api().get_attribute(&state.multiprocessors, kMultiprocessorCount, handle);
+    api().retain_primary(&state.context, handle);
+  }
+  return state;
+}
+
+// Loading code and reserving memory are not stream work, and must not spoil a graph capture under way.
+class OutsideCapture {
+ public:
+  OutsideCapture() { api().exchange_capture_mode(&mode_); }
+  ~OutsideCapture() {
+    if (api().exchange_capture_mode.unchecked(&mode_)) TORCH_WARN("foreach_backend: cannot restore the capture mode");
+  }
+
+ private:
+  int mode_ = kRelaxedCapture;
+};
+
+}  // namespace
+
+int open(const std::string& name) {
+  if (!library) library = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
+  TORCH_CHECK(library.load(), dlerror());
+  int version = 0;
+  api().init(0);
+  api().version(&version);
+  return version;
+}
+
+bool is_open() { return library; }
+
+Context::Context(c10::Device device) : device_(device) {
+  void *current = nullptr, *const primary = state_of(device).context;
+  api().get_current(&current);
+  if (current == primary) return;
+  api().push(primary);
+  pushed_ = true;
+}
+
+Context::~Context() {
+  void* popped = nullptr;
+  if (pushed_ && api().pop.unchecked(&popped)) TORCH_WARN("foreach_backend: cannot restore the CUDA context");
+}
+
+void* Context::load_module(const std::string& image) const {
+  const OutsideCapture relaxed;
+  void* module = nullptr;
+  api().load_module(&module, image.c_str());
+  return module;
+}
+
+void* Context::function(void* module, const char* name) const {
+  const OutsideCapture relaxed;
+  void* function = nullptr;
+  api().get_function(&function, module, name);
+  return function;
+}
+
+int Context::multiprocessors() const { return state_of(device_).multiprocessors; }
+
+void* Context::stream() const {
+  return device_.is_cuda() ? c10::impl::VirtualGuardImpl(device_.type()).getStream(device_).native_handle() : nullptr;
+}
+
+void Context::launch(void* function, unsigned blocks, unsigned threads, void* parameter) const {
+  api().launch(function, blocks, 1, 1, threads, 1, 1, /*shared bytes=*/0, stream(), &parameter, nullptr);
+}
+
+void Context::zero(void* address, size_t words32) const {
+  api().set_words(reinterpret_cast<Word>(address), 0, words32, stream());
+}
+
+void* Context::reserve(size_t bytes) const {
+  const OutsideCapture relaxed;
+  Word address = 0;
+  return api().allocate_managed.unchecked(&address, bytes, kAttachGlobal) ? nullptr : reinterpret_cast<void*>(address);
+}
+
+}  // namespace fb::driver

@@ -1,0 +1,49 @@
+// A generated kernel, loaded for one device.
+#pragma once
+
+#include <c10/core/Device.h>
+#include <c10/core/ScalarType.h>
+
+#include <string>
+#include <vector>
+
+#include "core/number.h"
+
+namespace fb {
+
+// Mirrors Role in foreach_backend/ir.py.
+enum class Role { Array, Uniform, Host, Stack, List };
+
+struct Kernel {
+  struct Operand {
+    c10::ScalarType dtype;
+    Role role;
+    bool loaded, stored;
+    int64_t itemsize() const { return c10::elementSize(dtype); }
+  };
+
+  int id;
+  std::string name;  // for the profiler
+  c10::Device device;
+  std::vector<Operand> operands;
+  int numbers;
+  int partial_bytes;  // 0 unless it reduces
+  bool loops;
+
+  struct {
+    int (*run)(const Word* data, const Word* numbers, const Word* extra, int64_t count, void* partial);
+    int (*finish)(const Word* data, const Word* numbers, const Word* extra, int64_t count, const void* partials,
+                  int64_t chunks);
+  } cpu = {};
+
+  struct {
+    void *small, *large, *upload;  // CUfunction; `large` and `upload` may be null
+    int lanes;
+  } cuda = {};
+
+  // Both throw if the code cannot be loaded. It is never unloaded.
+  void load_cpu(const std::string& path);
+  void load_cuda(const std::string& image, int lanes, bool large_table);
+};
+
+}  // namespace fb

@@ -1,0 +1,25 @@
+"""The environment variables, read at each use so that a running program can change them."""
+
+import os
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+DISABLED_REASON = "FOREACH_BACKEND_DISABLE is set"
+
+
+def _flag(name: str) -> bool:
+    return os.environ.get(name, "").lower() not in ("", "0", "false", "no", "off")
+
+
+def disabled() -> bool:
+    return _flag("FOREACH_BACKEND_DISABLE")
+
+
+def print_source() -> bool:
+    return _flag("FOREACH_BACKEND_PRINT_SOURCE")
+
+
+def cache_dir() -> Path:
+    chosen = os.environ.get("FOREACH_BACKEND_CACHE_DIR")
+    return Path(chosen).expanduser().absolute() if chosen else user_cache_path("foreach_backend")

@@ -1,0 +1,60 @@
+"""The functions of torch, most of them private, that reach memory or streams without the dispatcher."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Iterator
+from enum import IntEnum
+from operator import attrgetter
+
+import torch
+
+
+class Guard(IntEnum):
+    """What must run before the function does. Mirrored in csrc/runtime/eager/guards.h."""
+
+    TENSOR = 0  # the work on its tensor
+    EXPORT = 1  # the same, and that tensor's later ops are not deferred
+    EVERYTHING = 2
+    COMPILED_CALL = 3  # everything, and nothing is recorded until the compiled function returns
+
+
+# Paths under torch._C.
+_ALWAYS_THERE = {
+    Guard.TENSOR: "TensorBase.tolist TensorBase.numpy TensorBase.data_ptr TensorBase.untyped_storage",
+    Guard.EXPORT: "_to_dlpack _to_dlpack_versioned",
+    Guard.EVERYTHING: """
+        TensorBase.apply_ TensorBase.map_ TensorBase.map2_ _EngineBase.run_backward Generator.set_state
+        _set_default_dtype _set_default_tensor_type set_flush_denormal _push_on_torch_dispatch_stack
+        _set_dispatch_mode PyTorchFileWriter.write_record ScriptFunction.__call__ ScriptMethod.__call__
+        Stream.synchronize Stream.query Stream.wait_event Stream.wait_stream Stream.record_event
+        Event.record Event.wait
+    """,
+    Guard.COMPILED_CALL: "_dynamo.eval_frame.set_skip_guard_eval_unsafe",
+}
+# These depend on the version of torch, or on its build.
+_MAYBE_THERE = {
+    Guard.TENSOR: "TensorBase.const_data_ptr",
+    Guard.EVERYTHING: """
+        _accelerator_synchronizeDevice _cuda_synchronize _cuda_sleep
+        _CudaStreamBase.synchronize _CudaStreamBase.query _CudaEventBase.record _CudaEventBase.wait
+        _CUDAGraph.capture_begin _CUDAGraph.capture_end _CUDAGraph.replay
+        _acceleratorGraph.capture_begin _acceleratorGraph.capture_end _acceleratorGraph.replay
+        _cuda_beginAllocateToPool _cuda_beginAllocateCurrentThreadToPool _cuda_beginAllocateCurrentStreamToPool
+        _cuda_endAllocateToPool
+    """,
+}
+_STORAGE_METADATA = ("nbytes", "size", "element_size", "resizable", "is_shared", "_weak_ref")
+
+
+def guarded_functions() -> Iterator[tuple[object, int]]:
+    for guard, paths in _ALWAYS_THERE.items():
+        yield from ((attrgetter(path)(torch._C), guard) for path in paths.split())
+    for guard, paths in _MAYBE_THERE.items():
+        for path in paths.split():
+            owner, _, name = path.rpartition(".")
+            if function := getattr(getattr(torch._C, owner, None) if owner else torch._C, name, None):
+                yield function, guard
+    for name, method in vars(torch._C.StorageBase).items():
+        if isinstance(method, types.MethodDescriptorType) and name not in _STORAGE_METADATA:
+            yield method, Guard.EVERYTHING

@@ -1,0 +1,137 @@
+"""What the recorder asks about an operator, a call or a structure that it sees for the first time."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import kernels, torch_private
+from ..errors import BuildError, Unfusable
+from ..jit import cuda
+from ..ops import Shape
+from ..ops.context import ArgType, Kind
+from ..plan import Op, Place, Program, Stage, plan
+from ..plan.groups import Group, group_stages
+from ..plan.program import NumberRef
+from ..signature import Signature, describe
+from .operators import Binding, classify
+
+__all__ = ["classify", "describe_call", "plan_component", "schedule"]
+
+# The dispatcher passes these as integers.
+_ENUMS: dict[str, Sequence[object]] = {
+    "layout": (torch.strided,),
+    "memory_format": (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d),
+}
+
+
+def describe_call(
+    binding: Binding, types: list[tuple[int, torch.dtype, torch.device]], values: list[Any]
+) -> Signature | Unfusable:
+    arguments = torch_private.schema(binding.overload).arguments
+    options = {}
+    for at, value in zip(binding.options, values, strict=True):
+        name = arguments[at].name
+        known = _ENUMS.get(name)
+        options[name] = value if known is None or value is None else known[value] if value < len(known) else ...
+    if any(value is ... for value in options.values()):
+        return Unfusable("one of its options is not supported")
+
+    def probe(operands: list[Any], out: torch.Tensor | None, chosen: dict[str, Any]) -> Any:
+        return binding.call([*operands, out], list(chosen.values()))
+
+    try:
+        signature = describe(binding.row, [ArgType(Kind(k), *rest) for k, *rest in types], options, binding.destination, probe)
+        if signature.device.type == "cuda":
+            cuda.driver_version()  # results take their placeholder memory from the driver
+        return signature
+    except Unfusable as reason:
+        return reason
+    except BuildError as error:
+        return Unfusable(str(error))
+
+
+class Plan(NamedTuple):
+    program: Program
+    stages: list[Stage]
+
+
+def plan_component(
+    places: list[tuple[torch.dtype, object, bool, int, int, bool, bool]], ops: list[tuple[Signature, list[list[int]], int]]
+) -> Plan:
+    program = Program()
+    for dtype, domain, scalar, first, end, temporary, live in places:
+        program.places.append(Place(dtype, domain, scalar, range(first, end), temporary, live))
+    for signature, operands, output in ops:
+        if signature.shape is Shape.REDUCE_DIMS:
+            program.places[output].temporary = False
+            program.ops.append(Op(reads=tuple(operands[0]), writes=(output,)))
+        else:
+            program.add_call(signature, tuple(map(tuple, operands)), output)
+    return Plan(program, plan(program))
+
+
+class Task(NamedTuple):
+    """One stage of a plan, to be done for every component that has the plan."""
+
+    plan: int
+    ops: list[int]
+    operands: list[tuple[tuple[int, ...], bool]]  # the places, none if unwanted, and whether they are written
+    numbers: list[NumberRef]
+    frees: list[int]  # temporaries that no later step needs
+
+
+class Step(NamedTuple):
+    kernel: Any  # None for ops that PyTorch runs
+    tasks: list[Task]
+
+
+class Schedule(NamedTuple):
+    reasons: list[str | None]  # per plan: why it runs as plain PyTorch, if it does; empty if nothing repeats
+    steps: list[Step]
+
+
+def schedule(entries: list[tuple[Plan, bool]]) -> Schedule:
+    """Each entry is a plan, and whether more than one component has it."""
+    plans = [entry[0] for entry in entries]
+    reasons: list[str | None] = [""] * len(plans)
+    for group in _groups(plans, range(len(plans))):
+        if group.body and (len(group.members) > 1 or entries[group.members[0][0]][1]):
+            for owner, _ in group.members:
+                reasons[owner] = None
+
+    groups = _groups(plans, [owner for owner, reason in enumerate(reasons) if reason is None])
+    built = iter(kernels.obtain([group.request() for group in groups if group.body]))
+    chosen = [next(built) if group.body else None for group in groups]
+    for group, kernel in zip(groups, chosen, strict=True):
+        for owner, _ in group.members if isinstance(kernel, BuildError) else ():
+            reasons[owner] = str(kernel)
+
+    steps = []
+    needed_later: set[tuple[int, int]] = set()
+    for group, kernel in reversed(list(zip(groups, chosen, strict=True))):
+        members = [(owner, stage) for owner, stage in group.members if reasons[owner] is None]
+        if members:
+            assert not isinstance(kernel, BuildError)
+            tasks = [_task(owner, plans[owner].program, stage, kernel, needed_later) for owner, stage in members[::-1]]
+            steps.append(Step(kernel and kernel.native, tasks[::-1]))
+    return Schedule(reasons, steps[::-1])
+
+
+def _groups(plans: list[Plan], owners: Sequence[int]) -> list[Group[int]]:
+    return group_stages((owner, stage) for owner in owners for stage in plans[owner].stages)
+
+
+def _task(
+    owner: int, program: Program, stage: Stage, kernel: kernels.Kernel | None, needed_later: set[tuple[int, int]]
+) -> Task:
+    if kernel is None:
+        operands, used = [], set(program.ops[stage.ops[0]].reads)
+    else:
+        operands = [(stage.operands[at] if stage.uses(at) else (), kernel.stores[at]) for at in kernel.kept]
+        used = {place for places, _ in operands for place in places}
+    frees = [place for place in used if not program.places[place].live and (owner, place) not in needed_later]
+    needed_later.update((owner, place) for place in used)
+    return Task(owner, stage.ops, operands, stage.numbers, frees)

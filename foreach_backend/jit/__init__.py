@@ -1,0 +1,1 @@
+"""Compiles the runtime and the kernels, and keeps them on disk."""

@@ -1,0 +1,97 @@
+"""Builds the native runtime against the installed torch, once, and imports it."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import shlex
+import sys
+import sysconfig
+import warnings
+from pathlib import Path
+from typing import Any
+
+import ninja
+import torch
+
+from ..errors import BuildError
+from . import cache, toolchain
+
+# Each folder is one translation unit: torch's headers cost more than the code does.
+_UNITS = (("eager",), ("graph", "core", "launch"))
+_LIBRARIES = ("-lc10", "-ltorch_cpu", "-ltorch_python", "-ldl")
+
+_module: Any = None
+
+
+def loaded() -> Any:
+    """The runtime, or None if nothing has needed it yet."""
+    return _module
+
+
+def load() -> Any:
+    """Raises BuildError, each time, if there is no runtime to be had."""
+    if _module is None and (error := _try_to_load()):
+        raise BuildError(error)
+    return _module
+
+
+@functools.cache
+def warn_once(reason: str) -> None:
+    warnings.warn(f"foreach_backend runs unfused: {reason}", RuntimeWarning, stacklevel=2)
+
+
+@functools.cache
+def _try_to_load() -> str | None:
+    global _module
+    try:
+        path, _ = cache.fetch(f"runtime-{_key()}.so", _build)
+        spec = importlib.util.spec_from_file_location("foreach_runtime", path)
+        assert spec and spec.loader
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+    except (BuildError, ImportError) as error:
+        warn_once(str(error))
+        return str(error)
+    _module = _module or module
+    from .. import report
+
+    report.connect()
+    return None
+
+
+def _flags() -> list[str]:
+    abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
+    return ["-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fopenmp", "-fvisibility=hidden", "-fvisibility-inlines-hidden", abi]
+
+
+def _key() -> str:
+    python = sysconfig.get_config_var("SOABI")
+    torch_headers = (toolchain.TORCH / "include" / name for name in ("c10/core/TensorImpl.h", "c10/core/DispatchKey.h"))
+    own = (toolchain.sources_digest("runtime"), toolchain.compiler_version(toolchain.compiler()), *_flags())
+    return toolchain.build_key(python, cache.digest(path.read_bytes() for path in torch_headers), *own)
+
+
+def _build(folder: Path) -> Path:
+    python_headers = Path(sysconfig.get_path("include"))
+    if not (python_headers / "Python.h").exists():
+        raise BuildError(f"Python's headers are not in {python_headers}; install them (python3-dev on Debian)")
+    print(f"foreach_backend: building the runtime for torch {torch.__version__}, once (about a minute)", file=sys.stderr)
+    # Links keep every path of the user's out of the build file.
+    for name, target in {"csrc": toolchain.SOURCES, "torch": toolchain.TORCH, "python": python_headers}.items():
+        (folder / name).symlink_to(target)
+    includes = ["-Icsrc/runtime", "-isystem", "torch/include", "-isystem", "python"]
+    includes += ["-isystem", "torch/include/torch/csrc/api/include"]
+    compiler = ninja.escape(shlex.join(toolchain.compiler()))
+    with (folder / "build.ninja").open("w") as file:
+        writer = ninja.Writer(file)
+        writer.rule("compile", f"{compiler} {shlex.join([*_flags(), *includes])} -c $in -o $out")
+        # No -fopenmp here: the symbols resolve to the OpenMP library that torch brought.
+        writer.rule("link", f"{compiler} -shared $in -Ltorch/lib {shlex.join(_LIBRARIES)} -o $out")
+        for unit in _UNITS:
+            sources = sorted(path for name in unit for path in (folder / "csrc/runtime" / name).glob("*.cpp"))
+            (folder / f"{unit[0]}.cpp").write_text("".join(f'#include "{p.parent.name}/{p.name}"\n' for p in sources))
+            writer.build(f"{unit[0]}.o", "compile", f"{unit[0]}.cpp")
+        writer.build("runtime.so", "link", [f"{unit[0]}.o" for unit in _UNITS])
+    toolchain.run([Path(ninja.BIN_DIR) / "ninja"], folder)
+    return folder / "runtime.so"

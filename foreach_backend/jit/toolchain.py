@@ -1,0 +1,50 @@
+"""The C++ compiler, and what any native build depends on."""
+
+from __future__ import annotations
+
+import functools
+import os
+import platform
+import shlex
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from ..errors import BuildError
+from .cache import digest
+
+SOURCES = Path(__file__).parent.parent / "csrc"
+TORCH = Path(torch.__file__).parent
+
+
+def compiler() -> tuple[str, ...]:
+    return tuple(shlex.split(os.environ.get("CXX") or "c++"))
+
+
+@functools.cache
+def compiler_version(command: tuple[str, ...]) -> str:
+    try:
+        return subprocess.run([*command, "--version"], capture_output=True, text=True, check=True).stdout
+    except (OSError, subprocess.CalledProcessError):
+        remedy = "install g++ or clang++, or name one in the CXX environment variable"
+        raise BuildError(f"there is no working C++ compiler at `{shlex.join(command)}`; {remedy}") from None
+
+
+@functools.cache
+def sources_digest(folder: str) -> str:
+    files = sorted(path for path in (SOURCES / folder).rglob("*") if path.suffix in (".h", ".cpp"))
+    return digest(part for path in files for part in (path.name, path.read_bytes()))
+
+
+def build_key(*parts: str) -> str:
+    torch_build = (torch.__version__, torch.version.git_version)
+    return digest([*parts, *torch_build, platform.machine(), *platform.libc_ver(), sources_digest("kernel")])
+
+
+def run(command: Sequence[str | Path], folder: Path) -> None:
+    done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
+    if done.returncode:
+        lines = done.stdout.splitlines()
+        raise BuildError("the C++ build failed:\n" + "\n".join(([line for line in lines if "error" in line] or lines)[:12]))

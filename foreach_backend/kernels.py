@@ -1,0 +1,101 @@
+"""The kernels of this process: each is built at most once, for any way in."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from . import config, report
+from .codegen.statements import Statements
+from .errors import BuildError
+from .ir import Body, Code
+from .jit import runtime
+from .jit.cpu import CpuTarget
+from .jit.cuda import CudaTarget
+
+_NAMED_OPS = 4
+
+
+class Request(NamedTuple):
+    body: Body
+    stores: tuple[bool, ...]
+    device: torch.device
+    ops: tuple[str, ...]  # their names, for people
+
+
+@dataclass
+class Kernel:
+    native: Any
+    stores: tuple[bool, ...]  # at least those asked for
+    kept: list[int]  # the operands of the requested body that it takes
+
+
+_kernels: defaultdict[tuple[Body, torch.device], list[Kernel]] = defaultdict(list)
+_ids = itertools.count()
+
+
+def target_of(device: torch.device) -> CpuTarget | CudaTarget:
+    return CudaTarget.of(device) if device.type == "cuda" else CpuTarget()
+
+
+def obtain(requests: Sequence[Request]) -> list[Kernel | BuildError]:
+    """Builds the missing ones side by side. A failure is warned of once, and given in the kernel's place."""
+    missing = list(dict.fromkeys(request for request in requests if _find(request) is None))
+    errors: dict[Request, BuildError] = {}
+    if missing:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            jobs = [(request, pool.submit(_compile, request)) for request in missing]
+            for request, job in jobs:
+                try:
+                    _load(request, *job.result())
+                except BuildError as error:
+                    runtime.warn_once(str(error))
+                    errors[request] = error
+    return [_find(request) or errors[request] for request in requests]
+
+
+def name_of(ops: Sequence[str]) -> str:
+    distinct = list(Counter(ops))
+    return "_".join(["fused", *distinct[:_NAMED_OPS], *["etc"] * (len(distinct) > _NAMED_OPS)])
+
+
+def _find(request: Request) -> Kernel | None:
+    """A kernel that can store more will do: which temporaries outlive a loop may differ from step to step."""
+    able = [
+        kernel
+        for kernel in _kernels[request.body, request.device]
+        if all(has or not wants for has, wants in zip(kernel.stores, request.stores, strict=True))
+    ]
+    return min(able, key=lambda kernel: sum(kernel.stores), default=None)
+
+
+def _compile(request: Request) -> tuple[Path, bool]:
+    target = target_of(request.device)
+    source = target.source(request.body.storing(request.stores)[0])
+    if config.print_source():
+        print(f"// {name_of(request.ops)}, for {request.device}\n{source}", file=sys.stderr)
+    return target.compile(source)
+
+
+def _load(request: Request, path: Path, built: bool) -> None:
+    body, kept = request.body.storing(request.stores)
+    loaded = body.loaded
+    operands = [(o.dtype, int(o.role), at in loaded, o.result is not None) for at, o in enumerate(body.operands)]
+    number, name = next(_ids), f"foreach_backend::{name_of(request.ops)}"
+    sizes = len(body.indices(Code.NUMBER)), Statements(body).partial_bytes
+    native = runtime.load().Kernel(number, name, request.device, operands, *sizes, body.has_loop)
+    try:
+        target_of(request.device).load(native, path, body)
+    except RuntimeError as error:
+        raise BuildError(f"a kernel cannot be loaded: {error}") from None
+    dtypes = sorted({str(operand.dtype).removeprefix("torch.") for operand in body.operands})
+    report.note_kernel(number, f"{request.device} {'/'.join(dtypes)}: {', '.join(request.ops)}", built)
+    _kernels[request.body, request.device].append(Kernel(native, request.stores, kept))

@@ -1,0 +1,161 @@
+"""Arithmetic. Each row follows ATen's kernel for the device, step for step, FMAs included."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+
+from ..builder import Value
+from ..dtypes import HALVES, opmath
+from .context import Arg, Context, Kind
+from .table import Layout, Promotion, op
+
+ONE: Arg = 1  # type: ignore[assignment]  # a default reaches its row as an Arg, like any number
+
+
+def _right_factor(c: Context, other: Arg) -> Value:
+    """On the CPU, mul and div keep a lone right-hand value wide."""
+    return c.by_value(other) if c.cuda or other.type.kind is Kind.ARRAY else c.wide(other)
+
+
+def _add(c: Context, self: Arg, other: Arg, alpha: Arg, negate: bool) -> Value:
+    scale = c.wide(alpha) if c.cuda else c(alpha)
+    return c.call("fma", c.by_value(other), -scale if negate else scale, c.by_value(self))
+
+
+@op("add", unpromoted=("alpha",), complex=True, fold="{0} + {1}")
+def add(c: Context, self: Arg, other: Arg, alpha: Arg = ONE) -> Value:
+    return _add(c, self, other, alpha, negate=False)
+
+
+@op("sub", "subtract", unpromoted=("alpha",), complex=True)
+def sub(c: Context, self: Arg, other: Arg, alpha: Arg = ONE) -> Value:
+    return _add(c, self, other, alpha, negate=True)
+
+
+@op("rsub", unpromoted=("alpha",), complex=True)
+def rsub(c: Context, self: Arg, other: Arg, alpha: Arg = ONE) -> Value:
+    c.layout_order = [1, 0]
+    return _add(c, other, self, alpha, negate=True)
+
+
+@op("mul", "multiply", complex=True, fold="{0} * {1}")
+def mul(c: Context, self: Arg, other: Arg) -> Value:
+    return c.by_value(self) * _right_factor(c, other)
+
+
+@op("div", "divide", "true_divide", complex=True)
+def div(c: Context, self: Arg, other: Arg, *, rounding_mode: str | None = None) -> Value:
+    if rounding_mode is not None:
+        c.require(not c.dtype.is_complex, "complex numbers have no rounded division")
+        return (floor_divide if rounding_mode == "floor" else _trunc_divide)(c, self, other)
+    if c.integral:
+        c.dtype = c.result = torch.get_default_dtype()
+    if c.on_host(other):
+        inverse = 1 / c.read(other, torch.promote_types(c.dtype, torch.float64))
+        return c(self) * inverse.to(opmath(c.dtype))
+    return c(self) / _right_factor(c, other)
+
+
+def _trunc_divide(c: Context, self: Arg, other: Arg) -> Value:
+    if c.integral:
+        return c.call("trunc_divide", c(self), c.nonzero(other))
+    if c.on_host(other):
+        return c.call("trunc", c(self) * (1 / c.wide(other)))
+    quotient = c(self) / _right_factor(c, other)
+    lone = not c.cuda and other.type.kind is not Kind.ARRAY
+    c.require(c.dtype not in HALVES or not lone, "ATen rounds this half-precision division by position")
+    return c.call("trunc", c.round(quotient))
+
+
+@op("floor_divide")
+def floor_divide(c: Context, self: Arg, other: Arg) -> Value:
+    if c.integral:
+        return c.call("floor_divide", c(self), c.nonzero(other))
+    a, b = c(self), _right_factor(c, other)
+    rest = c.call("fmod", a, b)
+    divide: Callable[[Value], Value] = (lambda x: x * (1 / b)) if c.on_host(other) else (lambda x: x / b)
+    return c.call("floor_quotient", divide(a - rest), divide(a), rest, b)
+
+
+@op("remainder")
+def remainder(c: Context, self: Arg, other: Arg) -> Value:
+    return c.call("remainder", c(self), c.nonzero(other) if c.integral else c(other))
+
+
+@op("fmod")
+def fmod(c: Context, self: Arg, other: Arg) -> Value:
+    return c.call("fmod", c(self), c.nonzero(other) if c.integral else c(other))
+
+
+@op("addcmul", unpromoted=("value",), complex=True)
+def addcmul(c: Context, self: Arg, tensor1: Arg, tensor2: Arg, value: Arg = ONE) -> Value:
+    base, a, b, scale = c(self), c(tensor1), c.by_value(tensor2), c.wide(value)
+    if c.cuda:
+        return c.where(scale.equals(1), c.call("fma", a, b, base), c.call("fma", scale, a * b, base))
+    return c.call("fma", scale * a, b, base)
+
+
+@op("addcdiv", unpromoted=("value",), complex=True)
+def addcdiv(c: Context, self: Arg, tensor1: Arg, tensor2: Arg, value: Arg = ONE) -> Value:
+    base, a, b, scale = c(self), c(tensor1), c(tensor2), c.wide(value)
+    return c.call("fma", scale, a / b, base) if c.cuda else base + scale * a / b
+
+
+@op("lerp", promotion=Promotion.SELF, complex=True)
+def lerp(c: Context, self: Arg, end: Arg, weight: Arg) -> Value:
+    c.layout_order = [0, 1] if weight.type.is_number else None
+    start, stop = c(self), c(end)
+    share = c.wide(weight) if weight.type.is_number else c.by_value(weight)
+    near = abs(share) < 0.5
+    return c.call("fma", c.where(near, share, share - 1), stop - start, c.where(near, start, stop))
+
+
+@op("pow")
+def pow(c: Context, self: Arg, exponent: Arg) -> Value:
+    c.require(c.dtype != torch.bool, "powers of bool have no kernel")
+    if self.type.is_number:
+        c.layout = Layout.CONTIGUOUS
+    if not exponent.type.is_number:
+        return c.call("int_pow", c(self), c(exponent)) if c.integral else c.math("pow", c(self), c(exponent))
+    c.layout_order = [0]
+    if c.integral:
+        return c.call("int_pow", c(self), c.read(exponent, torch.int64, low=0)).to(c.dtype)
+    return c.math("pow_number", c(self), c(exponent), c.read(exponent, torch.float64))
+
+
+@op("square", complex=True)
+def square(c: Context, self: Arg) -> Value:
+    return c(self) * c(self)
+
+
+@op("neg", "negative", complex=True)
+def neg(c: Context, self: Arg) -> Value:
+    return -c(self)
+
+
+@op("abs", "absolute", complex=True)
+def absolute(c: Context, self: Arg) -> Value:
+    if c.dtype.is_complex:
+        c.result, c.layout = c.dtype.to_real(), Layout.PRESERVE
+    return abs(c(self))
+
+
+@op("sign", "sgn", complex=True)
+def sign(c: Context, self: Arg) -> Value:
+    x = c(self)
+    if not c.dtype.is_complex:
+        return c.call("sign", x)
+    length = abs(x)
+    return c.where(length.equals(0), 0, c.complex(x.real / length, x.imag / length))
+
+
+@op("reciprocal", promotion=Promotion.FLOAT, complex=True)
+def reciprocal(c: Context, self: Arg) -> Value:
+    return 1 / c(self)
+
+
+@op("copysign", promotion=Promotion.FLOAT)
+def copysign(c: Context, self: Arg, other: Arg) -> Value:
+    return c.call("copysign", c(self), c(other))

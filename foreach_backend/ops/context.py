@@ -1,0 +1,142 @@
+"""What a row sees while it is lowered: its operands' types and ATen's conversion rules."""
+
+from __future__ import annotations
+
+import math
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+
+from ..builder import Builder, Value
+from ..dtypes import is_integral, opmath
+from ..errors import Unfusable
+from ..ir import Code
+from .table import Layout, Shape
+
+
+class Kind(IntEnum):
+    """Mirrored in csrc/runtime/eager/operator.h."""
+
+    ABSENT = 0
+    NUMBER = 1
+    ONE = 2  # an `alpha` of 1 between 0-dim tensors, which lets a running sum become a fold
+    SCALAR = 3  # a 0-dim tensor
+    SINGLE = 4  # an integer tensor with one distinct element, which the CPU reads like a number
+    ARRAY = 5
+    LIST = 6  # 0-dim tensors of one dtype
+
+
+class ArgType(NamedTuple):
+    kind: Kind
+    dtype: torch.dtype = torch.bool
+    device: torch.device = torch.device("cpu")
+
+    @property
+    def is_number(self) -> bool:
+        return self.kind in (Kind.NUMBER, Kind.ONE)
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.kind >= Kind.SCALAR
+
+
+class Arg(NamedTuple):
+    position: int
+    type: ArgType
+
+
+class Part(IntEnum):
+    """Which 8 bytes of a Python number a kernel receives. Mirrored in csrc/runtime/core/number.h."""
+
+    INTEGER = 0
+    REAL = 1
+    IMAG = 2
+
+
+class Slot(NamedTuple):
+    """A number passed at launch. Outside `low` to `high`, a value is PyTorch's to judge."""
+
+    position: int
+    part: Part
+    low: float
+    high: float
+    floating: bool  # it may be infinite or NaN
+
+    def admits(self, number: complex) -> bool:
+        value = number.imag if self.part is Part.IMAG else number.real
+        return self.low <= value <= self.high or (self.floating and not math.isfinite(value))
+
+
+def _limits(dtype: torch.dtype) -> tuple[float, float]:
+    if dtype == torch.bool:
+        return -math.inf, math.inf
+    info = torch.iinfo(dtype) if is_integral(dtype) else torch.finfo(dtype)
+    return float(info.min), float(info.max)
+
+
+class Context(Builder):
+    """Builds one op's instructions. Here a LOAD's detail is the operand's position in the row."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, shape: Shape, layout: Layout) -> None:
+        super().__init__()
+        self.dtype = dtype  # after type promotion
+        self.cuda = device.type == "cuda"
+        self.slots: list[Slot] = []
+        # A row may change what follows.
+        self.result = dtype
+        self.shape = shape
+        self.layout = layout
+        self.layout_order: list[int] | None = None  # the operands that decide strides, by priority
+        self.min_numel = 0  # PyTorch raises or warns below this
+        self.divisor: int | None = None  # PyTorch raises if this operand holds a zero
+
+    @property
+    def integral(self) -> bool:
+        return is_integral(self.dtype)
+
+    def __call__(self, arg: Arg) -> Value:
+        """The operand as most ATen kernels see it: rounded to the common dtype, then widened."""
+        return self.read(arg, self.dtype).to(opmath(self.dtype))
+
+    def wide(self, arg: Arg) -> Value:
+        """The operand without that rounding."""
+        return self.read(arg, opmath(self.dtype))
+
+    def on_host(self, arg: Arg) -> bool:
+        """True for what a CUDA kernel of ATen receives by value."""
+        return self.cuda and arg.type.device.type == "cpu"
+
+    def by_value(self, arg: Arg) -> Value:
+        """CUDA's arithmetic keeps host scalars wide, and rounds all else."""
+        return self.wide(arg) if self.on_host(arg) else self(arg)
+
+    def round(self, value: Value) -> Value:
+        """For the kernels that round half types after each step."""
+        return value.to(self.dtype).to(value.dtype)
+
+    def read(self, arg: Arg, dtype: torch.dtype, low: float = -math.inf) -> Value:
+        if not arg.type.is_number:
+            return self.emit(Code.LOAD, arg.type.dtype, detail=arg.position).to(dtype)
+        if arg.type.dtype.is_complex:
+            return self.complex(*(self._number(arg, part, dtype, low) for part in (Part.REAL, Part.IMAG))).to(dtype)
+        # An int that meets floats travels as a float, so 0 and 0.1 share a kernel.
+        whole = is_integral(dtype) and is_integral(arg.type.dtype)
+        return self._number(arg, Part.INTEGER if whole else Part.REAL, dtype, low).to(dtype)
+
+    def _number(self, arg: Arg, part: Part, dtype: torch.dtype, low: float) -> Value:
+        least, most = _limits(dtype)
+        self.slots.append(Slot(arg.position, part, max(low, least), most, not is_integral(dtype)))
+        carrier = torch.int64 if part is Part.INTEGER else torch.float64
+        return self.emit(Code.NUMBER, carrier, detail=len(self.slots) - 1)
+
+    def nonzero(self, arg: Arg) -> Value:
+        """An integer divisor. Only the CPU raises on zero."""
+        if self.cuda:
+            return self(arg)
+        self.divisor = arg.position
+        return self.emit(Code.NONZERO, self.dtype, self(arg))
+
+    def require(self, condition: object, reason: str) -> None:
+        if not condition:
+            raise Unfusable(reason)

@@ -1,0 +1,83 @@
+"""Roots, roundings, transcendental functions, and the derivatives that autograd writes for them."""
+
+from __future__ import annotations
+
+import torch
+
+from ..builder import Value
+from .context import Arg, Context
+from .table import Promotion, op
+
+
+def _transcendental(name: str, *aliases: str) -> None:
+    op(name, *aliases, promotion=Promotion.FLOAT)(lambda c, self: c.math(name, c(self)))
+
+
+def _rounding(name: str, function: str, *aliases: str) -> None:
+    op(name, *aliases)(lambda c, self: c(self) if c.integral else c.call(function, c(self)))
+
+
+for _name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "lgamma"):
+    _transcendental(_name)
+for _name in ("sin", "cos", "tan", "sinh", "cosh", "tanh"):
+    _transcendental(_name)
+    _transcendental(f"a{_name}", f"arc{_name}")
+
+_rounding("ceil", "ceil")
+_rounding("floor", "floor")
+_rounding("round", "rint")
+_rounding("trunc", "trunc", "fix")
+
+
+@op("frac")
+def frac(c: Context, self: Arg) -> Value:
+    return c(self) - c.call("trunc", c(self))
+
+
+@op("sqrt", promotion=Promotion.FLOAT)
+def sqrt(c: Context, self: Arg) -> Value:
+    return c.call("sqrt", c(self))
+
+
+@op("rsqrt", promotion=Promotion.FLOAT)
+def rsqrt(c: Context, self: Arg) -> Value:
+    return c.call("rsqrt", c(self))
+
+
+@op("sigmoid", promotion=Promotion.FLOAT)
+def sigmoid(c: Context, self: Arg) -> Value:
+    return 1 / (c.math("exp", -c(self)) + 1)
+
+
+@op("atan2", "arctan2", promotion=Promotion.FLOAT)
+def atan2(c: Context, self: Arg, other: Arg) -> Value:
+    return c.math("atan2", c(self), c(other))
+
+
+@op("hypot")
+def hypot(c: Context, self: Arg, other: Arg) -> Value:
+    return c.math("hypot", c(self), c(other))
+
+
+@op("nan_to_num")
+def nan_to_num(
+    c: Context, self: Arg, nan: Arg | None = None, posinf: Arg | None = None, neginf: Arg | None = None
+) -> Value:
+    c.layout_order = [0]
+    x = c(self)
+    if c.integral:
+        return x
+    most = torch.finfo(c.dtype).max
+    x = c.where(c.expr("{0} != {0}", x, dtype=torch.bool), c(nan) if nan else 0, x)
+    finite_above = c.where(x.equals(torch.inf), c(posinf) if posinf else most, x)
+    return c.where(x.equals(-torch.inf), c(neginf) if neginf else -most, finite_above)
+
+
+@op("tanh_backward")
+def tanh_backward(c: Context, grad_output: Arg, output: Arg) -> Value:
+    return c(grad_output) * c.call("fma", -c(output), c(output), 1)
+
+
+@op("sigmoid_backward")
+def sigmoid_backward(c: Context, grad_output: Arg, output: Arg) -> Value:
+    return c(grad_output) * (1 - c(output)) * c(output)

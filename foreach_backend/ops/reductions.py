@@ -1,0 +1,133 @@
+"""Reductions of a whole tensor to a 0-dim one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from ..builder import Value
+from ..dtypes import opmath
+from ..ir import Code
+from .context import Arg, Context
+from .table import Shape, op
+
+Dims = int | Sequence[int] | None
+
+
+def _begin(c: Context, dim: Dims, keepdim: bool, dtype: torch.dtype | None = None) -> None:
+    c.dtype = c.result = dtype or c.dtype
+    if dim is not None or keepdim:
+        c.shape = Shape.REDUCE_DIMS
+
+
+def _reduce(c: Context, accumulator: str, value: Value) -> Value:
+    return c.emit(Code.REDUCE, value.dtype, value, detail=accumulator)
+
+
+def _count(c: Context, like: Value) -> Value:
+    return c.emit(Code.COUNT, torch.int64).to(like.dtype)
+
+
+def _sum(c: Context, value: Value) -> Value:
+    if value.dtype.is_complex:
+        return c.complex(_sum(c, value.real), _sum(c, value.imag))
+    return _reduce(c, "Sum", value)
+
+
+@op("sum", shape=Shape.REDUCE, complex=True)
+def total(c: Context, self: Arg, *, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Value:
+    _begin(c, dim, keepdim, dtype or (torch.int64 if c.integral else None))
+    return _sum(c, c(self).to(torch.int64) if c.integral else c(self))
+
+
+@op("mean", shape=Shape.REDUCE)
+def mean(c: Context, self: Arg, *, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Value:
+    _begin(c, dim, keepdim, dtype)
+    x = c.wide(self)
+    return _sum(c, x) / _count(c, x)
+
+
+@op("dot", shape=Shape.DOT)
+def dot(c: Context, self: Arg, tensor: Arg) -> Value:
+    product = c(self) * c(tensor)
+    return _sum(c, product.to(torch.int64) if c.integral else product)
+
+
+@op("linalg_vector_norm", "norm", shape=Shape.REDUCE, complex=True)
+def norm(
+    c: Context,
+    self: Arg,
+    *,
+    ord: float | str | None = 2,
+    dim: Dims = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Value:
+    _begin(c, dim, keepdim, dtype)
+    c.result = c.dtype.to_real()
+    x = c(self)
+    if ord in (2, None, "fro"):
+        return c.call("sqrt", _sum(c, x.real * x.real + x.imag * x.imag if x.dtype.is_complex else x * x))
+    if ord == 1:
+        return _sum(c, abs(x))
+    c.require(ord in (math.inf, -math.inf), "only the 1, 2 and infinity norms are fused")
+    c.min_numel = 1
+    return _reduce(c, "Max" if ord == math.inf else "Min", abs(x))
+
+
+@op("powsum", shape=Shape.REDUCE)
+def powsum(c: Context, self: Arg, *, ord: float = 2, dtype: torch.dtype | None = None) -> Value:
+    _begin(c, None, False, dtype)
+    c.require(ord in (1, 2), "only sums of first and second powers are fused")
+    return _sum(c, abs(c(self)) if ord == 1 else c(self) * c(self))
+
+
+def _extreme(name: str, accumulator: str) -> None:
+    def whole(c: Context, self: Arg) -> Value:
+        c.min_numel = 1
+        return _reduce(c, accumulator, c(self).to(torch.uint8) if c.dtype == torch.bool else c(self))
+
+    def over_dims(c: Context, self: Arg, *, dim: Dims = None, keepdim: bool = False) -> Value:
+        _begin(c, dim, keepdim)
+        return whole(c, self)
+
+    op(name, shape=Shape.REDUCE)(whole)
+    op(f"a{name}", shape=Shape.REDUCE)(over_dims)
+
+
+def _truth(name: str, deciding: bool) -> None:
+    @op(name, shape=Shape.REDUCE)
+    def truth(c: Context, self: Arg) -> Value:
+        c.result = torch.uint8 if c.dtype == torch.uint8 else torch.bool
+        found = _reduce(c, "Max", c.read(self, torch.bool).equals(int(deciding)).to(torch.uint8))
+        return found.equals(int(deciding))
+
+
+def _spread(name: str, root: bool) -> None:
+    @op(name, shape=Shape.REDUCE)
+    def spread(
+        c: Context,
+        self: Arg,
+        *,
+        dim: Dims = None,
+        unbiased: bool = True,
+        keepdim: bool = False,
+        correction: float | None = None,
+    ) -> Value:
+        _begin(c, dim, keepdim)
+        lost = float(unbiased if correction is None else correction)
+        c.require(math.isfinite(lost), "the correction is not finite")
+        c.min_numel = max(math.floor(lost), 0) + 1
+        squares = _reduce(c, "Deviation", c(self).to(torch.float64))
+        variance = squares / (_count(c, squares) - lost)
+        return (c.call("sqrt", variance) if root else variance).to(opmath(c.dtype))
+
+
+_extreme("max", "Max")
+_extreme("min", "Min")
+_truth("any", deciding=True)
+_truth("all", deciding=False)
+_spread("var", root=False)
+_spread("std", root=True)

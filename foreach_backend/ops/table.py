@@ -1,0 +1,91 @@
+"""What a row of the op table says, and how a name finds its row."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import Enum, IntEnum
+from typing import Any, NamedTuple, TypeVar
+
+from ..builder import Value
+
+Lower = TypeVar("Lower", bound=Callable[..., Value])
+REQUIRED = inspect.Parameter.empty
+
+
+class Shape(IntEnum):
+    """How the result's shape follows from the operands. Mirrored in csrc/runtime/core/layout.h."""
+
+    BROADCAST = 0
+    REDUCE = 1
+    DOT = 2
+    STACK = 3
+    REDUCE_DIMS = 4  # never fused, but eager mode can defer it
+
+
+class Layout(IntEnum):
+    """Which of ATen's rules gives the result its strides. Mirrored in csrc/runtime/core/layout.h."""
+
+    ITERATOR = 0
+    PRESERVE = 1
+    CONTIGUOUS = 2
+
+
+class Promotion(Enum):
+    COMMON = "common"
+    FLOAT = "float"  # integers become the default dtype
+    SELF = "self"  # the first operand's dtype
+
+
+@dataclass(frozen=True, eq=False)
+class Row:
+    """One op. `lower(context, *operands, **options)` gives its value; its signature names the parameters."""
+
+    name: str
+    lower: Callable[..., Value]
+    aliases: tuple[str, ...] = ()
+    promotion: Promotion = Promotion.COMMON
+    unpromoted: tuple[str, ...] = ()  # operands that have no say in the dtype
+    shape: Shape = Shape.BROADCAST
+    layout: Layout = Layout.ITERATOR
+    complex: bool = False
+    fold: str | None = None  # C++ for a running `total = op(total, item)`
+    operands: dict[str, Any] = field(default_factory=dict)  # name: default; passed at launch
+    options: dict[str, Any] = field(default_factory=dict)  # name: default; part of the kernel
+
+    @property
+    def unit(self) -> int | None:
+        """The position of an `alpha` that keeps the op foldable only while it is 1."""
+        return list(self.operands).index("alpha") if self.fold and "alpha" in self.operands else None
+
+
+class Form(NamedTuple):
+    row: Row
+    in_place: bool
+    foreach: bool
+
+
+ROWS: dict[str, Row] = {}
+_FORMS: dict[str, Form] = {}
+
+
+def op(name: str, *aliases: str, **traits: Any) -> Callable[[Lower], Lower]:
+    def register(lower: Lower) -> Lower:
+        row = ROWS[name] = Row(name, lower, aliases, **traits)
+        for parameter in list(inspect.signature(lower).parameters.values())[1:]:
+            group = row.options if parameter.kind is parameter.KEYWORD_ONLY else row.operands
+            group[parameter.name] = parameter.default
+        for spelling in (name, *aliases):
+            in_place = f"__i{spelling[2:]}" if spelling.startswith("__") else f"{spelling}_"
+            for prefix in ("", "_foreach_"):
+                _FORMS[prefix + spelling] = Form(row, False, bool(prefix))
+                _FORMS[prefix + in_place] = Form(row, True, bool(prefix))
+        return lower
+
+    return register
+
+
+def lookup(name: str, has_other: bool = False) -> Form | None:
+    """`has_other` tells the binary `max` and `min` from the reductions."""
+    return _FORMS.get(f"{name}imum" if has_other and name in ("max", "min") else name)

@@ -1,0 +1,134 @@
+"""Sorts ops into chains, which one kernel can run for one tensor, and gives each chain a time."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from networkx.utils import UnionFind
+
+from ..ops.context import Kind
+from .dependencies import MAX_FAN_OUT, Links
+from .program import Op, Program, Time
+
+# Bounds the build time and the operand count of one kernel.
+MAX_CHAIN = 96
+
+
+@dataclass
+class Chain:
+    time: Time
+    ops: list[int]
+
+
+def find_chains(program: Program, links: list[Links]) -> list[Chain]:
+    """Every op is in one chain, and a plain op is alone in its own. Sorted by time."""
+    levels = _earliest_levels(program.ops, links)
+    _postpone_array_work(program, links, levels)
+    chains = [Chain(Time(levels[i], -1), [i]) for i, op in enumerate(program.ops) if op.signature is None]
+    for members in _connect(program, links, levels):
+        for piece, start in enumerate(range(0, len(members), MAX_CHAIN)):
+            chains.append(Chain(Time(levels[members[0]], piece), members[start : start + MAX_CHAIN]))
+    chains.sort(key=lambda chain: (chain.time, chain.ops[0]))
+    return _append_epilogues(program, links, chains)
+
+
+def _gap(earlier: Op, fusable: bool) -> int:
+    """Plain ops run first in their level, so their users need not wait for the next."""
+    return 0 if fusable or earlier.signature is None else 1
+
+
+def _earliest_levels(ops: list[Op], links: list[Links]) -> list[int]:
+    levels: list[int] = []
+    for link in links:
+        levels.append(max((levels[i] + _gap(ops[i], fusable) for i, fusable in link.waits.items()), default=0))
+    return levels
+
+
+def _postpone_array_work(program: Program, links: list[Links], levels: list[int]) -> None:
+    """Move work that nothing waits for into its tensor's last pass, to save a trip through memory."""
+    latest = list(levels)
+    for family in _connect(program, links, [0] * len(levels)):
+        horizon = max(levels[index] for index in family)
+        for index in family:
+            latest[index] = horizon
+    for index in reversed(range(len(levels))):
+        op = program.ops[index]
+        if op.signature is not None and not op.scalar:
+            levels[index] = latest[index]
+        for earlier, fusable in links[index].waits.items():
+            latest[earlier] = min(latest[earlier], levels[index] - _gap(program.ops[earlier], fusable))
+
+
+def _connect(program: Program, links: list[Links], levels: list[int]) -> list[list[int]]:
+    """The sets of fusable ops, each of one level, that belong to one tensor."""
+    fusable_ops = [index for index, op in enumerate(program.ops) if op.signature is not None]
+    sets = UnionFind(fusable_ops)
+    readers: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
+    for index in fusable_ops:
+        op = program.ops[index]
+        for earlier, fusable in links[index].waits.items():
+            if fusable and levels[earlier] == levels[index]:
+                sets.union(earlier, index)
+        for place in op.inputs():
+            if not op.scalar and program.places[place].domain == op.domain:
+                readers[place, levels[index]].append(index)
+
+    def gather() -> dict[int, list[int]]:
+        members = defaultdict(list)
+        for index in fusable_ops:
+            members[sets[index]].append(index)
+        return members
+
+    members = gather()
+    rivals = [(place, {sets[index] for index in indices}) for (place, _), indices in readers.items()]
+    for place, roots in rivals:
+        if 1 < len(roots) <= MAX_FAN_OUT and not _are_iterations(program, place, (members[root] for root in roots)):
+            sets.union(*roots)
+    return list(gather().values())
+
+
+def _are_iterations(program: Program, shared: int, chains: Iterable[list[int]]) -> bool:
+    """Chains that read one tensor are one iteration's, unless they repeat over tensors of their own."""
+    seen: Counter[tuple[object, ...]] = Counter()
+    for chain in chains:
+        ops = [program.ops[index] for index in chain]
+        if {place for op in ops for place in op.inputs()} - {op.output for op in ops if _creates(op)} - {shared}:
+            seen[tuple(op.signature for op in ops)] += 1
+    return any(count > 1 for count in seen.values())
+
+
+def _creates(op: Op) -> bool:
+    return op.signature is not None and op.signature.destination is None
+
+
+def _append_epilogues(program: Program, links: list[Links], chains: list[Chain]) -> list[Chain]:
+    """0-dim work that waits only for one tensor's reductions runs at the end of that kernel."""
+    owner = {index: chain for chain in chains for index in chain.ops}
+    kept = []
+    for chain in chains:
+        awaited = [owner[i] for index in chain.ops for i in links[index].waits if owner[i] is not chain]
+        host = max(awaited, key=lambda other: other.time, default=None)
+        alone = host is not None and all(other is host or other.time < host.time for other in awaited)
+        if host and alone and program.ops[chain.ops[0]].scalar and _can_host(program, host, chain):
+            host.ops = sorted(host.ops + chain.ops)
+            owner.update(dict.fromkeys(chain.ops, host))
+        else:
+            kept.append(chain)
+    return kept
+
+
+def _can_host(program: Program, host: Chain, guest: Chain) -> bool:
+    hosts, guests = ([program.ops[index] for index in chain.ops] for chain in (host, guest))
+    devices = {op.signature.device for op in hosts if op.signature is not None and op.signature.reduces}
+    for op in guests:
+        if op.signature is None or op.signature.device not in devices:
+            return False
+        if op.detached or op.signature.args[-1].kind is Kind.LIST:
+            return False
+    # Memory that the loop writes under another view is not yet visible to the epilogue.
+    written = {segment: op.output for op in hosts for segment in program.places[op.output].segments}
+    touched = {place for op in guests for place in (*op.inputs(), op.output)}
+    apart = all(written.get(segment, place) == place for place in touched for segment in program.places[place].segments)
+    return apart and len(hosts) + len(guests) <= MAX_CHAIN

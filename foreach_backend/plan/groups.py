@@ -1,0 +1,47 @@
+"""Gathers the stages that one kernel call can run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import torch
+
+from ..ir import Body
+from ..kernels import Request
+from .program import Stage, Time
+
+Owner = TypeVar("Owner")
+
+
+@dataclass
+class Group(Generic[Owner]):
+    """Independent stages with one body or, without a body, one plain op."""
+
+    time: Time
+    body: Body | None
+    members: list[tuple[Owner, Stage]] = field(default_factory=list)
+
+    def request(self) -> Request:
+        assert self.body is not None
+        first = self.members[0][1]
+        stores = tuple(map(any, zip(*(stage.stores for _, stage in self.members), strict=True)))
+        return Request(self.body, stores, first.device, first.names)
+
+
+def group_stages(stages: Iterable[tuple[Owner, Stage]]) -> list[Group[Owner]]:
+    """In the order to run them. Plain ops of one time keep the order that they are given in."""
+    plain: list[Group[Owner]] = []
+    fused: dict[tuple[Time, torch.device, Body], Group[Owner]] = {}
+    for owner, stage in stages:
+        if stage.body is None:
+            plain.append(Group(stage.time, None, [(owner, stage)]))
+        else:
+            key = stage.time, stage.device, stage.body
+            fused.setdefault(key, Group(stage.time, stage.body)).members.append((owner, stage))
+    # A 0-dim parameter joins the kernel of its larger fellows, as an array of one.
+    for (time, device, body), group in list(fused.items()):
+        if body.has_loop and (outline := body.outline()) != body and (guests := fused.pop((time, device, outline), None)):
+            group.members += guests.members
+    return sorted([*plain, *fused.values()], key=lambda group: group.time)

@@ -1,0 +1,40 @@
+"""Uses of torch's private Python API that both ways in need. docs/architecture.md lists the other places."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+
+@contextmanager
+def plain_pytorch() -> Iterator[None]:
+    """Inside, calls make real tensors and no mode, transform or autocast sees them."""
+    with (
+        _disable_current_modes(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+        torch._C._DisableAutocast(),
+        torch._C._DisablePythonDispatcher(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def promoted_dtype(operands: Sequence[Any]) -> torch.dtype:
+    """`torch.result_type` for any number of tensors and numbers."""
+    from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND, elementwise_dtypes
+
+    return elementwise_dtypes(*operands, type_promotion_kind=ELEMENTWISE_TYPE_PROMOTION_KIND.NO_OPMATH)[1]
+
+
+def schema(op: Any) -> torch.FunctionSchema:
+    return op._schema
+
+
+def dynamo_is_watching() -> bool:
+    """True in code that a compiled function has called, where any frame may be compiled next."""
+    return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
