@@ -24,7 +24,7 @@ _ALWAYS_THERE = {
     Guard.TENSOR: "TensorBase.tolist TensorBase.numpy TensorBase.data_ptr TensorBase.untyped_storage",
     Guard.EXPORT: "_to_dlpack _to_dlpack_versioned",
     Guard.EVERYTHING: """
-        TensorBase.apply_ TensorBase.map_ TensorBase.map2_ _EngineBase.run_backward Generator.set_state
+        TensorBase.apply_ TensorBase.map_ TensorBase.map2_ Generator.set_state
         _set_default_dtype _set_default_tensor_type set_flush_denormal _push_on_torch_dispatch_stack
         _set_dispatch_mode PyTorchFileWriter.write_record ScriptFunction.__call__ ScriptMethod.__call__
         Stream.synchronize Stream.query Stream.wait_event Stream.wait_stream Stream.record_event
@@ -48,12 +48,14 @@ _STORAGE_METADATA = ("nbytes", "size", "element_size", "resizable", "is_shared",
 
 
 def guarded_functions() -> Iterator[tuple[object, int]]:
+    yield type(torch.autograd.Variable._execution_engine).run_backward, Guard.EVERYTHING
     for guard, paths in _ALWAYS_THERE.items():
         yield from ((attrgetter(path)(torch._C), guard) for path in paths.split())
     for guard, paths in _MAYBE_THERE.items():
         for path in paths.split():
             owner, _, name = path.rpartition(".")
-            if function := getattr(getattr(torch._C, owner, None) if owner else torch._C, name, None):
+            function = getattr(getattr(torch._C, owner, None) if owner else torch._C, name, None)
+            if function and not isinstance(function, type):  # a CPU build has dummy classes in their place
                 yield function, guard
     for name, method in vars(torch._C.StorageBase).items():
         if isinstance(method, types.MethodDescriptorType) and name not in _STORAGE_METADATA:

@@ -28,15 +28,15 @@ _VIEWS = frozenset(
     """_unsafe_view type_as view_as reshape_as expand_as t_ transpose_ squeeze_ unsqueeze_ as_strided_ detach_
     requires_grad_ retain_grad data set_data size stride numel dim is_complex is_floating_point is_signed is_conj
     is_neg is_leaf is_same_size is_set_to is_pinned is_contiguous is_nonzero item result_type output_nr _version
-    _has_compatible_shallow_copy_type broadcast_tensors view_as_real view_as_complex""".split()
+    _has_compatible_shallow_copy_type broadcast_tensors view_as_real view_as_complex linalg_norm frobenius_norm""".split()
 )
-_ALLOCATIONS = frozenset(
+ALLOCATIONS = frozenset(
     """empty empty_like empty_strided empty_permuted new_empty new_empty_strided scalar_tensor zeros ones full
     new_zeros new_ones new_full""".split()
 )
 _RANDOM_LIKE = frozenset(("rand_like", "randn_like"))
-_HOST_READS = frozenset(("_local_scalar_dense", "equal", "allclose"))
-_BOOKKEEPING = frozenset(("set_", "resize_", "resize_as_", "record_stream"))
+HOST_READS = frozenset(("_local_scalar_dense", "equal", "allclose"))
+BOOKKEEPING = frozenset(("set_", "resize_", "resize_as_", "record_stream"))
 _PURE = frozenset(("mm", "bmm", "mv", "matmul", "linear", "outer", "cat", "gather", "index_select", "median"))
 
 
@@ -82,14 +82,14 @@ def classify(qualified_name: str, overload_name: str) -> Facts:
     schema = torch_private.schema(overload)
     if binding := _bind(name, overload, schema):
         return Facts(name, Access.READ_WRITE, True, binding)
-    if name in _BOOKKEEPING:
+    if name in BOOKKEEPING:
         return Facts(name, Access.READ_WRITE, False)
     if name in _VIEWS or is_view(schema):
         return Facts(name, Access.VIEW, False)
     if not schema.is_mutable:
-        if name in _ALLOCATIONS or name in _RANDOM_LIKE:
+        if name in ALLOCATIONS or name in _RANDOM_LIKE:
             return Facts(name, Access.METADATA, name in _RANDOM_LIKE)
-        if name in _HOST_READS or name in _PURE:
+        if name in HOST_READS or name in _PURE:
             return Facts(name, Access.READ, name in _PURE)
     return Facts(name, Access.EVERYTHING if name == "_backward" else Access.READ_WRITE, True)
 

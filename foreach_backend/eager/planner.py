@@ -11,10 +11,9 @@ from .. import kernels, torch_private
 from ..errors import BuildError, Unfusable
 from ..jit import cuda
 from ..ops import Shape
-from ..ops.context import ArgType, Kind
+from ..ops.context import ArgType, Kind, Part
 from ..plan import Op, Place, Program, Stage, plan
 from ..plan.groups import Group, group_stages
-from ..plan.program import NumberRef
 from ..signature import Signature, describe
 from .operators import Binding, classify
 
@@ -79,7 +78,7 @@ class Task(NamedTuple):
     plan: int
     ops: list[int]
     operands: list[tuple[tuple[int, ...], bool]]  # the places, none if unwanted, and whether they are written
-    numbers: list[NumberRef]
+    numbers: list[tuple[int, int, Part]]  # the op, the operand's position and the part
     frees: list[int]  # temporaries that no later step needs
 
 
@@ -134,4 +133,4 @@ def _task(
         used = {place for places, _ in operands for place in places}
     frees = [place for place in used if not program.places[place].live and (owner, place) not in needed_later]
     needed_later.update((owner, place) for place in used)
-    return Task(owner, stage.ops, operands, stage.numbers, frees)
+    return Task(owner, stage.ops, operands, [(op, slot.position, slot.part) for op, slot in stage.numbers], frees)

@@ -80,7 +80,8 @@ def _find_runs(program: Program) -> list[_Run]:
             if typed and settled(item, index) and (alone(total) if in_place else settled(total, index)):
                 run = touched[total]
                 vanishes = places[total].temporary and not places[total].live and reads[total] == 1
-                if run is None or run.signature is not op.signature or not (in_place or vanishes):
+                continues = run and run.signature is op.signature and program.ops[run.steps[0]].epoch == op.epoch
+                if run is None or not continues or not (in_place or vanishes):
                     run = _Run(op.signature, total, writer.get(total), [], [])
                     runs.append(run)
                 run.steps.append(index)

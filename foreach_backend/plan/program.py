@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from ..ir import Body
-from ..ops.context import Part
+from ..ops.context import Slot
 from ..signature import Signature
 
 
@@ -38,6 +38,7 @@ class Op:
     writes: tuple[int, ...] = ()
     after: tuple[int, ...] = ()  # plain ops whose Python results it takes
     covers: tuple[int, ...] | None = None  # the given ops that it stands for, if not just itself
+    epoch: int = 0  # ops of different epochs have a barrier between them, which may touch any memory
     detached: bool = False  # never shares a kernel with what feeds it
 
     def inputs(self) -> Iterator[int]:
@@ -54,9 +55,10 @@ class Program:
     places: list[Place] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
 
-    def add_call(self, signature: Signature, operands: tuple[tuple[int, ...], ...], output: int, after: tuple[int, ...] = ()) -> None:
+    def add_call(self, signature: Signature, operands: tuple[tuple[int, ...], ...], output: int) -> Op:
         visited = self.places[operands[0][0] if signature.reduces else output]
-        self.ops.append(Op(signature, operands, output, visited.domain, visited.scalar and not signature.reduces, after=after))
+        self.ops.append(Op(signature, operands, output, visited.domain, visited.scalar and not signature.reduces))
+        return self.ops[-1]
 
 
 class Time(NamedTuple):
@@ -66,8 +68,7 @@ class Time(NamedTuple):
 
 class NumberRef(NamedTuple):
     op: int
-    position: int
-    part: Part
+    slot: Slot
 
 
 @dataclass
@@ -81,7 +82,7 @@ class Stage:
     stores: list[bool] = field(default_factory=list)
     numbers: list[NumberRef] = field(default_factory=list)
     device: torch.device = torch.device("cpu")
-    spliced: list[int] = field(default_factory=list)  # the ops in the body, repeated ones included
+    spliced: list[Op] = field(default_factory=list)  # the ops in the body, repeated ones included
     names: tuple[str, ...] = ()
 
     def uses(self, operand: int) -> bool:

@@ -82,7 +82,7 @@ class _Stages:
         fits = op.domain == wanted_by.domain or (op.scalar and signature.device == wanted_by.signature.device)
         if not (elementwise and fits and self.places[op.output].temporary) or index in self.exposed:
             return False
-        if len(found) >= MAX_RECOMPUTED_OPS or _reduces_scalar(wanted_by):
+        if len(found) >= MAX_RECOMPUTED_OPS or _reduces_scalar(wanted_by) or op.epoch != wanted_by.epoch:
             return False
         found.add(index)
         for place, source in self.links[index].sources.items():
@@ -90,12 +90,16 @@ class _Stages:
             if source is not None and self._repeat(source, index, chain, attempt, loads):
                 found |= attempt
                 arrays |= loads
-            elif all(self.times[i] > chain.time or i in chain.ops for i in self.links[index].overwriters.get(place, ())):
+            elif all(self._leaves_intact(i, place, chain) for i in self.links[index].overwriters.get(place, ())):
                 if not self.places[place].scalar:
                     arrays.add(place)
             else:
                 return False
         return True
+
+    def _leaves_intact(self, writer: int, place: int, chain: Chain) -> bool:
+        """A chain loads each element before it stores that same element, but not those of another view."""
+        return self.times[writer] > chain.time or (writer in chain.ops and self.ops[writer].output == place)
 
 
 def _reduces_scalar(op: Op) -> bool:
@@ -128,7 +132,7 @@ class _BodyWriter(Builder):
         self.stage.stores = [at in results and key[0] in stored for (key, _), at in self.operands.items()]
         signatures = [signature for index in self.results if (signature := ops[index].signature)]
         self.stage.device = signatures[-1].device
-        self.stage.spliced = list(self.results)
+        self.stage.spliced = [ops[index] for index in self.results]
         self.stage.names = tuple(signature.row.name for signature in signatures)
 
     def _operand(self, places: tuple[int, ...], role: Role) -> int:
@@ -146,7 +150,7 @@ class _BodyWriter(Builder):
             elif instr.code is Code.NUMBER:
                 slot = op.signature.slots[int(instr.detail)]
                 values.append(self.emit(Code.NUMBER, instr.dtype, detail=len(self.stage.numbers)))
-                self.stage.numbers.append(NumberRef(index, slot.position, slot.part))
+                self.stage.numbers.append(NumberRef(index, slot))
             else:
                 values.append(self.emit(instr.code, instr.dtype, *(values[i] for i in instr.args), detail=instr.detail))
         return values[op.signature.result]

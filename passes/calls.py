@@ -1,0 +1,171 @@
+"""Reads a graph node, in any of its spellings, as calls of rows of the op table."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ..errors import Unfusable
+from ..ops import ROWS, Form, Row, Shape, lookup
+from ..ops.table import REQUIRED
+from . import fx_private
+
+_BINARY = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "floordiv": "floor_divide", "mod": "remainder"}
+_BINARY |= {"pow": "pow", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"}
+_BINARY |= {"lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift"}
+_OTHERS = {"neg": "neg", "abs": "abs", "invert": "bitwise_not", **{name: name for name in "lt le gt ge eq ne".split()}}
+_DUNDERS = {
+    **{f"__{python}__": name for python, name in (_BINARY | _OTHERS).items()},
+    **{f"__i{python}__": f"{name}_" for python, name in _BINARY.items()},
+}
+_OPERATORS: dict[Any, str] = {getattr(operator, dunder): name for dunder, name in _DUNDERS.items()} | {abs: "abs"}
+# What `number op tensor` calls on the tensor.
+_REFLECTED = {"sub": "rsub", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+_REFLECTED |= {name: name for name in ("add", "mul", "eq", "ne", "bitwise_and", "bitwise_or", "bitwise_xor")}
+_KEYWORDS = {"input": "self", "x": "self", "scalars": "value", "axis": "dim", "keepdims": "keepdim"}
+CASTS = frozenset("to type type_as float double half bfloat16 long int short char byte bool".split())
+
+Key = int | str  # of a positional or a keyword argument
+
+
+class Previous:
+    """As an operand: the result of the call before."""
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How a call was written, so that PyTorch can be asked about it."""
+
+    target: Any  # a function, or a method's name
+    positional: int
+    operands: tuple[tuple[Key, bool] | None, ...]  # where each stands, and whether in a list
+    options: tuple[tuple[str, Key], ...] = ()
+    foreach: bool = False
+
+    def __call__(self, operands: list[Any], out: torch.Tensor | None, options: dict[str, Any]) -> Any:
+        values = {key: options[name] for name, key in self.options}
+        values.update((at[0], [value] if at[1] else value) for at, value in zip(self.operands, operands) if at)
+        args = [values.pop(index) for index in range(self.positional)]
+        kwargs = {str(name): value for name, value in values.items()} | ({} if out is None else {"out": out})
+        function = getattr(torch.Tensor, self.target) if isinstance(self.target, str) else self.target
+        result = function(*args, **kwargs)
+        return result[0] if self.foreach and result else result
+
+
+@dataclass
+class Call:
+    row: Row
+    operands: list[Any]  # the row's, then `out=`
+    options: dict[str, Any]
+    destination: int | None
+    spelling: Spelling
+
+    def key(self) -> Hashable:
+        return self.row, self.spelling, self.destination, repr(self.options)
+
+
+def name_of(node: Node) -> str | None:
+    """The ATen name of what the node calls, if that is PyTorch's own."""
+    if node.op == "call_method":
+        return _DUNDERS.get(str(node.target), str(node.target))
+    if node.op != "call_function":
+        return None
+    if node.target is torch.norm:
+        return "norm"
+    return _OPERATORS.get(node.target) or fx_private.builtin_name(node.target)
+
+
+def read_calls(node: Node, name: str, values: dict[Node, Any]) -> tuple[list[Call], bool]:
+    """The calls, and whether they are the items of a foreach op rather than steps toward one result."""
+
+    def is_tensor(arg: Any) -> bool:
+        return isinstance(arg, Node) and isinstance(values.get(arg), torch.Tensor)
+
+    args = node.args
+    order = list(range(len(args)))
+    if node.op == "call_method" and name in CASTS:
+        return [_cast(node, values)], False
+    if node.target in _OPERATORS and not is_tensor(args[0]):
+        name = name.removesuffix("_")
+        if name == "div":
+            return _reflected_division(args[1], args[0]), False
+        if name in _REFLECTED:
+            name, order = _REFLECTED[name], [1, 0]
+    elif node.op == "call_method" and name == "where" and len(args) > 1:
+        order[:2] = 1, 0
+    elif name == "linalg_norm" and len(args) == 1 and not node.kwargs:
+        name = "norm"
+    form = lookup(name, "other" in node.kwargs or (len(args) > 1 and is_tensor(args[1])))
+    if form is None:
+        raise Unfusable("it has no fused form")
+    scaled = list(form.row.operands)[-1] in ("alpha", "value") and form.row.unpromoted
+    if scaled and not form.foreach and len(args) == len(form.row.operands) and is_tensor(args[-1]):
+        order.append(order.pop(1))  # the old `add_(alpha, other)`
+    call = _bind(node, form, order)
+    return (_items(call, values), True) if form.foreach else ([call], False)
+
+
+def _bind(node: Node, form: Form, order: list[int]) -> Call:
+    row = form.row
+    names = [*row.operands, *(["non_blocking"] if row.name == "copy" else row.options)]
+    if "unbiased" in row.options and len(order) == 2 and isinstance(node.args[1], bool):
+        names[1] = "unbiased"
+    if len(order) > len(names):
+        raise Unfusable("this form of it is not supported")
+    given: dict[str, tuple[Key, Any]] = {name: (at, node.args[at]) for name, at in zip(names, order)}
+    given.update((_KEYWORDS.get(key, key), (key, value)) for key, value in node.kwargs.items())
+    out = given.pop("out", ("out", None))[1]
+    places: list[tuple[Key, bool] | None] = []
+    operands = []
+    for name, default in row.operands.items():
+        key, value = given.pop(name, (None, default))
+        if value is REQUIRED:
+            raise Unfusable("this form of it is not supported")
+        places.append(None if key is None else (key, form.foreach and isinstance(value, (list, tuple))))
+        operands.append(value)
+    options = {name: value for name, (_, value) in given.items()}
+    if any(isinstance(item, Node) for v in options.values() for item in (v if isinstance(v, (list, tuple)) else [v])):
+        raise Unfusable("one of its options changes from call to call")
+    if not isinstance(options.get("dim"), (int, list, tuple, type(None))):
+        raise Unfusable("this form of it is not supported")
+    keys = tuple((name, key) for name, (key, _) in given.items())
+    destination = len(operands) if out is not None else 0 if form.in_place else None
+    spelling = Spelling(node.target, len(order), tuple(places), keys, form.foreach)
+    return Call(row, operands if out is None else [*operands, out], options, destination, spelling)
+
+
+def _items(call: Call, values: dict[Node, Any]) -> list[Call]:
+    listed = [bool(at and at[1]) for at in call.spelling.operands]
+    lengths = {len(operand) for operand, is_list in zip(call.operands, listed) if is_list}
+    if len(lengths) != 1 or 0 in lengths or len(listed) != len(call.operands) or call.row.shape is Shape.STACK:
+        raise Unfusable("this form of it is not supported")
+    for operand, is_list in zip(call.operands, listed):
+        lone = values.get(operand) if isinstance(operand, Node) and not is_list else None
+        if isinstance(lone, torch.Tensor) and lone.dim():
+            raise Unfusable("its numbers come in a tensor")
+    return [
+        Call(call.row, [x[item] if is_list else x for x, is_list in zip(call.operands, listed)], call.options, call.destination, call.spelling)
+        for item in range(lengths.pop())
+    ]
+
+
+def _cast(node: Node, values: dict[Node, Any]) -> Call:
+    source, result = values.get(node.args[0]), values.get(node)  # type: ignore[arg-type]
+    if not isinstance(source, torch.Tensor) or not isinstance(result, torch.Tensor) or source.device != result.device:
+        raise Unfusable("it moves data between devices")
+    options = {"dtype": result.dtype, "memory_format": node.kwargs.get("memory_format", torch.preserve_format)}
+    spelling = Spelling("to", 1, ((0, False),), tuple((name, name) for name in options))
+    return Call(ROWS["_to_copy"], [node.args[0]], options, None, spelling)
+
+
+def _reflected_division(tensor: Any, number: Any) -> list[Call]:
+    """PyTorch computes `number / tensor` as `tensor.reciprocal() * number`."""
+    return [
+        Call(ROWS["reciprocal"], [tensor], {}, None, Spelling("reciprocal", 1, ((0, False),))),
+        Call(ROWS["mul"], [Previous, number], {}, None, Spelling("mul", 2, ((0, False), (1, False)))),
+    ]

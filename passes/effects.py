@@ -1,0 +1,88 @@
+"""What a node that is not fused may do, and so which others it may trade places with."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from enum import Enum, auto
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from .. import torch_private
+from ..eager.operators import ALLOCATIONS, BOOKKEEPING, HOST_READS
+from . import fx_private
+from .calls import CASTS
+
+SIZE_QUERIES = frozenset(("size", "shape", "numel", "nelement", "dim", "ndim", "sym_size", "sym_numel"))
+_STRIDE_QUERIES = frozenset(("stride", "sym_stride", "storage_offset", "sym_storage_offset", "is_contiguous"))
+# After one of these, the recorded sizes, strides or flags of a tensor no longer hold for the whole graph.
+_RESHAPING = BOOKKEEPING - {"record_stream"} | frozenset(
+    """t_ transpose_ squeeze_ unsqueeze_ swapdims_ swapaxes_ as_strided as_strided_ requires_grad_ detach_
+    resize_storage_bytes_ set_data""".split()
+)
+# Their schemas do not mark what they write.
+_QUIET_WRITERS = ("batch_norm", "instance_norm", "rrelu", "fused_moving_avg")
+_PYTHON_LAYERS = ("torch.nn.functional", "torch.functional")
+_SYMBOLIC = (torch.sym_float, torch.sym_int, torch.sym_max, torch.sym_min, torch.sym_not, torch.sym_sum)
+
+
+class Effect(Enum):
+    NONE = auto()  # Python arithmetic, and picking an item from a list
+    METADATA = auto()
+    READS = auto()
+    WRITES = auto()  # any tensor that it is given
+    GRAD_MODE = auto()
+    BARRIER = auto()
+
+
+def reshapes(node: Node, name: str | None) -> bool:
+    return (name or getattr(node.target, "__name__", "").partition(".")[0]) in _RESHAPING
+
+
+def effect_of(node: Node, name: str | None, takes_tensors: bool) -> Effect:
+    target: Any = node.target
+    if target is fx_private.SET_GRAD_ENABLED:
+        return Effect.GRAD_MODE
+    module = getattr(target, "__module__", None)
+    python = module in (operator.add.__module__, math.__name__, "builtins") or target in _SYMBOLIC
+    if node.op == "call_function" and python and not takes_tensors and target not in (print, setattr, operator.setitem):
+        return Effect.NONE
+    if name in SIZE_QUERIES or name in _STRIDE_QUERIES or name in ALLOCATIONS:
+        return Effect.WRITES if "out" in node.kwargs else Effect.METADATA
+    if target in (operator.getitem, operator.matmul, getattr, fx_private.GET_DATA) or name in (*CASTS, "cpu", "cuda"):
+        return Effect.READS
+    if target is operator.setitem or module in _PYTHON_LAYERS:
+        return Effect.READS if target is torch.norm else Effect.WRITES
+    if name == "tensor":
+        return Effect.READS
+    if name is None or not (schemas := _schemas(name)):
+        return Effect.BARRIER
+    in_place = any(s.is_mutable and not any(argument.is_out for argument in s.arguments) for s in schemas)
+    writes = in_place or "out" in node.kwargs or getattr(target, "_schema", None) and torch_private.schema(target).is_mutable
+    return Effect.WRITES if writes or any(word in name for word in _QUIET_WRITERS) else Effect.READS
+
+
+def is_random(node: Node, name: str | None) -> bool:
+    if name is None:
+        return getattr(node.target, "__module__", None) == _PYTHON_LAYERS[0]
+    return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in _overloads(name))
+
+
+def is_computation(name: str | None) -> bool:
+    """Reports do not count allocations and reads by the host."""
+    return name not in ALLOCATIONS and name not in HOST_READS and name not in ("item", "tensor", "lift_fresh_copy")
+
+
+@functools.cache
+def _overloads(name: str) -> list[Any]:
+    packet = getattr(torch.ops.aten, name, None)
+    return [getattr(packet, overload) for overload in packet.overloads()] if hasattr(packet, "overloads") else []
+
+
+def _schemas(name: str) -> list[torch.FunctionSchema]:
+    """Less TorchScript's ops on lists, which share names with ATen's."""
+    schemas = map(torch_private.schema, _overloads(name))
+    return [s for s in schemas if not s.arguments or not isinstance(s.arguments[0].type, torch.ListType) or "foreach" in name or not s.is_mutable or name.endswith("_")]

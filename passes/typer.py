@@ -1,0 +1,105 @@
+"""Gives a call its signature from the graph's fake values, with the checks that eager mode makes as it records."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+
+from ..dtypes import HALVES, NUMBER_DTYPES, is_integral
+from ..errors import Unfusable
+from ..ops import Shape
+from ..ops.context import ArgType, Kind
+from ..signature import Signature, describe
+from .calls import Call
+from .memory import View
+
+_SYMBOL_DTYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
+# The other foreach ops read a lone tensor as a Python number, which half types then keep wide.
+_TAKE_A_LONE_TENSOR = ("add", "mul", "div", "addcmul", "addcdiv")
+
+
+class Typer:
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Signature | Unfusable] = {}
+
+    def signature(self, call: Call, operands: Sequence[Any]) -> Signature:
+        """`operands` are the call's as fake tensors, symbols and constants."""
+        types = [_type_of(operand) for operand in operands]
+        unit = call.row.unit
+        if unit and type(operands[unit]) is int and operands[unit] == 1 and types[0].kind is types[1].kind is Kind.SCALAR:
+            types[unit] = types[unit]._replace(kind=Kind.ONE)
+        key = call.key(), *types
+        if key not in self._known:
+            try:
+                self._known[key] = describe(call.row, types, call.options, call.destination, call.spelling)
+            except Unfusable as reason:
+                self._known[key] = reason
+        found = self._known[key]
+        if isinstance(found, Unfusable):
+            raise Unfusable(str(found), found.refused)
+        _check_values(found, operands)
+        if call.spelling.foreach and call.row.name not in _TAKE_A_LONE_TENSOR and found.dtype in HALVES:
+            if any(at and not at[1] and arg.is_tensor for at, arg in zip(call.spelling.operands, types)):
+                raise Unfusable("PyTorch reads its tensor operand as a number")
+        return found
+
+
+def _type_of(value: Any) -> ArgType:
+    if value is None:
+        return ArgType(Kind.ABSENT)
+    if isinstance(value, torch.Tensor):
+        if value.is_conj() or value.is_neg():
+            raise Unfusable("an operand is lazily conjugated or negated")
+        kind = Kind.ARRAY if value.dim() else Kind.SCALAR
+        if kind is Kind.ARRAY and is_integral(value.dtype):
+            view = View.of(value)
+            if all(size != 0 and (size == 1 or stride == 0) for size, stride in zip(view.sizes, view.strides)):
+                kind = Kind.SINGLE
+        return ArgType(kind, value.dtype, value.device)
+    if isinstance(value, (list, tuple)):
+        types = set(map(_type_of, value))
+        if len(types) != 1 or (item := types.pop()).kind is not Kind.SCALAR:
+            raise Unfusable("only 0-dim tensors of one dtype are stacked in a kernel")
+        return item._replace(kind=Kind.LIST)
+    dtype = NUMBER_DTYPES.get(type(value)) or _SYMBOL_DTYPES.get(type(value))
+    if dtype is None or (type(value) is int and not -(2**63) <= value < 2**63):
+        raise Unfusable("an argument is of a type that kernels do not take")
+    return ArgType(Kind.NUMBER, dtype)
+
+
+def _check_values(signature: Signature, operands: Sequence[Any]) -> None:
+    if signature.shape is Shape.REDUCE_DIMS:
+        raise Unfusable("reductions over some dimensions are not fused")
+    for slot in signature.slots:
+        number = operands[slot.position]
+        if type(number) in NUMBER_DTYPES and not slot.admits(number):
+            raise Unfusable("a number is outside the range of its dtype")
+    if signature.min_numel:
+        least = 1
+        for size in View.of(operands[0]).sizes:
+            least *= size if isinstance(size, int) else 2 * bool(size.is_positive)  # type: ignore[attr-defined]
+        if least < signature.min_numel:
+            raise Unfusable("it has too few elements")
+    if signature.destination is not None:
+        _check_destination(signature.destination, [View.of(x) if isinstance(x, torch.Tensor) else None for x in operands])
+
+
+def _check_destination(destination: int, views: list[View | None]) -> None:
+    written = views[destination]
+    assert written is not None
+    inputs = [view for view in (views[:destination] if destination else views) if view]
+    for dim in range(-max(len(view.sizes) for view in (*inputs, written)), 0):
+        sizes = {view.sizes[dim] for view in inputs if -dim <= len(view.sizes)}
+        if -dim > len(written.sizes) or (sizes - {1} or sizes) != {written.sizes[dim]}:
+            raise Unfusable("the written tensor does not have the result's size")
+    steps = [(stride, size) for size, stride in zip(written.sizes, written.strides) if size != 1]
+    known = sorted((stride, size) for stride, size in steps if isinstance(stride, int) and isinstance(size, int))
+    overlaps = any(stride == 0 for stride, _ in steps)
+    last = 0
+    for stride, size in known:
+        overlaps |= stride <= last
+        last += (size - 1) * stride
+    if overlaps and 0 not in written.sizes:
+        raise Unfusable("the written tensor overlaps itself")
