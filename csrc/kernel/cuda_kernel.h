@@ -57,9 +57,8 @@ FB_INLINE Lanes<T, Cursor::kLanes>* address(const Cursor& at, int operand) {
   auto* lanes = reinterpret_cast<Lanes<T, Cursor::kLanes>*>(reinterpret_cast<T*>(at.data[operand]) + at.offset(operand));
 #ifdef __CUDACC_RTC__
   __builtin_assume(__isGlobal(lanes));
-#else
-  check_access(lanes, sizeof(*lanes), alignof(Lanes<T, Cursor::kLanes>));  // supplied by whoever runs this on a host
 #endif
+  FB_CHECK_ACCESS(lanes);
   return lanes;
 }
 
@@ -90,7 +89,11 @@ template <class T, class Cursor>
 FB_INLINE Lanes<T, Cursor::kLanes> gather(const Cursor& at, int operand) {
   Lanes<T, Cursor::kLanes> lanes;
   const Word* items = list_at(at.extra, at.data[operand]) + 1 + at.index;
-  for (int i = 0; i < Cursor::kLanes; ++i) lanes[i] = *reinterpret_cast<const T*>(items[i]);
+  for (int i = 0; i < Cursor::kLanes; ++i) {
+    const T* const item = reinterpret_cast<const T*>(items[i]);
+    FB_CHECK_ACCESS(item);
+    lanes[i] = *item;
+  }
   return lanes;
 }
 
@@ -170,6 +173,7 @@ FB_INLINE bool merge_tensor(Partial& partial, const Word* words, int member, u32
   __shared__ bool last;
   if (threadIdx.x == 0) {
     const auto packed = Packed<Partial>::of(partial);
+    FB_CHECK_ACCESS(const_cast<u32*>(partials + Word(blockIdx.x + 1) * kWords - 1));
     for (int k = 0; k < kWords; ++k) partials[Word(blockIdx.x) * kWords + k] = packed.words[k];
     __threadfence();
     last = atomicAdd(counters + member, 1u) == end_block - first_block - 1;

@@ -9,6 +9,11 @@
 #define FB_LIBM(name) __builtin_##name
 #endif
 
+// A hook for running kernels under a checker.
+#ifndef FB_CHECK_ACCESS
+#define FB_CHECK_ACCESS(pointer)
+#endif
+
 namespace fb {
 
 using u8 = unsigned char;
@@ -126,7 +131,9 @@ struct alignas(2 * sizeof(T)) Complex {
 
 template <class Stored>
 FB_INLINE auto uniform(Word address) {
-  return decode(*reinterpret_cast<const Stored*>(address));
+  const Stored* const pointer = reinterpret_cast<const Stored*>(address);
+  FB_CHECK_ACCESS(pointer);
+  return decode(*pointer);
 }
 
 template <class Stored>
@@ -145,7 +152,10 @@ FB_INLINE const Word* list_at(const Word* extra, Word word) {
 // A null address means that this tensor's result is not wanted.
 template <class Stored, class T>
 FB_INLINE void store_uniform(Word address, T value) {
-  if (address) *reinterpret_cast<Stored*>(address) = encode<Stored>(value);
+  if (!address) return;
+  Stored* const pointer = reinterpret_cast<Stored*>(address);
+  FB_CHECK_ACCESS(pointer);
+  *pointer = encode<Stored>(value);
 }
 
 }  // namespace fb

@@ -122,11 +122,16 @@ def pow(c: Context, self: Arg, exponent: Arg) -> Value:
     c.layout_order = [0]
     if c.integral:
         return c.call("int_pow", c(self), c.read(exponent, torch.int64, low=0)).to(c.dtype)
-    return c.math("pow_number", c(self), c(exponent), c.read(exponent, torch.float64))
+    exact = c.read(exponent, torch.float64)
+    if c.dtype == torch.float16 and not c.cuda:  # here alone ATen takes no square root, which shows at -0 and -inf
+        exact = c.where(abs(exact).equals(0.5), 0.25, exact)
+    return c.math("pow_number", c(self), c(exponent), exact)
 
 
 @op("square", complex=True)
 def square(c: Context, self: Arg) -> Value:
+    if c.dtype == torch.bool:
+        c.dtype = c.result = torch.int64
     return c(self) * c(self)
 
 

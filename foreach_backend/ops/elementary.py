@@ -59,7 +59,7 @@ def hypot(c: Context, self: Arg, other: Arg) -> Value:
     return c.math("hypot", c(self), c(other))
 
 
-@op("nan_to_num")
+@op("nan_to_num", promotion=Promotion.SELF)
 def nan_to_num(
     c: Context, self: Arg, nan: Arg | None = None, posinf: Arg | None = None, neginf: Arg | None = None
 ) -> Value:

@@ -1,0 +1,88 @@
+"""Sends CPU tensors down the CUDA path, to a double of the driver. Nothing here is a GPU result."""
+
+import ctypes
+import functools
+from collections import defaultdict
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+import foreach_backend as fb
+from foreach_backend import kernels
+from foreach_backend.codegen import cuda as cuda_source
+from foreach_backend.jit import cache, runtime, toolchain
+from foreach_backend.jit.cuda import CudaTarget
+
+HERE = Path(__file__).parent
+HAS_NVRTC = torch.version.cuda is not None
+_OWN_SOURCES = [path.read_text() for path in sorted(HERE.iterdir()) if path.suffix in (".h", ".cpp")]
+
+
+class Settings(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_int)
+        for name in "version multiprocessors fail_next_launch launches last_grid last_parameter_bytes widest_access".split()
+    )
+
+
+def _build(name, source, *flags):
+    def build(folder):
+        (folder / "source.cpp").write_text(source)
+        common = ["-std=c++20", "-O1", "-fPIC", "-shared", "-I", HERE, "source.cpp"]
+        toolchain.run([*toolchain.compiler(), *common, *flags, "-o", "product.so"], folder)
+        return folder / "product.so"
+
+    return cache.fetch(f"{name}-{toolchain.build_key(source, *_OWN_SOURCES, *map(str, flags))}.so", build)
+
+
+@dataclass(frozen=True)
+class HostTarget(CudaTarget):
+    def compile(self, source):
+        if HAS_NVRTC:
+            super().compile(source)  # to a real cubin, which nothing here can run
+        entries = ["DOUBLE_ENTRY(foreach_small, fb::Body::kReduces)"]
+        entries += ["DOUBLE_ENTRY(foreach_large, fb::Body::kReduces)"] * self.large_tables
+        entries += ["DOUBLE_ENTRY(foreach_upload, false)"] * ("FB_UPLOAD" in source)
+        flags = ["-include", "shim.h", "-I", toolchain.SOURCES / "kernel", "-fvisibility=hidden", "-fno-gnu-unique"]
+        flags += ["-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing", *["-DFB_LARGE_TABLE"] * self.large_tables]
+        flags += ["-mfma"] * torch.backends.cpu.get_cpu_capability().startswith("AVX")
+        return _build("double-kernel", "\n".join([source, *entries]), *flags)
+
+    def load(self, native, path, body):
+        native.load_cuda(bytes(path), cuda_source.lanes(body), self.large_tables)
+
+
+@functools.cache
+def _driver():
+    abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
+    torch_flags = ["-isystem", toolchain.TORCH / "include", "-L", toolchain.TORCH / "lib", "-lc10", abi]
+    path, _ = _build("double-driver", '#include "driver.cpp"', *torch_flags)
+    library = ctypes.CDLL(str(path))
+    library.double_settings.restype = ctypes.POINTER(Settings)
+    runtime.load().open_driver(str(path))
+    return library
+
+
+@contextmanager
+def installed(version=13000):
+    """Gives the double's settings and counters."""
+    if torch.cuda.is_available():
+        pytest.skip("a process has one driver, and this one has the real thing")
+    library = _driver()
+    settings = library.double_settings().contents
+    settings.version, settings.launches, settings.widest_access = version, 0, 0
+    target = HostTarget(90, large_tables=version >= 12010)
+    with fb.fuse():
+        pass
+    runtime.load().forget_schedules()
+    library.double_track_allocations(True)
+    try:
+        with mock.patch.multiple(kernels, target_of=lambda device: target, _kernels=defaultdict(list)):
+            yield settings
+    finally:
+        library.double_track_allocations(False)
+        runtime.load().forget_schedules()

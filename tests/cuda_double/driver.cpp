@@ -1,0 +1,246 @@
+// A stand-in for libcuda that runs kernels on the host, and refuses what a real driver or GPU would.
+// Its results say nothing about speed, and are not GPU results.
+#include <c10/core/CPUAllocator.h>
+#include <dlfcn.h>
+#include <ucontext.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
+#include <numeric>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "abi.h"
+
+namespace {
+
+enum Status { kOk = 0, kInvalidValue = 1, kNotInitialised = 3, kInvalidImage = 200, kInvalidContext = 201, kNotFound = 500, kIllegalAddress = 700, kMisaligned = 716, kLaunchFailed = 719 };
+
+struct Settings {
+  int version = 13000, multiprocessors = 2, fail_next_launch = 0;
+  // Of the launches so far.
+  int launches = 0, last_grid = 0, last_parameter_bytes = 0, widest_access = 0;
+};
+
+Settings settings;
+std::recursive_mutex mutex;
+bool initialised = false;
+char contexts[8];
+thread_local std::vector<void*> context_stack;
+int fault = kOk;
+
+// Every tensor is allocated here while the double is on, so that accesses can be checked against exact bounds.
+std::map<const char*, size_t> allocations;
+
+struct TrackingAllocator : c10::Allocator {
+  c10::DataPtr allocate(size_t bytes) override {
+    char* const data = static_cast<char*>(std::aligned_alloc(256, bytes / 256 * 256 + 512));
+    std::memset(data, 0xa5, std::min<size_t>(bytes, 1 << 20));
+    const std::lock_guard lock(mutex);
+    allocations[data] = bytes;
+    return {data, data, release, c10::kCPU};
+  }
+  static void release(void* data) {
+    const std::lock_guard lock(mutex);
+    allocations.erase(static_cast<char*>(data));
+    std::free(data);
+  }
+  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+} tracking;
+
+struct Function {
+  const Entry* entry;
+  void* context;
+};
+
+struct Module {
+  void *library, *context;
+};
+
+constexpr int kWarp = 32, kMaxThreads = 1024;
+
+// One block. Threads that meet at barriers run as fibers.
+struct Block {
+  struct Barrier {
+    int arrived = 0, generation = 0;
+  };
+
+  Device device;
+  const Entry* entry;
+  const void* parameter;
+  int threads, running, progress;
+  ucontext_t scheduler, fibers[kMaxThreads];
+  bool done[kMaxThreads];
+  unsigned exchange[kMaxThreads];
+  Barrier all, warps[kMaxThreads / kWarp];
+  std::vector<char> stacks;
+  std::pair<const char*, const char*> recent;
+} block;
+
+struct Fault {};
+
+void check_access(const void* address, size_t bytes, size_t alignment) {
+  const char* const begin = static_cast<const char*>(address);
+  settings.widest_access = std::max<int>(settings.widest_access, alignment);
+  if (reinterpret_cast<size_t>(begin) % alignment) fault = kMisaligned;
+  if (begin < block.recent.first || begin + bytes > block.recent.second) {
+    auto found = allocations.upper_bound(begin);
+    if (found != allocations.begin()) --found;
+    block.recent = {found->first, found->first + found->second};
+    if (begin < block.recent.first || begin + bytes > block.recent.second) fault = kIllegalAddress;
+  }
+  if (fault) throw Fault();
+}
+
+void meet(Block::Barrier& barrier, int parties) {
+  const int generation = barrier.generation;
+  ++block.progress;
+  if (++barrier.arrived == parties) barrier = {0, generation + 1};
+  while (barrier.generation == generation) swapcontext(&block.fibers[block.device.thread.x], &block.scheduler);
+}
+
+unsigned shuffle_down(unsigned value, int distance) {
+  const int thread = block.device.thread.x;
+  block.exchange[thread] = value;
+  meet(block.warps[thread / kWarp], kWarp);
+  if (thread % kWarp + distance < kWarp) value = block.exchange[thread + distance];
+  meet(block.warps[thread / kWarp], kWarp);
+  return value;
+}
+
+void run_thread() {
+  try {
+    block.entry->run(&block.device, block.parameter);
+  } catch (const Fault&) {
+  }
+  block.done[block.device.thread.x] = true;
+  --block.running, ++block.progress;
+}
+
+void run_fibers() {
+  constexpr size_t kStack = 128 << 10;
+  block.stacks.resize(kStack * block.threads);
+  block.all = {};
+  std::fill(std::begin(block.warps), std::end(block.warps), Block::Barrier());
+  for (int thread = 0; thread < block.threads; ++thread) {
+    ucontext_t& fiber = block.fibers[thread];
+    getcontext(&fiber);
+    fiber.uc_stack = {.ss_sp = block.stacks.data() + thread * kStack, .ss_flags = 0, .ss_size = kStack};
+    fiber.uc_link = &block.scheduler;
+    makecontext(&fiber, run_thread, 0);
+    block.done[thread] = false;
+  }
+  for (block.running = block.threads; block.running > 0 && !fault;) {
+    block.progress = 0;
+    for (int thread = block.threads - 1; thread >= 0; --thread) {
+      block.device.thread.x = thread;
+      if (!block.done[thread]) swapcontext(&block.scheduler, &block.fibers[thread]);
+    }
+    if (!block.progress) fault = kLaunchFailed;  // some threads wait at a barrier that others have skipped
+  }
+}
+
+void* current() { return context_stack.empty() ? nullptr : context_stack.back(); }
+
+}  // namespace
+
+extern "C" {
+
+Settings* double_settings() { return &settings; }
+
+void double_track_allocations(bool on) { c10::SetCPUAllocator(on ? &tracking : c10::GetDefaultCPUAllocator(), 255); }
+
+int cuInit(unsigned flags) { return flags ? kInvalidValue : (initialised = true, kOk); }
+
+int cuDriverGetVersion(int* version) { return *version = settings.version, kOk; }
+
+int cuGetErrorString(int status, const char** text) {
+  *text = status == kIllegalAddress ? "illegal address" : status == kMisaligned ? "misaligned address" : "refused by the double";
+  return kOk;
+}
+
+int cuDeviceGet(int* device, int ordinal) { return initialised ? (*device = ordinal, kOk) : kNotInitialised; }
+
+int cuDeviceGetAttribute(int* value, int attribute, int) { return attribute == 16 ? (*value = settings.multiprocessors, kOk) : kInvalidValue; }
+
+int cuDevicePrimaryCtxRetain(void** context, int device) { return *context = &contexts[device], kOk; }
+
+int cuCtxGetCurrent(void** context) { return *context = current(), kOk; }
+
+int cuCtxPushCurrent_v2(void* context) { return context_stack.push_back(context), kOk; }
+
+int cuCtxPopCurrent_v2(void** context) {
+  if (!(*context = current())) return kInvalidContext;
+  return context_stack.pop_back(), kOk;
+}
+
+int cuThreadExchangeStreamCaptureMode(int* mode) {
+  thread_local int own = 0;
+  return std::swap(own, *mode), kOk;
+}
+
+int cuMemAllocManaged(unsigned long long*, size_t, unsigned) { return kInvalidValue; }
+
+// The image is the path of the kernel as built for the host.
+int cuModuleLoadData(void** module, const void* image) {
+  if (!current()) return kInvalidContext;
+  void* const library = dlopen(static_cast<const char*>(image), RTLD_NOW | RTLD_LOCAL);
+  return library ? (*module = new Module{library, current()}, kOk) : kInvalidImage;
+}
+
+int cuModuleGetFunction(void** function, void* module, const char* name) {
+  const auto [library, context] = *static_cast<Module*>(module);
+  const auto* const entry = static_cast<const Entry*>(dlsym(library, ("entry_" + std::string(name)).c_str()));
+  if (!entry) return kNotFound;
+  if (entry->parameter_bytes > (settings.version >= 12010 ? 32764u : 4096u)) return kInvalidValue;
+  return *function = new Function{entry, context}, kOk;
+}
+
+int cuMemsetD32Async(unsigned long long address, unsigned value, size_t count, void*) {
+  if (!current()) return kInvalidContext;
+  const std::lock_guard lock(mutex);
+  try {
+    block.recent = {};
+    check_access(reinterpret_cast<void*>(address), 4 * count, 4);
+  } catch (const Fault&) {
+    return std::exchange(fault, kOk);
+  }
+  return std::fill_n(reinterpret_cast<unsigned*>(address), count, value), kOk;
+}
+
+int cuLaunchKernel(void* handle, unsigned grid, unsigned grid_y, unsigned grid_z, unsigned threads, unsigned threads_y,
+                   unsigned threads_z, unsigned shared_bytes, void*, void** parameters, void** extra) {
+  const auto [entry, context] = *static_cast<Function*>(handle);
+  if (current() != context) return kInvalidContext;
+  const bool flat = grid_y == 1 && grid_z == 1 && threads_y == 1 && threads_z == 1;
+  if (!flat || grid == 0 || grid > INT32_MAX || threads == 0 || threads > kMaxThreads || shared_bytes || extra) return kInvalidValue;
+  const std::lock_guard lock(mutex);
+  if (const int status = std::exchange(settings.fail_next_launch, 0)) return status;
+  ++settings.launches;
+  settings.last_grid = grid;
+  settings.last_parameter_bytes = entry->parameter_bytes;
+  const auto* const words = static_cast<const unsigned long long*>(parameters[0]);
+  const std::vector<unsigned long long> copy(words, words + entry->parameter_bytes / 8);
+
+  block.device = {{}, {}, check_access, [] { meet(block.all, block.threads); }, shuffle_down};
+  block.entry = entry, block.parameter = copy.data(), block.threads = threads, block.recent = {};
+  std::vector<unsigned> order(grid);  // a GPU promises none
+  std::iota(order.begin(), order.end(), 0);
+  std::shuffle(order.begin(), order.end(), std::mt19937(settings.launches));
+  for (unsigned index : order) {
+    block.device.block.x = index;
+    if (entry->has_barriers) {
+      run_fibers();
+    } else {
+      for (block.device.thread.x = 0; block.device.thread.x < threads && !fault; ++block.device.thread.x) run_thread();
+    }
+    if (fault) return std::exchange(fault, kOk);
+  }
+  return kOk;
+}
+}

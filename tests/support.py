@@ -1,0 +1,78 @@
+"""Runs a loop plainly and fused, from equal inputs, and compares all that can be seen."""
+
+import subprocess
+import sys
+from os import environ
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+import foreach_backend as fb
+
+RAGGED = [(3,), (17, 5), (1,), (4, 3, 3, 3), (9001,), (129,)]
+FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
+INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
+
+
+def tensors(shapes=RAGGED, device="cpu", dtype=torch.float32):
+    return [(torch.randn(shape, dtype=torch.promote_types(dtype, torch.float32)) * 3).to(device, dtype) for shape in shapes]
+
+
+def lists(count, *args, **kwargs):
+    return lambda: [tensors(*args, **kwargs) for _ in range(count)]
+
+
+def fused(way, loop, **options):
+    return fb.fuse()(loop) if way == "eager" else torch.compile(loop, backend="foreach", **options)
+
+
+def assert_same(got, want, exact=True):
+    got, want = tree_leaves(got), tree_leaves(want)
+    assert len(got) == len(want)
+    for index, (a, b) in enumerate(zip(got, want)):
+        if isinstance(b, (torch.Tensor, float)):
+            tolerance = {"rtol": 0, "atol": 0} if exact else {}
+            torch.testing.assert_close(a, b, equal_nan=True, msg=lambda text, at=index: f"leaf {at}: {text}", **tolerance)
+        else:
+            assert a == b
+        if isinstance(b, torch.Tensor) and b.layout is torch.strided:
+            assert a.stride() == b.stride(), f"leaf {index} of size {b.shape}"
+
+
+def check(way, loop, make_inputs, *, exact=True, launches=1, unfused=0, **options):
+    """`launches` and `unfused` are exact counts; None leaves one unchecked."""
+    torch.manual_seed(0)
+    expected_inputs = make_inputs()
+    expected = loop(*expected_inputs)
+    torch.manual_seed(0)
+    inputs = make_inputs()
+    with fb.explain() as report:
+        result = fused(way, loop, **options)(*inputs)
+    assert_same((result, inputs), (expected, expected_inputs), exact)
+    for a, b in zip(tree_leaves(inputs), tree_leaves(expected_inputs)):
+        if isinstance(b, torch.Tensor) and not b.is_inference():
+            assert a._version == b._version
+    assert launches in (None, report.launches), str(report)
+    assert unfused in (None, report.unfused_ops), str(report)
+    return report
+
+
+def adamw(ps, gs, ms, vs, lr=0.01, t=3):
+    for p, g, m, v in zip(ps, gs, ms, vs):
+        p.mul_(1 - lr * 0.01)
+        m.lerp_(g, 0.1)
+        v.mul_(0.999).addcmul_(g, g, value=0.001)
+        denom = (v.sqrt() / (1 - 0.999**t) ** 0.5).add_(1e-8)
+        p.addcdiv_(m, denom, value=-lr / (1 - 0.9**t))
+
+
+def adamw_inputs(*args, **kwargs):
+    return lambda: [*lists(3, *args, **kwargs)(), [v.abs() for v in tensors(*args, **kwargs)]]
+
+
+def python(code, *args, cwd=None, executable=sys.executable, **variables):
+    """Runs a fresh interpreter, which must succeed."""
+    command = [executable, "-c", code, *map(str, args)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=environ | variables, timeout=900)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done

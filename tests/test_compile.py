@@ -1,0 +1,162 @@
+"""What is particular to torch.compile: spellings, dynamic values, gradients and fallbacks."""
+
+import pytest
+import torch
+from support import RAGGED, adamw, adamw_inputs, assert_same, check, fused, lists, python, tensors
+
+import foreach_backend as fb
+
+
+def test_the_backend_needs_no_import():
+    code = "import torch; print(torch.compile(lambda xs: [x + 1 for x in xs], backend='foreach')([torch.ones(1)] * 2))"
+    assert python(code).stdout.strip() == "[tensor([2.]), tensor([2.])]"
+
+
+def test_the_callable_is_a_backend_too():
+    with fb.explain() as report:
+        assert_same(torch.compile(lambda x: x + 1, backend=fb.backend)(torch.ones(2)), torch.full((2,), 2.0))
+    assert report.launches == 1
+
+
+@pytest.mark.filterwarnings("ignore:This overload")
+def test_spellings():
+    def loop(ps, gs):
+        results = []
+        for p, g in zip(ps, gs):
+            p *= 2
+            p -= torch.mul(input=g, other=0.5)
+            p.add_(-0.5, g).addcmul_(0.25, g, g)
+            torch.div(p, 4, out=p)
+            x = (1 - abs(-p)).where(0 < g, 3 / g).double().type_as(p).to(p.device).contiguous()
+            results.append(torch.max(x.float(), p.detach()).clip(min=-1))
+        return results
+
+    check("compile", loop, lists(2))
+
+
+def test_dynamo_does_not_change_the_rounding():
+    def loop(ps, gs):
+        torch._foreach_lerp_(ps, gs, 0.3)
+        for p, g in zip(ps, gs):
+            p.add_(g, alpha=0.3).addcmul_(g, g, value=0.3).addcdiv_(g, g + 1, value=0.3)
+
+    check("compile", loop, lists(2, [(64,), (128,)], dtype=torch.bfloat16))
+
+
+def test_tensors_given_as_scalars(device):
+    def loop(ps, gs, rate):
+        torch._foreach_lerp_(ps, gs, rate)
+        for p, g in zip(ps, gs):
+            p.add_(g, alpha=rate).addcdiv_(g, g.abs() + 1, value=rate)
+
+    check("compile", loop, lambda: (*lists(2, device=device)(), torch.tensor(0.3)), exact=False, fullgraph=True)
+
+
+def test_dynamic_shapes_compile_once(device):
+    def loop(ps):
+        return [(x := p * 2) / x.numel() + x.shape[0] for p in ps]
+
+    step = fused("compile", loop, dynamic=True)
+    for index, shapes in enumerate([[(5, 3), (7,)], [(8, 2), (40,)], [(3, 9), (6,)]]):
+        ps = tensors(shapes, device)
+        with fb.explain() as report, torch.compiler.set_stance("fail_on_recompile" if index else "default"):
+            assert_same(step(ps), loop(ps))
+        assert (report.launches, report.unfused_ops) == (1, 0)
+
+
+def test_a_changing_number_that_leaves_its_range_raises():
+    step, ps = fused("compile", lambda ps, n: [p.fill_(n) for p in ps], dynamic=True), tensors(dtype=torch.int8)
+    step(ps, 5)
+    with pytest.raises(RuntimeError, match="overflow"):
+        step(ps, 5000)
+    assert all((p == 5).all() for p in ps)
+
+
+def test_a_graph_that_reshapes_in_place_is_fused_by_eager_mode():
+    check("compile", lambda ps: [(p * 2).unsqueeze_(0).add_(1) for p in ps], lists(1), launches=None)
+
+
+def test_a_custom_op_is_a_barrier():
+    state = torch.ones(3)
+
+    @torch.library.custom_op("foreach_tests::double_state", mutates_args=["x"])
+    def double_state(x: torch.Tensor) -> None:
+        state.mul_(2)
+
+    def loop(ps):
+        before = [state * p for p in ps]
+        double_state(ps[0])
+        return [x + state for x in before]
+
+    def make():
+        state.fill_(1)
+        return [tensors([(3,)] * 2)]
+
+    check("compile", loop, make, launches=2, unfused=1)
+
+
+def penalty(ps, gs):
+    return sum(p.square().sum() for p in ps)
+
+
+def inner_step(ps, gs):
+    return torch.stack([(p - 0.1 * g).tanh().sum() for p, g in zip(ps, gs)]).sum()
+
+
+@pytest.mark.parametrize("loss", [penalty, inner_step])
+def test_forward_and_backward_are_both_fused(loss, device):
+    ps, gs = ([x.requires_grad_() for x in xs] for xs in lists(2, device=device, dtype=torch.float64)())
+    with torch.enable_grad():
+        want = torch.autograd.grad(loss(ps, gs), ps + gs, allow_unused=True)
+        with fb.explain() as forward:
+            value = fused("compile", loss)(ps, gs)
+        with fb.explain() as backward:
+            got = torch.autograd.grad(value, ps + gs, allow_unused=True)
+    assert_same(got, want, exact=False)
+    for report in (forward, backward):
+        assert 1 <= report.launches <= 2 and report.unfused_ops == 0, str(report)
+
+
+def test_a_graph_that_trains_and_steps_gives_right_gradients():
+    def run(wrap):
+        torch.manual_seed(0)
+        ps, averages = [p.requires_grad_() for p in tensors()], tensors()
+
+        def loop():
+            with torch.no_grad():
+                for p, average in zip(ps, averages):
+                    average.mul_(0.5).add_(p)
+            return sum((p * average).sum() for p, average in zip(ps, averages))
+
+        with torch.enable_grad():
+            return torch.autograd.grad(wrap(loop)(), ps), averages
+
+    with fb.explain() as report:
+        assert_same(run(lambda loop: fused("compile", loop)), run(lambda loop: loop))
+    assert report.launches == 1 and "it needs gradients" in str(report)
+
+
+def test_the_switch_turns_fusion_off(way, monkeypatch):
+    monkeypatch.setenv("FOREACH_BACKEND_DISABLE", "1")
+    report = check(way, adamw, adamw_inputs(), launches=0, unfused=None)
+    assert "FOREACH_BACKEND_DISABLE" in str(report)
+
+
+def test_the_report_names_the_line_and_the_reason(way):
+    def loop(ps):
+        return [p.cumsum(0).mul_(2) for p in ps]
+
+    text = str(check(way, loop, lists(1), unfused=len(RAGGED)))
+    assert "cumsum x6: it has no fused form" in text
+    assert f"{__file__}:{loop.__code__.co_firstlineno + 1}: return [p.cumsum(0)" in text
+
+
+def test_reports_nest_and_stop_counting(way):
+    step, ps = fused(way, lambda ps: [p.mul_(2) for p in ps]), tensors()
+    with fb.explain() as outer:
+        step(ps)
+        assert outer.launches == 1
+        with fb.explain() as inner:
+            step(ps)
+    step(ps)
+    assert (outer.launches, inner.launches, outer.fused_ops) == (2, 1, 2 * len(ps))

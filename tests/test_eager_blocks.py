@@ -1,0 +1,237 @@
+"""How `fuse()` blocks behave: errors, nesting, threads, other modes, and what they hold back."""
+
+import contextlib
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+from support import RAGGED, adamw, adamw_inputs, assert_same, check, lists, tensors
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import foreach_backend as fb
+from foreach_backend import kernels
+from foreach_backend.errors import BuildError
+from foreach_backend.jit import runtime
+from foreach_backend.jit.cpu import CpuTarget
+
+
+def halve(ps):
+    return [p.mul_(0.5) for p in ps]
+
+
+@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
+def test_an_exception_keeps_the_work_before_it(error):
+    ps = [torch.ones(3) for _ in range(4)]
+    with pytest.raises(error), fb.explain() as report, fb.fuse():
+        halve(ps[:3])
+        raise error
+    assert [p[0].item() for p in ps] == [0.5, 0.5, 0.5, 1] and report.launches == 1
+
+
+def test_an_error_is_raised_at_its_own_line():
+    ps, reached = [torch.ones(4), torch.ones(4), torch.ones(5)], []
+    with pytest.raises(RuntimeError, match="must match"), fb.fuse():
+        for p in ps:
+            p.mul_(2).add_(torch.ones(4))
+            reached.append(p)
+    assert len(reached) == 2 and [p[0].item() for p in ps] == [3, 3, 2]
+
+
+@contextlib.contextmanager
+def failing_builds(error):
+    fb.fuse()(halve)([])
+    runtime.load().forget_schedules()
+    with mock.patch.dict(kernels._kernels, clear=True), mock.patch.object(CpuTarget, "compile", side_effect=error):
+        yield
+    runtime.load().forget_schedules()
+
+
+def test_a_failed_build_runs_the_ops_plainly():
+    with failing_builds(BuildError("the disk is on fire")), pytest.warns(RuntimeWarning, match="on fire"):
+        report = check("eager", adamw, adamw_inputs(), launches=0, unfused=8 * len(RAGGED))
+    assert "on fire" in str(report)
+
+
+def test_an_interrupted_build_still_does_the_work_once():
+    ps = [torch.ones(3), torch.ones(3)]
+    with failing_builds(KeyboardInterrupt), pytest.raises(KeyboardInterrupt), fb.fuse():
+        halve(ps)
+    assert [p[0].item() for p in ps] == [0.5, 0.5]
+
+
+def test_torch_is_left_as_it_was():
+    def state():
+        keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+        return list(map(str, keys)), dict(vars(torch.Tensor)), dict(vars(torch._C.TensorBase))
+
+    fb.fuse()(halve)(tensors())
+    before = state()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(fb.fuse())
+        with contextlib.suppress(ZeroDivisionError), fb.fuse():
+            raise ZeroDivisionError
+        assert state() != before
+    assert state() == before
+
+
+def test_nested_blocks_and_one_object_used_twice():
+    block = fb.fuse()
+
+    def loop(ps):
+        with block:
+            halve(ps)
+            with block:
+                halve(ps)
+
+    ps = [torch.ones(3), torch.ones(3)]
+    with fb.explain() as report:
+        loop(ps)
+    assert [p[0].item() for p in ps] == [0.25, 0.25] and report.launches == 1
+
+
+def test_blocks_in_several_threads():
+    def work(seed):
+        ps = [torch.full((n,), float(seed)) for n in (3, 50, 7000)]
+        with fb.explain() as report:
+            for _ in range(200):
+                with fb.fuse():
+                    for p in ps:
+                        p.add_(1).neg_().neg_()
+        return [p.unique().tolist() for p in ps], report.launches
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, range(4))) == [([[seed + 200.0]] * 3, 200) for seed in range(4)]
+
+
+def test_another_thread_in_a_block_sees_pending_work():
+    ps, seen = [torch.ones(3), torch.ones(3)], []
+    with fb.fuse():
+        results = [p * 2 for p in ps]
+        reader = threading.Thread(target=fb.fuse()(lambda: seen.append((results[0] + 1).sum().item())))
+        reader.start()
+        reader.join()
+    assert seen == [9]
+
+
+def test_a_dispatch_mode_sees_current_values():
+    class Logging(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            seen.append(result.sum().item())
+            return result
+
+    seen = []
+    with fb.fuse():
+        xs = [torch.ones(3) * 2 for _ in range(2)]
+        with Logging():
+            xs[0].view(-1).add_(xs[1])
+    assert seen == [6, 12]
+
+
+def test_transforms_see_current_values():
+    def loop(ps):
+        scaled = [p * 2 for p in ps]
+        return torch.func.grad(lambda x: (x * scaled[0]).sum())(scaled[1]), torch.vmap(torch.dot)(*scaled)
+
+    check("eager", loop, lists(1, [(3, 4)] * 2), unfused=None)
+
+
+def test_forward_mode_gradients_survive():
+    def loop(ps):
+        with torch.autograd.forward_ad.dual_level():
+            duals = [torch.autograd.forward_ad.make_dual(p * 2, p * 2) for p in ps]
+            return [torch.autograd.forward_ad.unpack_dual(x * x).tangent for x in duals]
+
+    check("eager", loop, lists(1), launches=None, unfused=None)
+
+
+@pytest.mark.parametrize("backend", ["foreach", "eager"])
+def test_a_compiled_function_inside_a_block(backend):
+    compiled = torch.compile(lambda xs: [x + 1 for x in xs], backend=backend)
+    compiled(tensors())
+    with torch.compiler.set_stance("fail_on_recompile"):
+        report = check("eager", lambda ps: halve(compiled([p * 2 for p in ps])), lists(1), launches=None)
+    assert report.launches == 2 + (backend == "foreach")
+
+
+def test_a_block_inside_a_compiled_function():
+    check("compile", lambda ps: fb.fuse()(halve)(ps), lists(1), fullgraph=True)
+
+
+def test_a_whole_training_loop_in_one_block(device):
+    def train(wrap):
+        torch.manual_seed(0)
+        layers = [layer for _ in range(3) for layer in (torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8), torch.nn.Tanh())]
+        model = torch.nn.Sequential(*layers).to(device)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.125, momentum=0.5, foreach=False)
+        with torch.enable_grad(), wrap():
+            for _ in range(5):
+                optimizer.zero_grad()
+                (model(torch.randn(16, 8, device=device) * 2) - 1).square().mean().backward()
+                optimizer.step()
+        return model.state_dict()
+
+    with fb.explain() as report:
+        assert_same(train(fb.fuse), train(contextlib.nullcontext))
+    assert report.launches >= 5 and report.kernels_built <= 6, str(report)
+
+
+def test_a_chain_on_one_tensor_builds_nothing():
+    report = check("eager", lambda ps: (ps[0] * 2 + 1).tanh().mul_(3), lists(1), launches=0, unfused=4)
+    assert report.kernels_built == 0 and "no other tensor" in str(report)
+
+
+def test_reading_a_step_count_does_not_split_the_batch():
+    def loop(ps, steps):
+        for p, step in zip(ps, steps):
+            step += 1
+            p.mul_(0.5).div_(step.item())
+
+    check("eager", loop, lambda: (tensors(), [torch.tensor(1.0) for _ in RAGGED]), unfused=len(RAGGED))
+
+
+def test_temporaries_are_never_allocated_and_a_survivor_costs_no_launch():
+    ps, gs = lists(2, [(1000,)] * 8)()
+    for _ in range(2):
+        with torch.profiler.profile(profile_memory=True) as profile, fb.explain() as report, fb.fuse():
+            for p, g in zip(ps, gs):
+                survivor = (g * g + 1).neg()
+                p.add_(survivor)
+    assert sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()) < 2 * 4000
+    assert report.launches == 1
+    assert_same(survivor, -(gs[-1] * gs[-1] + 1))
+
+
+def test_a_long_block_does_not_hold_dropped_tensors_without_bound():
+    totals, storages = [torch.zeros(1 << 22) for _ in range(20)], []
+    with fb.fuse():
+        for total in totals:
+            gradient = torch.ones(1 << 22)
+            storages.append(weakref.ref(gradient.untyped_storage()))
+            total.add_(gradient)
+        assert sum(storage() is not None for storage in storages) <= 13
+    assert all(total[-1] == 1 for total in totals)
+
+
+def test_many_steps_in_one_block_use_few_kernels():
+    def loop(ps):
+        for _ in range(500):
+            for p in ps:
+                p.mul_(-1).add_(1)
+
+    report = check("eager", loop, lists(1), launches=None)
+    assert len(report._launches) <= 2, str(report)
+
+
+def test_the_default_dtype_is_the_one_at_the_call():
+    def loop(xs):
+        before = xs[0] / 2
+        torch.set_default_dtype(torch.float64)
+        after = [x / 2 for x in xs]
+        torch.set_default_dtype(torch.float32)
+        return before, after
+
+    check("eager", loop, lists(1, dtype=torch.int32), unfused=1)

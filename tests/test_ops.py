@@ -1,0 +1,148 @@
+"""Every row of the op table against eager, in every dtype."""
+
+import pytest
+import torch
+from op_cases import CASES, operands, run_chained
+from support import FLOATS, INTEGERS, check, fused, lists, tensors
+
+import foreach_backend as fb
+from foreach_backend.ops import ROWS, Shape, lookup
+
+DTYPES = [*FLOATS, *INTEGERS, torch.bool, torch.complex64, torch.complex128]
+COMPLEX_ULPS = 4
+
+
+def legal_cases(dtype, device):
+    for case in CASES:
+        if dtype.is_complex and not lookup(case.name).row.complex:
+            continue
+        try:
+            result = case.call(*operands(dtype, device, 4))
+        except (RuntimeError, TypeError):
+            continue
+        drops_imaginary_part = case.name == "_to_copy" and dtype.is_complex and result.is_floating_point()
+        if not drops_imaginary_part:
+            yield case
+
+
+def mismatches(case, got, want, inputs):
+    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    wrong = (got != want) & ~(got.isnan() & want.isnan())
+    if case.defined:
+        wrong &= case.defined(*inputs)
+    ulps = COMPLEX_ULPS if inputs[0].is_complex() else case.ulps
+    if ulps and (want.is_floating_point() or want.is_complex()):
+        wide = torch.promote_types(want.dtype, torch.float64)
+        info = torch.finfo(want.dtype)
+        scale = want.to(wide).abs()
+        if case.scale:
+            scale = case.scale(*(x.to(wide) for x in inputs)).abs()
+            wrong &= ~(scale > info.max) & ~scale.isnan()  # an FMA does not overflow on the way
+        wrong &= ~((got.to(wide) - want.to(wide)).abs() <= ulps * info.eps * scale.clamp_min(info.tiny).nan_to_num(0, 0))
+    return [(*(x[at].item() for x in inputs), got[at].item(), want[at].item()) for at in wrong.nonzero()[:3, 0]]
+
+
+def compare_all(way, dtype, device):
+    cases = list(legal_cases(dtype, device))
+    members = [operands(dtype, device, count) for count in (512, 263)]
+    with fb.explain() as report:
+        results = fused(way, run_chained)(cases, members)
+    expected = run_chained(cases, members)
+    runs = [(case, inputs) for inputs in members for case in cases]
+    wrong = [
+        (case.name, CASES.index(case), found)
+        for (case, inputs), got, want in zip(runs, results, expected, strict=True)
+        if (found := mismatches(case, got, want, inputs))
+    ]
+    assert not wrong, "\n".join(map(str, wrong))
+    assert report.fused_ops >= 2 * len(runs) and report.unfused_ops == 0, str(report)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_op_matches_eager(dtype, device):
+    compare_all("eager", dtype, device)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32], ids=str)
+def test_every_op_matches_eager_when_compiled(dtype, device):
+    compare_all("compile", dtype, device)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8, torch.complex64], ids=str)
+def test_every_op_matches_eager_on_the_cuda_path(dtype, double):
+    compare_all("eager", dtype, "cpu")
+
+
+def test_every_elementwise_row_has_a_case():
+    assert {row for row in ROWS.values() if row.shape is Shape.BROADCAST} == {lookup(case.name).row for case in CASES}
+
+
+def test_every_elementwise_foreach_op_has_a_row():
+    names = {name for name in dir(torch) if name.startswith("_foreach_")} - {"_foreach_mm"}
+    assert {name for name in names if lookup(name) is None} == set()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_half_types_round_every_float_as_eager_does(dtype, device):
+    def make():
+        patterns = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).float()
+        halfway = (patterns[:-1] + (patterns[1:] - patterns[:-1]) / 2).view(torch.int32)
+        return [[(halfway + step).view(torch.float32).to(device) for step in (-1, 0, 1)] + [patterns.to(device)]]
+
+    check("eager", lambda xs: [(x.to(dtype), x.to(dtype).float()) for x in xs], make)
+
+
+def test_mixed_dtypes_promote_as_eager_does(way, device):
+    pairs = [(torch.uint8, torch.int8), (torch.int64, torch.float16), (torch.bfloat16, torch.float16)]
+    pairs += [(torch.bool, torch.float32), (torch.bfloat16, torch.float64)]
+
+    def make():
+        return [[(*tensors([(37,)], device, a), *tensors([(37,), ()], device, b)) for a, b in pairs for _ in range(2)]]
+
+    check(way, lambda rows: [(a + b, a * s, s + a, a / b, a < s) for a, b, s in rows], make, launches=len(pairs))
+
+
+def test_stochastic_rounding_through_a_dtype_view(way, any_device):
+    def loop(targets, sources, noises):
+        for target, source, noise in zip(targets, sources, noises):
+            bits = noise + source.mul(0.5).view(torch.int32)
+            target.copy_(bits.bitwise_and_(-65536).view(torch.float32))
+
+    def make():
+        noises = [torch.randint_like(x, 1 << 16, dtype=torch.int32) for x in tensors(device=any_device)]
+        return tensors(device=any_device, dtype=torch.bfloat16), tensors(device=any_device), noises
+
+    check(way, loop, make)
+
+
+def test_complex_parameters_through_view_as_real(way, device):
+    def loop(ps, gs):
+        for p, g in zip(ps, gs):
+            torch.view_as_real(p).mul_(0.5).add_(torch.view_as_real(g))
+
+    check(way, loop, lists(2, device=device, dtype=torch.complex64))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: x.int().add_(0.5),
+        lambda x: x.bool() - x.bool(),
+        lambda x: x.int() // 0,
+        lambda x: x.int() % x.int().zero_(),
+        lambda x: x.int() ** -1,
+        lambda x: x.half().clamp(max=1e10),
+        lambda x: x.char().fill_(1000),
+        lambda x: x[:1].expand(5).add_(1),
+        lambda x: x[1:].add_(x[:-1]),
+        lambda x: x[:1].add_(x),
+        lambda x: x[:0].max(),
+        lambda x: torch.add(x.int(), x.int(), alpha=0.5),
+        lambda x: torch._foreach_add_([x, x], [x]),
+    ],
+)
+def test_what_eager_refuses_still_raises(way, call):
+    with pytest.raises(RuntimeError):
+        call(torch.ones(5))
+    with pytest.raises(RuntimeError):
+        fused(way, lambda xs: [call(x) for x in xs])([torch.ones(5), torch.ones(5)])

@@ -1,0 +1,156 @@
+"""Hypothesis draws loops, dtypes, layouts and aliasing. The plain loop is the oracle, to the bit."""
+
+import os
+from contextlib import suppress
+
+import pytest
+import torch
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+from support import assert_same, fused
+
+import foreach_backend as fb
+
+EXAMPLES = int(os.environ.get("RANDOM_PROGRAMS", 25))
+SEED = int(os.environ.get("RANDOM_SEED", 1))
+
+
+def _low(x):
+    return x.min() if x.numel() else x.new_ones(())
+
+
+# Each takes the registers it names, and the loop's shared state.
+STATEMENTS = {
+    "add": lambda a, b, s: a + b,
+    "sub": lambda a, b, s: torch.sub(a, b, alpha=2),
+    "mul": lambda a, b, s: a * b,
+    "scale": lambda a, b, s: a * 0.3,
+    "div": lambda a, b, s: a / (b.abs() + 1),
+    "neg": lambda a, b, s: 1 - a,
+    "max": lambda a, b, s: torch.maximum(a, b),
+    "where": lambda a, b, s: torch.where(a > b, a, b + 1),
+    "clone": lambda a, b, s: a.clone(),
+    "cast": lambda a, b, s: a.to(torch.bfloat16).to(a.dtype),
+    "add_": lambda a, b, s: a.add_(b),
+    "mul_": lambda a, b, s: a.mul_(3),
+    "clamp_": lambda a, b, s: a.clamp_(-9, 9),
+    "copy_": lambda a, b, s: a.copy_(b),
+    "fill_": lambda a, b, s: a.fill_(2),
+    "out": lambda a, b, s: torch.mul(b, 2, out=a),
+    "data": lambda a, b, s: a.data.sub_(b.detach()),
+    "foreach_": lambda a, b, s: (torch._foreach_add_([a, b], [1, 2]), a)[1],
+    "foreach": lambda a, b, s: torch._foreach_mul([a, b], [b, b])[0],
+    "reduce": lambda a, b, s: a - _low(b),
+    "scalar": lambda a, b, s: _low(a) * 2,
+    "rows": lambda a, b, s: a + b.amax(-1, keepdim=True) if b.numel() and b.dim() else a,
+    "shared": lambda a, b, s: a * s["scale"],
+    "step": lambda a, b, s: (s["scale"].add_(1), a)[1],
+    "total": lambda a, b, s: (s.update(total=s["total"] + _low(a).float()), a)[1],
+    "collect": lambda a, b, s: (s["items"].append(_low(a).float()), a)[1],
+    "keep": lambda a, b, s: (s["kept"].append(a), b)[1],
+    "transposed": lambda a, b, s: a.transpose(0, -1).mul(2).transpose(0, -1),
+    "slice_": lambda a, b, s: (a[..., ::2].add_(1) if a.dim() else a, a)[1],
+    "flip": lambda a, b, s: a.flip(0) if a.dim() else a,
+    "random": lambda a, b, s: a + (torch.rand(a.shape, device=a.device) * 4).to(a.dtype),
+}
+READS = {
+    "tolist": lambda a, b, s: (s["kept"].append(a.double().tolist()), a)[1],
+    "item": lambda a, b, s: (s["kept"].append(float(_low(a))), a)[1],
+    "numpy": lambda a, b, s: (s["kept"].append(a.float().cpu().numpy().tolist()), a)[1],
+    "flush": lambda a, b, s: (fb.flush(), a)[1],
+    "caught": lambda a, b, s: _caught(a),
+    "raise": lambda a, b, s: a.add_(1)[7, 7, 7, 7, 7, 7] if len(s["kept"]) > 1 else a,
+}
+LAYOUTS = {
+    "plain": lambda x: x,
+    "offset": lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape),
+    "reversed": lambda x: x.permute(*reversed(range(x.dim())), *()).contiguous().permute(*reversed(range(x.dim()))) if x.dim() else x,
+    "gaps": lambda x: torch.stack([x, x], -1)[..., 0],
+}
+SHAPES = [(5,), (3, 4), (4, 4), (2, 3, 1, 5), (), (0,), (1,), (67, 65)]
+DTYPES = [torch.float32, torch.float32, torch.bfloat16, torch.float64, torch.int32]
+REGISTERS = 4
+
+
+def _caught(a):
+    with suppress(RuntimeError):
+        a.mul_(2).add_(a.new_ones(2, 3, 5, 7, 11))
+    return a
+
+
+def programs(statements):
+    register = st.integers(0, REGISTERS - 1)
+    statement = st.tuples(st.sampled_from(sorted(statements)), register, register, register)
+    return st.lists(st.lists(statement, min_size=2, max_size=7), min_size=1, max_size=2)
+
+
+@st.composite
+def inputs(draw):
+    """Per iteration: a shape, a dtype, and for each of three tensors a layout or another tensor to alias."""
+    dtypes = draw(st.lists(st.sampled_from(DTYPES), min_size=1, max_size=2))
+    shapes = draw(st.lists(st.sampled_from(SHAPES), min_size=1, max_size=3))
+    source = st.sampled_from([*["plain"] * 8, *LAYOUTS, "same", "earlier", "shifted"])
+    row = st.tuples(st.sampled_from(shapes), st.sampled_from(dtypes), st.tuples(source, source, source))
+    return draw(st.lists(row, min_size=2, max_size=6))
+
+
+def build(rows, device):
+    torch.manual_seed(0)
+    made, seen, buffers = [], {}, {}
+    for shape, dtype, sources in rows:
+        row = []
+        for source in sources:
+            fresh = (torch.randn(shape) * 4).to(device, dtype)
+            if source == "shifted":  # overlaps the last one of its kind by half
+                buffer, count = buffers.get((shape, dtype)) or (torch.randn(fresh.numel() * 12).to(device, dtype), 0)
+                buffers[shape, dtype] = buffer, count + 1
+                fresh = buffer[count * fresh.numel() // 2 :][: fresh.numel()].view(shape)
+            elif source in ("same", "earlier"):
+                fresh = (row[-1:] if source == "same" else seen.get((shape, dtype), [])[:1]) or [fresh]
+                fresh = fresh[0].detach()
+            else:
+                fresh = LAYOUTS[source](fresh)
+            row.append(fresh)
+        seen.setdefault((shape, dtype), []).extend(row)
+        made.append(row)
+    return made, torch.tensor(2, device=device), torch.zeros((), device=device)
+
+
+def interpret(loops, rows, scale, total, kept):
+    state = {"scale": scale, "total": total, "items": [], "kept": kept}
+    registers = [[*row, row[0]] for row in rows]
+    for loop in loops:
+        for own in registers:
+            for statement, a, b, result in loop:
+                own[result] = statement(own[a], own[b], state)
+    return [own[3] for own in registers], state["total"], torch.stack(state["items"]) if state["items"] else None
+
+
+def outcome(run, program, rows, device):
+    arguments, kept = build(rows, device), []
+    loops = [[((STATEMENTS | READS)[name], *registers) for name, *registers in loop] for loop in program]
+    try:
+        return run(loops, *arguments, kept), kept, arguments, torch.rand(2)
+    except (RuntimeError, IndexError):
+        return "raised", kept, arguments, torch.rand(2)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_random_programs(way, any_device):
+    launches = []
+
+    @seed(SEED)
+    @settings(max_examples=EXAMPLES, deadline=None, database=None, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
+    @given(programs(STATEMENTS | READS if way == "eager" else STATEMENTS), inputs())
+    def run(program, rows):
+        torch.compiler.reset()
+        want = outcome(interpret, program, rows, any_device)
+        with fb.explain() as report:
+            got = outcome(fused(way, interpret), program, rows, any_device)
+        launches.append(report.launches)
+        if way == "compile" and want[0] == "raised":  # Dynamo raises as it traces, before any op has run
+            got, want = got[0], want[0]
+        assert_same(got, want)
+
+    run()
+    assert sum(map(bool, launches)) > len(launches) // 4
