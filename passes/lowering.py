@@ -268,7 +268,7 @@ class _Walk:
             self.barrier, self.result.has_barriers = index, True
             self.pure.clear()
         self._follow_grad_mode(node)
-        computes = self.refs[node] or (operands and effect is Effect.WRITES)
+        computes = self.refs[node] or (operands and effect in (Effect.WRITES, Effect.BARRIER))
         if computes and not view and effects.is_computation(name):
             self._count(node, reason, len(node.args[0]) if name and name.startswith("_foreach_") and isinstance(node.args[0], (list, tuple)) else 1)
 

@@ -54,7 +54,7 @@ def test_tensors_given_as_scalars(device):
 
 def test_dynamic_shapes_compile_once(device):
     def loop(ps):
-        return [(x := p * 2) / x.numel() + x.shape[0] for p in ps]
+        return [x / x.numel() + x.shape[0] for x in [p * 2 for p in ps]]
 
     step = fused("compile", loop, dynamic=True)
     for index, shapes in enumerate([[(5, 3), (7,)], [(8, 2), (40,)], [(3, 9), (6,)]]):

@@ -53,7 +53,7 @@ def test_reads_see_pending_work(read):
     def loop(ps):
         return [read(x) for x in [p.mul_(0.5) for p in ps]], [read(x) for x in [p * 0.5 for p in ps]]
 
-    assert check("eager", loop, lists(1, [(3,), (5,)]), launches=None, unfused=None).launches > 0
+    assert check("eager", loop, lists(1, [(3,), (5,), (4,)]), launches=None, unfused=None).launches > 0
 
 
 def rebind_data(p, e):
@@ -129,6 +129,14 @@ def test_a_second_storage_on_the_same_memory():
 
 def test_loaded_tensors_fuse():
     check("eager", lambda ps: [p.mul_(0.5) for p in ps], lambda: [saved(tensors())])
+
+
+def test_a_loaded_tensor_that_numpy_sees_is_not_deferred():
+    ps = saved([torch.ones(2), torch.ones(2)])
+    array = ps[0].numpy()
+    with fb.fuse():
+        ps[0].mul_(2)
+        assert array[0] == 2
 
 
 def test_flush_is_the_remedy_for_raw_access_and_none_crashes():

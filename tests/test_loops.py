@@ -113,7 +113,7 @@ def test_slices_of_one_buffer_are_independent(way, any_device):
 
 def test_a_duplicate_is_stepped_twice(way, device):
     def make():
-        ps, gs = lists(2, [(50,)] * 4, device)()
+        ps, gs = lists(2, [(50,)] * 6, device)()
         return [*ps, ps[0], ps[1].detach()], [*gs, gs[2], ps[3]]
 
     assert check(way, axpy, make, launches=None, unfused=None).launches > 0

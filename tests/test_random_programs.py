@@ -81,7 +81,7 @@ def _caught(a):
 def programs(statements):
     register = st.integers(0, REGISTERS - 1)
     statement = st.tuples(st.sampled_from(sorted(statements)), register, register, register)
-    return st.lists(st.lists(statement, min_size=2, max_size=7), min_size=1, max_size=2)
+    return st.lists(st.lists(statement, min_size=3, max_size=8), min_size=1, max_size=2)
 
 
 @st.composite
@@ -91,7 +91,7 @@ def inputs(draw):
     shapes = draw(st.lists(st.sampled_from(SHAPES), min_size=1, max_size=3))
     source = st.sampled_from([*["plain"] * 8, *LAYOUTS, "same", "earlier", "shifted"])
     row = st.tuples(st.sampled_from(shapes), st.sampled_from(dtypes), st.tuples(source, source, source))
-    return draw(st.lists(row, min_size=2, max_size=6))
+    return draw(st.lists(row, min_size=3, max_size=7))
 
 
 def build(rows, device):

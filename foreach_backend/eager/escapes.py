@@ -17,6 +17,7 @@ class Guard(IntEnum):
     EXPORT = 1  # the same, and that tensor's later ops are not deferred
     EVERYTHING = 2
     COMPILED_CALL = 3  # everything, and nothing is recorded until the compiled function returns
+    AFTER_COMPILED_CALL = 4
 
 
 # Paths under torch._C.
@@ -31,6 +32,7 @@ _ALWAYS_THERE = {
         Event.record Event.wait
     """,
     Guard.COMPILED_CALL: "_dynamo.eval_frame.set_skip_guard_eval_unsafe",
+    Guard.AFTER_COMPILED_CALL: "_dynamo.eval_frame.set_eval_frame",
 }
 # These depend on the version of torch, or on its build.
 _MAYBE_THERE = {

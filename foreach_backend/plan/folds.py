@@ -69,7 +69,7 @@ def _find_runs(program: Program) -> list[_Run]:
     open_runs: dict[int, _Run] = {}  # by the place that holds the total so far
     writer: dict[int, int] = {}
     for index, op in enumerate(program.ops):
-        touched = {place: open_runs.pop(place, None) for place in (*op.inputs(), *op.outputs())}
+        touched = {place: open_runs.pop(place, None) for place in {*op.inputs(), *op.outputs()}}
         if _is_step(op):
             assert op.signature is not None
             (total,), (item,) = op.operands[:2]

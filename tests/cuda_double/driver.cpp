@@ -50,6 +50,7 @@ struct TrackingAllocator : c10::Allocator {
     allocations.erase(static_cast<char*>(data));
     std::free(data);
   }
+  c10::DeleterFnPtr raw_deleter() const override { return release; }
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
 } tracking;
 

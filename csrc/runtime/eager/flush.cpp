@@ -129,15 +129,18 @@ class Launcher {
   c10::SmallVector<Word, 16> numbers_;
 };
 
-bool repeats_a_signature(const Trace& trace, const std::vector<int>& selected) {
-  static uint64_t flushes = 0;
-  const uint64_t flush = ++flushes;
-  return std::any_of(selected.begin(), selected.end(),
-                     [&](int op) { return std::exchange(trace.ops[op].signature->last_flush, flush) == flush; });
+bool repeats_a_step(const Trace& trace, const std::vector<int>& selected) {
+  c10::SmallVector<uint32_t, 64> lineages;
+  for (size_t wanted = 64;; wanted *= 8) {  // a loop shows itself early
+    while (lineages.size() < std::min(wanted, selected.size())) lineages.push_back(trace.ops[selected[lineages.size()]].lineage);
+    std::sort(lineages.begin(), lineages.end());
+    if (std::adjacent_find(lineages.begin(), lineages.end()) != lineages.end()) return true;
+    if (lineages.size() == selected.size()) return false;
+  }
 }
 
 void execute(Trace& trace, const std::vector<int>& selected) {
-  if (!repeats_a_signature(trace, selected)) return replay_all(trace, selected, kAlone);
+  if (!repeats_a_step(trace, selected)) return replay_all(trace, selected, kAlone);
   Assignment assignment;
   std::exception_ptr interrupted;
   try {

@@ -23,13 +23,15 @@ constexpr size_t kMaxGuards = 160;
 std::vector<Guard> guards;
 bool exported = false;
 
+thread_local bool leaving_compiled = false;
+
 // Dynamo makes this call on its way into a compiled function, and again from the same frame on its way out.
 // In between, kernels read raw memory and the guards of compiled code look at the dispatch keys.
 void cross_compiled_boundary() {
   thread_local std::vector<PyFrameObject*> entered;
   PyFrameObject* const frame = PyEval_GetFrame();
   if (!entered.empty() && entered.back() == frame) {
-    c10::impl::tls_set_dispatch_key_included(kRecordKey, true);
+    leaving_compiled = true;
     entered.pop_back();
   } else if (open_blocks > 0 && c10::impl::tls_is_dispatch_key_included(kRecordKey)) {
     settle_everything();
@@ -68,6 +70,10 @@ PyObject* enter(size_t index, PyObject* self, void* a, void* b, void* c, void* d
   const auto original = reinterpret_cast<Entry>(reinterpret_cast<void*>(guard.original));
   if (TraceLock::held()) return original(self, a, b, c, d);
   try {
+    if (guard.kind == GuardKind::AfterCompiledCall) {  // only now has Dynamo put back the keys that it saved
+      if (std::exchange(leaving_compiled, false)) c10::impl::tls_set_dispatch_key_included(kRecordKey, true);
+      return original(self, a, b, c, d);
+    }
     if (guard.kind == GuardKind::CompiledCall) {
       cross_compiled_boundary();
       return original(self, a, b, c, d);

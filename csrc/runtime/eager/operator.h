@@ -56,8 +56,6 @@ struct Signature {
   int64_t min_numel = 0;
   std::vector<int64_t> dims;
   bool keepdim = false;
-
-  mutable uint64_t last_flush = 0;
 };
 
 struct Operator {

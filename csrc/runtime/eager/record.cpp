@@ -45,7 +45,8 @@ class Recorder {
         (reason = check_destination()) || (reason = check_divisor())) {
       return reason;
     }
-    trace_.make_room(destination_, signature_.device);
+    const bool running_total = signature_.type.args[0].kind == Kind::Scalar && signature_.type.args[1].kind == Kind::Scalar;
+    trace_.make_room(running_total ? nullptr : destination_, signature_.device);
     if (!destination_) result = unborn_tensor(*result_, signature_.dtype, signature_.device);
     append(result);
     if (destination_) bump_version(*destination_);

@@ -27,6 +27,11 @@ int dtype_class(c10::ScalarType dtype) {
   return keeps_bits ? -int(c10::elementSize(dtype)) : int(dtype);
 }
 
+// References to a storage other than that of its Python object, which lives as long as it does.
+size_t holders(const c10::Storage& storage) {
+  return storage.use_count() - (storage.unsafeGetStorageImpl()->pyobj_slot()->load_pyobj() != nullptr);
+}
+
 }  // namespace
 
 TraceLock::TraceLock() {
@@ -137,18 +142,6 @@ class Trace::Selection {
     if (for_write) add_uses(buffer.reads, begin, end, before);
   }
 
-  // Other iterations will soon want the same, and together they fuse.
-  void add_twins() {
-    for (size_t i = 0, wanted = ops_.size(); i < wanted; ++i) {
-      const uint32_t lineage = trace_.ops[ops_[i]].lineage;
-      for (int* link = &trace_.twins_[lineage / 7 % kTwinLists]; *link != kNone;) {
-        Op& other = trace_.ops[*link];
-        if (other.lineage == lineage) add(*link);
-        link = other.pending ? &other.twin : &(*link = other.twin);
-      }
-    }
-  }
-
   void run() {
     for (size_t i = 0; i < ops_.size(); ++i) {
       const int index = ops_[i];
@@ -158,6 +151,7 @@ class Trace::Selection {
       };
       trace_.for_each_input(trace_.ops[index], [&](int place) { before(place, false); });
       before(trace_.ops[index].output, true);
+      add_later_twins(index);
     }
     for (int op : ops_) trace_.ops[op].pending = true;
     std::sort(ops_.begin(), ops_.end());
@@ -165,6 +159,16 @@ class Trace::Selection {
   }
 
  private:
+  // Iterations that were recorded ahead will soon be wanted too, and together they fuse.
+  void add_later_twins(int index) {
+    const Op& op = trace_.ops[index];
+    for (int* link = &trace_.twins_[op.lineage / 7 % kTwinLists]; *link > index;) {
+      Op& other = trace_.ops[*link];
+      if (other.lineage == op.lineage && other.thread == op.thread) add(*link);
+      link = other.pending ? &other.twin : &(*link = other.twin);
+    }
+  }
+
   void add_uses(int& newest, int64_t begin, int64_t end, int before) {
     for (int* link = &newest; *link != kNone;) {
       Use& use = trace_.uses_[*link];
@@ -192,7 +196,6 @@ void Trace::settle(const c10::Storage& storage, int64_t begin, int64_t end, bool
       selection.add_conflicts(buffer, begin + shift, end + shift, for_write, ops.size());
     }
   }
-  selection.add_twins();
   selection.run();
 }
 
@@ -237,16 +240,16 @@ void Trace::clear() {
   busy_ = false;
 }
 
-void Trace::make_room(const at::TensorBase* destination, c10::Device device) {
+void Trace::make_room(const at::TensorBase* stepped, c10::Device device) {
   bool full = ops.size() >= kMaxOps || deferred_bytes > kMaxDeferredBytes;
-  if (const int found = destination ? find_buffer(destination->storage()) : kNone; found != kNone) {
+  if (const int found = stepped ? find_buffer(stepped->storage()) : kNone; found != kNone) {
     const Buffer& buffer = buffers[found];
     full |= buffer.write_count >= kMaxWrites * buffer.place_count && int(ops.size()) - buffer.first_write > kMaxWriteDistance;
   }
   if (unchecked_bytes_ > kMaxOrphanBytes / 2) {
     size_t orphaned = unchecked_bytes_ = 0;
     for (const Buffer& buffer : buffers) {
-      if (buffer.storage && !buffer.unborn && buffer.storage.unique()) orphaned += buffer.storage.nbytes();
+      if (buffer.storage && !buffer.unborn && holders(buffer.storage) == 1) orphaned += buffer.storage.nbytes();
     }
     full |= orphaned > kMaxOrphanBytes;
   }
@@ -268,7 +271,7 @@ bool Trace::is_shared(const c10::Storage& storage) const {
   if (storage.resizable()) return false;
   // torch.load also makes such storages. A NumPy array on one would hold a second reference.
   const bool own_memory = storage.data_ptr().get_deleter() == c10::GetDefaultCPUAllocator()->raw_deleter();
-  return !own_memory || storage.use_count() > 1u + (find_buffer(storage) != kNone);
+  return !own_memory || holders(storage) > 1u + (find_buffer(storage) != kNone);
 }
 
 void Trace::mark_exported(const c10::Storage& storage) {

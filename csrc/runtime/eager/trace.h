@@ -70,8 +70,8 @@ class Trace {
   void settle_thread();
   void settle_all();
 
-  // Runs everything if one more op, which may write `destination`, would hold too much back.
-  void make_room(const at::TensorBase* destination, c10::Device device);
+  // Runs everything if one more op, which may update `stepped` in place, would hold too much back.
+  void make_room(const at::TensorBase* stepped, c10::Device device);
 
   // True if something outside PyTorch, or another storage, may see the memory.
   bool is_shared(const c10::Storage& storage) const;

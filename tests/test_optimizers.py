@@ -1,0 +1,44 @@
+"""Published optimizers, unmodified, follow their eager trajectories."""
+
+import pytest
+import torch
+from optimizer_zoo import ZOO, train
+from support import assert_same, fused
+
+import foreach_backend as fb
+
+SHAPES = [(8, 6), (8,), (5, 8), (5,)]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("name", ZOO)
+def test_trajectory_under_fuse(name, device):
+    with fb.explain() as report:
+        got = train(name, fb.fuse(), SHAPES, 20, device, torch.float64)
+    assert_same(got, train(name, lambda step: step, SHAPES, 20, device, torch.float64), exact=False)
+    assert report.launches > 0 or not ZOO[name].batches, str(report)
+
+
+@pytest.mark.parametrize("name", ["AdamW", "AdamW foreach", "SGD", "NAdam foreach", "AveragedModel EMA"])
+def test_trajectory_when_compiled(name, device):
+    with fb.explain() as report:
+        got = train(name, lambda step: fused("compile", step), SHAPES, 5, device)
+    assert_same(got, train(name, lambda step: step, SHAPES, 5, device), exact=False)
+    assert report.launches > 0
+
+
+def test_a_grad_scaler_step(device):
+    def run(wrap):
+        torch.manual_seed(0)
+        ps = [torch.randn(shape, device=device, requires_grad=True) for shape in SHAPES]
+        optimizer, scaler = torch.optim.Adam(ps), torch.amp.GradScaler(device)
+        for factor in (1, torch.inf, 2):
+            optimizer.zero_grad()
+            with torch.enable_grad():
+                scaler.scale(sum((p * p).sum() for p in ps) * factor).backward()
+            wrap(lambda optimizer=optimizer: (scaler.step(optimizer), scaler.update()))()
+        return ps, scaler.get_scale()
+
+    with fb.explain() as report:
+        assert_same(run(fb.fuse()), run(lambda step: step), exact=False)
+    assert report.launches >= 2
