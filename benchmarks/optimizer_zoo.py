@@ -31,7 +31,9 @@ class Ema:
 
 
 def _classes(module: Any) -> dict[str, type]:
-    found = inspect.getmembers(module, lambda value: inspect.isclass(value) and issubclass(value, torch.optim.Optimizer))
+    found = inspect.getmembers(
+        module, lambda value: inspect.isclass(value) and issubclass(value, torch.optim.Optimizer)
+    )
     return {name: value for name, value in found if name not in ("Optimizer", "SparseAdam")}
 
 
@@ -60,7 +62,9 @@ ZOO = _entries()
 class Run:
     """One optimizer on its own parameters, with the same gradients for any `wrap`."""
 
-    def __init__(self, name: str, wrap: Wrap, shapes: Sequence[tuple[int, ...]], device: str, dtype: torch.dtype) -> None:
+    def __init__(
+        self, name: str, wrap: Wrap, shapes: Sequence[tuple[int, ...]], device: str, dtype: torch.dtype
+    ) -> None:
         torch.manual_seed(0)
         self.name = name
         self.parameters = [torch.nn.Parameter(torch.randn(shape, dtype=dtype).to(device)) for shape in shapes]
@@ -104,7 +108,12 @@ class Run:
 
 
 def train(
-    name: str, wrap: Wrap, shapes: Sequence[tuple[int, ...]], steps: int, device: str = "cpu", dtype: torch.dtype = torch.float32
+    name: str,
+    wrap: Wrap,
+    shapes: Sequence[tuple[int, ...]],
+    steps: int,
+    device: str = "cpu",
+    dtype: torch.dtype = torch.float32,
 ) -> list[torch.Tensor]:
     run = Run(name, wrap, shapes, device, dtype)
     for _ in range(steps):

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from .lowering import Lowering
 from .rewrite import rewrite
+from .walk import lower
 
 __all__ = ["fuse_graph"]
 
@@ -18,4 +18,4 @@ def fuse_graph(module: GraphModule, example_inputs: Sequence[Any] | None = None)
 
     Graphs from Dynamo, `make_fx` and `torch.export` know their types. Any other needs `example_inputs`.
     """
-    return rewrite(Lowering(module, example_inputs))
+    return rewrite(lower(module, example_inputs))

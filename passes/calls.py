@@ -149,7 +149,13 @@ def _items(call: Call, values: dict[Node, Any]) -> list[Call]:
         if isinstance(lone, torch.Tensor) and lone.dim():
             raise Unfusable("its numbers come in a tensor")
     return [
-        Call(call.row, [x[item] if is_list else x for x, is_list in zip(call.operands, listed)], call.options, call.destination, call.spelling)
+        Call(
+            call.row,
+            [x[item] if is_list else x for x, is_list in zip(call.operands, listed)],
+            call.options,
+            call.destination,
+            call.spelling,
+        )
         for item in range(lengths.pop())
     ]
 

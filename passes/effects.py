@@ -58,11 +58,22 @@ def effect_of(node: Node, name: str | None, takes_tensors: bool) -> Effect:
         return Effect.READS if target is torch.norm else Effect.WRITES
     if name == "tensor":
         return Effect.READS
-    if name is None or not (schemas := _schemas(name)):
+    if name is None or not _overloads(name):
         return Effect.BARRIER
-    in_place = any(s.is_mutable and not any(argument.is_out for argument in s.arguments) for s in schemas)
-    writes = in_place or "out" in node.kwargs or getattr(target, "_schema", None) and torch_private.schema(target).is_mutable
-    return Effect.WRITES if writes or any(word in name for word in _QUIET_WRITERS) else Effect.READS
+    writes = (
+        name.endswith("_") or "out" in node.kwargs or fx_private.is_mutable_operator(target) or _hides_a_write(name)
+    )
+    return Effect.WRITES if writes else Effect.READS
+
+
+@functools.cache
+def _hides_a_write(name: str) -> bool:
+    """TorchScript's ops on lists, such as its `sort`, share names with ATen's and do not count."""
+    schemas = map(torch_private.schema, _overloads(name))
+    written = (
+        argument for schema in schemas for argument in schema.arguments if argument.is_write and not argument.is_out
+    )
+    return any(word in name for word in _QUIET_WRITERS) or any(not isinstance(x.type, torch.ListType) for x in written)
 
 
 def is_random(node: Node, name: str | None) -> bool:
@@ -78,11 +89,5 @@ def is_computation(name: str | None) -> bool:
 
 @functools.cache
 def _overloads(name: str) -> list[Any]:
-    packet = getattr(torch.ops.aten, name, None)
+    packet: Any = getattr(torch.ops.aten, name, None)
     return [getattr(packet, overload) for overload in packet.overloads()] if hasattr(packet, "overloads") else []
-
-
-def _schemas(name: str) -> list[torch.FunctionSchema]:
-    """Less TorchScript's ops on lists, which share names with ATen's."""
-    schemas = map(torch_private.schema, _overloads(name))
-    return [s for s in schemas if not s.arguments or not isinstance(s.arguments[0].type, torch.ListType) or "foreach" in name or not s.is_mutable or name.endswith("_")]

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
-GET_DATA = torch._C._autograd._get_data_attr
+GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 ENTER_INFERENCE_MODE = torch.autograd.grad_mode._enter_inference_mode
 EXIT_INFERENCE_MODE = torch.autograd.grad_mode._exit_inference_mode
 _NAMESPACES = (torch._C._VariableFunctions, torch._C._nn, torch._C._linalg, torch._C._fft, torch._C._special)  # type: ignore[attr-defined]
@@ -32,7 +32,9 @@ def example_values(module: GraphModule, inputs: Sequence[Any] | None) -> dict[No
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
 
     def fake(value: Any) -> Any:
-        return mode.from_tensor(value) if isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor) else value
+        return (
+            mode.from_tensor(value) if isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor) else value
+        )
 
     class Faking(Interpreter):
         def fetch_attr(self, target: str) -> Any:
@@ -49,7 +51,9 @@ def example_values(module: GraphModule, inputs: Sequence[Any] | None) -> dict[No
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    return [value] if isinstance(value, torch.Tensor) else [x for x in tree_leaves(value) if isinstance(x, torch.Tensor)]
+    return (
+        [value] if isinstance(value, torch.Tensor) else [x for x in tree_leaves(value) if isinstance(x, torch.Tensor)]
+    )
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
@@ -81,3 +85,7 @@ def builtin_name(target: Any) -> str | None:
     if isinstance(target, torch._ops.OpOverloadPacket):
         return name if target._qualified_op_name.startswith("aten::") else None
     return name if any(getattr(space, name, None) is target for space in _NAMESPACES) else None
+
+
+def is_mutable_operator(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -20,7 +21,6 @@ class Region:
 
     fused: bool = False  # a fused op allocates it
     exact: bool = True  # views lie where the fake tensors say, relative to each other
-    written: bool = False
     places: list[int] = field(default_factory=list)
 
 
@@ -105,14 +105,15 @@ class Memory:
 
 def anchor_inputs(tensors: Sequence[torch.Tensor]) -> list[Anchor]:
     """Inputs share a region only if they overlap now. The guard checks that no others do, at each call."""
-    by_storage: defaultdict[int, list[tuple[float, float, int]]] = defaultdict(list)
+    by_storage: defaultdict[int, list[tuple[int, int, int]]] = defaultdict(list)
     for index, tensor in enumerate(tensors):
         sizes, strides = (tuple(map(hint, values)) for values in (tensor.shape, tensor.stride()))
         found = View(hint(tensor.storage_offset()), sizes, strides, tensor.element_size()).byte_range()
-        by_storage[storage_id(tensor)].append((*(found or (0, float("inf"))), index))
+        begin, end = found or (0, sys.maxsize)
+        by_storage[storage_id(tensor)].append((begin, end, index))
     anchors: dict[int, Anchor] = {}
     for ranges in by_storage.values():
-        reach: float = 0
+        reach = 0
         for begin, end, index in sorted(ranges):
             if begin >= reach:
                 region, distinct = Region(), dict[Hashable, int]()

@@ -65,7 +65,9 @@ class _Rewrite:
         if node.op in ("get_attr", "call_module"):
             self.attributes[str(node.target)] = operator.attrgetter(str(node.target))(self.lowering.module)
         source = self.lowering.size_sources.get(node)
-        self.copies[node] = self.graph.node_copy(node, lambda x: self._value(source if source and x is node.args[0] else x))
+        self.copies[node] = self.graph.node_copy(
+            node, lambda x: self._value(source if source and x is node.args[0] else x)
+        )
         return self.copies[node]
 
     def _value(self, node: Node) -> Any:
@@ -73,7 +75,11 @@ class _Rewrite:
         if node in self.copies:
             return self.copies[node]
         refs = self.lowering.refs[node]
-        return self._tensor(refs[0]) if isinstance(self.lowering.values.get(node), torch.Tensor) else list(map(self._tensor, refs))
+        return (
+            self._tensor(refs[0])
+            if isinstance(self.lowering.values.get(node), torch.Tensor)
+            else list(map(self._tensor, refs))
+        )
 
     def _tensor(self, ref: Ref) -> Node:
         if ref not in self.tensors:
@@ -109,7 +115,9 @@ class _Rewrite:
             for origin in (self.lowering.origins[index] for index in stage.ops):
                 if isinstance(origin, Fused) and origin.written and self._exists(origin.written):
                     bumps.append(arguments.setdefault(self._tensor(origin.written), len(arguments)))
-        call = FusedCall(group.request(), members, bumps, sum(len(stage.ops) for _, stage in group.members), len(arguments))
+        call = FusedCall(
+            group.request(), members, bumps, sum(len(stage.ops) for _, stage in group.members), len(arguments)
+        )
         node = self.graph.call_function(launch, (self._attach(name_of(call.request.ops), call), *arguments))
         for index, ref in enumerate(results):
             self.tensors[ref] = self.graph.call_function(operator.getitem, (node, index))
@@ -122,7 +130,11 @@ class _Rewrite:
         def argument(place: int) -> int:
             return arguments.setdefault(self._tensor(holders[place]), len(arguments))
 
-        fresh = [places[0] for places, stored in zip(stage.operands, stage.stores) if stored and not self._exists(holders[places[0]])]
+        fresh = [
+            places[0]
+            for places, stored in zip(stage.operands, stage.stores)
+            if stored and not self._exists(holders[places[0]])
+        ]
         steps: list[Step] = []
         made: dict[int, int] = {}  # place: the step that creates it
         for op in stage.spliced if fresh else ():
@@ -179,7 +191,7 @@ def _assumptions(lowering: Lowering, inputs: list[Node]) -> Iterator[Assumption]
             strides,
             cluster=clusters.setdefault(region, len(clusters)),
             same_as=-1 if first == index else first,
-            written=region.written,
+            written=lowering.writes[region] > 0,
             may_need_grad=example.requires_grad and lowering.grad_enabled_at_entry,
         )
 
@@ -188,5 +200,9 @@ def _catch_bypass(lines: list[str], admission: str) -> list[str]:
     """A graph has no early return, so this one is added to its source."""
     source = "".join(lines).splitlines(keepends=True)
     at = next(index for index, line in enumerate(source) if line.startswith(f"{admission} = "))
-    handler = ["except RuntimeError as bypass:\n", "    if not hasattr(bypass, 'run'): raise\n", "    return bypass.run()\n"]
+    handler = [
+        "except RuntimeError as bypass:\n",
+        "    if not hasattr(bypass, 'run'): raise\n",
+        "    return bypass.run()\n",
+    ]
     return [*source[:at], "try:\n", f"    {source[at]}", *handler, *source[at + 1 :]]

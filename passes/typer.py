@@ -28,7 +28,12 @@ class Typer:
         """`operands` are the call's as fake tensors, symbols and constants."""
         types = [_type_of(operand) for operand in operands]
         unit = call.row.unit
-        if unit and type(operands[unit]) is int and operands[unit] == 1 and types[0].kind is types[1].kind is Kind.SCALAR:
+        if (
+            unit
+            and type(operands[unit]) is int
+            and operands[unit] == 1
+            and types[0].kind is types[1].kind is Kind.SCALAR
+        ):
             types[unit] = types[unit]._replace(kind=Kind.ONE)
         key = call.key(), *types
         if key not in self._known:
@@ -83,7 +88,9 @@ def _check_values(signature: Signature, operands: Sequence[Any]) -> None:
         if least < signature.min_numel:
             raise Unfusable("it has too few elements")
     if signature.destination is not None:
-        _check_destination(signature.destination, [View.of(x) if isinstance(x, torch.Tensor) else None for x in operands])
+        _check_destination(
+            signature.destination, [View.of(x) if isinstance(x, torch.Tensor) else None for x in operands]
+        )
 
 
 def _check_destination(destination: int, views: list[View | None]) -> None:

@@ -15,7 +15,9 @@ INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
 
 
 def tensors(shapes=RAGGED, device="cpu", dtype=torch.float32):
-    return [(torch.randn(shape, dtype=torch.promote_types(dtype, torch.float32)) * 3).to(device, dtype) for shape in shapes]
+    return [
+        (torch.randn(shape, dtype=torch.promote_types(dtype, torch.float32)) * 3).to(device, dtype) for shape in shapes
+    ]
 
 
 def lists(count, *args, **kwargs):
@@ -32,7 +34,9 @@ def assert_same(got, want, exact=True):
     for index, (a, b) in enumerate(zip(got, want)):
         if isinstance(b, (torch.Tensor, float)):
             tolerance = {"rtol": 0, "atol": 0} if exact else {}
-            torch.testing.assert_close(a, b, equal_nan=True, msg=lambda text, at=index: f"leaf {at}: {text}", **tolerance)
+            torch.testing.assert_close(
+                a, b, equal_nan=True, msg=lambda text, at=index: f"leaf {at}: {text}", **tolerance
+            )
         else:
             assert a == b
         if isinstance(b, torch.Tensor) and b.layout is torch.strided:

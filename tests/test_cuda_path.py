@@ -32,7 +32,12 @@ def test_tensor_counts_around_a_table_s_capacity(version, words, surplus):
 
 def test_empty_tensors_at_every_table_boundary_still_get_their_sums():
     with cuda_double.installed(12000):
-        check("eager", lambda xs: [x.sum() for x in xs], lists(1, [(0,), (2,)] * 130 + [(0,)], dtype=torch.int32), launches=3)
+        check(
+            "eager",
+            lambda xs: [x.sum() for x in xs],
+            lists(1, [(0,), (2,)] * 130 + [(0,)], dtype=torch.int32),
+            launches=3,
+        )
 
 
 def test_only_empty_tensors_launch_nothing(double):
@@ -91,10 +96,15 @@ def test_a_failed_launch_raises_and_leaves_no_garbage(way, double):
 
 def test_the_double_catches_an_access_out_of_bounds(double):
     def one_too_many(self, body):
-        return source(self, body).replace("load<float>(at, 0)", "load<float>(DenseCursor<at.kLanes>{data, extra, at.index + 4}, 0)")
+        return source(self, body).replace(
+            "load<float>(at, 0)", "load<float>(DenseCursor<at.kLanes>{data, extra, at.index + 4}, 0)"
+        )
 
     source = cuda_double.HostTarget.source
-    patches = mock.patch.object(cuda_double.HostTarget, "source", one_too_many), mock.patch.object(cuda_double, "HAS_NVRTC", False)
+    patches = (
+        mock.patch.object(cuda_double.HostTarget, "source", one_too_many),
+        mock.patch.object(cuda_double, "HAS_NVRTC", False),
+    )
     with patches[0], patches[1], pytest.raises(RuntimeError, match="illegal address"):
         fb.fuse()(halve)(tensors([(8,), (8,)]))
 

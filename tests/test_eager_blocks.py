@@ -164,7 +164,9 @@ def test_a_block_inside_a_compiled_function():
 def test_a_whole_training_loop_in_one_block(device):
     def train(wrap):
         torch.manual_seed(0)
-        layers = [layer for _ in range(3) for layer in (torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8), torch.nn.Tanh())]
+        layers = [
+            layer for _ in range(3) for layer in (torch.nn.Linear(8, 8), torch.nn.BatchNorm1d(8), torch.nn.Tanh())
+        ]
         model = torch.nn.Sequential(*layers).to(device)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.125, momentum=0.5, foreach=False)
         with torch.enable_grad(), wrap():

@@ -66,7 +66,13 @@ def test_per_tensor_step_counts_fuse_with_their_tensors(way, any_device):
             step += 1
             p.div_(1 - 0.5 / step)
 
-    check(way, loop, lambda: (tensors(device=any_device), [torch.tensor(float(i)) for i in range(6)]), exact=False, launches=2)
+    check(
+        way,
+        loop,
+        lambda: (tensors(device=any_device), [torch.tensor(float(i)) for i in range(6)]),
+        exact=False,
+        launches=2,
+    )
 
 
 def test_empty_and_zero_dim_members_stay_in_the_group(way, any_device):
@@ -78,7 +84,14 @@ def test_odd_layouts_stay_in_the_group(way, any_device):
         shape = (6, 3, 40, 10)
         ps = [p.contiguous(memory_format=torch.channels_last) for p in tensors([shape] * 6, any_device)]
         gs = tensors([shape, shape[::-1], (6, 3, 40, 20), (1, 3, 1, 1), (40, 1), (7201,)], any_device)
-        return ps, [gs[0], gs[1].permute(3, 2, 1, 0), gs[2][..., ::2], gs[3].expand(shape), gs[4], gs[5][1:].view(shape)]
+        return ps, [
+            gs[0],
+            gs[1].permute(3, 2, 1, 0),
+            gs[2][..., ::2],
+            gs[3].expand(shape),
+            gs[4],
+            gs[5][1:].view(shape),
+        ]
 
     check(way, axpy, make)
     check(way, lambda ps, gs: [g * p for p, g in zip(ps, gs)], make)
@@ -95,10 +108,15 @@ def test_results_have_the_strides_that_eager_gives(way):
 
         shapes = [torch.randint(1, 4, (rank,)).tolist() for rank in (2, 3, 4, 4) * (25 if way == "eager" else 4)]
         narrow = [[size if torch.rand(()) < 0.8 else 1 for size in shape] for shape in shapes]
-        return [scrambled(shape, torch.float32) for shape in shapes], [scrambled(shape, torch.int32) for shape in narrow]
+        return [scrambled(shape, torch.float32) for shape in shapes], [
+            scrambled(shape, torch.int32) for shape in narrow
+        ]
 
     def loop(xs, ys):
-        return [(y + x, 2 - x, 2**x > 1, x.clone(), y.float(), torch.where(y > 0, x, 0), x.clamp(max=1)) for x, y in zip(xs, ys)]
+        return [
+            (y + x, 2 - x, 2**x > 1, x.clone(), y.float(), torch.where(y > 0, x, 0), x.clamp(max=1))
+            for x, y in zip(xs, ys)
+        ]
 
     check(way, loop, make, launches=None, unfused=None if way == "eager" else 0)
 

@@ -11,14 +11,11 @@ from support import adamw, adamw_inputs, tensors
 from test_ops import DTYPES, legal_cases
 from test_reductions import reduce_all
 
-import foreach_backend as fb
-from foreach_backend import kernels, signature
+from foreach_backend import signature
 from foreach_backend.codegen import cuda
 from foreach_backend.errors import BuildError
-from foreach_backend.jit import runtime
 from foreach_backend.jit.cuda import CudaTarget, run_nvrtc
-from foreach_backend.passes.lowering import Lowering
-from foreach_backend.passes.rewrite import rewrite
+from foreach_backend.passes import fuse_graph
 
 pytestmark = pytest.mark.skipif(not cuda_double.HAS_NVRTC, reason="only torch's CUDA builds bring NVRTC")
 ARCHITECTURES = [75, 80, 90, 120]
@@ -31,7 +28,7 @@ def cuda_sources(loop, *inputs):
     def backend(module, example_inputs):
         as_cuda = lambda dtype, device, *rest: context(dtype, torch.device("cuda"), *rest)
         with mock.patch.object(signature, "Context", as_cuda):
-            guard = next(value for name, value in vars(rewrite(Lowering(module, example_inputs))).items() if name.startswith("guard"))
+            guard = fuse_graph(module).guard_0
         found.extend(cuda.source(call.request.body.storing(call.request.stores)[0]) for call in guard.calls)
         return module
 

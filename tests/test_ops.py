@@ -38,7 +38,9 @@ def mismatches(case, got, want, inputs):
         if case.scale:
             scale = case.scale(*(x.to(wide) for x in inputs)).abs()
             wrong &= ~(scale > info.max) & ~scale.isnan()  # an FMA does not overflow on the way
-        wrong &= ~((got.to(wide) - want.to(wide)).abs() <= ulps * info.eps * scale.clamp_min(info.tiny).nan_to_num(0, 0))
+        wrong &= ~(
+            (got.to(wide) - want.to(wide)).abs() <= ulps * info.eps * scale.clamp_min(info.tiny).nan_to_num(0, 0)
+        )
     return [(*(x[at].item() for x in inputs), got[at].item(), want[at].item()) for at in wrong.nonzero()[:3, 0]]
 
 

@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from optimizer_zoo import ZOO, train
 from support import assert_same, fused
 
 import foreach_backend as fb
 
+zoo = pytest.importorskip("optimizer_zoo", reason="it needs the torch-optimizer package")
+ZOO, train = zoo.ZOO, zoo.train
 SHAPES = [(8, 6), (8,), (5, 8), (5,)]
 
 

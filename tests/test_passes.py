@@ -86,7 +86,7 @@ def test_a_graph_without_types_needs_inputs():
 
 def test_iterations_that_depend_on_each_other_are_not_one_group():
     def loop(ps):
-        for earlier, p in zip(ps, ps[1:]):
+        for earlier, p in [ps[i : i + 2] for i in range(3)]:
             p.add_(earlier.t())
 
     calls = fused_calls(fuse_graph(traced(loop, tensors([(3, 3)] * 4))[0]))

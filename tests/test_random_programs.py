@@ -64,7 +64,9 @@ READS = {
 LAYOUTS = {
     "plain": lambda x: x,
     "offset": lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape),
-    "reversed": lambda x: x.permute(*reversed(range(x.dim())), *()).contiguous().permute(*reversed(range(x.dim()))) if x.dim() else x,
+    "reversed": lambda x: (
+        x.permute(*reversed(range(x.dim())), *()).contiguous().permute(*reversed(range(x.dim()))) if x.dim() else x
+    ),
     "gaps": lambda x: torch.stack([x, x], -1)[..., 0],
 }
 SHAPES = [(5,), (3, 4), (4, 4), (2, 3, 1, 5), (), (0,), (1,), (67, 65)]
@@ -140,7 +142,13 @@ def test_random_programs(way, any_device):
     launches = []
 
     @seed(SEED)
-    @settings(max_examples=EXAMPLES, deadline=None, database=None, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
+    @settings(
+        max_examples=EXAMPLES,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate],
+    )
     @given(programs(STATEMENTS | READS if way == "eager" else STATEMENTS), inputs())
     def run(program, rows):
         torch.compiler.reset()

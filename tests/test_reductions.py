@@ -53,7 +53,13 @@ def test_reductions_are_as_close_to_the_truth_as_the_dtype_allows(any_device, dt
 
 
 def test_reductions_when_compiled(device):
-    check("compile", reduce_all, lambda: [[x + 1 for x in tensors(SHAPES, device, torch.float64)]], exact=False, launches=None)
+    check(
+        "compile",
+        reduce_all,
+        lambda: [[x + 1 for x in tensors(SHAPES, device, torch.float64)]],
+        exact=False,
+        launches=None,
+    )
 
 
 def test_non_finite_values_and_empty_tensors(way, any_device):
@@ -152,7 +158,9 @@ def test_work_around_a_row_reduction_still_batches(way, device):
 
     def make():
         shapes = [(3 + i, 9) for i in range(8)]
-        factors = ([torch.ones(size, device=device) for size in sizes] for sizes in ([(n, 1) for n, _ in shapes], [(1, 9)] * 8))
+        factors = (
+            [torch.ones(size, device=device) for size in sizes] for sizes in ([(n, 1) for n, _ in shapes], [(1, 9)] * 8)
+        )
         return *lists(2, shapes, device)(), *factors
 
     assert check(way, adafactor, make, exact=False, launches=None, unfused=16).launches <= 3

@@ -24,19 +24,21 @@ FB_INLINE T element(const T* tile, int i) {
 FB_INLINE float element(float value, int) { return value; }
 FB_INLINE double element(double value, int) { return value; }
 
-#define FB_NO_SLEEF(name)                                             \
-  template <class T, class... Args>                                   \
-  void name##_tile(T* out, int n, Args... args) {                     \
+#define FB_NO_SLEEF(name)                                               \
+  template <class T, class... Args>                                     \
+  void name##_tile(T* out, int n, Args... args) {                       \
     for (int i = 0; i < n; ++i) out[i] = fb::name(element(args, i)...); \
   }
 
 #ifdef __AVX2__
 
 #ifdef __AVX512F__
-#define FB_SLEEF(name, accuracy, arity) FB_SLEEF_AS(name, Sleef_##name##f16_##accuracy, Sleef_##name##d8_##accuracy, arity)
+#define FB_SLEEF(name, accuracy, arity) \
+  FB_SLEEF_AS(name, Sleef_##name##f16_##accuracy, Sleef_##name##d8_##accuracy, arity)
 constexpr int kVectorBytes = 64;
 #else
-#define FB_SLEEF(name, accuracy, arity) FB_SLEEF_AS(name, Sleef_##name##f8_##accuracy, Sleef_##name##d4_##accuracy, arity)
+#define FB_SLEEF(name, accuracy, arity) \
+  FB_SLEEF_AS(name, Sleef_##name##f8_##accuracy, Sleef_##name##d4_##accuracy, arity)
 constexpr int kVectorBytes = 32;
 #endif
 
@@ -66,16 +68,16 @@ FB_INLINE void map_tile(Vector (*function)(Parameters...), T* out, int n, Args..
 
 #define FB_PARAMETERS_1(Vector) Vector
 #define FB_PARAMETERS_2(Vector) Vector, Vector
-#define FB_SLEEF_AS(name, for_floats, for_doubles, arity)          \
-  extern "C" Floats for_floats(FB_PARAMETERS_##arity(Floats));     \
-  extern "C" Doubles for_doubles(FB_PARAMETERS_##arity(Doubles));  \
-  template <class... Args>                                         \
-  void name##_tile(float* out, int n, Args... args) {              \
-    map_tile(for_floats, out, n, args...);                         \
-  }                                                                \
-  template <class... Args>                                         \
-  void name##_tile(double* out, int n, Args... args) {             \
-    map_tile(for_doubles, out, n, args...);                        \
+#define FB_SLEEF_AS(name, for_floats, for_doubles, arity)         \
+  extern "C" Floats for_floats(FB_PARAMETERS_##arity(Floats));    \
+  extern "C" Doubles for_doubles(FB_PARAMETERS_##arity(Doubles)); \
+  template <class... Args>                                        \
+  void name##_tile(float* out, int n, Args... args) {             \
+    map_tile(for_floats, out, n, args...);                        \
+  }                                                               \
+  template <class... Args>                                        \
+  void name##_tile(double* out, int n, Args... args) {            \
+    map_tile(for_doubles, out, n, args...);                       \
   }
 
 #else

@@ -54,7 +54,8 @@ struct StridedCursor {
 
 template <class T, class Cursor>
 FB_INLINE Lanes<T, Cursor::kLanes>* address(const Cursor& at, int operand) {
-  auto* lanes = reinterpret_cast<Lanes<T, Cursor::kLanes>*>(reinterpret_cast<T*>(at.data[operand]) + at.offset(operand));
+  auto* lanes =
+      reinterpret_cast<Lanes<T, Cursor::kLanes>*>(reinterpret_cast<T*>(at.data[operand]) + at.offset(operand));
 #ifdef __CUDACC_RTC__
   __builtin_assume(__isGlobal(lanes));
 #endif
@@ -197,7 +198,9 @@ FB_INLINE void run_table(const Word* words) {
   const int members = int(words[table::kMembers]);
   const Word* const records = words + table::kHeaderWords;
   const Word* const extra = records + members * kWidth;
-  const auto links_of = [&](int member) { return bit_cast<table::Links>(Word(records[member * kWidth + table::kLinks])); };
+  const auto links_of = [&](int member) {
+    return bit_cast<table::Links>(Word(records[member * kWidth + table::kLinks]));
+  };
   typename Body::Partial partial;
 
   if constexpr (!Body::kLoops) {  // 0-dim work takes one thread per tensor
@@ -243,20 +246,21 @@ struct Table {
 
 }  // namespace fb
 
-#define FB_ENTRY_POINT(name, Body, kWords)                                      \
-  extern "C" __global__ void __launch_bounds__(fb::kThreads)                    \
-      name(const __grid_constant__ fb::Table<fb::table::kWords> table) {        \
-    fb::run_table<Body>(table.words);                                           \
+#define FB_ENTRY_POINT(name, Body, kWords)                               \
+  extern "C" __global__ void __launch_bounds__(fb::kThreads)             \
+      name(const __grid_constant__ fb::Table<fb::table::kWords> table) { \
+    fb::run_table<Body>(table.words);                                    \
   }
 
-#define FB_UPLOAD_ENTRY_POINT                                                                                    \
+#define FB_UPLOAD_ENTRY_POINT                                                                                  \
   extern "C" __global__ void foreach_upload(const __grid_constant__ fb::Table<fb::table::kSmallWords> table) { \
-    fb::upload(table.words); \
+    fb::upload(table.words);                                                                                   \
   }
 
 // A launch pays for the size of its parameters, so few tensors take the small table.
 #ifdef FB_LARGE_TABLE
-#define FB_ENTRY_POINTS(Body) FB_ENTRY_POINT(foreach_small, Body, kSmallWords) FB_ENTRY_POINT(foreach_large, Body, kLargeWords)
+#define FB_ENTRY_POINTS(Body) \
+  FB_ENTRY_POINT(foreach_small, Body, kSmallWords) FB_ENTRY_POINT(foreach_large, Body, kLargeWords)
 #else
 #define FB_ENTRY_POINTS(Body) FB_ENTRY_POINT(foreach_small, Body, kSmallWords)
 #endif

@@ -3,14 +3,14 @@
 
 #include "types.h"
 
-#define FB_MATH(name)                                                              \
-  template <class... Rest>                                                         \
-  FB_INLINE float name(float x, Rest... rest) {                                    \
-    return FB_LIBM(name##f)(x, rest...);                                           \
-  }                                                                                \
-  template <class... Rest>                                                         \
-  FB_INLINE double name(double x, Rest... rest) {                                  \
-    return FB_LIBM(name)(x, rest...);                                              \
+#define FB_MATH(name)                             \
+  template <class... Rest>                        \
+  FB_INLINE float name(float x, Rest... rest) {   \
+    return FB_LIBM(name##f)(x, rest...);          \
+  }                                               \
+  template <class... Rest>                        \
+  FB_INLINE double name(double x, Rest... rest) { \
+    return FB_LIBM(name)(x, rest...);             \
   }
 
 namespace fb {

@@ -13,7 +13,10 @@ _PARAMETERS = "const Word* data, const Word* numbers, const Word* extra, i64 cou
 def source(body: Body) -> str:
     code = Statements(body)
     run = ["int failed = 0;", *(_loops(code) if body.has_loop else []), "return failed;"]
-    merge = ["Partial partial;", *block("for (i64 k = 0; k < chunks; ++k)", ["partial.merge(partial_at(partials, k));"])]
+    merge = [
+        "Partial partial;",
+        *block("for (i64 k = 0; k < chunks; ++k)", ["partial.merge(partial_at(partials, k));"]),
+    ]
     finish = ["int failed = 0;", *(merge if code.reductions else []), *code.finish(), "return failed;"]
     offset = f"static_cast<const char*>(partials) + k * {code.partial_bytes}"
     lines = [
@@ -67,7 +70,9 @@ def _tile(code: Statements, elements: list[int]) -> list[str]:
     instrs = code.body.instrs
     step: dict[int, int] = {}  # the first loop in which a value is known
     for index in elements:
-        step[index] = max((step.get(arg, 0) for arg in instrs[index].args), default=0) + (instrs[index].code is Code.MATH)
+        step[index] = max((step.get(arg, 0) for arg in instrs[index].args), default=0) + (
+            instrs[index].code is Code.MATH
+        )
     last = max(step.values(), default=0)
     calls = [index for index in elements if instrs[index].code is Code.MATH]
     reduced = [instrs[index].args[0] for index in code.reductions]
@@ -77,7 +82,11 @@ def _tile(code: Statements, elements: list[int]) -> list[str]:
 
     def inputs(at: int) -> set[int]:
         stored = code.array_stores.values() if at == last else ()
-        return {value for value in (*stored, *(arg for index in computed(at) for arg in instrs[index].args)) if value in step}
+        return {
+            value
+            for value in (*stored, *(arg for index in computed(at) for arg in instrs[index].args))
+            if value in step
+        }
 
     # Stores wait for the last loop, so every loop can load an operand afresh.
     crossing = {v for at in range(last + 1) for v in inputs(at) if step[v] < at and instrs[v].code is not Code.LOAD}

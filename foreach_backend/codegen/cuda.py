@@ -21,7 +21,9 @@ def source(body: Body) -> str:
         f"static constexpr bool kLoops = {str(body.has_loop).lower()};",
         f"static constexpr bool kReduces = {str(bool(code.reductions)).lower()};",
         "using Partial = fb::Partial;",
-        *block(f"template <class Chunk> static void run({parameters}, const Chunk& chunk, Partial& partial)", _run(code)),
+        *block(
+            f"template <class Chunk> static void run({parameters}, const Chunk& chunk, Partial& partial)", _run(code)
+        ),
         *block(f"static void finish({parameters}, i64 count, const Partial& partial)", [_UNCHECKED, *code.finish()]),
     ]
     lines = [

@@ -28,7 +28,9 @@ class Statements:
         stores = [(at, operand) for at, operand in enumerate(body.operands) if operand.result is not None]
         self.array_stores = {at: o.result for at, o in stores if o.role is Role.ARRAY and o.result is not None}
         self.uniform_stores = {at: o.result for at, o in stores if o.role is Role.UNIFORM and o.result is not None}
-        self.live = self.needed([*self.array_stores.values(), *self.uniform_stores.values(), *body.indices(Code.NONZERO)])
+        self.live = self.needed(
+            [*self.array_stores.values(), *self.uniform_stores.values(), *body.indices(Code.NONZERO)]
+        )
         self.reductions = [index for index in self.live if body.instrs[index].code is Code.REDUCE]
 
     def needed(self, roots: Iterable[int]) -> list[int]:

@@ -28,7 +28,8 @@ _VIEWS = frozenset(
     """_unsafe_view type_as view_as reshape_as expand_as t_ transpose_ squeeze_ unsqueeze_ as_strided_ detach_
     requires_grad_ retain_grad data set_data size stride numel dim is_complex is_floating_point is_signed is_conj
     is_neg is_leaf is_same_size is_set_to is_pinned is_contiguous is_nonzero item result_type output_nr _version
-    _has_compatible_shallow_copy_type broadcast_tensors view_as_real view_as_complex linalg_norm frobenius_norm""".split()
+    _has_compatible_shallow_copy_type broadcast_tensors view_as_real view_as_complex
+    linalg_norm frobenius_norm""".split()
 )
 ALLOCATIONS = frozenset(
     """empty empty_like empty_strided empty_permuted new_empty new_empty_strided scalar_tensor zeros ones full
@@ -63,7 +64,9 @@ class Binding:
     def call(self, operands: Sequence[Any], options: Sequence[Any]) -> Any:
         arguments = torch_private.schema(self.overload).arguments
         values = dict(zip(self.options, options, strict=True))
-        values.update((p.place, [v] if p.per_item else v) for p, v in zip(self.parameters, operands) if p.place is not None)
+        values.update(
+            (p.place, [v] if p.per_item else v) for p, v in zip(self.parameters, operands) if p.place is not None
+        )
         positional = [values[at] for at, argument in enumerate(arguments) if not argument.kwarg_only]
         result = self.overload(*positional, **{a.name: values[at] for at, a in enumerate(arguments) if a.kwarg_only})
         return result[0] if self.foreach and result else result

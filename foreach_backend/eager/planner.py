@@ -42,7 +42,13 @@ def describe_call(
         return binding.call([*operands, out], list(chosen.values()))
 
     try:
-        signature = describe(binding.row, [ArgType(Kind(k), *rest) for k, *rest in types], options, binding.destination, probe)
+        signature = describe(
+            binding.row,
+            [ArgType(Kind(kind), dtype, device) for kind, dtype, device in types],
+            options,
+            binding.destination,
+            probe,
+        )
         if signature.device.type == "cuda":
             cuda.driver_version()  # results take their placeholder memory from the driver
         return signature
@@ -58,7 +64,8 @@ class Plan(NamedTuple):
 
 
 def plan_component(
-    places: list[tuple[torch.dtype, object, bool, int, int, bool, bool]], ops: list[tuple[Signature, list[list[int]], int]]
+    places: list[tuple[torch.dtype, object, bool, int, int, bool, bool]],
+    ops: list[tuple[Signature, list[list[int]], int]],
 ) -> Plan:
     program = Program()
     for dtype, domain, scalar, first, end, temporary, live in places:
@@ -68,7 +75,7 @@ def plan_component(
             program.places[output].temporary = False
             program.ops.append(Op(reads=tuple(operands[0]), writes=(output,)))
         else:
-            program.add_call(signature, tuple(map(tuple, operands)), output)
+            program.ops.append(program.call(signature, tuple(map(tuple, operands)), output))
     return Plan(program, plan(program))
 
 

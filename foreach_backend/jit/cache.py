@@ -37,7 +37,9 @@ def fetch(name: str, build: Callable[[Path], Path]) -> tuple[Path, bool]:
                 product.replace(path)
         return path, True
     except OSError as error:
-        raise BuildError(f"cannot use the kernel cache ({error}); set FOREACH_BACKEND_CACHE_DIR to a writable folder") from None
+        raise BuildError(
+            f"cannot use the kernel cache ({error}); set FOREACH_BACKEND_CACHE_DIR to a writable folder"
+        ) from None
 
 
 def _folder() -> Path:

@@ -13,7 +13,7 @@ from ..ir import Body
 from . import cache, toolchain
 
 # Nothing here may change a value: no contraction, no reassociation.
-_FLAGS = ("-std=c++17", "-O3", "-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno", "-fwrapv")
+_FLAGS: tuple[str, ...] = ("-std=c++17", "-O3", "-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno", "-fwrapv")
 _FLAGS += ("-fno-strict-aliasing", "-fPIC", "-shared", "-pipe")
 _AVX2 = ("-mavx2", "-mfma", "-mf16c", "-mtune=skylake")
 # The instructions that ATen itself uses here, so that both have FMAs or neither has.
@@ -34,8 +34,8 @@ class CpuTarget:
 
         def build(folder: Path) -> Path:
             (folder / "kernel.cpp").write_text(source)
-            sleef = ["-L", toolchain.TORCH / "lib", "-ltorch_cpu"] if "_tile(t" in source else []
-            headers = ["-I", toolchain.SOURCES / "kernel"]
+            sleef = ["-L", str(toolchain.TORCH / "lib"), "-ltorch_cpu"] if "_tile(t" in source else []
+            headers = ["-I", str(toolchain.SOURCES / "kernel")]
             toolchain.run([*compiler, *flags, *headers, "kernel.cpp", *sleef, "-o", "kernel.so"], folder)
             return folder / "kernel.so"
 

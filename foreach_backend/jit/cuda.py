@@ -96,7 +96,9 @@ class CudaTarget:
             (folder / "image").write_bytes(run_nvrtc(source, options, product)[0])
             return folder / "image"
 
-        return cache.fetch(f"cuda-{toolchain.build_key(source, str(nvrtc_version()), *options)}.{product.lower()}", build)
+        return cache.fetch(
+            f"cuda-{toolchain.build_key(source, str(nvrtc_version()), *options)}.{product.lower()}", build
+        )
 
     def load(self, native: Any, path: Path, body: Body) -> None:
         native.load_cuda(path.read_bytes(), cuda.lanes(body), self.large_tables)

@@ -62,7 +62,16 @@ def _try_to_load() -> str | None:
 
 def _flags() -> list[str]:
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
-    return ["-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fopenmp", "-fvisibility=hidden", "-fvisibility-inlines-hidden", abi]
+    return [
+        "-std=c++20",
+        "-O2",
+        "-DNDEBUG",
+        "-fPIC",
+        "-fopenmp",
+        "-fvisibility=hidden",
+        "-fvisibility-inlines-hidden",
+        abi,
+    ]
 
 
 def _key() -> str:
@@ -76,7 +85,9 @@ def _build(folder: Path) -> Path:
     python_headers = Path(sysconfig.get_path("include"))
     if not (python_headers / "Python.h").exists():
         raise BuildError(f"Python's headers are not in {python_headers}; install them (python3-dev on Debian)")
-    print(f"foreach_backend: building the runtime for torch {torch.__version__}, once (about a minute)", file=sys.stderr)
+    print(
+        f"foreach_backend: building the runtime for torch {torch.__version__}, once (about a minute)", file=sys.stderr
+    )
     # Links keep every path of the user's out of the build file.
     for name, target in {"csrc": toolchain.SOURCES, "torch": toolchain.TORCH, "python": python_headers}.items():
         (folder / name).symlink_to(target)

@@ -44,7 +44,11 @@ def build_key(*parts: str) -> str:
 
 
 def run(command: Sequence[str | Path], folder: Path) -> None:
-    done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
+    done = subprocess.run(
+        command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+    )
     if done.returncode:
         lines = done.stdout.splitlines()
-        raise BuildError("the C++ build failed:\n" + "\n".join(([line for line in lines if "error" in line] or lines)[:12]))
+        raise BuildError(
+            "the C++ build failed:\n" + "\n".join(([line for line in lines if "error" in line] or lines)[:12])
+        )

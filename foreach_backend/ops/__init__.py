@@ -3,4 +3,16 @@
 from . import arithmetic, copies, elementary, logic, reductions
 from .table import ROWS, Form, Layout, Row, Shape, lookup
 
-__all__ = ["ROWS", "Form", "Layout", "Row", "Shape", "arithmetic", "copies", "elementary", "logic", "lookup", "reductions"]
+__all__ = [
+    "ROWS",
+    "Form",
+    "Layout",
+    "Row",
+    "Shape",
+    "arithmetic",
+    "copies",
+    "elementary",
+    "logic",
+    "lookup",
+    "reductions",
+]

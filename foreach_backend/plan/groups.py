@@ -42,6 +42,10 @@ def group_stages(stages: Iterable[tuple[Owner, Stage]]) -> list[Group[Owner]]:
             fused.setdefault(key, Group(stage.time, stage.body)).members.append((owner, stage))
     # A 0-dim parameter joins the kernel of its larger fellows, as an array of one.
     for (time, device, body), group in list(fused.items()):
-        if body.has_loop and (outline := body.outline()) != body and (guests := fused.pop((time, device, outline), None)):
+        if (
+            body.has_loop
+            and (outline := body.outline()) != body
+            and (guests := fused.pop((time, device, outline), None))
+        ):
             group.members += guests.members
     return sorted([*plain, *fused.values()], key=lambda group: group.time)

@@ -55,10 +55,9 @@ class Program:
     places: list[Place] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
 
-    def add_call(self, signature: Signature, operands: tuple[tuple[int, ...], ...], output: int) -> Op:
+    def call(self, signature: Signature, operands: tuple[tuple[int, ...], ...], output: int) -> Op:
         visited = self.places[operands[0][0] if signature.reduces else output]
-        self.ops.append(Op(signature, operands, output, visited.domain, visited.scalar and not signature.reduces))
-        return self.ops[-1]
+        return Op(signature, operands, output, visited.domain, visited.scalar and not signature.reduces)
 
 
 class Time(NamedTuple):

@@ -23,10 +23,8 @@ _OWN_SOURCES = [path.read_text() for path in sorted(HERE.iterdir()) if path.suff
 
 
 class Settings(ctypes.Structure):
-    _fields_ = tuple(
-        (name, ctypes.c_int)
-        for name in "version multiprocessors fail_next_launch launches last_grid last_parameter_bytes widest_access".split()
-    )
+    NAMES = "version multiprocessors fail_next_launch launches last_grid last_parameter_bytes widest_access"
+    _fields_ = tuple((name, ctypes.c_int) for name in NAMES.split())
 
 
 def _build(name, source, *flags):

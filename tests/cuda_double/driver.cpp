@@ -19,7 +19,17 @@
 
 namespace {
 
-enum Status { kOk = 0, kInvalidValue = 1, kNotInitialised = 3, kInvalidImage = 200, kInvalidContext = 201, kNotFound = 500, kIllegalAddress = 700, kMisaligned = 716, kLaunchFailed = 719 };
+enum Status {
+  kOk = 0,
+  kInvalidValue = 1,
+  kNotInitialised = 3,
+  kInvalidImage = 200,
+  kInvalidContext = 201,
+  kNotFound = 500,
+  kIllegalAddress = 700,
+  kMisaligned = 716,
+  kLaunchFailed = 719
+};
 
 struct Settings {
   int version = 13000, multiprocessors = 2, fail_next_launch = 0;
@@ -161,13 +171,17 @@ int cuInit(unsigned flags) { return flags ? kInvalidValue : (initialised = true,
 int cuDriverGetVersion(int* version) { return *version = settings.version, kOk; }
 
 int cuGetErrorString(int status, const char** text) {
-  *text = status == kIllegalAddress ? "illegal address" : status == kMisaligned ? "misaligned address" : "refused by the double";
+  *text = status == kIllegalAddress ? "illegal address"
+          : status == kMisaligned   ? "misaligned address"
+                                    : "refused by the double";
   return kOk;
 }
 
 int cuDeviceGet(int* device, int ordinal) { return initialised ? (*device = ordinal, kOk) : kNotInitialised; }
 
-int cuDeviceGetAttribute(int* value, int attribute, int) { return attribute == 16 ? (*value = settings.multiprocessors, kOk) : kInvalidValue; }
+int cuDeviceGetAttribute(int* value, int attribute, int) {
+  return attribute == 16 ? (*value = settings.multiprocessors, kOk) : kInvalidValue;
+}
 
 int cuDevicePrimaryCtxRetain(void** context, int device) { return *context = &contexts[device], kOk; }
 
@@ -185,7 +199,12 @@ int cuThreadExchangeStreamCaptureMode(int* mode) {
   return std::swap(own, *mode), kOk;
 }
 
-int cuMemAllocManaged(unsigned long long*, size_t, unsigned) { return kInvalidValue; }
+// Only results on a real device ask for these.
+int cuMemGetAllocationGranularity() { return kInvalidValue; }
+int cuMemCreate() { return kInvalidValue; }
+int cuMemAddressReserve() { return kInvalidValue; }
+int cuMemMap() { return kInvalidValue; }
+int cuMemSetAccess() { return kInvalidValue; }
 
 // The image is the path of the kernel as built for the host.
 int cuModuleLoadData(void** module, const void* image) {
@@ -219,7 +238,8 @@ int cuLaunchKernel(void* handle, unsigned grid, unsigned grid_y, unsigned grid_z
   const auto [entry, context] = *static_cast<Function*>(handle);
   if (current() != context) return kInvalidContext;
   const bool flat = grid_y == 1 && grid_z == 1 && threads_y == 1 && threads_z == 1;
-  if (!flat || grid == 0 || grid > INT32_MAX || threads == 0 || threads > kMaxThreads || shared_bytes || extra) return kInvalidValue;
+  if (!flat || grid == 0 || grid > INT32_MAX || threads == 0 || threads > kMaxThreads || shared_bytes || extra)
+    return kInvalidValue;
   const std::lock_guard lock(mutex);
   if (const int status = std::exchange(settings.fail_next_launch, 0)) return status;
   ++settings.launches;

@@ -15,7 +15,9 @@ static Device* device;
 
 inline void __syncthreads() { device->sync_block(); }
 inline void __threadfence() {}
-inline unsigned __shfl_down_sync(unsigned, unsigned value, int distance) { return device->shuffle_down(value, distance); }
+inline unsigned __shfl_down_sync(unsigned, unsigned value, int distance) {
+  return device->shuffle_down(value, distance);
+}
 
 inline unsigned atomicAdd(unsigned* address, unsigned value) {
   FB_CHECK_ACCESS(address);
@@ -32,6 +34,7 @@ void call(void (*kernel)(Parameter), const void* parameter) {
   kernel(*static_cast<const Parameter*>(parameter));
 }
 
-#define DOUBLE_ENTRY(name, barriers)                                                                   \
-  extern "C" __attribute__((visibility("default"))) const Entry entry_##name = {                       \
-      [](Device* given, const void* parameter) { device = given, call(name, parameter); }, size_of_parameter(name), barriers};
+#define DOUBLE_ENTRY(name, barriers)                                                                               \
+  extern "C" __attribute__((visibility("default")))                                                                \
+  const Entry entry_##name = {[](Device* given, const void* parameter) { device = given, call(name, parameter); }, \
+                              size_of_parameter(name), barriers};

@@ -31,8 +31,8 @@ bool is_torch_wrapper(PyCodeObject* code) {
   if (fresh) {
     Py_INCREF(code);
     const pybind11::str file(code->co_filename);
-    entry->second = file.attr("endswith")(pybind11::make_tuple("torch/_tensor.py", "torch/functional.py", "torch/_ops.py",
-                                                               "torch/nn/functional.py"))
+    entry->second = file.attr("endswith")(pybind11::make_tuple("torch/_tensor.py", "torch/functional.py",
+                                                               "torch/_ops.py", "torch/nn/functional.py"))
                         .cast<bool>();
   }
   return entry->second;

@@ -52,7 +52,8 @@ inline LayoutInput to_layout_input(py::handle input) {
 
 inline Number to_number(PyObject* value) {
   if (PyFloat_Check(value)) return Number::of_real(PyFloat_AS_DOUBLE(value));
-  if (PyComplex_Check(value)) return {c10::kComplexDouble, 0, PyComplex_RealAsDouble(value), PyComplex_ImagAsDouble(value)};
+  if (PyComplex_Check(value))
+    return {c10::kComplexDouble, 0, PyComplex_RealAsDouble(value), PyComplex_ImagAsDouble(value)};
   const int64_t integer = PyLong_AsLongLong(value);
   if (integer == -1 && PyErr_Occurred()) throw py::error_already_set();
   return Number::of_integer(integer);

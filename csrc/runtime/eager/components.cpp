@@ -62,20 +62,26 @@ class Splitter {
 
   void cluster_overlapping_views() {
     const auto& all = trace_->places;
-    const auto alone = [&](int at) { return buffer_of(at).places == 1 || !buffer_of(at).written || all[at].begin == all[at].end; };
+    const auto alone = [&](int at) {
+      return buffer_of(at).places == 1 || !buffer_of(at).written || all[at].begin == all[at].end;
+    };
     touched_.erase(std::remove_if(touched_.begin(), touched_.end(), alone), touched_.end());
-    std::sort(touched_.begin(), touched_.end(),
-              [&](int a, int b) { return std::tie(all[a].buffer, all[a].begin) < std::tie(all[b].buffer, all[b].begin); });
+    std::sort(touched_.begin(), touched_.end(), [&](int a, int b) {
+      return std::tie(all[a].buffer, all[a].begin) < std::tie(all[b].buffer, all[b].begin);
+    });
     std::vector<int64_t> cuts;
     for (auto first = touched_.begin(), end = first; first != touched_.end(); first = end) {
       cuts.clear();
-      for (int64_t reach = all[*first].end; end != touched_.end() && all[*end].buffer == all[*first].buffer && all[*end].begin < reach; ++end) {
+      for (int64_t reach = all[*first].end;
+           end != touched_.end() && all[*end].buffer == all[*first].buffer && all[*end].begin < reach; ++end) {
         reach = std::max(reach, all[*end].end);
         cuts.insert(cuts.end(), {all[*end].begin, all[*end].end});
       }
       std::sort(cuts.begin(), cuts.end());
       cuts.erase(std::unique(cuts.begin(), cuts.end()), cuts.end());
-      const auto segment = [&](int64_t byte) { return int(std::lower_bound(cuts.begin(), cuts.end(), byte) - cuts.begin()); };
+      const auto segment = [&](int64_t byte) {
+        return int(std::lower_bound(cuts.begin(), cuts.end(), byte) - cuts.begin());
+      };
       for (auto at = first; at != end; ++at) {
         places_[*at].cluster = *first;
         places_[*at].first_segment = segment(all[*at].begin);
@@ -154,7 +160,8 @@ class Splitter {
       }
       const bool temporary = buffer.unborn && buffer.place_count == 1;
       const bool live = !temporary || buffer.uses > buffer_of(at).uses || !buffer.storage.unique();
-      const int flags = shape.sizes.empty() * PlaceFacts::kScalar + temporary * PlaceFacts::kTemporary + live * PlaceFacts::kLive;
+      const int flags =
+          shape.sizes.empty() * PlaceFacts::kScalar + temporary * PlaceFacts::kTemporary + live * PlaceFacts::kLive;
       keys_.insert(keys_.end(), {int(place.dtype), shape.number, buffer.storage.device().index(), flags,
                                  cluster.base + state.first_segment, cluster.base + state.end_segment});
     }

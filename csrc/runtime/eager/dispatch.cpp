@@ -86,8 +86,10 @@ class BoxedCall {
   void run_intercepted(const Operator& op) {
     if (!under_other_mode() && holds_only_dtensors()) {
       if (std::strcmp(op.name, "detach") == 0) return pass_on();
-      if (op.composite && keys_.has_any(c10::autograd_dispatch_keyset) && (op.python || op.access == Access::View)) return pass_on();
-      if (op.python && !op.composite && !keys_.has_any(c10::autocast_dispatch_keyset) && !needs_grad()) return run_on_shards(op);
+      if (op.composite && keys_.has_any(c10::autograd_dispatch_keyset) && (op.python || op.access == Access::View))
+        return pass_on();
+      if (op.python && !op.composite && !keys_.has_any(c10::autocast_dispatch_keyset) && !needs_grad())
+        return run_on_shards(op);
     }
     settle_everything();
     if (op.counted) count_unfused(op.name, "a dispatch mode, a transform or a tensor subclass handles it");
@@ -96,7 +98,8 @@ class BoxedCall {
 
   bool holds_only_dtensors() const {
     bool only = true;
-    for_each_tensor(arguments(), [&](const at::Tensor& tensor) { only = only && (is_ordinary(tensor) || is_dtensor(tensor)); });
+    for_each_tensor(arguments(),
+                    [&](const at::Tensor& tensor) { only = only && (is_ordinary(tensor) || is_dtensor(tensor)); });
     return only;
   }
 
@@ -111,7 +114,8 @@ class BoxedCall {
   // Calls DTensor's handler as the dispatcher would, but with the recorder still on, so its local ops are recorded.
   void run_on_shards(const Operator& op) {
     if (op.destination >= 0) for_each_tensor(arguments()[op.parameters[op.destination].index], bump_version);
-    const c10::impl::ExcludeDispatchKeyGuard below_autograd(c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset);
+    const c10::impl::ExcludeDispatchKeyGuard below_autograd(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+                                                            c10::autocast_dispatch_keyset);
     (*getPyInterpreter())->dispatch(handle_, &stack_);
   }
 
@@ -151,7 +155,8 @@ class BoxedCall {
   bool record_whole(Operator& op) {
     at::Tensor result;
     if (!record_or_settle(op, bind(op, 0), options(op), result)) return false;
-    give(op.destination < 0 ? c10::IValue(std::move(result)) : std::move(stack_[base_ + op.parameters[op.destination].index]));
+    give(op.destination < 0 ? c10::IValue(std::move(result))
+                            : std::move(stack_[base_ + op.parameters[op.destination].index]));
     return true;
   }
 
@@ -228,10 +233,12 @@ class BoxedCall {
 }  // namespace
 
 bool is_direct(DispatchKeySet keys) {
-  return is_recording() && !keys.has_any(c10::autocast_dispatch_keyset) && !keys.has(DispatchKey::Python) && !under_other_mode();
+  return is_recording() && !keys.has_any(c10::autocast_dispatch_keyset) && !keys.has(DispatchKey::Python) &&
+         !under_other_mode();
 }
 
-bool record_or_settle(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options, at::Tensor& result) {
+bool record_or_settle(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options,
+                      at::Tensor& result) {
   const char* reason = nullptr;
   if (const Signature* signature = identify(op, args, options, reason)) reason = record(*signature, args, result);
   if (!reason) return true;
@@ -240,6 +247,8 @@ bool record_or_settle(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<
   return false;
 }
 
-void boxed_kernel(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* stack) { BoxedCall(handle, keys, *stack).run(); }
+void boxed_kernel(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* stack) {
+  BoxedCall(handle, keys, *stack).run();
+}
 
 }  // namespace fb

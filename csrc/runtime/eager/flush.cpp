@@ -132,7 +132,8 @@ class Launcher {
 bool repeats_a_step(const Trace& trace, const std::vector<int>& selected) {
   c10::SmallVector<uint32_t, 64> lineages;
   for (size_t wanted = 64;; wanted *= 8) {  // a loop shows itself early
-    while (lineages.size() < std::min(wanted, selected.size())) lineages.push_back(trace.ops[selected[lineages.size()]].lineage);
+    while (lineages.size() < std::min(wanted, selected.size()))
+      lineages.push_back(trace.ops[selected[lineages.size()]].lineage);
     std::sort(lineages.begin(), lineages.end());
     if (std::adjacent_find(lineages.begin(), lineages.end()) != lineages.end()) return true;
     if (lineages.size() == selected.size()) return false;
@@ -157,7 +158,8 @@ void execute(Trace& trace, const std::vector<int>& selected) {
   for (size_t plan = 0; plan < assignment.followers.size(); ++plan) {
     const char* const reason = assignment.schedule->reasons[plan];
     if (!reason) continue;
-    for (const Component* component : assignment.followers[plan]) replay_all(trace, component->ops, *reason ? reason : kAlone);
+    for (const Component* component : assignment.followers[plan])
+      replay_all(trace, component->ops, *reason ? reason : kAlone);
   }
 }
 

@@ -15,7 +15,8 @@ const char* type_of(const at::Tensor& tensor, bool grad_mode, ArgType& type) {
     return kNeedsGrad;
   }
   type = {tensor.dim() == 0 ? Kind::Scalar : Kind::Array, tensor.scalar_type(), tensor.device()};
-  if (type.kind == Kind::Array && c10::isIntegralType(type.dtype, true) && span(strided(tensor)) == 1) type.kind = Kind::Single;
+  if (type.kind == Kind::Array && c10::isIntegralType(type.dtype, true) && span(strided(tensor)) == 1)
+    type.kind = Kind::Single;
   return nullptr;
 }
 
@@ -45,7 +46,8 @@ class Recorder {
         (reason = check_destination()) || (reason = check_divisor())) {
       return reason;
     }
-    const bool running_total = signature_.type.args[0].kind == Kind::Scalar && signature_.type.args[1].kind == Kind::Scalar;
+    const bool running_total =
+        signature_.type.args[0].kind == Kind::Scalar && signature_.type.args[1].kind == Kind::Scalar;
     trace_.make_room(running_total ? nullptr : destination_, signature_.device);
     if (!destination_) result = unborn_tensor(*result_, signature_.dtype, signature_.device);
     append(result);
@@ -56,7 +58,8 @@ class Recorder {
  private:
   const char* check_memory(const at::Tensor& tensor, int64_t span) const {
     if (!fits_storage(tensor, span)) return "a tensor is larger than its storage";
-    return trace_.is_shared(tensor.storage()) ? "its memory may be shared with NumPy, DLPack or another process" : nullptr;
+    return trace_.is_shared(tensor.storage()) ? "its memory may be shared with NumPy, DLPack or another process"
+                                              : nullptr;
   }
 
   const char* check_memory() {
@@ -128,7 +131,8 @@ class Recorder {
     const int64_t ndim = given.size();
     c10::SmallVector<bool, 8> reduced(ndim, signature_.dims.empty());
     for (int64_t dim : signature_.dims) {
-      if (dim < -ndim || dim >= ndim || std::exchange(reduced[(dim + ndim) % ndim], true)) return "a dimension is invalid";
+      if (dim < -ndim || dim >= ndim || std::exchange(reduced[(dim + ndim) % ndim], true))
+        return "a dimension is invalid";
     }
     DimVector sizes;
     int64_t extent = 1;
@@ -205,7 +209,8 @@ class Recorder {
 
 }  // namespace
 
-const Signature* identify(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options, const char*& reason) {
+const Signature* identify(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options,
+                          const char*& reason) {
   CallType type{{}, c10::get_default_dtype_as_scalartype()};
   const bool grad_mode = c10::GradMode::is_enabled();
   for (size_t at = 0; at < args.size(); ++at) {

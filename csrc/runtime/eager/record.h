@@ -6,7 +6,8 @@
 namespace fb {
 
 // `args` are in the order of the operator's parameters. Gives the signature, or else sets `reason`.
-const Signature* identify(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options, const char*& reason);
+const Signature* identify(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options,
+                          const char*& reason);
 
 // Returns null once recorded, with a new result in `result`. Whatever PyTorch might refuse is declined,
 // so that errors come from PyTorch, at the user's line.

@@ -10,7 +10,13 @@ namespace fb {
 namespace {
 
 void* reserve(size_t bytes, c10::Device device) {
-  if (device.is_cuda()) return driver::is_open() ? driver::Context(device).reserve(bytes) : nullptr;
+  if (device.is_cuda()) {
+    try {
+      return driver::Context(device).reserve(bytes);
+    } catch (const c10::Error&) {
+      return nullptr;
+    }
+  }
   void* const pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   return pages == MAP_FAILED ? nullptr : pages;
 }
@@ -26,8 +32,7 @@ void* placeholder(size_t bytes, c10::Device device) {
   if (region.bytes < bytes) {
     const size_t wanted = std::max({bytes, 4 * region.bytes, size_t(1) << 24});
     void* const data = reserve(wanted, device);
-    if (!data) return nullptr;
-    region = {data, wanted};
+    region = {data, data ? wanted : SIZE_MAX};  // after a failure, results get memory of their own
   }
   return region.data;
 }

@@ -24,7 +24,9 @@ struct Cache {
 
 Cache& cache = *new Cache;
 
-std::string_view as_bytes(c10::ArrayRef<int> key) { return {reinterpret_cast<const char*>(key.data()), key.size() * sizeof(int)}; }
+std::string_view as_bytes(c10::ArrayRef<int> key) {
+  return {reinterpret_cast<const char*>(key.data()), key.size() * sizeof(int)};
+}
 
 py::object ask_for_plan(const Trace& trace, const Component& component) {
   py::list places, ops;
@@ -53,7 +55,8 @@ py::object ask_for_plan(const Trace& trace, const Component& component) {
 const Plan& plan_for(const Trace& trace, const Component& component) {
   if (const auto found = cache.plans.find(as_bytes(component.key)); found != cache.plans.end()) return *found->second;
   const InPython python;
-  auto plan = std::make_unique<Plan>(Plan{int(cache.plans.size()), component.key.vec(), ask_for_plan(trace, component)});
+  auto plan =
+      std::make_unique<Plan>(Plan{int(cache.plans.size()), component.key.vec(), ask_for_plan(trace, component)});
   cache.key_words += plan->key.size();
   const std::string_view key = as_bytes(plan->key);
   return *(cache.plans[key] = std::move(plan));

@@ -81,7 +81,8 @@ int Trace::place_of(const at::TensorBase& tensor, const Form* form, bool unborn)
     if (first.form == form && first.begin == begin && dtype_class(first.dtype) == dtype_class(dtype)) {
       return buffer.first_place;
     }
-    const auto [other, added] = further_places_.try_emplace({entry->second, begin, form, dtype_class(dtype)}, places.size());
+    const auto [other, added] =
+        further_places_.try_emplace({entry->second, begin, form, dtype_class(dtype)}, places.size());
     if (!added) return other->second;
   }
   ++buffer.place_count;
@@ -244,7 +245,8 @@ void Trace::make_room(const at::TensorBase* stepped, c10::Device device) {
   bool full = ops.size() >= kMaxOps || deferred_bytes > kMaxDeferredBytes;
   if (const int found = stepped ? find_buffer(stepped->storage()) : kNone; found != kNone) {
     const Buffer& buffer = buffers[found];
-    full |= buffer.write_count >= kMaxWrites * buffer.place_count && int(ops.size()) - buffer.first_write > kMaxWriteDistance;
+    full |= buffer.write_count >= kMaxWrites * buffer.place_count &&
+            int(ops.size()) - buffer.first_write > kMaxWriteDistance;
   }
   if (unchecked_bytes_ > kMaxOrphanBytes / 2) {
     size_t orphaned = unchecked_bytes_ = 0;
@@ -257,7 +259,8 @@ void Trace::make_room(const at::TensorBase* stepped, c10::Device device) {
   if (device.is_cpu()) return;
 
   const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
-  const auto known = std::find_if(streams.begin(), streams.end(), [&](c10::Stream other) { return other.device() == device; });
+  const auto known =
+      std::find_if(streams.begin(), streams.end(), [&](c10::Stream other) { return other.device() == device; });
   if (known != streams.end()) {
     if (*known == stream) return;
     settle_all();

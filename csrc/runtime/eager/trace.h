@@ -97,7 +97,7 @@ class Trace {
   std::vector<Place> places;
   std::vector<Buffer> buffers;
   std::vector<Number> numbers;
-  std::vector<int> lists;  // a length, then places
+  std::vector<int> lists;            // a length, then places
   std::vector<c10::Stream> streams;  // that the pending CUDA work was issued on
   Forms forms;
   size_t deferred_bytes = 0;  // of temporaries that plain ops will need all at once

@@ -15,7 +15,8 @@ struct Boxed;
 template <class Result, class... Args>
 struct Boxed<Result(Args...)> {
   static Result call(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Args... args) {
-    return c10::impl::BoxedKernelWrapper<Result(Args...)>::call(c10::BoxedKernel::makeFromFunction<boxed_kernel>(), handle, keys, args...);
+    return c10::impl::BoxedKernelWrapper<Result(Args...)>::call(c10::BoxedKernel::makeFromFunction<boxed_kernel>(),
+                                                                handle, keys, args...);
   }
 };
 
@@ -26,7 +27,8 @@ struct Unboxed;
 template <class Op, class Result, class Self, class... Rest>
 struct Unboxed<Op, Result(Self, Rest...)> {
   static Result kernel(c10::DispatchKeySet keys, Self self, Rest... rest) {
-    static const c10::OperatorHandle handle = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
+    static const c10::OperatorHandle handle =
+        c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
     if (!is_direct(keys)) return Boxed<typename Op::schema>::call(handle, keys, self, rest...);
     {
       const TraceLock lock;
@@ -49,7 +51,9 @@ struct Unboxed<Op, Result(Self, Rest...)> {
 
 template <class... Ops>
 void register_unboxed(torch::Library& library) {
-  const auto name = [](std::string base, const std::string& overload) { return overload.empty() ? base : base + "." + overload; };
+  const auto name = [](std::string base, const std::string& overload) {
+    return overload.empty() ? base : base + "." + overload;
+  };
   (library.impl(name(Ops::name, Ops::overload_name).c_str(), TORCH_FN(Unboxed<Ops>::kernel)), ...);
 }
 
@@ -58,10 +62,13 @@ void register_unboxed(torch::Library& library) {
 // Nothing reaches these kernels unless a block has switched their key on.
 void register_kernels() {
   using namespace at::_ops;
-  const auto library = [](const char* space) { return new torch::Library(torch::Library::IMPL, space, kRecordKey, __FILE__, __LINE__); };
+  const auto library = [](const char* space) {
+    return new torch::Library(torch::Library::IMPL, space, kRecordKey, __FILE__, __LINE__);
+  };
   library("_")->fallback(torch::CppFunction::makeFromBoxedFunction<boxed_kernel>());
   register_unboxed<add_Tensor, add__Tensor, sub_Tensor, sub__Tensor, mul_Tensor, mul__Tensor, div_Tensor, div__Tensor,
-                   lerp__Scalar, addcmul_, addcdiv_, at::_ops::sqrt, sqrt_, sign, pow_Tensor_Scalar, clamp_min_>(*library("aten"));
+                   lerp__Scalar, addcmul_, addcdiv_, at::_ops::sqrt, sqrt_, sign, pow_Tensor_Scalar, clamp_min_>(
+      *library("aten"));
 }
 
 }  // namespace fb

@@ -63,7 +63,11 @@ MemberSpec to_member(py::handle member) {
 class FusedCall {
  public:
   FusedCall(std::shared_ptr<Kernel> kernel, py::handle members, std::vector<int> bumps, int64_t ops, size_t arity)
-      : kernel_(std::move(kernel)), members_(to_vector(members, to_member)), bumps_(std::move(bumps)), ops_(ops), arity_(arity) {}
+      : kernel_(std::move(kernel)),
+        members_(to_vector(members, to_member)),
+        bumps_(std::move(bumps)),
+        ops_(ops),
+        arity_(arity) {}
 
   py::list operator()(const py::tuple& arguments) const {
     TORCH_CHECK_TYPE(arguments.size() == arity_, "this fused call takes ", arity_, " arguments");
@@ -96,7 +100,8 @@ class FusedCall {
 
     const at::Tensor& tensor(int index) const {
       PyObject* const object = PyTuple_GET_ITEM(arguments, index);
-      TORCH_CHECK_TYPE(THPVariable_CheckExact(object) || THPVariable_Check(object), "argument ", index, " is no tensor");
+      TORCH_CHECK_TYPE(THPVariable_CheckExact(object) || THPVariable_Check(object), "argument ", index,
+                       " is no tensor");
       return THPVariable_Unpack(object);
     }
 
@@ -141,8 +146,9 @@ class FusedCall {
       for (const NumberSpec& spec : member.numbers) {
         PyObject* const object = PyTuple_GET_ITEM(arguments, spec.argument);
         const Number number = to_number(object);
-        TORCH_CHECK_TYPE(number.type != c10::kComplexDouble && (number.type == c10::kLong || spec.slot.part != Part::Integer),
-                         "foreach_backend: this graph was rewritten for another type of number");
+        TORCH_CHECK_TYPE(
+            number.type != c10::kComplexDouble && (number.type == c10::kLong || spec.slot.part != Part::Integer),
+            "foreach_backend: this graph was rewritten for another type of number");
         if (!number.fits(spec.slot)) spec.judge(spec.slot.position, py::handle(object));
         numbers[spec.index] = number.word(spec.slot.part);
       }
@@ -160,11 +166,13 @@ class FusedCall {
         for (size_t at = 0; step.shape == Shape::Broadcast && at < step.operands.size(); ++at) {
           const std::optional<int> index = step.operands[at];
           const Strided operand = !index ? Strided() : *index < 0 ? geometries[~*index] : strided(tensor(*index));
-          canonical = canonical && is_canonical(operand) && (operand.sizes.empty() || sizes.empty() || same(operand.sizes, sizes));
+          canonical = canonical && is_canonical(operand) &&
+                      (operand.sizes.empty() || sizes.empty() || same(operand.sizes, sizes));
           TORCH_CHECK(broadcast_into(sizes, operand.sizes), "The sizes of tensors must match or broadcast");
           operands.push_back(operand);
         }
-        geometries.push_back(result_geometry(canonical ? Layout::Contiguous : step.layout, sizes, operands, step.layout_inputs));
+        geometries.push_back(
+            result_geometry(canonical ? Layout::Contiguous : step.layout, sizes, operands, step.layout_inputs));
       }
     }
 

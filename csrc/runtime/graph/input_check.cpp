@@ -47,18 +47,21 @@ class InputCheck {
     for (size_t input = 0; input < assumptions_.size(); ++input) {
       const Assumption& assumed = assumptions_[input];
       const at::Tensor* const tensor = unpack(arguments, assumed.argument);
-      if (!tensor || !is_ordinary(*tensor) || tensor->scalar_type() != assumed.dtype || tensor->device() != assumed.device) {
+      if (!tensor || !is_ordinary(*tensor) || tensor->scalar_type() != assumed.dtype ||
+          tensor->device() != assumed.device) {
         return stale("an input's type differs from the one that the graph was rewritten for");
       }
       const Strided view = strided(*tensor);
       const int64_t elements = span(view);
-      if (!matches(view.sizes, assumed.sizes) || !matches(view.strides, assumed.strides) || !fits_storage(*tensor, elements)) {
+      if (!matches(view.sizes, assumed.sizes) || !matches(view.strides, assumed.strides) ||
+          !fits_storage(*tensor, elements)) {
         return stale("an input's layout differs from the one that the graph was rewritten for");
       }
       if (has_tangent(*tensor) || (!assumed.may_need_grad && tensor->requires_grad() && c10::GradMode::is_enabled())) {
         return stale("an input needs gradients");
       }
-      const Word begin = reinterpret_cast<Word>(assumed.written ? tensor->mutable_data_ptr() : tensor->const_data_ptr());
+      const Word begin =
+          reinterpret_cast<Word>(assumed.written ? tensor->mutable_data_ptr() : tensor->const_data_ptr());
       const Range range{begin, begin + elements * tensor->itemsize()};
       moved |= std::exchange(ranges_[input], range) != range;
       if (assumed.same_as >= 0) {

@@ -13,8 +13,8 @@ namespace {
 
 // Threads divide a tensor at multiples of this, and reductions always do, so no result depends on the thread count.
 constexpr int64_t kPiece = 4096;
-constexpr int64_t kMemberCost = 64;    // of starting on a tensor, in elements
-constexpr int64_t kThreadWork = 16384;  // the least that is worth waking a thread for
+constexpr int64_t kMemberCost = 64;      // of starting on a tensor, in elements
+constexpr int64_t kThreadWork = 16384;   // the least that is worth waking a thread for
 constexpr int64_t kSliceWork = 1 << 19;  // above this, threads take slices as they come free
 
 int64_t chunks_in(int64_t count) { return (count + kPiece - 1) / kPiece; }
@@ -79,7 +79,8 @@ class Worker {
     }
     failed |= kernel_.cpu.run(words_.data(), batch_.numbers(member), extra, count, partial);
     for (size_t at : scattered) {
-      copy_strided<false>(kernel_.operands[at].itemsize(), words_[at], data[at], Walk(extra + layout, at), begin, count);
+      copy_strided<false>(kernel_.operands[at].itemsize(), words_[at], data[at], Walk(extra + layout, at), begin,
+                          count);
     }
   }
 
@@ -118,7 +119,8 @@ class CpuLaunch {
     for (size_t member = 0; member < batch_.members.size(); ++member) {
       const int64_t count = batch_.members[member].count;
       const Word *data = batch_.data(member), *numbers = batch_.numbers(member);
-      if (kernel_.cpu.finish(data, numbers, batch_.extra.data(), count, partials(member), chunks_in(count))) failed = true;
+      if (kernel_.cpu.finish(data, numbers, batch_.extra.data(), count, partials(member), chunks_in(count)))
+        failed = true;
     }
   }
 
@@ -162,7 +164,9 @@ void Kernel::load_cpu(const std::string& path) {
 
 int64_t launch_cpu(const Batch& batch) {
   const auto& operands = batch.kernel.operands;
-  const auto stored_once = [](const Kernel::Operand& operand) { return operand.stored && operand.role == Role::Uniform; };
+  const auto stored_once = [](const Kernel::Operand& operand) {
+    return operand.stored && operand.role == Role::Uniform;
+  };
   CpuLaunch launch(batch);
   if (batch.kernel.loops) launch.run_loops();
   if (std::any_of(operands.begin(), operands.end(), stored_once)) launch.finish();

@@ -110,7 +110,9 @@ class CudaLaunch {
   }
 
   // The caching allocator keeps freed memory for the stream that it was taken on, so this may go once launched.
-  void* allocate(size_t bytes) { return scratch_.emplace_back(c10::GetAllocator(kernel_.device.type())->allocate(bytes)).get(); }
+  void* allocate(size_t bytes) {
+    return scratch_.emplace_back(c10::GetAllocator(kernel_.device.type())->allocate(bytes)).get();
+  }
 
   void submit() {
     if (members_ == 0) return;

@@ -12,7 +12,22 @@ namespace {
 
 constexpr int kMultiprocessorCount = 16;  // CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
 constexpr int kRelaxedCapture = 2;        // CU_STREAM_CAPTURE_MODE_RELAXED
-constexpr unsigned kAttachGlobal = 1;     // CU_MEM_ATTACH_GLOBAL
+
+struct Location {  // CUmemLocation
+  int on_device = 1, ordinal;
+};
+
+struct AllocationProperties {  // CUmemAllocationProp
+  int pinned = 1, handle_types = 0;
+  Location location;
+  void* windows_only = nullptr;
+  Word flags = 0;
+};
+
+struct AccessRights {  // CUmemAccessDesc
+  Location location;
+  int read_write = 3;
+};
 
 std::atomic<void*> library{nullptr};
 
@@ -52,7 +67,11 @@ struct Api {
   Call<void*, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, void*, void**, void**> launch{
       "cuLaunchKernel"};
   Call<Word, unsigned, size_t, void*> set_words{"cuMemsetD32Async"};
-  Call<Word*, size_t, unsigned> allocate_managed{"cuMemAllocManaged"};
+  Call<size_t*, const AllocationProperties*, int> get_page_size{"cuMemGetAllocationGranularity"};
+  Call<Word*, size_t, const AllocationProperties*, Word> create_memory{"cuMemCreate"};
+  Call<Word*, size_t, size_t, Word, Word> reserve_addresses{"cuMemAddressReserve"};
+  Call<Word, size_t, size_t, Word, Word> map{"cuMemMap"};
+  Call<Word, size_t, const AccessRights*, size_t> set_access{"cuMemSetAccess"};
   Call<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
 };
 
@@ -105,8 +124,6 @@ int open(const std::string& name) {
   return version;
 }
 
-bool is_open() { return library; }
-
 Context::Context(c10::Device device) : device_(device) {
   void *current = nullptr, *const primary = state_of(device).context;
   api().get_current(&current);
@@ -150,8 +167,18 @@ void Context::zero(void* address, size_t words32) const {
 
 void* Context::reserve(size_t bytes) const {
   const OutsideCapture relaxed;
-  Word address = 0;
-  return api().allocate_managed.unchecked(&address, bytes, kAttachGlobal) ? nullptr : reinterpret_cast<void*>(address);
+  const Location here{.ordinal = std::max<int>(device_.index(), 0)};
+  const AllocationProperties properties{.location = here};
+  const AccessRights rights{here};
+  size_t page = 0;
+  Word memory = 0, address = 0;
+  api().get_page_size(&page, &properties, 0);
+  bytes = (bytes + page - 1) / page * page;
+  api().create_memory(&memory, page, &properties, 0);
+  api().reserve_addresses(&address, bytes, 0, 0, 0);
+  for (size_t offset = 0; offset < bytes; offset += page) api().map(address + offset, page, 0, memory, 0);
+  api().set_access(address, bytes, &rights, 1);
+  return reinterpret_cast<void*>(address);
 }
 
 }  // namespace fb::driver

@@ -12,8 +12,6 @@ namespace fb::driver {
 // Opens the driver's library and returns its CUDA version, such as 12010. Call it before any other.
 int open(const std::string& library);
 
-bool is_open();
-
 // Makes a device's primary context, which is torch's, current while it lives. A fresh thread has none.
 class Context {
  public:
@@ -29,7 +27,7 @@ class Context {
   void launch(void* function, unsigned blocks, unsigned threads, void* parameter) const;
   void zero(void* address, size_t words32) const;
 
-  // Memory that takes no room until it is touched. Null if the device has none.
+  // Addresses that may be read and written, but all lead to one page of memory. Throws if the device cannot do that.
   void* reserve(size_t bytes) const;
 
  private:

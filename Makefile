@@ -1,0 +1,40 @@
+# `make test TORCH=2.11.0` uses that release of torch, in a virtual environment of its own.
+PYTHON ?= python3
+TORCH ?=
+ARGS ?=
+VENV := .venv$(if $(TORCH),-$(TORCH))
+RUN := PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
+READY := $(VENV)/.ready
+
+.PHONY: demo test lint bench bench-quick docs gpu-check
+
+demo: $(READY)
+	$(RUN) python examples/demo.py
+
+test: $(READY)
+	$(RUN) python -m foreach_backend check --device cpu
+	$(RUN) python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+lint: $(READY)
+	$(RUN) ruff check
+	$(RUN) ruff format --check
+	$(RUN) mypy
+	find csrc tests \( -name '*.h' -o -name '*.cpp' \) -print0 | $(RUN) xargs -0 clang-format --dry-run --Werror
+
+bench: $(READY)
+	$(RUN) python benchmarks/run.py $(ARGS)
+
+bench-quick: $(READY)
+	$(RUN) python benchmarks/run.py --quick $(ARGS)
+
+docs: $(READY)
+	$(RUN) python tools/op_table.py
+	$(RUN) python benchmarks/optimizer_table.py
+
+gpu-check:
+	$(PYTHON) tools/gpu_check.py $(ARGS)
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(RUN) python -m pip install --quiet --no-compile 'torch$(if $(TORCH),==$(TORCH))' --editable '.[test,bench,lint]'
+	touch $@

@@ -1,0 +1,194 @@
+"""The experiments. Each yields rows of a table."""
+
+from __future__ import annotations
+
+import time
+import tracemalloc
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import dcgan
+import first_call
+import measure
+import torch
+from contenders import CONTENDERS, OURS, agrees, prepare, random_lists
+from loops import LOOPS, adamw
+from workloads import WORKLOADS, small
+
+import foreach_backend as fb
+
+Rows = Iterator[dict[str, Any]]
+_BASIC = ["loop", "foreach", "fused=True", *OURS]
+
+
+@dataclass
+class Settings:
+    device: str
+    quick: bool
+    inductor: str  # "none", "targets" or "all"
+    loops: list[str]
+    workloads: list[str]
+    dtypes: list[torch.dtype]
+
+    @property
+    def rounds(self) -> int:
+        return 7 if self.quick else 21
+
+    def inductors(self, loop: str, workload: str, dtype: torch.dtype) -> list[str]:
+        """Inductor takes minutes to compile each row, so by default it runs only in the headline ones."""
+        headline = dtype == torch.float32 and loop in ("adamw", "lamb") and workload != "gpt2"
+        if self.inductor == "none" or (self.inductor == "targets" and not headline):
+            return []
+        tuned = "Inductor combo" if self.device.startswith("cuda") else "Inductor C++ wrapper"
+        return ["Inductor", *[tuned] * (loop == "adamw" or self.inductor == "all")]
+
+
+def steps(settings: Settings) -> Rows:
+    """Step time, extra memory and share of memory bandwidth."""
+    device, bandwidth = settings.device, measure.bandwidth(settings.device)
+    for loop in settings.loops:
+        for workload in settings.workloads:
+            for dtype in settings.dtypes:
+                torch.compiler.reset()
+                ready, right, want = {}, {}, None
+                for name in _BASIC + settings.inductors(loop, workload, dtype):
+                    lists = random_lists(LOOPS[loop].lists, WORKLOADS[workload], dtype, device)
+                    if step := prepare(name, loop, lists):
+                        step()
+                        want = want or lists
+                        ready[name], right[name] = step, agrees(lists, want)
+                assert want and all(right[name] for name in OURS), f"wrong values in {loop} on {workload}"
+                traffic = LOOPS[loop].transfers * sum(x.nbytes for x in want[0])
+                times = measure.interleaved(ready, device, settings.rounds)
+                for name, seconds in times.items():
+                    yield {
+                        **{"loop": loop, "workload": workload, "dtype": str(dtype).removeprefix("torch.")},
+                        **{
+                            "contender": name,
+                            "right": right[name],
+                            "ms": seconds * 1e3,
+                            "speed-up": times["loop"] / seconds,
+                        },
+                        "extra MB": measure.peak_extra_bytes(ready[name], device) / 1e6,
+                        "bandwidth %": 100 * traffic / seconds / bandwidth,
+                    }
+
+
+def first_calls(settings: Settings) -> Rows:
+    """The first call of the AdamW loop on `small`, in a fresh process."""
+    for name in [*OURS, *settings.inductors("adamw", "small", torch.float32)[:1]]:
+        yield {"contender": name, **first_call.cold_and_warm(name, "adamw", "small", settings.device)}
+
+
+def clamp_grid(settings: Settings) -> Rows:
+    """`clamp_min_` over lists, as speed-ups over the loop."""
+    for count in (10, 100) if settings.quick else (10, 100, 1000, 10000):
+        for size in (4, 16, 256, 65536):
+            for kind in ("scalar", "list"):
+                torch.compiler.reset()
+                xs, bounds = random_lists(2, [(size,)] * count, torch.float32, settings.device)
+                limit = 1.0 if kind == "scalar" else bounds
+
+                def loop(xs: list[torch.Tensor], limit: Any) -> None:
+                    for index, x in enumerate(xs):
+                        x.clamp_min_(limit if isinstance(limit, float) else limit[index])
+
+                functions = {"loop": loop, "foreach": torch._foreach_clamp_min_}
+                functions |= {name: CONTENDERS[name][1](loop) for name in OURS}
+                want = torch._foreach_clamp_min(xs, limit)
+                for function in functions.values():
+                    got = [x.clone() for x in xs]
+                    function(got, limit)
+                    assert all(map(torch.equal, got, want))
+                ready = {name: partial(function, xs, limit) for name, function in functions.items()}
+                times = measure.interleaved(ready, settings.device, settings.rounds)
+                row = {"tensors": count, "elements": size, "bound": kind, "loop ms": times["loop"] * 1e3}
+                yield row | {name: times["loop"] / seconds for name, seconds in times.items() if name != "loop"}
+
+
+def gan(settings: Settings) -> Rows:
+    """A DCGAN iteration with Adam, at batch size 4."""
+    torch.compiler.reset()
+    trainers = {name: dcgan.trainer(name, 4, settings.device) for name in _BASIC}
+    for iteration, _, parameters in trainers.values():
+        iteration()
+        torch.testing.assert_close(parameters, trainers["loop"][2])
+    whole, alone = (
+        measure.interleaved({k: v[at] for k, v in trainers.items()}, settings.device, settings.rounds) for at in (0, 1)
+    )
+    for name in trainers:
+        row = {"contender": name, "iteration ms": whole[name] * 1e3, "optimizer ms": alone[name] * 1e3}
+        yield row | {"optimizer %": 100 * alone[name] / whole[name], "speed-up": whole["loop"] / whole[name]}
+
+
+def scaling(settings: Settings) -> Rows:
+    """The AdamW loop, per tensor, as the number of tensors grows."""
+    for count in (200,) if settings.quick else (200, 2000):
+        torch.compiler.reset()
+        row: dict[str, Any] = {"tensors": count}
+
+        def backend(module: torch.fx.GraphModule, inputs: list[Any], row: dict[str, Any] = row) -> Any:
+            start = time.perf_counter()
+            compiled = fb.backend(module, inputs)
+            row["pass us"] = (time.perf_counter() - start) * 1e6 / row["tensors"]
+            tracemalloc.start()
+            fb.backend(module, inputs)
+            row["pass KB"] = tracemalloc.get_traced_memory()[1] / 1e3 / row["tensors"]
+            tracemalloc.stop()
+            return compiled
+
+        backend.__wrapped__ = fb.backend  # type: ignore[attr-defined]  # so that Dynamo keeps its ops whole
+        lists = random_lists(4, small(count), torch.float32, settings.device)
+        functions = {
+            "loop": adamw,
+            "compiled": torch.compile(adamw, backend=backend, dynamic=False),
+            "fuse()": fb.fuse()(adamw),
+        }
+        with fb.explain() as report:
+            for function in functions.values():
+                function(*lists)
+        times = measure.interleaved(
+            {k: partial(f, *lists) for k, f in functions.items()}, settings.device, settings.rounds
+        )
+        row |= {f"{name} us": seconds * 1e6 / count for name, seconds in times.items()}
+        yield row | {"launches": report.launches, "kernels built": report.kernels_built}
+
+
+def overhead(settings: Settings) -> Rows:
+    """What `fuse()` costs code that has nothing to fuse, and memory over a long run."""
+    device = settings.device
+    layers = (
+        layer for _ in range(6) for layer in (torch.nn.Linear(128, 128), torch.nn.LayerNorm(128), torch.nn.ReLU())
+    )
+    model, batch, tiny = (
+        torch.nn.Sequential(*layers).to(device),
+        torch.randn(32, 128, device=device),
+        torch.randn(8, 8, device=device),
+    )
+    cases = {
+        "MLP forward and backward": torch.enable_grad()(lambda: model(batch).square().mean().backward()),
+        "MLP inference": lambda: model(batch),
+        "8x8 matmuls and views": lambda: [(tiny @ tiny.t()).cumsum(0) for _ in range(100)],
+        "8x8 elementwise ops between matmuls": lambda: [(tiny * 2 + 1) @ tiny for _ in range(100)],
+    }
+    for name, code in cases.items():
+        times = measure.interleaved({"plain": code, "fused": fb.fuse()(code)}, device, 3 * settings.rounds)
+        yield {
+            "code": name,
+            "plain ms": times["plain"] * 1e3,
+            "slowdown %": 100 * (times["fused"] / times["plain"] - 1),
+        }
+
+    lists = random_lists(4, small(20), torch.float32, device)
+    step, resident = fb.fuse()(adamw), []
+    for count in (100, 1000 if settings.quick else 10000):
+        for _ in range(count):
+            step(*lists)
+        resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * 4096)
+    yield {"code": f"{count} AdamW steps", "growth MB": (resident[1] - resident[0]) / 1e6}
+
+
+SUITES = {suite.__name__: suite for suite in (steps, first_calls, clamp_grid, gan, scaling, overhead)}

@@ -1,0 +1,101 @@
+"""Lowers the nodes that rows of the op table cover."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from ..errors import Unfusable
+from ..plan import Op
+from ..signature import Signature
+from . import fx_private
+from .calls import Call, Previous
+from .lowering import Fused, Lowering, Plain, Ref
+from .memory import Anchor, Region
+from .typer import Typer
+
+NEEDS_GRAD = "it needs gradients"
+
+
+class FusableNodes:
+    def __init__(self, lowering: Lowering) -> None:
+        self.lowering, self.typer = lowering, Typer()
+
+    def add(self, node: Node, calls: list[Call], foreach: bool) -> None:
+        """Raises Unfusable, and adds nothing, if the whole node is to run plainly."""
+        lowering = self.lowering
+        if lowering.grad_enabled[-1] and any(x.example.requires_grad for x in lowering.refs_of(node.all_input_nodes)):
+            raise Unfusable(NEEDS_GRAD)
+        value = lowering.values.get(node)
+        examples = list(value) if foreach and value else [value] * len(calls)
+        verdicts: list[Signature | Unfusable] = []
+        for call, example in zip(calls, examples):
+            try:
+                verdicts.append(self._signature(call, example))
+            except Unfusable as reason:
+                if not foreach or reason.refused:
+                    raise
+                verdicts.append(reason)
+        if not any(isinstance(verdict, Signature) for verdict in verdicts):
+            raise Unfusable(str(verdicts[0]))
+        results: list[Ref] = []
+        for item, (call, example, verdict) in enumerate(zip(calls, examples, verdicts)):
+            if isinstance(verdict, Signature):
+                results.append(self._add_fused(call, verdict, example, results[-1:]))
+            else:
+                results.append(self._add_odd_item(node, item, call, example))
+                lowering.count_unfused(node, str(verdict))
+        lowering.refs[node] = results if foreach else results[-1:]
+        if not foreach:
+            lowering.needs[node] = results[-1].needs
+
+    def _signature(self, call: Call, result: Any) -> Signature:
+        lowering, values = self.lowering, self.lowering.values
+        nodes = [operand for operand in call.operands if isinstance(operand, Node)]
+        if any(isinstance(values.get(node), (list, tuple)) for node in nodes):
+            raise Unfusable("it takes a list that the graph does not spell out")
+        operands = [result if x is Previous else map_arg(x, lambda node: values.get(node, ...)) for x in call.operands]
+        signature = self.typer.signature(call, operands)
+        if signature.destination is not None:
+            written = lowering.refs[call.operands[signature.destination]][0].place
+            others = {ref.place for ref in lowering.refs_of(nodes)} - {written}
+            if any(lowering.memory.may_overlap(other, written) for other in others):
+                raise Unfusable("the written tensor overlaps an operand")
+        elif not isinstance(result, torch.Tensor) or (result.dtype, result.device) != (
+            signature.dtype,
+            signature.device,
+        ):
+            raise Unfusable("autocast or another mode changes its dtype")
+        return signature
+
+    def _add_fused(self, call: Call, signature: Signature, example: Any, previous: list[Ref]) -> Ref:
+        lowering = self.lowering
+        operands = []
+        after: set[int] = set()
+        for operand in call.operands:
+            nodes = [x for x in (operand if isinstance(operand, (list, tuple)) else [operand]) if isinstance(x, Node)]
+            refs = previous if operand is Previous else lowering.refs_of(nodes)
+            operands.append(tuple(ref.place for ref in refs))
+            after.update(lowering.needs_of(nodes), *(lowering.holders[ref.place].needs for ref in refs))
+        if signature.destination is None:
+            result = lowering.add_ref(example, Anchor(Region(fused=True)), None)
+            lowering.holders[result.place] = result
+            lowering.storages[fx_private.storage_id(example)] = [result.anchor]
+        else:
+            result = lowering.refs[call.operands[signature.destination]][0]
+        op = lowering.program.call(signature, tuple(operands), result.place)
+        lowering.add_op(op, Fused(call, None if signature.destination is None else result.counter), after)
+        return result
+
+    def _add_odd_item(self, node: Node, item: int, call: Call, example: Any) -> Ref:
+        lowering = self.lowering
+        nodes = [operand for operand in call.operands if isinstance(operand, Node)]
+        index = len(lowering.program.ops)
+        fresh = lowering.add_ref(example, Anchor(Region()), node, (index,)) if call.destination is None else None
+        result = fresh or lowering.refs[call.operands[0]][0]
+        reads = (lowering.grad_mode, *(ref.place for ref in lowering.refs_of(nodes)))
+        lowering.add_op(Op(reads=reads, writes=(result.place,)), Plain(node, item, fresh), lowering.needs_of(nodes))
+        return result

@@ -1,0 +1,133 @@
+"""Lowers the nodes that PyTorch or Python runs, and drops those that need not run at all."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from ..plan import Op
+from . import effects, fx_private
+from .effects import Effect
+from .lowering import Lowering, NotStatic, Plain, Ref
+from .memory import Anchor, Region, View
+
+
+class PlainNodes:
+    def __init__(self, lowering: Lowering) -> None:
+        self.lowering = lowering
+        self.generator = lowering.memory.token()
+        self.computed: dict[Hashable, Node] = {}
+        self.input_regions = {ref.anchor.region for ref in lowering.inputs.values()}
+        self.input_of_size = {View.of(ref.example).sizes: node for node, ref in lowering.inputs.items()}
+
+    def is_view(self, node: Node, name: str | None, operands: list[Ref]) -> bool:
+        storages = set(map(fx_private.storage_id, fx_private.tensors_in(self.lowering.values.get(node))))
+        aliases = bool(operands) and storages == {fx_private.storage_id(operands[0].example)}
+        return aliases and effects.effect_of(node, name, True) is Effect.READS
+
+    def add_item(self, node: Node, items: list[Ref]) -> None:
+        """Of a list or a tuple."""
+        lowering, (source, *others), index = self.lowering, node.all_input_nodes, node.args[1]
+        from_fused_op = source not in lowering.needs and items
+        if from_fused_op and isinstance(index, int):
+            lowering.refs[node], lowering.needs[node] = [items[index]], items[index].needs
+            return
+        after = lowering.needs_of([source, *others]).union(*(ref.needs for ref in items if from_fused_op))
+        self._add_results(node, items)
+        lowering.add_op(Op(reads=tuple(ref.place for ref in items if from_fused_op)), Plain(node), after)
+
+    def add(self, node: Node, name: str | None, operands: list[Ref], reason: str) -> None:
+        lowering, inputs = self.lowering, node.all_input_nodes
+        name = str(node.args[1]) if node.target is getattr else name
+        effect = effects.effect_of(node, name, bool(operands))
+        source = (
+            name in effects.SIZE_QUERIES and operands and self.input_of_size.get(View.of(operands[0].example).sizes)
+        )
+        if isinstance(source, Node):
+            lowering.size_sources[node] = source
+            inputs, operands = inputs[1:], []
+        after = lowering.needs_of(inputs).union(*(ref.needs for ref in operands))
+        view = self.is_view(node, name, operands)
+        if self._add_repeat(node, name, effect, operands) or (view and self._add_alias(node, name, operands, after)):
+            return
+
+        # A view needs its base to exist, and no more. Only an input's strides are sure to make `reshape` a view.
+        untouched = effect is Effect.METADATA or (view and operands[0].anchor.region in self.input_regions)
+        reads = [ref.place for ref in operands if ref.anchor.region.fused or not untouched]
+        reads += [lowering.grad_mode] * (effect is not Effect.NONE)
+        mutates = effect in (Effect.WRITES, Effect.BARRIER)
+        writes = [ref.place for ref in operands if mutates] + self._add_results(node, operands)
+        writes += [self.generator] * effects.is_random(node, name) + [lowering.grad_mode] * (effect is Effect.GRAD_MODE)
+        index = len(lowering.program.ops)
+        if effect is Effect.BARRIER:
+            after.update(range(lowering.barrier or 0, index))
+        lowering.add_op(Op(reads=tuple(reads), writes=tuple(writes)), Plain(node), after)
+        if effect is Effect.BARRIER:
+            lowering.barrier = index
+            self.computed.clear()
+        self._follow_grad_mode(node)
+        if (lowering.refs[node] or (operands and mutates)) and not view and effects.is_computation(name):
+            items = node.args[0] if name and name.startswith("_foreach_") and node.args else None
+            lowering.count_unfused(node, reason, len(items) if isinstance(items, (list, tuple)) else 1)
+
+    def _add_repeat(self, node: Node, name: str | None, effect: Effect, operands: list[Ref]) -> bool:
+        """Dynamo repeats the arithmetic on a changing float, and the `item` that reads it, in every iteration."""
+        if effect is not Effect.NONE and name != "item":
+            return False
+        lowering = self.lowering
+        spelled = map_arg((node.args, node.kwargs), lambda arg: lowering.replaced.get(arg, arg))
+        key = node.target, repr(spelled), *(lowering.writes[ref.anchor.region] for ref in operands)
+        earlier = self.computed.setdefault(key, node)
+        if earlier is not node:
+            lowering.replace(node, earlier)
+        return earlier is not node
+
+    def _add_alias(self, node: Node, name: str | None, operands: list[Ref], needs: set[int]) -> bool:
+        """A view of a place that some tensor holds already is made only if PyTorch or the caller is to see it."""
+        lowering, base = self.lowering, operands[0]
+        example = lowering.values[node]
+        if not isinstance(example, torch.Tensor) or example.requires_grad or len(operands) > 1:
+            return False
+        place = lowering.memory.place(base.anchor, example)
+        if place not in lowering.holders:
+            return False
+        if place != base.place and base.anchor.region not in self.input_regions:
+            return False
+        own_counter = node.target is fx_private.GET_DATA or name == "data"
+        lowering.needs[node] = tuple(needs)
+        lowering.refs[node] = [
+            Ref(example, base.anchor, place, node, tuple(needs), None if own_counter else base.counter)
+        ]
+        return True
+
+    def _add_results(self, node: Node, operands: list[Ref]) -> list[int]:
+        """For the op that is added next. Returns the places that the node allocates."""
+        lowering = self.lowering
+        value, needs = lowering.values.get(node), (len(lowering.program.ops),)
+        if node.users and node not in lowering.values and node.op != "call_function":
+            raise NotStatic(f"the type of {node.name} is not known")
+        fresh, lowering.refs[node], lowering.needs[node] = [], [], needs
+        by_identity = {id(ref.example): ref.anchor for ref in operands}
+        by_storage = {fx_private.storage_id(ref.example): ref.anchor for ref in reversed(operands)}
+        for example in fx_private.tensors_in(value):
+            storage = fx_private.storage_id(example)
+            anchor = by_identity.get(id(example)) or by_storage.get(storage)
+            if anchor is None:
+                anchor, *others = set(lowering.storages.setdefault(storage, [Anchor(Region())]))
+                if others:
+                    raise NotStatic(f"{node.name} returns a view of several inputs")
+                fresh.append(lowering.memory.place(anchor, example))
+            lowering.refs[node].append(lowering.add_ref(example, anchor, node if example is value else None, needs))
+        return fresh
+
+    def _follow_grad_mode(self, node: Node) -> None:
+        enabled = self.lowering.grad_enabled
+        if node.target is fx_private.SET_GRAD_ENABLED:
+            enabled[-1] = node.args[0] is not False
+        elif node.target is fx_private.ENTER_INFERENCE_MODE:
+            enabled.append(node.args[0] is not True)
+        elif node.target is fx_private.EXIT_INFERENCE_MODE:
+            enabled[:] = enabled[:-1] or [True]

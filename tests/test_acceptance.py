@@ -1,0 +1,18 @@
+"""The acceptance cases, if they lie beside the checkout, on every device and down the CUDA path."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+FOLDER = Path(__file__).parents[2] / "shared/acceptance"
+if not FOLDER.is_dir():
+    pytest.skip("there are no acceptance cases beside this checkout", allow_module_level=True)
+sys.path.append(str(FOLDER))
+harness = pytest.importorskip("harness")
+CASES = harness.load_cases(FOLDER / "loops.py")
+
+
+@pytest.mark.parametrize(("name", "mode"), [(name, mode) for name, case in CASES.items() for mode in case.modes])
+def test_case(name, mode, any_device):
+    harness.check(CASES[name], mode, any_device)

@@ -1,0 +1,66 @@
+"""The package works from outside the checkout, and its self-check tells right from wrong."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from support import python
+
+from foreach_backend import selfcheck
+
+ROOT = Path(__file__).parent.parent
+SHIPPED = ("foreach_backend", "passes", "csrc", "pyproject.toml", "setup.py", "README.md", "LICENSE")
+USE = """
+import torch, foreach_backend as fb
+with fb.explain() as report:
+    torch.compile(lambda xs: [x + 1 for x in xs], backend="foreach")([torch.ones(1), torch.ones(2)])
+print(fb.__file__, report.launches)
+"""
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_runs_outside_the_checkout(source, tmp_path):
+    run = lambda *command: subprocess.run(command, check=True, cwd=copy, capture_output=True)
+    copy, site = tmp_path / "copy", tmp_path / "site"
+    shutil.copytree(
+        ROOT,
+        copy,
+        symlinks=True,
+        ignore=lambda at, names: set(names) - set(SHIPPED) if Path(at) == ROOT else ["__pycache__"],
+    )
+    if source == "wheel":
+        run(sys.executable, "-m", "build")  # the wheel comes from the sdist
+        (target,) = copy.glob("dist/*.whl")
+    else:
+        run("git", "init")
+        run("git", "add", ".")
+        run("git", "-c", "user.name=test", "-c", "user.email=test@example.invalid", "commit", "-m", "Copy")
+        target = f"git+file://{copy}"
+    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, target)
+    shutil.rmtree(copy)
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"foreach_backend"}
+    assert python(USE, cwd=tmp_path, PYTHONPATH=str(site)).stdout.split() == [
+        str(site / "foreach_backend/__init__.py"),
+        "1",
+    ]
+
+
+def test_the_self_check_fails_on_a_mismatch(capsys):
+    def differs_when_fused(ps, gs, vs):
+        return [p + next(offsets) for p in ps]
+
+    offsets = iter(range(100))
+    with mock.patch.object(selfcheck, "_CASES", [selfcheck._Case(differs_when_fused, torch.float32, True)]):
+        assert not selfcheck.check(torch.device("cpu"))
+    assert "checks FAILED" in capsys.readouterr().out
+
+
+def test_the_self_check_names_an_absent_device():
+    done = subprocess.run(
+        [sys.executable, "-m", "foreach_backend", "check", "--device", "cuda:99"], capture_output=True, text=True
+    )
+    assert done.returncode == 2 and "no device 'cuda:99'" in done.stderr
