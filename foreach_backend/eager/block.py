@@ -57,6 +57,7 @@ class _Block(_Idle):
                 _prepare()
         except BuildError as error:
             reason = str(error)
+            runtime.warn_once(reason)
         if reason:
             caller = traceback.extract_stack(limit=2)[0]
             report.note_unfused({report.Unfused("fuse()", reason, caller.filename, caller.lineno or 0): 1})
@@ -77,7 +78,7 @@ def _prepare() -> None:
     from . import escapes, planner
 
     native = runtime.load()
-    native.prepare_eager(planner, escapes.guarded_functions())
+    native.prepare_eager(planner, list(escapes.guarded_functions()))
     os.register_at_fork(before=native.flush)
 
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 import types
 from collections.abc import Iterator
 from enum import IntEnum
 from operator import attrgetter
 
 import torch
+
+from ..errors import BuildError
 
 
 class Guard(IntEnum):
@@ -52,13 +55,28 @@ _STORAGE_METADATA = ("nbytes", "size", "element_size", "resizable", "is_shared",
 def guarded_functions() -> Iterator[tuple[object, int]]:
     yield type(torch.autograd.Variable._execution_engine).run_backward, Guard.EVERYTHING
     for guard, paths in _ALWAYS_THERE.items():
-        yield from ((attrgetter(path)(torch._C), guard) for path in paths.split())
+        yield from ((_native(path), guard) for path in paths.split())
     for guard, paths in _MAYBE_THERE.items():
         for path in paths.split():
             owner, _, name = path.rpartition(".")
             function = getattr(getattr(torch._C, owner, None) if owner else torch._C, name, None)
             if function and not isinstance(function, type):  # a CPU build has dummy classes in their place
-                yield function, guard
+                yield _native(path), guard
     for name, method in vars(torch._C.StorageBase).items():
         if isinstance(method, types.MethodDescriptorType) and name not in _STORAGE_METADATA:
             yield method, Guard.EVERYTHING
+
+
+def _native(path: str) -> object:
+    """Profilers and test helpers put Python wrappers in place of some of these, and keep the original at hand."""
+    try:
+        function = inspect.unwrap(attrgetter(path)(torch._C))
+    except AttributeError:
+        raise BuildError(f"fuse() does not support torch {torch.__version__}, which has no torch._C.{path}") from None
+    if not inspect.isfunction(function):
+        return function
+    seen = inspect.getclosurevars(function)
+    for value in (*seen.nonlocals.values(), *seen.globals.values()):
+        if inspect.isroutine(value) and not inspect.isfunction(value) and value.__name__ == path.rpartition(".")[2]:
+            return value
+    raise BuildError(f"fuse() cannot guard torch._C.{path}, which {function.__module__} has replaced")

@@ -9,11 +9,14 @@
 namespace fb {
 namespace {
 
+constexpr int kMaxDims = 25;  // beyond this, some of ATen's kernels raise
+
 const char* type_of(const at::Tensor& tensor, bool grad_mode, ArgType& type) {
   if (!is_ordinary(tensor)) return "an operand is not a dense CPU or CUDA tensor";
   if (tensor.unsafeGetTensorImpl()->autograd_meta() && ((grad_mode && tensor.requires_grad()) || has_tangent(tensor))) {
     return kNeedsGrad;
   }
+  if (tensor.dim() > kMaxDims) return "an operand has too many dimensions";
   type = {tensor.dim() == 0 ? Kind::Scalar : Kind::Array, tensor.scalar_type(), tensor.device()};
   if (type.kind == Kind::Array && c10::isIntegralType(type.dtype, true) && span(strided(tensor)) == 1)
     type.kind = Kind::Single;
