@@ -2,33 +2,27 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from . import config, dynamo_private
+from . import config, dynamo_private, gradients
 from .passes import fuse_graph
-from .passes.fusable_nodes import NEEDS_GRAD
-from .passes.lowering import Lowering
 from .passes.rewrite import rewrite
 from .passes.walk import lower
 
 
-def backend(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+def backend(module: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
     """What `torch.compile(backend="foreach")` calls."""
+    if settings:
+        warnings.warn(f"the foreach backend ignores torch.compile's {' and '.join(settings)}", stacklevel=2)
     lowering = lower(module, example_inputs)
-    if _gains_from_fused_gradients(lowering):
-        return dynamo_private.with_gradients(_compile_half, module, example_inputs)
+    if gradients.worth_fusing(lowering) and not config.disabled():
+        return gradients.differentiate(_compile_half, module, example_inputs)
     return _callable(rewrite(lowering))
-
-
-def _gains_from_fused_gradients(lowering: Lowering) -> bool:
-    """AOTAutograd is slow to trace, and does not notice inputs that begin to overlap, so it gets only pure loops."""
-    waiting = sum(count for entry, count in lowering.unfused.items() if entry.reason == NEEDS_GRAD and count > 1)
-    mutates = any(lowering.writes[ref.anchor.region] for ref in lowering.inputs.values())
-    return waiting > 0 and not (mutates or lowering.not_static or lowering.barrier is not None or config.disabled())
 
 
 def _compile_half(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:

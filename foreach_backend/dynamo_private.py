@@ -31,29 +31,29 @@ def keep_ops_whole(backend: Compiler) -> None:
             compiler = getattr(compiler, "compiler_fn", None) or getattr(compiler, "__wrapped__", None)
         return compiler is backend
 
-    def wrap(handler: Callable[..., Any], method: str | None) -> Callable[..., Any]:
+    def wrap(handler: Callable[..., Any], target: Any) -> Callable[..., Any]:
         @functools.wraps(handler)
         def handle(self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
             if not is_ours(tx):
                 return handler(self, tx, *args, **kwargs)
-            scale = (kwargs.get("alpha") or kwargs.get("value")) if method else args[-1]
+            scale = args[-1] if target is torch._foreach_lerp_ else kwargs.get("alpha", kwargs.get("value"))
             if not isinstance(scale, TensorVariable):
                 return None
             if torch.is_grad_enabled() and scale.requires_grad:
                 return handler(self, tx, *args, **kwargs)
             # PyTorch reads this tensor as a number, for which Dynamo would break the graph.
-            if method:
-                proxy = tx.output.create_proxy("call_method", method, *proxy_args_kwargs([self, *args], kwargs))
-            else:
-                proxy = tx.output.create_proxy("call_function", torch._foreach_lerp_, *proxy_args_kwargs(args, kwargs))
+            kind, given = ("call_method", [self, *args]) if isinstance(target, str) else ("call_function", args)
+            proxy = tx.output.create_proxy(kind, target, *proxy_args_kwargs(given, kwargs))
             with tx.fake_mode.shape_env.ignore_fresh_unbacked_symbols():
                 return wrap_fx_proxy(tx, proxy)
 
         return handle
 
     for method in ("add_", "addcmul_", "addcdiv_"):
-        if handler := getattr(TensorVariable, f"method_{method}", None):
+        if entry := getattr(TensorVariable, "tp_methods", {}).get(method):  # where torch 2.14 looks
+            TensorVariable.tp_methods[method] = type(entry)(wrap(entry.handler, method))  # type: ignore[attr-defined]
+        elif handler := getattr(TensorVariable, f"method_{method}", None):
             setattr(TensorVariable, f"method_{method}", wrap(handler, method))
     handlers = TorchInGraphFunctionVariable._get_handlers()
-    if torch._foreach_lerp_ in handlers:
-        handlers[torch._foreach_lerp_] = wrap(handlers[torch._foreach_lerp_], None)
+    for function in handlers.keys() & {torch._foreach_lerp_, torch.addcdiv, torch.addcmul}:
+        handlers[function] = wrap(handlers[function], function)

@@ -38,3 +38,7 @@ def schema(op: Any) -> torch.FunctionSchema:
 def dynamo_is_watching() -> bool:
     """True in code that a compiled function has called, where any frame may be compiled next."""
     return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
+
+
+def version(tensor: torch.Tensor) -> int:
+    return tensor._version

@@ -18,7 +18,13 @@ from . import fx_private
 _BINARY = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "floordiv": "floor_divide", "mod": "remainder"}
 _BINARY |= {"pow": "pow", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"}
 _BINARY |= {"lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift"}
-_OTHERS = {"neg": "neg", "abs": "abs", "invert": "bitwise_not", **{name: name for name in "lt le gt ge eq ne".split()}}
+_OTHERS = {
+    "neg": "neg",
+    "abs": "abs",
+    "invert": "bitwise_not",
+    "pos": "positive",
+    **{name: name for name in "lt le gt ge eq ne".split()},
+}
 _DUNDERS = {
     **{f"__{python}__": name for python, name in (_BINARY | _OTHERS).items()},
     **{f"__i{python}__": f"{name}_" for python, name in _BINARY.items()},
@@ -75,6 +81,12 @@ def name_of(node: Node) -> str | None:
         return _DUNDERS.get(str(node.target), str(node.target))
     if node.op != "call_function":
         return None
+    if node.target is operator.setitem and (node.args[1] is ... or node.args[1] == slice(None)):
+        return "setitem"
+    if node.target is torch.nn.functional.relu and len(node.args) == 1:
+        return "relu_" if node.kwargs.get("inplace") else "relu"
+    if str(node.target) == "prims.fma.default":
+        return "fma"
     if node.target is torch.norm:
         return "norm"
     return _OPERATORS.get(node.target) or fx_private.builtin_name(node.target)
@@ -90,6 +102,15 @@ def read_calls(node: Node, name: str, values: dict[Node, Any]) -> tuple[list[Cal
     order = list(range(len(args)))
     if node.op == "call_method" and name in CASTS:
         return [_cast(node, values)], False
+    if name == "setitem":
+        row = ROWS["copy" if is_tensor(args[2]) else "fill"]
+        return [Call(row, [args[0], args[2]], {}, 0, Spelling(f"{row.name}_", 2, ((0, False), (1, False))))], False
+    if node.target is torch.nn.functional.relu and name.startswith("relu"):
+        return [
+            Call(ROWS["relu"], [args[0]], {}, 0 if name == "relu_" else None, Spelling(name, 1, ((0, False),)))
+        ], False
+    if name == "fma":
+        return _product_and_sum(*args), False
     if node.target in _OPERATORS and not is_tensor(args[0]):
         name = name.removesuffix("_")
         if name == "div":
@@ -98,7 +119,11 @@ def read_calls(node: Node, name: str, values: dict[Node, Any]) -> tuple[list[Cal
             name, order = _REFLECTED[name], [1, 0]
     elif node.op == "call_method" and name == "where" and len(args) > 1:
         order[:2] = 1, 0
-    elif name == "linalg_norm" and len(args) == 1 and not node.kwargs:
+    elif (
+        name == "linalg_norm"
+        and is_tensor(args[0])
+        and (len(args) + len(node.kwargs) == 1 or values[args[0]].dim() == 1)
+    ):  # type: ignore[index]
         name = "norm"
     form = lookup(name, "other" in node.kwargs or (len(args) > 1 and is_tensor(args[1])))
     if form is None:
@@ -174,4 +199,13 @@ def _reflected_division(tensor: Any, number: Any) -> list[Call]:
     return [
         Call(ROWS["reciprocal"], [tensor], {}, None, Spelling("reciprocal", 1, ((0, False),))),
         Call(ROWS["mul"], [Previous, number], {}, None, Spelling("mul", 2, ((0, False), (1, False)))),
+    ]
+
+
+def _product_and_sum(a: Any, b: Any, c: Any) -> list[Call]:
+    """Outside Inductor, Dynamo's `fma` rounds twice."""
+    both = (0, False), (1, False)
+    return [
+        Call(ROWS["mul"], [a, b], {}, None, Spelling("mul", 2, both)),
+        Call(ROWS["add"], [Previous, c, 1], {}, None, Spelling("add", 2, (*both, None))),
     ]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import re
 from enum import Enum, auto
 from typing import Any
 
@@ -25,6 +26,10 @@ _RESHAPING = BOOKKEEPING - {"record_stream"} | frozenset(
 )
 # Their schemas do not mark what they write.
 _QUIET_WRITERS = ("batch_norm", "instance_norm", "rrelu", "fused_moving_avg")
+# Programs count on these to raise before the writes that follow them.
+_CHECKS_VALUES = re.compile(r"_?assert|_linalg_check|cholesky|inverse|linalg_(?!.*norm)")
+# Whether these return their operand or a copy depends on its strides.
+_COPY_BY_STRIDES = frozenset(("contiguous", "reshape", "reshape_as", "flatten", "ravel"))
 _PYTHON_LAYERS = ("torch.nn.functional", "torch.functional")
 _SYMBOLIC = (torch.sym_float, torch.sym_int, torch.sym_max, torch.sym_min, torch.sym_not, torch.sym_sum)
 
@@ -40,6 +45,13 @@ class Effect(Enum):
 
 def reshapes(node: Node, name: str | None) -> bool:
     return (name or getattr(node.target, "__name__", "").partition(".")[0]) in _RESHAPING
+
+
+def may_return_its_operand(node: Node, name: str | None, strides_are_sure: bool) -> bool:
+    """True where the fake result does not tell. A dropout that is switched off returns its input."""
+    if "dropout" in (name or getattr(node.target, "__name__", "")):
+        return True
+    return not strides_are_sure and (name in _COPY_BY_STRIDES or (name in CASTS and "memory_format" in node.kwargs))
 
 
 def effect_of(node: Node, name: str | None, takes_tensors: bool) -> Effect:
@@ -58,7 +70,7 @@ def effect_of(node: Node, name: str | None, takes_tensors: bool) -> Effect:
         return Effect.READS if target is torch.norm else Effect.WRITES
     if name == "tensor":
         return Effect.READS
-    if name is None or not _overloads(name):
+    if name is None or not _overloads(name) or (takes_tensors and _CHECKS_VALUES.match(name)):
         return Effect.BARRIER
     writes = (
         name.endswith("_") or "out" in node.kwargs or fx_private.is_mutable_operator(target) or _hides_a_write(name)

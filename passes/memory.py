@@ -6,7 +6,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -42,6 +42,14 @@ class View(NamedTuple):
         sizes, strides = (tuple(map(symbolic, values)) for values in (tensor.shape, tensor.stride()))
         return cls(symbolic(tensor.storage_offset()), sizes, strides, tensor.element_size())
 
+    def is_contiguous(self) -> bool:
+        expected: Any = 1
+        for size, stride in zip(reversed(self.sizes), reversed(self.strides)):
+            if size != 1 and stride != expected:
+                return False
+            expected *= size
+        return True
+
     def byte_range(self) -> tuple[int, int] | None:
         """None if it depends on symbols."""
         numbers = [value for value in (self.offset, *self.sizes, *self.strides) if isinstance(value, int)]
@@ -57,6 +65,7 @@ class Memory:
         self.places = places
         self.views: dict[int, View] = {}
         self.regions: dict[int, Region] = {}
+        self.all_contiguous = True  # so far; otherwise a result's fake strides may differ from its real ones
         self._known: dict[Hashable, int] = {}
 
     def token(self) -> int:
@@ -99,6 +108,7 @@ class Memory:
         at = len(self.places)
         self.places.append(Place(dtype, (view.sizes, device), not view.sizes, range(0)))
         self.views[at], self.regions[at] = view, region
+        self.all_contiguous = self.all_contiguous and view.is_contiguous()
         region.places.append(at)
         return at
 

@@ -23,6 +23,10 @@ class PlainNodes:
         self.input_regions = {ref.anchor.region for ref in lowering.inputs.values()}
         self.input_of_size = {View.of(ref.example).sizes: node for node, ref in lowering.inputs.items()}
 
+    def may_alias(self, node: Node, name: str | None, operand: Ref) -> bool:
+        sure = self.lowering.memory.all_contiguous or operand.anchor.region in self.input_regions
+        return effects.may_return_its_operand(node, name, sure)
+
     def is_view(self, node: Node, name: str | None, operands: list[Ref]) -> bool:
         storages = set(map(fx_private.storage_id, fx_private.tensors_in(self.lowering.values.get(node))))
         aliases = bool(operands) and storages == {fx_private.storage_id(operands[0].example)}
@@ -50,16 +54,21 @@ class PlainNodes:
             lowering.size_sources[node] = source
             inputs, operands = inputs[1:], []
         after = lowering.needs_of(inputs).union(*(ref.needs for ref in operands))
-        view = self.is_view(node, name, operands)
+        unsure = bool(operands) and self.may_alias(node, name, operands[0])
+        view = not unsure and self.is_view(node, name, operands)
         if self._add_repeat(node, name, effect, operands) or (view and self._add_alias(node, name, operands, after)):
             return
 
-        # A view needs its base to exist, and no more. Only an input's strides are sure to make `reshape` a view.
-        untouched = effect is Effect.METADATA or (view and operands[0].anchor.region in self.input_regions)
-        reads = [ref.place for ref in operands if ref.anchor.region.fused or not untouched]
+        # A view needs its base to exist, and no more. Any other operand may be read as a number.
+        subject = operands[0] if operands and node.args and node.args[0] is inputs[0] else None
+        if subject and view:
+            untouched = subject.anchor.region in self.input_regions
+        else:
+            untouched = effect is Effect.METADATA and name not in ("zeros", "ones", "empty", "full", "scalar_tensor")
+        reads = [ref.place for ref in operands if not (untouched and ref is subject) or ref.anchor.region.fused]
         reads += [lowering.grad_mode] * (effect is not Effect.NONE)
         mutates = effect in (Effect.WRITES, Effect.BARRIER)
-        writes = [ref.place for ref in operands if mutates] + self._add_results(node, operands)
+        writes = [ref.place for ref in operands if mutates] + self._add_results(node, operands, unsure)
         writes += [self.generator] * effects.is_random(node, name) + [lowering.grad_mode] * (effect is Effect.GRAD_MODE)
         index = len(lowering.program.ops)
         if effect is Effect.BARRIER:
@@ -103,7 +112,7 @@ class PlainNodes:
         ]
         return True
 
-    def _add_results(self, node: Node, operands: list[Ref]) -> list[int]:
+    def _add_results(self, node: Node, operands: list[Ref], may_alias: bool = False) -> list[int]:
         """For the op that is added next. Returns the places that the node allocates."""
         lowering = self.lowering
         value, needs = lowering.values.get(node), (len(lowering.program.ops),)
@@ -115,7 +124,10 @@ class PlainNodes:
         for example in fx_private.tensors_in(value):
             storage = fx_private.storage_id(example)
             anchor = by_identity.get(id(example)) or by_storage.get(storage)
-            if anchor is None:
+            if may_alias:
+                anchor = Anchor(operands[0].anchor.region, ~needs[0])
+                anchor.region.exact = False
+            elif anchor is None:
                 anchor, *others = set(lowering.storages.setdefault(storage, [Anchor(Region())]))
                 if others:
                     raise NotStatic(f"{node.name} returns a view of several inputs")

@@ -57,7 +57,9 @@ def _add_node(lowering: Lowering, node: Node, fusable: FusableNodes, plain: Plai
     operands = lowering.refs_of(inputs)
     if node.target is operator.getitem and inputs and isinstance(lowering.values.get(inputs[0]), (list, tuple)):
         return plain.add_item(node, operands)
-    if name in CASTS and operands and lowering.values.get(node) is operands[0].example:
+    if operands and plain.may_alias(node, name, operands[0]):
+        return plain.add(node, name, operands, "it has no fused form")
+    if name in (*CASTS, "positive") and operands and lowering.values.get(node) is operands[0].example:
         return lowering.replace(node, inputs[0])
     reason = "it has no fused form"
     if name and operands and not plain.is_view(node, name, operands):

@@ -51,4 +51,7 @@ if __name__ == "__main__":
         unfused = partial(torch.compile, backend="eager") if way == "compile" else lambda step: step
         assert_same(got, train(kind, unfused, foreach)[0], exact=False)
         assert 1 <= report.launches <= 6 and report.fused_ops >= 8 * 6, f"{kind} {way} {foreach}\n{report}"
+    # DDP's own set-up, and its rebuilding of buckets, read raw memory.
+    unfused = train("ddp", lambda step: step, False)[0]
+    assert_same(fb.fuse()(train)("ddp", lambda step: step, False)[0], unfused, exact=False)
     dist.destroy_process_group()

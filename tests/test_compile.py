@@ -39,6 +39,7 @@ def test_dynamo_does_not_change_the_rounding():
         torch._foreach_lerp_(ps, gs, 0.3)
         for p, g in zip(ps, gs):
             p.add_(g, alpha=0.3).addcmul_(g, g, value=0.3).addcdiv_(g, g + 1, value=0.3)
+        return [torch.addcdiv(p, g, g + 2, value=0.3) for p, g in zip(ps, gs)]
 
     check("compile", loop, lists(2, [(64,), (128,)], dtype=torch.bfloat16))
 
@@ -160,3 +161,94 @@ def test_reports_nest_and_stop_counting(way):
             step(ps)
     step(ps)
     assert (outer.launches, inner.launches, outer.fused_ops) == (2, 1, 2 * len(ps))
+
+
+def _first_only(outputs, ps):
+    return torch.autograd.grad(outputs[0], ps, allow_unused=True)
+
+
+def _twice(outputs, ps):
+    return [torch.autograd.grad(sum(outputs), ps, retain_graph=True) for _ in range(2)]
+
+
+def _second_order(outputs, ps):
+    return torch.autograd.grad(
+        sum(g.square().sum() for g in torch.autograd.grad(sum(outputs), ps, create_graph=True)), ps
+    )
+
+
+@pytest.mark.parametrize("use", [_first_only, _twice, _second_order])
+def test_any_use_of_fused_outputs_gives_eager_s_gradients(use):
+    loop = lambda ps: [(p * 2).tanh().square().sum() for p in ps]
+    ps = [p.requires_grad_() for p in tensors(dtype=torch.float64)]
+    with torch.enable_grad(), fb.explain() as report:
+        assert_same(use(fused("compile", loop)(ps), ps), use(loop(ps), ps), exact=False)
+    assert report.launches > 0
+
+
+def test_an_output_on_the_way_to_another_gets_its_gradient():
+    def loop(ps):
+        hidden = [p * 2 for p in ps]
+        return sum(h.sum() for h in hidden), hidden
+
+    with torch.enable_grad():
+        gradients = torch.autograd.grad(*fused("compile", loop)([p.requires_grad_() for p in tensors()]))
+    assert all((g == 1).all() for g in gradients)
+
+
+@pytest.mark.parametrize(
+    "maybe_copy",
+    [
+        lambda p: (t := p * 2, torch.nn.functional.dropout(t, 0.5, training=False)),
+        lambda p: (t := torch.pow(2, p.T), t.contiguous()),
+        lambda p: (t := p.T.copysign(p.T.contiguous()), t.contiguous()),
+    ],
+)
+def test_an_op_that_may_return_its_operand(maybe_copy):
+    def loop(ps):
+        return [(t.add_(1), other * 2) for t, other in map(maybe_copy, ps)]
+
+    assert check("compile", loop, lists(1, [(3, 4)] * 2), exact=False, launches=None, unfused=None).launches > 0
+
+
+def test_an_assertion_stops_the_writes_after_it():
+    def loop(ps, gs):
+        for p, g in zip(ps, gs):
+            assert g.isfinite().all()
+            p.add_(g)
+
+    ps, gs = [torch.ones(2), torch.ones(2)], [torch.ones(2), torch.full((2,), torch.nan)]
+    with pytest.raises((AssertionError, RuntimeError)):
+        fused("compile", loop)(ps, gs)
+    assert [p.tolist() for p in ps] == [[2, 2], [1, 1]]
+
+
+def test_a_tensor_that_gives_a_size_is_current():
+    def loop(x, size):
+        size.add_(1)
+        return x.narrow(0, 0, size) * 2, torch.zeros(size)
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        check("compile", loop, lambda: (torch.randn(5), torch.tensor(1)), launches=None, unfused=None)
+
+
+def test_assignments_and_functional_spellings():
+    def loop(ps, gs):
+        for p, g in zip(ps, gs):
+            p[:] = p * 0.5 + torch.nn.functional.relu(+g)
+            g.data[...] = 0
+
+    check("compile", loop, lists(2))
+
+
+def test_rebinding_data_fuses(way):
+    def loop(ps, gs):
+        for p, g in zip(ps, gs):
+            p.data = p.data * 0.5 + g
+
+    check(way, loop, lists(2))
+
+
+def test_settings_of_other_backends_are_ignored_with_a_warning():
+    with pytest.warns(UserWarning, match="ignores torch.compile's mode"):
+        check("compile", adamw, adamw_inputs(), exact=False, mode="reduce-overhead")

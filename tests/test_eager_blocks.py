@@ -1,6 +1,7 @@
 """How `fuse()` blocks behave: errors, nesting, threads, other modes, and what they hold back."""
 
 import contextlib
+import signal
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import RAGGED, adamw, adamw_inputs, assert_same, check, lists, tensors
+from support import RAGGED, adamw, adamw_inputs, assert_same, check, lists, python, tensors
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import foreach_backend as fb
@@ -237,3 +238,70 @@ def test_the_default_dtype_is_the_one_at_the_call():
         return before, after
 
     check("eager", loop, lists(1, dtype=torch.int32), unfused=1)
+
+
+def test_saved_tensor_hooks_see_current_values():
+    def loop(ws):
+        scales = [w.abs().max() for w in ws]
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: x / scales[0], lambda x: x * scales[0])
+        with torch.enable_grad(), hooks:
+            w = ws[0].detach().requires_grad_()
+            return torch.autograd.grad((w * w).sum(), w)
+
+    check("eager", loop, lists(1), unfused=None)
+
+
+def test_a_block_that_outlives_inference_mode():
+    @torch.inference_mode()
+    def stream(x):
+        with fb.fuse():
+            for _ in range(3):
+                x = x + 1
+                yield x
+
+    assert [x.sum().item() for x in stream(torch.ones(2))] == [4, 6, 8]
+
+
+def test_a_tangent_is_written_after_its_readers():
+    dual = torch.autograd.forward_ad
+    with fb.fuse(), dual.dual_level():
+        y = dual.make_dual(torch.ones(2), torch.ones(2))
+        doubled = dual.unpack_dual(y).tangent * 2
+        y.mul_(5)
+    assert doubled.tolist() == [2, 2]
+
+
+def test_a_signal_handler_waits_for_the_flush():
+    def compile_and_signal(*args):
+        signal.raise_signal(signal.SIGUSR1)
+        raise BuildError("no build is wanted here")
+
+    def scenario():
+        ps, seen = [torch.ones(2), torch.ones(2)], []
+        signal.signal(signal.SIGUSR1, lambda *_: seen.append(ps[0].tolist()))
+        with failing_builds(compile_and_signal), fb.fuse():
+            halve(ps)
+        return seen
+
+    before = signal.getsignal(signal.SIGUSR1)
+    try:
+        with pytest.warns(RuntimeWarning):
+            assert scenario() == [[0.5, 0.5]]
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+def test_a_forked_child_can_step():
+    code = """
+import os, torch, foreach_backend as fb
+torch.set_num_threads(2)
+ps = [torch.zeros(1000) for _ in range(100)]
+step = fb.fuse()(lambda: [p.add_(1) for p in ps])
+step()
+if os.fork() == 0:
+    import signal; signal.alarm(30)
+    step()
+    os._exit(int(ps[0][0]))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert python(code).stdout.strip() == "2"

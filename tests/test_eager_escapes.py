@@ -148,3 +148,20 @@ def test_flush_is_the_remedy_for_raw_access_and_none_crashes():
         assert cell.value == 1
         fb.flush()
         assert cell.value == 0.5
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_saves_current_weights():
+    module, file = torch.jit.script(torch.nn.Linear(2, 1)), io.BytesIO()
+    with fb.fuse():
+        for p in module.parameters():
+            p.fill_(7)
+        torch.jit.save(module, file)
+    assert torch.jit.load(io.BytesIO(file.getvalue())).weight.tolist() == [[7, 7]]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_views_of_nested_tensors():
+    nested = torch.nested.nested_tensor([torch.ones(2, 4), torch.ones(1, 4)])
+    with fb.fuse():
+        assert [piece.size(-1) for piece in nested.chunk(2, -1)] == [2, 2]

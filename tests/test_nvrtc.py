@@ -11,6 +11,7 @@ from support import adamw, adamw_inputs, tensors
 from test_ops import DTYPES, legal_cases
 from test_reductions import reduce_all
 
+import foreach_backend as fb
 from foreach_backend import signature
 from foreach_backend.codegen import cuda
 from foreach_backend.errors import BuildError
@@ -32,7 +33,7 @@ def cuda_sources(loop, *inputs):
         found.extend(cuda.source(call.request.body.storing(call.request.stores)[0]) for call in guard.calls)
         return module
 
-    context = signature.Context
+    context, backend.__wrapped__ = signature.Context, fb.backend
     torch.compile(loop, backend=backend)(*inputs)
     assert found
     return found

@@ -65,6 +65,16 @@ def test_the_result_runs(run):
     assert (report.launches, report.unfused_ops) == (1, 0)
 
 
+def test_a_graph_that_dynamo_made_for_another_backend():
+    module, inputs = traced(adamw, *adamw_inputs()())
+    want = copy.deepcopy(inputs)
+    with fb.explain() as report:
+        fuse_graph(module)(*inputs)
+    module(*want)
+    assert_same(inputs, want, exact=False)
+    assert (report.launches, report.unfused_ops) == (1, 0)
+
+
 def test_a_graph_without_types_needs_inputs():
     class Net(torch.nn.Module):
         def __init__(self):

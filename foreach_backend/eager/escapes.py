@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import types
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ class Guard(IntEnum):
     EXPORT = 1  # the same, and that tensor's later ops are not deferred
     EVERYTHING = 2
     COMPILED_CALL = 3  # everything, and nothing is recorded until the compiled function returns
-    AFTER_COMPILED_CALL = 4
+    RESTORES_KEYS = 4  # nothing, but the function may switch the recorder's dispatch key off
 
 
 # Paths under torch._C.
@@ -35,7 +36,10 @@ _ALWAYS_THERE = {
         Event.record Event.wait
     """,
     Guard.COMPILED_CALL: "_dynamo.eval_frame.set_skip_guard_eval_unsafe",
-    Guard.AFTER_COMPILED_CALL: "_dynamo.eval_frame.set_eval_frame",
+    Guard.RESTORES_KEYS: """
+        _dynamo.eval_frame.set_eval_frame _InferenceMode.__exit__ _PreserveDispatchKeyGuard.__exit__
+        _ForceDispatchKeyGuard.__enter__ _ForceDispatchKeyGuard.__exit__
+    """,
 }
 # These depend on the version of torch, or on its build.
 _MAYBE_THERE = {
@@ -46,7 +50,12 @@ _MAYBE_THERE = {
         _CUDAGraph.capture_begin _CUDAGraph.capture_end _CUDAGraph.replay
         _acceleratorGraph.capture_begin _acceleratorGraph.capture_end _acceleratorGraph.replay
         _cuda_beginAllocateToPool _cuda_beginAllocateCurrentThreadToPool _cuda_beginAllocateCurrentStreamToPool
-        _cuda_endAllocateToPool
+        _cuda_endAllocateToPool _pickle_save ScriptFunction.save ScriptFunction.save_to_buffer ScriptModule.save
+        ScriptModule.save_to_buffer ScriptModule._save_for_mobile ScriptModule._save_to_buffer_for_mobile
+        ScriptModuleSerializer.serialize _distributed_c10d._verify_params_across_processes
+        _distributed_c10d._broadcast_coalesced _distributed_c10d.Reducer.__init__
+        _distributed_c10d.Reducer._rebuild_buckets _distributed_c10d.Reducer._push_all_rebuilt_params
+        _distributed_c10d.Reducer.prepare_for_backward _distributed_c10d.Reducer._delay_all_reduce
     """,
 }
 _STORAGE_METADATA = ("nbytes", "size", "element_size", "resizable", "is_shared", "_weak_ref")
@@ -58,10 +67,9 @@ def guarded_functions() -> Iterator[tuple[object, int]]:
         yield from ((_native(path), guard) for path in paths.split())
     for guard, paths in _MAYBE_THERE.items():
         for path in paths.split():
-            owner, _, name = path.rpartition(".")
-            function = getattr(getattr(torch._C, owner, None) if owner else torch._C, name, None)
-            if function and not isinstance(function, type):  # a CPU build has dummy classes in their place
-                yield _native(path), guard
+            with contextlib.suppress(AttributeError):
+                if not isinstance(attrgetter(path)(torch._C), type):  # a CPU build has dummy classes in their place
+                    yield _native(path), guard
     for name, method in vars(torch._C.StorageBase).items():
         if isinstance(method, types.MethodDescriptorType) and name not in _STORAGE_METADATA:
             yield method, Guard.EVERYTHING

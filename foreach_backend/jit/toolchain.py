@@ -9,6 +9,7 @@ import shlex
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -44,9 +45,9 @@ def build_key(*parts: str) -> str:
 
 
 def run(command: Sequence[str | Path], folder: Path) -> None:
-    done = subprocess.run(
-        command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
-    )
+    # In a session of its own, Ctrl-C does not reach the compiler and pass for a failed build.
+    output: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
+    done = subprocess.run(command, cwd=folder, start_new_session=True, **output)
     if done.returncode:
         lines = done.stdout.splitlines()
         raise BuildError(

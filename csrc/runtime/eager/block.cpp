@@ -10,7 +10,7 @@ namespace fb {
 namespace {
 
 struct Before {
-  bool included, excluded;
+  bool recording, excluded;
 };
 
 thread_local std::vector<Before> outer;
@@ -29,8 +29,8 @@ void open_block(bool record) {
   using namespace c10::impl;
   if (!record) settle_thread();
   if (all_open_blocks++ == 0) arm_guards();
-  outer.push_back({tls_is_dispatch_key_included(kRecordKey), tls_is_dispatch_key_excluded(kRecordKey)});
-  tls_set_dispatch_key_included(kRecordKey, record);
+  outer.push_back({std::exchange(wants_recording, record), tls_is_dispatch_key_excluded(kRecordKey)});
+  restore_record_key();
   tls_set_dispatch_key_excluded(kRecordKey, false);
   ++open_blocks;
 }
@@ -39,7 +39,8 @@ void close_block() {
   using namespace c10::impl;
   TORCH_CHECK(open_blocks > 0, "a fuse() block must be closed by the thread that opened it");
   const auto restore = c10::make_scope_exit([] {
-    tls_set_dispatch_key_included(kRecordKey, outer.back().included);
+    wants_recording = outer.back().recording;
+    restore_record_key();
     tls_set_dispatch_key_excluded(kRecordKey, outer.back().excluded);
     outer.pop_back();
     --open_blocks;

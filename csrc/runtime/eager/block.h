@@ -15,6 +15,12 @@ struct NotRecording : c10::impl::ExcludeDispatchKeyGuard {
 // How many blocks this thread has open. Threads that only inherit its dispatch keys have none.
 inline thread_local int open_blocks = 0;
 
+// False outside blocks, and inside compiled functions.
+inline thread_local bool wants_recording = false;
+
+// For after code that has put back a set of keys which it saved earlier.
+inline void restore_record_key() { c10::impl::tls_set_dispatch_key_included(kRecordKey, wants_recording); }
+
 void open_block(bool record);
 void close_block();
 

@@ -1,6 +1,7 @@
 // Every ATen call in a block arrives here, unless it has a kernel in unboxed.cpp.
 #include "eager/dispatch.h"
 
+#include <ATen/SavedTensorHooks.h>
 #include <torch/csrc/PyInterpreter.h>
 
 #include "eager/plain.h"
@@ -15,9 +16,17 @@ using torch::jit::Stack;
 
 constexpr DispatchKeySet kUsualModes({DispatchKey::BackendSelect, DispatchKey::ADInplaceOrView, kRecordKey});
 
+// Tensors made of several others. Their views are built by code that writes raw memory.
+constexpr DispatchKeySet kCompound({DispatchKey::NestedTensor, DispatchKey::Sparse, DispatchKey::SparseCsr,
+                                    DispatchKey::Quantized});
+
 bool is_recording() { return open_blocks > 0 && !TraceLock::held(); }
 
-bool under_other_mode() { return !kUsualModes.isSupersetOf(c10::impl::tls_local_dispatch_key_set().included_); }
+// Autograd's hooks on saved tensors count too: like a mode's handler, they run where the recorder cannot see.
+bool under_other_mode() {
+  return !kUsualModes.isSupersetOf(c10::impl::tls_local_dispatch_key_set().included_) ||
+         (c10::GradMode::is_enabled() && !at::SavedTensorDefaultHooks::get_tls_state().stack.empty());
+}
 
 void count_unfused(const char* name, const char* reason) { events::left_unfused(name, reason, events::current_site()); }
 
@@ -48,7 +57,8 @@ class BoxedCall {
       return run_intercepted(op);
     }
     // Both kinds of op dispatch again for whatever work they do.
-    if (op.access == Access::View || (op.python && keys_.has_any(c10::autocast_dispatch_keyset))) {
+    if ((op.access == Access::View && !keys_.has_any(kCompound)) ||
+        (op.python && keys_.has_any(c10::autocast_dispatch_keyset))) {
       lock.reset();
       return pass_on();
     }

@@ -19,11 +19,9 @@ struct Guard {
   GuardKind kind;
 };
 
-constexpr size_t kMaxGuards = 160;
+constexpr size_t kMaxGuards = 192;
 std::vector<Guard> guards;
 bool exported = false;
-
-thread_local bool leaving_compiled = false;
 
 // Dynamo makes this call on its way into a compiled function, and again from the same frame on its way out.
 // In between, kernels read raw memory and the guards of compiled code look at the dispatch keys.
@@ -31,13 +29,14 @@ void cross_compiled_boundary() {
   thread_local std::vector<PyFrameObject*> entered;
   PyFrameObject* const frame = PyEval_GetFrame();
   if (!entered.empty() && entered.back() == frame) {
-    leaving_compiled = true;
+    wants_recording = true;
     entered.pop_back();
-  } else if (open_blocks > 0 && c10::impl::tls_is_dispatch_key_included(kRecordKey)) {
+  } else if (wants_recording) {
     settle_everything();
     entered.push_back(frame);
-    c10::impl::tls_set_dispatch_key_included(kRecordKey, false);
+    wants_recording = false;
   }
+  restore_record_key();
 }
 
 // The tensor of a method, or the first argument of a function.
@@ -70,9 +69,10 @@ PyObject* enter(size_t index, PyObject* self, void* a, void* b, void* c, void* d
   const auto original = reinterpret_cast<Entry>(reinterpret_cast<void*>(guard.original));
   if (TraceLock::held()) return original(self, a, b, c, d);
   try {
-    if (guard.kind == GuardKind::AfterCompiledCall) {  // only now has Dynamo put back the keys that it saved
-      if (std::exchange(leaving_compiled, false)) c10::impl::tls_set_dispatch_key_included(kRecordKey, true);
-      return original(self, a, b, c, d);
+    if (guard.kind == GuardKind::RestoresKeys) {
+      PyObject* const result = original(self, a, b, c, d);
+      restore_record_key();
+      return result;
     }
     if (guard.kind == GuardKind::CompiledCall) {
       cross_compiled_boundary();

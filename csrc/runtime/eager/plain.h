@@ -10,10 +10,11 @@ namespace fb {
 inline void settle_tensor(const at::Tensor& tensor, Access access) {
   if (Trace::idle() || !tensor.defined()) return;
   Trace& trace = Trace::get();
+  if (tensor.is_nested() || tensor.is_quantized() || has_tangent(tensor)) return trace.settle_all();
   if (tensor.is_sparse()) {
     const BareDispatch bare;
     for (const at::Tensor& part : {tensor._values(), tensor._indices()}) settle_tensor(part, access);
-  } else if (!tensor.has_storage() || tensor.is_nested()) {
+  } else if (!tensor.has_storage()) {
     trace.settle_all();
   } else if (access == Access::Read) {
     const int64_t itemsize = tensor.itemsize(), begin = tensor.storage_offset() * itemsize;

@@ -1,5 +1,6 @@
 #include "eager/schedule.h"
 
+#include <future>
 #include <string_view>
 
 #include "eager/planner.h"
@@ -28,6 +29,20 @@ std::string_view as_bytes(c10::ArrayRef<int> key) {
   return {reinterpret_cast<const char*>(key.data()), key.size() * sizeof(int)};
 }
 
+// Python runs signal handlers on the main thread. One that saves a checkpoint must not run in the middle of a flush.
+template <class Work>
+auto on_another_thread(Work work) {
+  std::optional<py::gil_scoped_release> released;
+  if (PyGILState_Check()) released.emplace();
+  return std::async(std::launch::async,
+                    [&] {
+                      TraceLock::borrow();
+                      const InPython python;
+                      return work();
+                    })
+      .get();
+}
+
 py::object ask_for_plan(const Trace& trace, const Component& component) {
   py::list places, ops;
   for (size_t at = 0; at < component.places.size(); ++at) {
@@ -54,9 +69,9 @@ py::object ask_for_plan(const Trace& trace, const Component& component) {
 
 const Plan& plan_for(const Trace& trace, const Component& component) {
   if (const auto found = cache.plans.find(as_bytes(component.key)); found != cache.plans.end()) return *found->second;
-  const InPython python;
-  auto plan =
-      std::make_unique<Plan>(Plan{int(cache.plans.size()), component.key.vec(), ask_for_plan(trace, component)});
+  auto plan = on_another_thread([&] {
+    return std::make_unique<Plan>(Plan{int(cache.plans.size()), component.key.vec(), ask_for_plan(trace, component)});
+  });
   cache.key_words += plan->key.size();
   const std::string_view key = as_bytes(plan->key);
   return *(cache.plans[key] = std::move(plan));
@@ -104,10 +119,13 @@ Assignment schedule_for(const Trace& trace, const std::vector<Component>& compon
   for (const auto& [id, entry] : by_plan) key.push_back(2 * id + (entry.second.size() > 1));
   auto found = cache.schedules.find(key);
   if (found == cache.schedules.end()) {
-    const InPython python;
-    py::list plans;
-    for (const auto& [id, entry] : by_plan) plans.append(py::make_tuple(entry.first->python, entry.second.size() > 1));
-    found = cache.schedules.emplace(key, to_schedule(planner.attr("schedule")(plans))).first;
+    const auto ask = [&] {
+      py::list plans;
+      for (const auto& [id, entry] : by_plan)
+        plans.append(py::make_tuple(entry.first->python, entry.second.size() > 1));
+      return to_schedule(planner.attr("schedule")(plans));
+    };
+    found = cache.schedules.emplace(key, on_another_thread(ask)).first;
   }
   Assignment assignment{&found->second};
   for (auto& [id, entry] : by_plan) assignment.followers.push_back(std::move(entry.second));

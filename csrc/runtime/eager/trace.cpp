@@ -50,6 +50,8 @@ TraceLock::~TraceLock() {
 
 bool TraceLock::held() { return locked; }
 
+void TraceLock::borrow() { locked = true; }
+
 Trace& Trace::get() {
   static Trace* const trace = [] {
     // The thread that held the lock does not exist in a forked child.

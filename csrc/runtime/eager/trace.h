@@ -53,6 +53,7 @@ class TraceLock {
   TraceLock(const TraceLock&) = delete;
   ~TraceLock();
   static bool held();
+  static void borrow();  // for a thread that works while the holder waits for it
 };
 
 class Trace {

@@ -1,6 +1,7 @@
 // Runs a batch on torch's thread pool, split by elements.
 #include <ATen/Parallel.h>
 #include <dlfcn.h>
+#include <pthread.h>
 
 #include <atomic>
 #include <memory>
@@ -16,6 +17,10 @@ constexpr int64_t kPiece = 4096;
 constexpr int64_t kMemberCost = 64;      // of starting on a tensor, in elements
 constexpr int64_t kThreadWork = 16384;   // the least that is worth waking a thread for
 constexpr int64_t kSliceWork = 1 << 19;  // above this, threads take slices as they come free
+
+// OpenMP's threads do not survive a fork, and a child that asks for them hangs.
+bool forked = false;
+[[maybe_unused]] const int fork_watch = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
 int64_t chunks_in(int64_t count) { return (count + kPiece - 1) / kPiece; }
 
@@ -103,7 +108,7 @@ class CpuLaunch {
 
   void run_loops() {
     const int64_t work = starts_.back().work;
-    const int64_t threads = std::clamp<int64_t>(work / kThreadWork, 1, at::get_num_threads());
+    const int64_t threads = std::clamp<int64_t>(work / kThreadWork, 1, forked ? 1 : at::get_num_threads());
     const int64_t slices = threads * (work / threads / kSliceWork + 1), size = (work + slices - 1) / slices;
     std::atomic<int64_t> next{threads};
     at::parallel_for(0, threads, 1, [&](int64_t first, int64_t end) {
