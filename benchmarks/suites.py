@@ -35,23 +35,28 @@ class Settings:
 
     @property
     def rounds(self) -> int:
-        return 7 if self.quick else 21
+        return 7 if self.quick else 11
 
     def inductors(self, loop: str, workload: str, dtype: torch.dtype) -> list[str]:
         """Inductor takes minutes to compile each row, so by default it runs only in the headline ones."""
-        headline = dtype == torch.float32 and loop in ("adamw", "lamb") and workload != "gpt2"
+        headline = dtype == torch.float32 and workload in {
+            "adamw": ("small", "dcgan", "resnet50"),
+            "lamb": ("small", "resnet50"),
+        }.get(loop, ())
         if self.inductor == "none" or (self.inductor == "targets" and not headline):
             return []
         tuned = "Inductor combo" if self.device.startswith("cuda") else "Inductor C++ wrapper"
-        return ["Inductor", *[tuned] * (loop == "adamw" or self.inductor == "all")]
+        return ["Inductor", *[tuned] * ((loop, workload) == ("adamw", "small") or self.inductor == "all")]
 
 
 def steps(settings: Settings) -> Rows:
-    """Step time, extra memory and share of memory bandwidth."""
+    """Step time, extra memory and share of memory bandwidth. Only the first loop runs on `gpt2`."""
     device, bandwidth = settings.device, measure.bandwidth(settings.device)
     for loop in settings.loops:
         for workload in settings.workloads:
             for dtype in settings.dtypes:
+                if workload == "gpt2" and loop != settings.loops[0]:
+                    continue
                 torch.compiler.reset()
                 ready, right, want = {}, {}, None
                 for name in _BASIC + settings.inductors(loop, workload, dtype):

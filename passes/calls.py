@@ -119,11 +119,7 @@ def read_calls(node: Node, name: str, values: dict[Node, Any]) -> tuple[list[Cal
             name, order = _REFLECTED[name], [1, 0]
     elif node.op == "call_method" and name == "where" and len(args) > 1:
         order[:2] = 1, 0
-    elif (
-        name == "linalg_norm"
-        and is_tensor(args[0])
-        and (len(args) + len(node.kwargs) == 1 or values[args[0]].dim() == 1)
-    ):  # type: ignore[index]
+    elif name == "linalg_norm" and (len(args) + len(node.kwargs) == 1 or values[node.all_input_nodes[0]].dim() == 1):
         name = "norm"
     form = lookup(name, "other" in node.kwargs or (len(args) > 1 and is_tensor(args[1])))
     if form is None:

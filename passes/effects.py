@@ -22,7 +22,7 @@ _STRIDE_QUERIES = frozenset(("stride", "sym_stride", "storage_offset", "sym_stor
 # After one of these, the recorded sizes, strides or flags of a tensor no longer hold for the whole graph.
 _RESHAPING = BOOKKEEPING - {"record_stream"} | frozenset(
     """t_ transpose_ squeeze_ unsqueeze_ swapdims_ swapaxes_ as_strided as_strided_ requires_grad_ detach_
-    resize_storage_bytes_ set_data""".split()
+    resize_storage_bytes_ set_data shallow_copy_data_""".split()
 )
 # Their schemas do not mark what they write.
 _QUIET_WRITERS = ("batch_norm", "instance_norm", "rrelu", "fused_moving_avg")
@@ -44,7 +44,8 @@ class Effect(Enum):
 
 
 def reshapes(node: Node, name: str | None) -> bool:
-    return (name or getattr(node.target, "__name__", "").partition(".")[0]) in _RESHAPING
+    tagged = name and any(torch.Tag.inplace_view in overload.tags for overload in _overloads(name))
+    return bool(tagged) or (name or getattr(node.target, "__name__", "").partition(".")[0]) in _RESHAPING
 
 
 def may_return_its_operand(node: Node, name: str | None, strides_are_sure: bool) -> bool:

@@ -100,6 +100,17 @@ FB_INLINE Lanes<T, Cursor::kLanes> gather(const Cursor& at, int operand) {
 
 template <class T, int N, class Cursor>
 FB_INLINE void store(const Cursor& at, int operand, const Lanes<T, N>& lanes) {
+#ifdef __CUDA_ARCH__
+  // Left to itself, the compiler stores pairs of halves for some architectures.
+  if constexpr (sizeof(T) < 4 && sizeof(lanes) == 16) {
+    const auto words = bit_cast<Lanes<u32, 4>>(lanes);
+    const auto global = __cvta_generic_to_global(address<T>(at, operand));
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(words.values[0]), "r"(words.values[1]),
+                 "r"(words.values[2]), "r"(words.values[3])
+                 : "memory");
+    return;
+  }
+#endif
   copy_lanes(*address<T>(at, operand), lanes);
 }
 
@@ -247,7 +258,7 @@ struct Table {
 }  // namespace fb
 
 #define FB_ENTRY_POINT(name, Body, kWords)                               \
-  extern "C" __global__ void __launch_bounds__(fb::kThreads)             \
+  extern "C" __global__ void __launch_bounds__(fb::kThreads, 2)          \
       name(const __grid_constant__ fb::Table<fb::table::kWords> table) { \
     fb::run_table<Body>(table.words);                                    \
   }

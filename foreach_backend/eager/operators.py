@@ -85,7 +85,10 @@ def classify(qualified_name: str, overload_name: str) -> Facts:
     schema = torch_private.schema(overload)
     if binding := _bind(name, overload, schema):
         return Facts(name, Access.READ_WRITE, True, binding)
-    if (name, overload_name) == ("set_", "source_Tensor"):  # as Dynamo spells `p.data = new`
+    if name == "shallow_copy_data_" or (name, overload_name) == (
+        "set_",
+        "source_Tensor",
+    ):  # as Dynamo spells `p.data = new`
         return Facts(name, Access.METADATA, False)
     if name in BOOKKEEPING:
         return Facts(name, Access.READ_WRITE, False)

@@ -6,7 +6,7 @@
 static Device* device;
 
 #define __global__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __grid_constant__
 #define __shared__ static  // blocks run one at a time
 #define threadIdx (device->thread)
