@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import argparse
 import logging
+import multiprocessing
 import sys
 import warnings
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -31,7 +33,7 @@ Each optimizer is unmodified: `torch.optim` with `foreach=False` unless marked, 
   before a second tensor reached the same op.
 - **Speed-up**: over the same optimizer in eager, on the larger list for `fuse()` and the smaller when compiled.
 """
-FEW, MANY, STEPS = 6, 60, 4
+FEW, MANY, STEPS = 6, 60, 3
 
 
 def shapes(count: int) -> list[tuple[int, ...]]:
@@ -80,22 +82,29 @@ def row(name: str, way: str) -> dict[str, Any]:
     }
 
 
+def _set_up_worker() -> None:
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(1)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path(__file__).parent.parent / "docs/optimizers.md")
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    parser.add_argument("--jobs", type=int, default=2, help="optimizers measured at once, on a thread each")
     parser.add_argument("names", nargs="*", default=list(ZOO))
     args = parser.parse_args()
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    torch.set_grad_enabled(False)
+    _set_up_worker()
     parts = [INTRODUCTION.format(hardware=measure.hardware("cpu"), steps=STEPS, few=FEW, many=MANY)]
-    for way in args.ways:
-        rows = []
-        for name in args.names:
-            rows.append(row(name, way))
-            print(way, *rows[-1].values(), sep=" | ", file=sys.stderr)
-        parts += [f"## {way}\n", tabulate(rows, "keys", "github", floatfmt=".2f") + "\n"]
+    with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn"), _set_up_worker) as pool:
+        for way in args.ways:
+            rows = []
+            for result in pool.map(partial(row, way=way), args.names):
+                rows.append(result)
+                print(way, *result.values(), sep=" | ", file=sys.stderr)
+            parts += [f"## {way}\n", tabulate(rows, "keys", "github", floatfmt=".2f") + "\n"]
     args.out.write_text("\n".join(parts))
 
 

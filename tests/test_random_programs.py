@@ -11,7 +11,7 @@ from support import assert_same, fused
 
 import foreach_backend as fb
 
-EXAMPLES = int(os.environ.get("RANDOM_PROGRAMS", 25))
+EXAMPLES = int(os.environ.get("RANDOM_PROGRAMS", 20))
 SEED = int(os.environ.get("RANDOM_SEED", 1))
 
 

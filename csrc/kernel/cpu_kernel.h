@@ -94,41 +94,61 @@ void pow_number_tile(T* __restrict__ out, int n, const T* x, T rounded_exponent,
   if (!special) pow_tile(out, n, x, rounded_exponent);
 }
 
-// Independent running values, enough to fill the vector units. The same on every machine.
-constexpr int kRunning = 16;
+// A tile is reduced in this many interleaved lanes, on every machine, and then the lanes are joined as a tree.
+constexpr int kRunning = 32;
+
+// Fills the tile's last row, and returns the length with it.
+template <class T>
+FB_INLINE int pad(T* x, int n, T neutral) {
+  const int padded = (n + kRunning - 1) / kRunning * kRunning;
+  for (int i = n; i < padded; ++i) x[i] = neutral;
+  return padded;
+}
+
+template <int kWidth = kRunning / 2, class Join>
+FB_INLINE void join_lanes(Join join) {
+  _Pragma("GCC unroll 1") for (int lane = 0; lane < kWidth; ++lane) join(lane, lane + kWidth);
+  if constexpr (kWidth > 1) join_lanes<kWidth / 2>(join);
+}
 
 template <class Step>
-FB_INLINE void for_each_running(int n, Step step) {
-  int i = 0;
-  for (; i + kRunning <= n; i += kRunning) {
-    _Pragma("GCC unroll 1") for (int lane = 0; lane < kRunning; ++lane) step(lane, i + lane);
+FB_INLINE void for_each_lane(int n, Step step) {
+  for (int row = 0; row < n; row += kRunning) {
+    _Pragma("GCC unroll 4") for (int lane = 0; lane < kRunning; ++lane) step(lane, row + lane);
   }
-  for (int lane = 0; i < n; ++i, ++lane) step(lane, i);
 }
 
 template <class T>
-void add_tile(Sum<T>& sum, const T* x, int n) {
-  typename Sum<T>::Total high[kRunning] = {}, low[kRunning] = {};
-  for_each_running(n, [&](int lane, int i) {
-    if constexpr (sizeof(T) < sizeof(high[0])) {
-      high[lane] += x[i];
-    } else {
-      add_exactly(high[lane], low[lane], x[i]);
-    }
-  });
-  for (int lane = 0; lane < kRunning; ++lane) sum.merge({high[lane], low[lane]});
+void add_tile(Sum<T>& sum, T* __restrict__ x, int n) {
+  using Total = typename Sum<T>::Total;
+  n = pad(x, n, T(0));
+  Total high[kRunning] = {};
+  if constexpr (sizeof(T) < sizeof(Total) || !kFloating<T>) {
+    for_each_lane(n, [&](int lane, int i) { high[lane] += x[i]; });
+    join_lanes([&](int lane, int other) { high[lane] += high[other]; });
+    sum.add(high[0]);
+  } else {
+    Total low[kRunning] = {};
+    for_each_lane(n, [&](int lane, int i) { add_exactly(high[lane], low[lane], x[i]); });
+    join_lanes([&](int lane, int other) {
+      low[lane] += low[other];
+      add_exactly(high[lane], low[lane], high[other]);
+    });
+    sum.merge({high[0], low[0]});
+  }
 }
 
 template <class T, bool kLargest>
-void add_tile(Extreme<T, kLargest>& extreme, const T* x, int n) {
+void add_tile(Extreme<T, kLargest>& extreme, T* __restrict__ x, int n) {
   T best[kRunning];
   for (T& lane : best) lane = extreme.best;
-  for_each_running(n, [&](int lane, int i) { best[lane] = extreme.pick(best[lane], x[i]); });
-  for (T lane : best) extreme.add(lane);
+  for_each_lane(pad(x, n, extreme.best), [&](int lane, int i) { best[lane] = extreme.pick(best[lane], x[i]); });
+  join_lanes([&](int lane, int other) { best[lane] = extreme.pick(best[lane], best[other]); });
+  extreme.best = best[0];
 }
 
 template <class T>
-void add_tile(Deviation<T>& deviation, const T* x, int n) {
+void add_tile(Deviation<T>& deviation, T* x, int n) {
   Sum<T> sum, squares;
   add_tile(sum, x, n);
   const T mean = sum.value() / n;

@@ -39,7 +39,9 @@ class CpuTarget:
             toolchain.run([*compiler, *flags, *headers, "kernel.cpp", *sleef, "-o", "kernel.so"], folder)
             return folder / "kernel.so"
 
-        return cache.fetch(f"cpu-{toolchain.build_key(source, toolchain.compiler_version(compiler), *flags)}.so", build)
+        return cache.fetch(
+            f"cpu-{toolchain.kernel_key(source, toolchain.compiler_version(compiler), *flags)}.so", build
+        )
 
     def load(self, native: Any, path: Path, body: Body) -> None:
         native.load_cpu(str(path))

@@ -97,7 +97,7 @@ class CudaTarget:
             return folder / "image"
 
         return cache.fetch(
-            f"cuda-{toolchain.build_key(source, str(nvrtc_version()), *options)}.{product.lower()}", build
+            f"cuda-{toolchain.kernel_key(source, str(nvrtc_version()), *options)}.{product.lower()}", build
         )
 
     def load(self, native: Any, path: Path, body: Body) -> None:

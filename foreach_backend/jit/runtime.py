@@ -76,9 +76,10 @@ def _flags() -> list[str]:
 
 def _key() -> str:
     python = sysconfig.get_config_var("SOABI")
+    table = (toolchain.SOURCES / "kernel/cuda_table.h").read_text()
     torch_headers = (toolchain.TORCH / "include" / name for name in ("c10/core/TensorImpl.h", "c10/core/DispatchKey.h"))
     own = (toolchain.sources_digest("runtime"), toolchain.compiler_version(toolchain.compiler()), *_flags())
-    return toolchain.build_key(python, cache.digest(path.read_bytes() for path in torch_headers), *own)
+    return toolchain.build_key(python, table, cache.digest(path.read_bytes() for path in torch_headers), *own)
 
 
 def _build(folder: Path) -> Path:

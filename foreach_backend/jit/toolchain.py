@@ -41,7 +41,11 @@ def sources_digest(folder: str) -> str:
 
 def build_key(*parts: str) -> str:
     torch_build = (torch.__version__, torch.version.git_version)
-    return digest([*parts, *torch_build, platform.machine(), *platform.libc_ver(), sources_digest("kernel")])
+    return digest([*parts, *torch_build, platform.machine(), *platform.libc_ver()])
+
+
+def kernel_key(*parts: str) -> str:
+    return build_key(*parts, sources_digest("kernel"))
 
 
 def run(command: Sequence[str | Path], folder: Path) -> None:

@@ -34,7 +34,7 @@ def _build(name, source, *flags):
         toolchain.run([*toolchain.compiler(), *common, *flags, "-o", "product.so"], folder)
         return folder / "product.so"
 
-    return cache.fetch(f"{name}-{toolchain.build_key(source, *_OWN_SOURCES, *map(str, flags))}.so", build)
+    return cache.fetch(f"{name}-{toolchain.kernel_key(source, *_OWN_SOURCES, *map(str, flags))}.so", build)
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,6 @@ using torch::jit::Stack;
 
 constexpr DispatchKeySet kUsualModes({DispatchKey::BackendSelect, DispatchKey::ADInplaceOrView, kRecordKey});
 
-// Tensors made of several others. Their views are built by code that writes raw memory.
-constexpr DispatchKeySet kCompound({DispatchKey::NestedTensor, DispatchKey::Sparse, DispatchKey::SparseCsr,
-                                    DispatchKey::Quantized});
-
 bool is_recording() { return open_blocks > 0 && !TraceLock::held(); }
 
 // Autograd's hooks on saved tensors count too: like a mode's handler, they run where the recorder cannot see.

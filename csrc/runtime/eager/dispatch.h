@@ -6,6 +6,10 @@
 
 namespace fb {
 
+// Tensors made of several others. Their views are built by code that writes raw memory.
+constexpr c10::DispatchKeySet kCompound({c10::DispatchKey::NestedTensor, c10::DispatchKey::Sparse,
+                                         c10::DispatchKey::SparseCsr, c10::DispatchKey::Quantized});
+
 inline c10::DispatchKeySet below_recorder(c10::DispatchKeySet keys) {
   return keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kRecordKey);
 }

@@ -1,5 +1,11 @@
 // Kernels for the commonest calls. They do what the boxed kernel does, without the cost of boxing.
 #include <ATen/MethodOperators.h>
+#include <ATen/ops/batch_norm_ops.h>
+#include <ATen/ops/conv2d_ops.h>
+#include <ATen/ops/dropout_ops.h>
+#include <ATen/ops/gelu_ops.h>
+#include <ATen/ops/layer_norm_ops.h>
+#include <ATen/ops/linear_ops.h>
 #include <torch/library.h>
 
 #include "eager/dispatch.h"
@@ -8,17 +14,37 @@
 namespace fb {
 namespace {
 
-// Calls the boxed kernel, for all that is out of the ordinary.
-template <class Schema>
-struct Boxed;
+template <class Op>
+const c10::OperatorHandle& handle_of() {
+  static const c10::OperatorHandle handle = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
+  return handle;
+}
 
-template <class Result, class... Args>
-struct Boxed<Result(Args...)> {
-  static Result call(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, Args... args) {
-    return c10::impl::BoxedKernelWrapper<Result(Args...)>::call(c10::BoxedKernel::makeFromFunction<boxed_kernel>(),
-                                                                handle, keys, args...);
+// For all that is out of the ordinary.
+template <class Op, class... Args>
+decltype(auto) call_boxed(c10::DispatchKeySet keys, Args&&... args) {
+  return c10::impl::BoxedKernelWrapper<typename Op::schema>::call(c10::BoxedKernel::makeFromFunction<boxed_kernel>(),
+                                                                  handle_of<Op>(), keys, std::forward<Args>(args)...);
+}
+
+// An op that no row covers has nothing to wait for while nothing is pending. A view of a dense tensor never has.
+template <class Op, bool kView, class Schema = typename Op::schema>
+struct PassThrough;
+
+template <class Op, bool kView, class Result, class... Args>
+struct PassThrough<Op, kView, Result(Args...)> {
+  static Result kernel(c10::DispatchKeySet keys, Args... args) {
+    const bool clear = kView ? !keys.has_any(kCompound) : Trace::idle() && !events::listening;
+    if (!clear || !is_direct(keys)) return call_boxed<Op>(keys, std::forward<Args>(args)...);
+    const c10::impl::ExcludeDispatchKeyGuard plain(kView ? c10::DispatchKeySet() : c10::DispatchKeySet(kRecordKey));
+    return Op::redispatch(below_recorder(keys), std::forward<Args>(args)...);
   }
 };
+
+template <class Op>
+using ViewKernel = PassThrough<Op, true>;
+template <class Op>
+using OpaqueKernel = PassThrough<Op, false>;
 
 template <class Op, class Schema = typename Op::schema>
 struct Unboxed;
@@ -27,13 +53,11 @@ struct Unboxed;
 template <class Op, class Result, class Self, class... Rest>
 struct Unboxed<Op, Result(Self, Rest...)> {
   static Result kernel(c10::DispatchKeySet keys, Self self, Rest... rest) {
-    static const c10::OperatorHandle handle =
-        c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
-    if (!is_direct(keys)) return Boxed<typename Op::schema>::call(handle, keys, self, rest...);
+    if (!is_direct(keys)) return call_boxed<Op>(keys, self, rest...);
     {
       const TraceLock lock;
       static Operator* op = nullptr;
-      if (!op) op = &operator_of(handle);
+      if (!op) op = &operator_of(handle_of<Op>());
       const Argument args[] = {self, rest...};
       TORCH_INTERNAL_ASSERT(op->parameters.size() == std::size(args) && op->options.empty());
       if (at::Tensor result; record_or_settle(*op, args, {}, result)) {
@@ -49,12 +73,15 @@ struct Unboxed<Op, Result(Self, Rest...)> {
   }
 };
 
-template <class... Ops>
+template <class Op>
+using RowKernel = Unboxed<Op>;
+
+template <template <class> class Kernel, class... Ops>
 void register_unboxed(torch::Library& library) {
   const auto name = [](std::string base, const std::string& overload) {
     return overload.empty() ? base : base + "." + overload;
   };
-  (library.impl(name(Ops::name, Ops::overload_name).c_str(), TORCH_FN(Unboxed<Ops>::kernel)), ...);
+  (library.impl(name(Ops::name, Ops::overload_name).c_str(), TORCH_FN(Kernel<Ops>::kernel)), ...);
 }
 
 }  // namespace
@@ -66,9 +93,13 @@ void register_kernels() {
     return new torch::Library(torch::Library::IMPL, space, kRecordKey, __FILE__, __LINE__);
   };
   library("_")->fallback(torch::CppFunction::makeFromBoxedFunction<boxed_kernel>());
-  register_unboxed<add_Tensor, add__Tensor, sub_Tensor, sub__Tensor, mul_Tensor, mul__Tensor, div_Tensor, div__Tensor,
-                   lerp__Scalar, addcmul_, addcdiv_, at::_ops::sqrt, sqrt_, sign, pow_Tensor_Scalar, clamp_min_>(
-      *library("aten"));
+  torch::Library& aten = *library("aten");
+  register_unboxed<RowKernel, add_Tensor, add__Tensor, sub_Tensor, sub__Tensor, mul_Tensor, mul__Tensor, div_Tensor,
+                   div__Tensor, lerp__Scalar, addcmul_, addcdiv_, at::_ops::sqrt, sqrt_, sign, pow_Tensor_Scalar,
+                   clamp_min_, clamp_min__Tensor, relu>(aten);
+  register_unboxed<ViewKernel, view, reshape, t, transpose_int, permute, select_int, slice_Tensor, unsqueeze, detach,
+                   item>(aten);
+  register_unboxed<OpaqueKernel, matmul, mm, linear, conv2d, layer_norm, batch_norm, gelu, dropout, softmax_int>(aten);
 }
 
 }  // namespace fb
