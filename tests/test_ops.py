@@ -148,3 +148,18 @@ def test_what_eager_refuses_still_raises(way, call):
         call(torch.ones(5))
     with pytest.raises(RuntimeError):
         fused(way, lambda xs: [call(x) for x in xs])([torch.ones(5), torch.ones(5)])
+
+
+def test_a_nan_with_every_bit_set_survives_bfloat16(device):
+    number = torch.tensor(2**63 - 1).view(torch.float64).item()
+
+    def make():
+        nans = [torch.full((40,), 2**31 - 1, dtype=torch.int32, device=device).view(torch.float32) for _ in range(2)]
+        return tensors([(40,)] * 2, device, torch.bfloat16), nans
+
+    check(
+        "eager",
+        lambda xs, nans: [(x * number, (x * nan).bfloat16(), -x.log()) for x, nan in zip(xs, nans)],
+        make,
+        exact=False,
+    )

@@ -60,15 +60,19 @@ FB_INLINE BFloat16 encode<BFloat16, float>(float value) {
   return BFloat16(bit_cast<u32>(value) >> 16);
 }
 
+// For a value that, if it is a NaN, has 16 low bits of zero.
+FB_INLINE float round_clear_BFloat16(float value) {
+  const u32 bits = bit_cast<u32>(value);
+  return bit_cast<float>((bits + 0x7fff + ((bits >> 16) & 1)) & 0xffff0000u);
+}
+
 FB_INLINE float round_BFloat16(float value) {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
   u16 bits;
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
   return decode(BFloat16(bits));
 #else
-  const u32 bits = bit_cast<u32>(value);
-  const u32 rounded = bits + 0x7fff + ((bits >> 16) & 1);
-  return bit_cast<float>((value != value ? 0xffffffffu : rounded) & 0xffff0000u);
+  return value != value ? bit_cast<float>(0xffff0000u) : round_clear_BFloat16(value);
 #endif
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..ir import Body, Code, Phase, Role
+from .nans import drop_needless_checks
 from .statements import Statements, block
 
 # Suffixes of the Sleef functions in torch's library. Its asinh and acosh overflow early, so they stay scalar.
@@ -11,7 +12,7 @@ _PARAMETERS = "const Word* data, const Word* numbers, const Word* extra, i64 cou
 
 
 def source(body: Body) -> str:
-    code = Statements(body)
+    code = Statements(drop_needless_checks(body))
     run = ["int failed = 0;", *(_loops(code) if body.has_loop else []), "return failed;"]
     merge = [
         "Partial partial;",

@@ -3,6 +3,7 @@
 
 #include <c10/core/Scalar.h>
 
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -56,9 +57,8 @@ struct Number {
 
   Word word(Part part) const {
     if (part == Part::Integer) return integer;
-    Word bits;
-    std::memcpy(&bits, part == Part::Real ? &real : &imag, sizeof(bits));
-    return bits;
+    const double value = part == Part::Real ? real : imag;
+    return std::bit_cast<Word>(std::isnan(value) ? std::copysign(double(NAN), value) : value);
   }
 
   bool fits(const Slot& slot) const {
