@@ -8,6 +8,7 @@ import torch.distributed as dist
 from support import assert_same, fused
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import foreach_backend as fb
@@ -37,6 +38,17 @@ def train(kind, wrap, foreach):
     return [x.detach().full_tensor() if kind == "fsdp" else x.detach() for x in (*parameters, norm)], report
 
 
+def check_a_first_sight_of_shards():
+    """DTensor tries each new call on fake tensors, which must not split the batch."""
+    mesh = init_device_mesh("cpu", (2,))
+    xs = [distribute_tensor(torch.full((size,), 2.0), mesh, [Shard(0)]) for size in (21, 22, 23)]
+    with fb.explain() as report, fb.fuse():
+        for x in xs:
+            x.mul_(3).addcmul_(x, x, value=0.5)
+    assert all(x.full_tensor().eq(24).all() for x in xs)
+    assert (report.launches, report.unfused_ops) == (1, 0), str(report)
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo", init_method=f"file://{sys.argv[2]}", rank=int(sys.argv[1]), world_size=2)
     for kind, way, foreach in [
@@ -51,6 +63,7 @@ if __name__ == "__main__":
         unfused = partial(torch.compile, backend="eager") if way == "compile" else lambda step: step
         assert_same(got, train(kind, unfused, foreach)[0], exact=False)
         assert 1 <= report.launches <= 6 and report.fused_ops >= 8 * 6, f"{kind} {way} {foreach}\n{report}"
+    check_a_first_sight_of_shards()
     # DDP's own set-up, and its rebuilding of buckets, read raw memory.
     unfused = train("ddp", lambda step: step, False)[0]
     assert_same(fb.fuse()(train)("ddp", lambda step: step, False)[0], unfused, exact=False)

@@ -3,6 +3,7 @@
 import re
 import runpy
 import socket
+import textwrap
 from pathlib import Path
 
 import op_table
@@ -21,7 +22,7 @@ def test_snippets(page, tmp_path):
     """A page's snippets run in order, as one script. Each `text` block is something that they print."""
     blocks = re.findall(r"```(python|text)\n(.*?)```", page.read_text(), re.DOTALL)
     script = tmp_path / "train.py"
-    script.write_text("\n".join(code for language, code in blocks if language == "python"))
+    script.write_text("\n".join(textwrap.dedent(code) for language, code in blocks if language == "python"))
     printed = python("import runpy; runpy.run_path('train.py')", cwd=tmp_path).stdout
     steady = lambda text: re.sub(r"kernels built: \d+|\S*train.py:\d+", "", text)
     for language, text in blocks:

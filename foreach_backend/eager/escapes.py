@@ -22,6 +22,7 @@ class Guard(IntEnum):
     EVERYTHING = 2
     COMPILED_CALL = 3  # everything, and nothing is recorded until the compiled function returns
     RESTORES_KEYS = 4  # nothing, but the function may switch the recorder's dispatch key off
+    ENTERS_MODE = 5  # everything, unless it is DTensor that enters one
 
 
 # Paths under torch._C.
@@ -30,11 +31,12 @@ _ALWAYS_THERE = {
     Guard.EXPORT: "_to_dlpack _to_dlpack_versioned",
     Guard.EVERYTHING: """
         TensorBase.apply_ TensorBase.map_ TensorBase.map2_ Generator.set_state
-        _set_default_dtype _set_default_tensor_type set_flush_denormal _push_on_torch_dispatch_stack
-        _set_dispatch_mode PyTorchFileWriter.write_record ScriptFunction.__call__ ScriptMethod.__call__
+        _set_default_dtype _set_default_tensor_type set_flush_denormal
+        PyTorchFileWriter.write_record ScriptFunction.__call__ ScriptMethod.__call__
         Stream.synchronize Stream.query Stream.wait_event Stream.wait_stream Stream.record_event
         Event.record Event.wait
     """,
+    Guard.ENTERS_MODE: "_push_on_torch_dispatch_stack _set_dispatch_mode",
     Guard.COMPILED_CALL: "_dynamo.eval_frame.set_skip_guard_eval_unsafe",
     Guard.RESTORES_KEYS: """
         _dynamo.eval_frame.set_eval_frame _InferenceMode.__exit__ _PreserveDispatchKeyGuard.__exit__

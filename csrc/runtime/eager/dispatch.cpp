@@ -2,8 +2,10 @@
 #include "eager/dispatch.h"
 
 #include <ATen/SavedTensorHooks.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/PyInterpreter.h>
 
+#include "eager/dtensor.h"
 #include "eager/plain.h"
 #include "eager/record.h"
 
@@ -33,18 +35,13 @@ void settle_arguments(const Operator& op, c10::ArrayRef<Argument> args) {
   }
 }
 
-bool is_dtensor(const at::Tensor& tensor) {
-  const PyObject* const object = tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
-  return object && std::strcmp(object->ob_type->tp_name, "DTensor") == 0;
-}
-
 class BoxedCall {
  public:
   BoxedCall(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack& stack)
       : handle_(handle), keys_(keys), stack_(stack), base_(stack.size() - handle.schema().arguments().size()) {}
 
   void run() {
-    if (!is_recording()) return run_plainly();
+    if (!is_recording() || (dtensor_is_rehearsing() && !any_tensor(is_real_tensor))) return run_plainly();
     if (handle_.operator_name().name.compare(0, 6, "aten::") != 0) return run_foreign();
     std::optional<TraceLock> lock(std::in_place);
     Operator& op = operator_of(handle_);
@@ -102,19 +99,21 @@ class BoxedCall {
     run_plainly();
   }
 
+  template <class Test>
+  bool any_tensor(Test test) const {
+    bool found = false;
+    for_each_tensor(arguments(), [&](const at::Tensor& tensor) { found = found || test(tensor); });
+    return found;
+  }
+
   bool holds_only_dtensors() const {
-    bool only = true;
-    for_each_tensor(arguments(),
-                    [&](const at::Tensor& tensor) { only = only && (is_ordinary(tensor) || is_dtensor(tensor)); });
-    return only;
+    return !any_tensor([](const at::Tensor& tensor) { return !is_ordinary(tensor) && !is_dtensor(tensor); });
   }
 
   bool needs_grad() const {
-    bool needs = false;
-    for_each_tensor(arguments(), [&](const at::Tensor& tensor) {
-      needs = needs || (tensor.requires_grad() && c10::GradMode::is_enabled()) || has_tangent(tensor);
+    return any_tensor([](const at::Tensor& tensor) {
+      return (tensor.requires_grad() && c10::GradMode::is_enabled()) || has_tangent(tensor);
     });
-    return needs;
   }
 
   // Calls DTensor's handler as the dispatcher would, but with the recorder still on, so its local ops are recorded.
@@ -122,6 +121,8 @@ class BoxedCall {
     if (op.destination >= 0) for_each_tensor(arguments()[op.parameters[op.destination].index], bump_version);
     const c10::impl::ExcludeDispatchKeyGuard below_autograd(c10::autograd_dispatch_keyset_with_ADInplaceOrView |
                                                             c10::autocast_dispatch_keyset);
+    const auto restore =
+        c10::make_scope_exit([outer = std::exchange(in_dtensor_handler, true)] { in_dtensor_handler = outer; });
     (*getPyInterpreter())->dispatch(handle_, &stack_);
   }
 

@@ -4,6 +4,7 @@
 
 #include "core/python.h"
 #include "eager/block.h"
+#include "eager/dtensor.h"
 #include "eager/plain.h"
 #include "eager/trace.h"
 
@@ -54,6 +55,7 @@ const at::Tensor* subject(const Guard& guard, PyObject* self, void* arguments, v
 }
 
 void prepare(GuardKind kind, const at::Tensor* tensor) {
+  if (kind == GuardKind::EntersMode ? in_dtensor_handler : tensor && is_rehearsal_tensor(*tensor)) return;
   if (!tensor || tensor->key_set().has(c10::DispatchKey::Python)) return settle_everything();
   if (Trace::idle() && kind != GuardKind::Export) return;
   const TraceLock lock;
@@ -78,7 +80,8 @@ PyObject* enter(size_t index, PyObject* self, void* a, void* b, void* c, void* d
       cross_compiled_boundary();
       return original(self, a, b, c, d);
     }
-    prepare(guard.kind, guard.kind == GuardKind::Everything ? nullptr : subject(guard, self, a, b));
+    const bool has_subject = guard.kind == GuardKind::Tensor || guard.kind == GuardKind::Export;
+    prepare(guard.kind, has_subject ? subject(guard, self, a, b) : nullptr);
   } catch (const std::exception&) {
     torch::translate_exception_to_python(std::current_exception());
     return nullptr;

@@ -7,7 +7,7 @@
 namespace fb {
 
 // Mirrors Guard in foreach_backend/eager/escapes.py.
-enum class GuardKind { Tensor, Export, Everything, CompiledCall, RestoresKeys };
+enum class GuardKind { Tensor, Export, Everything, CompiledCall, RestoresKeys, EntersMode };
 
 // The function's C pointer is swapped, so a reference that was taken earlier is guarded too.
 void add_guard(PyObject* function, GuardKind kind);
