@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 
 from . import config, dynamo_private, gradients
 from .passes import fuse_graph
+from .passes.packing import packed
 from .passes.rewrite import rewrite
 from .passes.walk import lower
 
@@ -22,19 +23,12 @@ def backend(module: GraphModule, example_inputs: Sequence[Any], **settings: Any)
     lowering = lower(module, example_inputs)
     if gradients.worth_fusing(lowering) and not config.disabled():
         return gradients.differentiate(_compile_half, module, example_inputs)
-    return _callable(rewrite(lowering))
+    return packed(rewrite(lowering))
 
 
 def _compile_half(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     with torch.no_grad():
-        return _callable(fuse_graph(module, example_inputs))
-
-
-def _callable(module: GraphModule) -> Callable[..., Any]:
-    # Optimizer state arrives as attributes, and a module's own lookup of those is slow.
-    vars(module).update(module.named_buffers(recurse=False, remove_duplicate=False))
-    vars(module).update(module.named_parameters(recurse=False, remove_duplicate=False))
-    return module.forward
+        return packed(fuse_graph(module, example_inputs))
 
 
 dynamo_private.keep_ops_whole(backend)

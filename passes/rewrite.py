@@ -40,8 +40,6 @@ class _Rewrite:
         placeholders, attributes = ([node for node in nodes if node.op == op] for op in ("placeholder", "get_attr"))
         for node in (*placeholders, *attributes):
             self._copy(node)
-        for node in (self.copies[node] for node in placeholders if "grapharg" in node.meta):
-            node.target = node.name  # Dynamo passes these by position, and each renaming would cost a line per call
         inputs = [*placeholders, *(node for node in attributes if node in lowering.inputs)]
         assumptions = list(_assumptions(lowering, inputs))
         guard = Guard(module.forward, len(placeholders), assumptions, [], lowering.unfused, lowering.not_static)

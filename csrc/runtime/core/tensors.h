@@ -14,7 +14,7 @@ inline bool is_ordinary(const at::TensorBase& tensor) {
   using Key = c10::DispatchKey;
   static constexpr c10::DispatchKeySet kOrdinary({Key::CPU, Key::CUDA, Key::AutogradCPU, Key::AutogradCUDA,
                                                   Key::ADInplaceOrView, Key::AutocastCPU, Key::AutocastCUDA});
-  return kOrdinary.isSupersetOf(tensor.key_set()) && tensor.has_storage();
+  return kOrdinary.isSupersetOf(tensor.key_set()) && tensor.unsafeGetTensorImpl()->unsafe_storage();
 }
 
 inline bool has_tangent(const at::Tensor& tensor) {

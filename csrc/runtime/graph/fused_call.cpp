@@ -34,7 +34,7 @@ struct NumberSpec {
 struct MemberSpec {
   std::vector<OperandSpec> operands;
   std::vector<StepSpec> steps;
-  std::vector<Word> constants;
+  c10::SmallVector<Word, 8> constants;
   std::vector<NumberSpec> numbers;
 };
 
@@ -98,14 +98,14 @@ class FusedCall {
     c10::SmallVector<Word, 16> numbers;
     std::vector<Geometry> geometries;
 
-    const at::Tensor& tensor(int index) const {
+    C10_ALWAYS_INLINE const at::Tensor& tensor(int index) const {
       PyObject* const object = PyTuple_GET_ITEM(arguments, index);
       TORCH_CHECK_TYPE(THPVariable_CheckExact(object) || THPVariable_Check(object), "argument ", index,
                        " is no tensor");
       return THPVariable_Unpack(object);
     }
 
-    View view(int index, const Kernel::Operand& operand, bool stored) const {
+    C10_ALWAYS_INLINE View view(int index, const Kernel::Operand& operand, bool stored) const {
       const at::Tensor& given = tensor(index);
       const c10::Device device = operand.role == Role::Host ? c10::Device(c10::kCPU) : call.kernel_->device;
       TORCH_CHECK(is_ordinary(given) && given.scalar_type() == operand.dtype && given.device() == device,
@@ -142,6 +142,7 @@ class FusedCall {
           added.unwanted = true;
         }
       }
+      if (member.numbers.empty()) return batch.add(views, member.constants);
       numbers.assign(member.constants.begin(), member.constants.end());
       for (const NumberSpec& spec : member.numbers) {
         PyObject* const object = PyTuple_GET_ITEM(arguments, spec.argument);

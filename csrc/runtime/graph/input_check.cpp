@@ -12,26 +12,25 @@ struct Assumption {
   int argument;
   c10::ScalarType dtype;
   c10::Device device;
-  std::vector<int64_t> sizes, strides;  // negative where they may vary
+  DimVector sizes, strides;  // negative where they may vary
   int cluster, same_as;
   bool written, may_need_grad;
 };
 
+DimVector to_dims(py::handle values) { return DimVector(IntArrayRef(values.cast<std::vector<int64_t>>())); }
+
 Assumption to_assumption(py::handle input) {
-  return {to_int(input.attr("argument")),
-          to_dtype(input.attr("dtype")),
-          to_device(input.attr("device")),
-          input.attr("sizes").cast<std::vector<int64_t>>(),
-          input.attr("strides").cast<std::vector<int64_t>>(),
-          to_int(input.attr("cluster")),
-          to_int(input.attr("same_as")),
-          input.attr("written").cast<bool>(),
-          input.attr("may_need_grad").cast<bool>()};
+  return {to_int(input.attr("argument")), to_dtype(input.attr("dtype")),      to_device(input.attr("device")),
+          to_dims(input.attr("sizes")),   to_dims(input.attr("strides")),     to_int(input.attr("cluster")),
+          to_int(input.attr("same_as")),  input.attr("written").cast<bool>(), input.attr("may_need_grad").cast<bool>()};
 }
 
-bool matches(IntArrayRef given, IntArrayRef assumed) {
-  const auto fits = [](int64_t a, int64_t b) { return b < 0 || a == b; };
-  return std::equal(given.begin(), given.end(), assumed.begin(), assumed.end(), fits);
+C10_ALWAYS_INLINE bool matches(IntArrayRef given, IntArrayRef assumed) {
+  if (given.size() != assumed.size()) return false;
+  for (size_t dim = 0; dim < given.size(); ++dim) {
+    if (given[dim] != assumed[dim] && assumed[dim] >= 0) return false;
+  }
+  return true;
 }
 
 class InputCheck {

@@ -31,7 +31,7 @@ void Batch::add(c10::ArrayRef<View> operands, c10::ArrayRef<Word> numbers) {
     }
     words_.push_back(word);
   }
-  words_.insert(words_.end(), numbers.begin(), numbers.end());
+  for (Word number : numbers) words_.push_back(number);
 }
 
 Batch::Member Batch::place(c10::ArrayRef<View> operands) {
