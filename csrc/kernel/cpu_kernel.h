@@ -1,7 +1,7 @@
 // What generated CPU kernels add to the scalar functions: the same work on whole tiles.
 #pragma once
 
-#include "reduce.h"
+#include "scalar.h"
 
 #define FB_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -14,7 +14,15 @@
 
 namespace fb {
 
-constexpr int kTile = 512;
+// Short enough that the processor overlaps one tile's loads with the last one's arithmetic.
+constexpr int kTile = 128;
+
+// The hardware's own prefetcher stops at the end of each page.
+template <class T>
+FB_INLINE void prefetch_beyond(const T* tile, int n) {
+  for (int byte = 0; byte < n * int(sizeof(T)); byte += 64)
+    __builtin_prefetch(reinterpret_cast<const char*>(tile) + 2048 + byte);
+}
 
 // An argument of a tile function is a tile, or one value for all elements.
 template <class T>
@@ -92,70 +100,6 @@ void pow_number_tile(T* __restrict__ out, int n, const T* x, T rounded_exponent,
     for (int i = 0; i < n; ++i) out[i] = formula(x[i]);
   });
   if (!special) pow_tile(out, n, x, rounded_exponent);
-}
-
-// A tile is reduced in this many interleaved lanes, on every machine, and then the lanes are joined as a tree.
-constexpr int kRunning = 32;
-
-// Fills the tile's last row, and returns the length with it.
-template <class T>
-FB_INLINE int pad(T* x, int n, T neutral) {
-  const int padded = (n + kRunning - 1) / kRunning * kRunning;
-  for (int i = n; i < padded; ++i) x[i] = neutral;
-  return padded;
-}
-
-template <int kWidth = kRunning / 2, class Join>
-FB_INLINE void join_lanes(Join join) {
-  _Pragma("GCC unroll 1") for (int lane = 0; lane < kWidth; ++lane) join(lane, lane + kWidth);
-  if constexpr (kWidth > 1) join_lanes<kWidth / 2>(join);
-}
-
-template <class Step>
-FB_INLINE void for_each_lane(int n, Step step) {
-  for (int row = 0; row < n; row += kRunning) {
-    _Pragma("GCC unroll 4") for (int lane = 0; lane < kRunning; ++lane) step(lane, row + lane);
-  }
-}
-
-template <class T>
-void add_tile(Sum<T>& sum, T* __restrict__ x, int n) {
-  using Total = typename Sum<T>::Total;
-  n = pad(x, n, T(0));
-  Total high[kRunning] = {};
-  if constexpr (sizeof(T) < sizeof(Total) || !kFloating<T>) {
-    for_each_lane(n, [&](int lane, int i) { high[lane] += x[i]; });
-    join_lanes([&](int lane, int other) { high[lane] += high[other]; });
-    sum.add(high[0]);
-  } else {
-    Total low[kRunning] = {};
-    for_each_lane(n, [&](int lane, int i) { add_exactly(high[lane], low[lane], x[i]); });
-    join_lanes([&](int lane, int other) {
-      low[lane] += low[other];
-      add_exactly(high[lane], low[lane], high[other]);
-    });
-    sum.merge({high[0], low[0]});
-  }
-}
-
-template <class T, bool kLargest>
-void add_tile(Extreme<T, kLargest>& extreme, T* __restrict__ x, int n) {
-  T best[kRunning];
-  for (T& lane : best) lane = extreme.best;
-  for_each_lane(pad(x, n, extreme.best), [&](int lane, int i) { best[lane] = extreme.pick(best[lane], x[i]); });
-  join_lanes([&](int lane, int other) { best[lane] = extreme.pick(best[lane], best[other]); });
-  extreme.best = best[0];
-}
-
-template <class T>
-void add_tile(Deviation<T>& deviation, T* x, int n) {
-  Sum<T> sum, squares;
-  add_tile(sum, x, n);
-  const T mean = sum.value() / n;
-  T distances[kTile];
-  for (int i = 0; i < n; ++i) distances[i] = (x[i] - mean) * (x[i] - mean);
-  add_tile(squares, distances, n);
-  deviation.merge({T(n), mean, squares.value()});
 }
 
 }  // namespace fb

@@ -21,7 +21,7 @@ def source(body: Body) -> str:
     finish = ["int failed = 0;", *(merge if code.reductions else []), *code.finish(), "return failed;"]
     offset = f"static_cast<const char*>(partials) + k * {code.partial_bytes}"
     lines = [
-        '#include "cpu_kernel.h"',
+        '#include "cpu_reduce.h"',
         "namespace fb {",
         *(_declare(name, arity) for name, arity in code.math_functions()),
         *code.partial_struct(),
@@ -49,9 +49,19 @@ def _loops(code: Statements) -> list[str]:
     if not code.reductions and all(code.body.instrs[index].code is not Code.MATH for index in elements):
         statements = [*code.defined(elements, Phase.ELEMENT), *_stores(code)]
         return [*lines, *_pointers(code, "0"), *block("FB_INDEPENDENT for (i64 i = 0; i < count; ++i)", statements)]
-    tile = ["const int n = count - start < kTile ? count - start : kTile;", *_pointers(code, "start")]
-    loop = block("for (i64 start = 0; start < count; start += kTile)", tile + _tile(code, elements))
-    return [*lines, "Partial partial;", *loop, *(["*result = partial;"] if code.reductions else [])]
+    loaded = [code.body.instrs[index].detail for index in elements if code.body.instrs[index].code is Code.LOAD]
+    tile = [
+        "const int n = count - start < kTile ? count - start : kTile;",
+        *_pointers(code, "start"),
+        *(f"prefetch_beyond(x{at}, n);" for at in loaded),
+        *_tile(code, elements),
+    ]
+    return [
+        *lines,
+        *(f"Lanes<decltype(result->r{index})> l{index};" for index in code.reductions),
+        *block("for (i64 start = 0; start < count; start += kTile)", tile),
+        *(f"result->r{index} = l{index}.join();" for index in code.reductions),
+    ]
 
 
 def _pointers(code: Statements, start: str) -> list[str]:
@@ -104,4 +114,4 @@ def _tile(code: Statements, elements: list[int]) -> list[str]:
             statements += code.define(index) if fresh else [f"const auto v{index} = t{index}[i];"]
         statements += [f"t{index}[i] = v{index};" for index in spilled] + (_stores(code) if at == last else [])
         lines += block("FB_INDEPENDENT for (int i = 0; i < n; ++i)", statements)
-    return lines + [f"add_tile(partial.r{index}, t{value}, n);" for index, value in zip(code.reductions, reduced)]
+    return lines + [f"l{index}.add(t{value}, n);" for index, value in zip(code.reductions, reduced)]
