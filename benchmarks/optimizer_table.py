@@ -46,7 +46,7 @@ def settled(name: str, wrap: Wrap, count: int) -> tuple[Run, Any]:
     for _ in range(7):  # past any warm-up phase of the optimizer's own
         run.advance()
     run.new_gradients()
-    with fb.explain() as report, torch.set_grad_enabled("Adahessian" in name):
+    with fb.explain() as report, torch.set_grad_enabled(run.second_order):
         run.step()
     return run, report
 
@@ -69,8 +69,7 @@ def row(name: str, way: str) -> dict[str, Any]:
     torch.compiler.reset()
     runs = [settled(name, wrap, count) for count in ([FEW] if compiled else [FEW, MANY])]
     (run, report), plain = runs[-1], settled(name, lambda step: step, FEW if compiled else MANY)[0]
-    with torch.set_grad_enabled("Adahessian" in name):
-        times = measure.interleaved({"plain": plain.step, "ours": run.step}, "cpu", 7)
+    times = measure.interleaved({"plain": plain.repeatable_step, "ours": run.repeatable_step}, "cpu", 11)
     return {
         "optimizer": name.removesuffix(" (torch-optimizer)"),
         "from": ZOO[name].source,

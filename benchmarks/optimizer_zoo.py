@@ -66,7 +66,7 @@ class Run:
         self, name: str, wrap: Wrap, shapes: Sequence[tuple[int, ...]], device: str, dtype: torch.dtype
     ) -> None:
         torch.manual_seed(0)
-        self.name = name
+        self.second_order = "Adahessian" in name  # it differentiates the gradients again, and detaches them
         self.parameters = [torch.nn.Parameter(torch.randn(shape, dtype=dtype).to(device)) for shape in shapes]
         self.optimizer = ZOO[name].make(self.parameters)
         inner = getattr(self.optimizer, "optimizer", self.optimizer)
@@ -80,13 +80,13 @@ class Run:
             p.grad = None
         with torch.enable_grad():
             loss = torch.stack([(p**4).sum() for p in self.parameters]).sum()
-            gradients = torch.autograd.grad(loss, self.parameters, create_graph="Adahessian" in self.name)
+            gradients = torch.autograd.grad(loss, self.parameters, create_graph=self.second_order)
         for p, gradient in zip(self.parameters, gradients):
             p.grad = gradient
         return loss.detach()
 
     def new_gradients(self) -> None:
-        if "Adahessian" in self.name:  # it differentiates the gradients again
+        if self.second_order:
             self._loss()
             return
         for p in self.parameters:
@@ -96,10 +96,13 @@ class Run:
 
     def advance(self) -> None:
         self.new_gradients()
-        with torch.set_grad_enabled("Adahessian" in self.name):
+        with torch.set_grad_enabled(self.second_order):
             self.step()
         if self.scheduler:
             self.scheduler.step()
+
+    def repeatable_step(self) -> None:
+        (self.advance if self.second_order else self.step)()
 
     def tensors(self) -> list[torch.Tensor]:
         values = [value for state in self.optimizer.state.values() for value in state.values()]
