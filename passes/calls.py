@@ -81,7 +81,7 @@ def name_of(node: Node) -> str | None:
         return _DUNDERS.get(str(node.target), str(node.target))
     if node.op != "call_function":
         return None
-    if node.target is operator.setitem and (node.args[1] is ... or node.args[1] == slice(None)):
+    if node.target is operator.setitem:
         return "setitem"
     if node.target is torch.nn.functional.relu and len(node.args) == 1:
         return "relu_" if node.kwargs.get("inplace") else "relu"
@@ -103,8 +103,7 @@ def read_calls(node: Node, name: str, values: dict[Node, Any]) -> tuple[list[Cal
     if node.op == "call_method" and name in CASTS:
         return [_cast(node, values)], False
     if name == "setitem":
-        row = ROWS["copy" if is_tensor(args[2]) else "fill"]
-        return [Call(row, [args[0], args[2]], {}, 0, Spelling(f"{row.name}_", 2, ((0, False), (1, False))))], False
+        return [_assignment(node, values)], False
     if node.target is torch.nn.functional.relu and name.startswith("relu"):
         return [
             Call(ROWS["relu"], [args[0]], {}, 0 if name == "relu_" else None, Spelling(name, 1, ((0, False),)))
@@ -179,6 +178,28 @@ def _items(call: Call, values: dict[Node, Any]) -> list[Call]:
         )
         for item in range(lengths.pop())
     ]
+
+
+def _assignment(node: Node, values: dict[Node, Any]) -> Call:
+    """`x[...] = y`, `x[:] = y` and `x[mask] = number`."""
+    target, index, source = node.args
+    written, mask, value = (values.get(arg) if isinstance(arg, Node) else arg for arg in node.args)
+    copies = isinstance(value, torch.Tensor)
+    if index is ... or index == slice(None):
+        row, operands = ROWS["copy" if copies else "fill"], [target, source]
+    elif _is_mask_of(mask, written) and not (isinstance(value, torch.Tensor) and value.dim()):
+        row, operands = ROWS["masked_fill"], [target, index, source]
+    else:
+        raise Unfusable("it has no fused form")
+    places = tuple((at, False) for at in range(len(operands)))
+    return Call(row, operands, {}, 0, Spelling(f"{row.name}_", len(operands), places))
+
+
+def _is_mask_of(mask: Any, tensor: Any) -> bool:
+    if not (isinstance(mask, torch.Tensor) and isinstance(tensor, torch.Tensor)):
+        return False
+    alike = [*map(fx_private.symbolic, mask.shape)] == [*map(fx_private.symbolic, tensor.shape)]
+    return alike and mask.dtype == torch.bool and mask.device == tensor.device
 
 
 def _cast(node: Node, values: dict[Node, Any]) -> Call:

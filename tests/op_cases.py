@@ -36,6 +36,8 @@ CASES = [
     *_unary("asin acos atan asinh acosh atanh", 2),
     Case("erf", lambda a, b, c: a.erf(), 2, lambda a, b, c: torch.ones_like(a)),  # ATen's error is absolute
     *_unary("sigmoid erfc lgamma", 4),
+    Case("softplus", lambda a, b, c: torch.nn.functional.softplus(a), 4),
+    Case("softplus", lambda a, b, c: torch.nn.functional.softplus(a, beta=0.3, threshold=1), 4),
     *_binary("add sub rsub mul div copysign eq ne lt le gt ge maximum minimum clamp_min clamp_max"),
     *_binary("logical_and logical_or logical_xor bitwise_and bitwise_or bitwise_xor"),
     *_binary("bitwise_left_shift bitwise_right_shift"),

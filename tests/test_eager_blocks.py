@@ -187,6 +187,39 @@ def test_a_chain_on_one_tensor_builds_nothing():
     assert report.kernels_built == 0 and "no other tensor" in str(report)
 
 
+def branch_on_each(ps):
+    return [p.mul_(0.5).add_(1).sum().item() > 0 and p.neg_() for p in ps]
+
+
+def test_a_loop_that_cannot_batch_stops_being_recorded():
+    def pending_versus_run(ps):
+        with torch.profiler.profile() as profile:
+            branch_on_each(ps)
+        return [event.name for event in profile.events()].count("aten::mul_")
+
+    report = check("eager", branch_on_each, lists(1, [(5,)] * 100), launches=None, unfused=None)
+    assert "no other tensor" in str(report)
+    # A recorded op is dispatched a second time when it is replayed.
+    assert 100 <= fb.fuse()(pending_versus_run)(tensors([(5,)] * 100)) < 125
+
+
+def test_the_same_ops_fuse_again_once_they_can():
+    def reading(ps, read):
+        for p in ps:
+            p.mul_(0.5).add_(1)
+            if read:
+                p.tolist()
+
+    def loop(ps):
+        reading(ps[:50], read=True)
+        reading(ps, read=False)
+
+    report = check("eager", loop, lists(1, [(5,)] * 1000), unfused=None)
+    assert report.fused_ops > 900
+    check("eager", lambda ps: reading(ps, True), lists(1), launches=0, unfused=None)
+    check("eager", lambda ps: reading(ps, False), lists(1))
+
+
 def test_reading_a_step_count_does_not_split_the_batch():
     def loop(ps, steps):
         for p, step in zip(ps, steps):

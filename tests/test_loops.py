@@ -170,6 +170,28 @@ def test_other_ops_keep_their_place_and_random_numbers_their_order(way, device):
     assert check(way, loop, make, launches=None, unfused=None).launches > 0
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32], ids=str)
+def test_assigning_a_number_through_a_mask(way, device, dtype):
+    def loop(ps, gs):
+        for p, g in zip(ps, gs):
+            p[g > 0] = 1.7
+            p[p < -1] = g.max()
+
+    check(way, loop, lists(2, device=device, dtype=dtype), launches=None, unfused=0 if device == "cpu" else None)
+
+
+def test_other_indexed_assignments_run_plainly(way):
+    def loop(ps):
+        for p in ps:
+            p.mul_(2)
+            p[p[:, 0] > 0] = 3.0
+            p[p > 4] = torch.tensor([5.0])
+            p[p < -4] = torch.tensor(0.1, dtype=torch.float64)
+            p.index_put_((p > 0,), torch.tensor(1.0), accumulate=True)
+
+    check(way, loop, lists(1, [(4, 4), (5, 5), (3, 2)]), launches=None, unfused=None)
+
+
 def test_one_odd_item_of_a_foreach_call_runs_alone(way, device):
     def make():
         ps = tensors([(5,)] * 4, device)

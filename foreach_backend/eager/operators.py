@@ -27,8 +27,8 @@ class Access(IntEnum):
 _VIEWS = frozenset(
     """_unsafe_view type_as view_as reshape_as expand_as t_ transpose_ squeeze_ unsqueeze_ as_strided_ detach_
     requires_grad_ retain_grad data set_data size stride numel dim is_complex is_floating_point is_signed is_conj
-    is_neg is_leaf is_same_size is_set_to is_pinned is_contiguous is_nonzero item result_type output_nr _version
-    _has_compatible_shallow_copy_type broadcast_tensors view_as_real view_as_complex
+    is_neg is_leaf is_same_size is_set_to is_pinned is_contiguous is_nonzero item result_type promote_types output_nr
+    _version _has_compatible_shallow_copy_type broadcast_tensors view_as_real view_as_complex
     linalg_norm frobenius_norm""".split()
 )
 ALLOCATIONS = frozenset(

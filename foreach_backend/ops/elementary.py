@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 
 from ..builder import Value
 from .context import Arg, Context
 from .table import Promotion, op
+
+BETA: Any = 1
+THRESHOLD: Any = 20
 
 
 def _transcendental(name: str, *aliases: str) -> None:
@@ -47,6 +52,12 @@ def rsqrt(c: Context, self: Arg) -> Value:
 @op("sigmoid", promotion=Promotion.FLOAT)
 def sigmoid(c: Context, self: Arg) -> Value:
     return 1 / (c.math("exp", -c(self)) + 1)
+
+
+@op("softplus", unpromoted=("beta", "threshold"))
+def softplus(c: Context, self: Arg, beta: Arg = BETA, threshold: Arg = THRESHOLD) -> Value:
+    scaled = c(self) * c.wide(beta)
+    return c.where(c.wide(threshold) < scaled, c(self), c.math("log1p", c.math("exp", scaled)) / c.wide(beta))
 
 
 @op("atan2", "arctan2", promotion=Promotion.FLOAT)

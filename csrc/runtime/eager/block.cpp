@@ -28,7 +28,10 @@ void settle_thread() {
 void open_block(bool record) {
   using namespace c10::impl;
   if (!record) settle_thread();
-  if (all_open_blocks++ == 0) arm_guards();
+  if (all_open_blocks++ == 0) {
+    arm_guards();
+    Forecast::forget();
+  }
   outer.push_back({std::exchange(wants_recording, record), tls_is_dispatch_key_excluded(kRecordKey)});
   restore_record_key();
   tls_set_dispatch_key_excluded(kRecordKey, false);

@@ -55,6 +55,11 @@ class BoxedCall {
       lock.reset();
       return pass_on();
     }
+    if (!op.python && is_masked_fill()) {
+      lock.reset();
+      arguments()[0].toTensor().masked_fill_(arguments()[1].toListRef()[0].toTensor(), arguments()[2].toTensor());
+      return stack_.resize(base_ + 1);
+    }
     if (!op.python) {
       settle_unknown(op);
     } else if (op.foreach ? record_items(op, lock) : record_whole(op)) {
@@ -124,6 +129,19 @@ class BoxedCall {
     const auto restore =
         c10::make_scope_exit([outer = std::exchange(in_dtensor_handler, true)] { in_dtensor_handler = outer; });
     (*getPyInterpreter())->dispatch(handle_, &stack_);
+  }
+
+  // `x[mask] = number`, which ATen too turns into masked_fill_, but below the recorder.
+  bool is_masked_fill() const {
+    if (handle_.operator_name().name != "aten::index_put_") return false;
+    const auto indices = arguments()[1].toListRef();
+    if (indices.size() != 1 || !indices[0].isTensor() || arguments()[3].toBool()) return false;
+    const at::Tensor &self = arguments()[0].toTensor(), &mask = indices[0].toTensor(),
+                     &value = arguments()[2].toTensor();
+    const auto dense = [](const at::Tensor& tensor) { return tensor.defined() && is_ordinary(tensor); };
+    return dense(self) && dense(mask) && dense(value) && !needs_grad() && self.dim() > 0 &&
+           self.is_non_overlapping_and_dense() && mask.scalar_type() == c10::kBool && mask.sizes() == self.sizes() &&
+           mask.device() == self.device() && value.dim() == 0 && value.is_cpu() && value.dtype() == self.dtype();
   }
 
   void settle_unknown(const Operator& op) {

@@ -10,8 +10,6 @@
 namespace fb {
 namespace {
 
-const char* const kAlone = "no other tensor had the same chain of ops pending";
-
 c10::IValue as_argument(const Number& number, bool takes_tensor) {
   if (!takes_tensor) return number.scalar();
   at::Tensor wrapped = c10::scalar_to_tensor(number.scalar());
@@ -59,6 +57,7 @@ void replay(Trace& trace, int index, const char* reason) {
 void replay_all(Trace& trace, c10::ArrayRef<int> ops, const char* reason) {
   for (int op : ops) {
     replay(trace, op, reason);
+    if (reason == kAlone) trace.forecast.ran_alone(trace.ops[op].context);
     trace.retire(op);
   }
 }

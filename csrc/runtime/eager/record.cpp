@@ -43,6 +43,7 @@ class Recorder {
         destination_(signature.destination < 0 ? nullptr : args[signature.destination].tensor) {}
 
   const char* record(at::Tensor& result) {
+    if (is_expected_alone()) return kAlone;
     if (Trace::idle()) trace_.forms.trim();
     const char* reason = nullptr;
     if ((reason = check_memory()) || (reason = check_numbers()) || (reason = find_result_form()) ||
@@ -59,6 +60,12 @@ class Recorder {
   }
 
  private:
+  bool is_expected_alone() {
+    context_ = trace_.forecast.advance(signature_.id);
+    return !signature_.op->foreach && args_[0].tensor &&
+           trace_.forecast.expects_alone(context_, args_[0].tensor->numel());
+  }
+
   const char* check_memory(const at::Tensor& tensor, int64_t span) const {
     if (!fits_storage(tensor, span)) return "a tensor is larger than its storage";
     return trace_.is_shared(tensor.storage()) ? "its memory may be shared with NumPy, DLPack or another process"
@@ -181,6 +188,8 @@ class Recorder {
   void append(const at::Tensor& result) {
     Op op{&signature_};
     op.site = events::current_site();
+    op.context = context_;
+    trace_.forecast.recorded(context_);
     for (size_t at = 0; at < args_.size(); ++at) {
       const Argument& arg = args_[at];
       if (arg.tensor) {
@@ -208,6 +217,7 @@ class Recorder {
   const at::Tensor* const destination_;
   std::array<const Form*, kMaxArguments> forms_ = {};
   const Form* result_ = nullptr;
+  Forecast::Context context_ = 0;
 };
 
 }  // namespace

@@ -7,6 +7,7 @@
 #include <map>
 
 #include "core/events.h"
+#include "eager/forecast.h"
 #include "eager/forms.h"
 #include "eager/operator.h"
 
@@ -43,6 +44,7 @@ struct Op {
   int twin;          // an earlier op whose lineage may be the same
   const void* thread;
   events::Site site;
+  Forecast::Context context;
   bool pending = true;
 };
 
@@ -101,6 +103,7 @@ class Trace {
   std::vector<int> lists;            // a length, then places
   std::vector<c10::Stream> streams;  // that the pending CUDA work was issued on
   Forms forms;
+  Forecast forecast;
   size_t deferred_bytes = 0;  // of temporaries that plain ops will need all at once
 
  private:

@@ -98,7 +98,7 @@ void register_kernels() {
                    div__Tensor, lerp__Scalar, addcmul_, addcdiv_, at::_ops::sqrt, sqrt_, sign, pow_Tensor_Scalar,
                    clamp_min_, clamp_min__Tensor, relu>(aten);
   register_unboxed<ViewKernel, view, reshape, t, transpose_int, permute, select_int, slice_Tensor, unsqueeze, detach,
-                   item>(aten);
+                   item, at::_ops::to_device, at::_ops::to_dtype, to_dtype_layout>(aten);
   register_unboxed<OpaqueKernel, matmul, mm, linear, conv2d, layer_norm, batch_norm, gelu, dropout, softmax_int>(aten);
 }
 

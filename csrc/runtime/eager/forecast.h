@@ -1,0 +1,61 @@
+// Predicts which calls will run alone. Recording a small op only to replay it costs a third more than running it.
+// A wrong guess loses fusion for a while, and never changes a value.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstdint>
+
+namespace fb {
+
+inline const char* const kAlone = "no other tensor had the same chain of ops pending";
+
+class Forecast {
+ public:
+  // The signatures of a call and of the three before it, which stand in for its line of source.
+  using Context = uint64_t;
+
+  Context advance(int signature) { return context_ = context_ << 16 | uint16_t(signature + 1); }
+
+  // True if the call should run now. Each guess spends credit, so the loop is tried again from time to time.
+  bool expects_alone(Context context, int64_t elements) {
+    const Entry& known = entry(context);
+    if (elements > kMaxElements || known.alone < kEvidence || known.alone < known.recorded) return false;
+    if (--credit_ <= 0) forget();
+    return true;
+  }
+
+  void recorded(Context context) { ++entry(context).recorded; }
+
+  void ran_alone(Context context) {
+    ++entry(context).alone;
+    credit_.store(std::min(credit_ + kCreditPerOp, kMaxCredit), std::memory_order_relaxed);
+  }
+
+  // Needs no lock.
+  static void forget() { ++epoch_, credit_ = 0; }
+
+ private:
+  static constexpr int64_t kMaxElements = 8192;  // above it, recording costs little beside the op
+  static constexpr int kEvidence = 2, kCreditPerOp = 16, kMaxCredit = 1024, kTableBits = 10;
+
+  struct Entry {
+    Context context = 0;
+    uint64_t epoch = 0;
+    int64_t recorded = 0, alone = 0;
+  };
+
+  Entry& entry(Context context) {
+    Entry& slot = entries_[context * 0x9e3779b97f4a7c15u >> (64 - kTableBits)];
+    if (slot.context != context || slot.epoch != epoch_) slot = {context, epoch_};
+    return slot;
+  }
+
+  std::array<Entry, 1 << kTableBits> entries_;
+  Context context_ = 0;
+  static inline std::atomic<uint64_t> epoch_{0};
+  static inline std::atomic<int> credit_{0};
+};
+
+}  // namespace fb
