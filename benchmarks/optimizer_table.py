@@ -95,6 +95,8 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=2, help="optimizers measured at once, on a thread each")
     parser.add_argument("names", nargs="*", default=list(ZOO))
     args = parser.parse_args()
+    if unknown := [name for name in args.names if name not in ZOO]:
+        parser.error(f"no optimizer is called {unknown[0]!r}; choose from {list(ZOO)}")
     _set_up_worker()
     parts = [INTRODUCTION.format(hardware=measure.hardware("cpu"), steps=STEPS, few=FEW, many=MANY)]
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn"), _set_up_worker) as pool:

@@ -96,9 +96,10 @@ void register_kernels() {
   torch::Library& aten = *library("aten");
   register_unboxed<RowKernel, add_Tensor, add__Tensor, sub_Tensor, sub__Tensor, mul_Tensor, mul__Tensor, div_Tensor,
                    div__Tensor, lerp__Scalar, addcmul_, addcdiv_, at::_ops::sqrt, sqrt_, sign, pow_Tensor_Scalar,
-                   clamp_min_, clamp_min__Tensor, relu>(aten);
+                   clamp_min_, clamp_min__Tensor, relu, at::_ops::abs, at::_ops::neg, reciprocal, eq_Scalar, gt_Scalar,
+                   gt_Tensor, lt_Scalar, lt_Tensor>(aten);
   register_unboxed<ViewKernel, view, reshape, t, transpose_int, permute, select_int, slice_Tensor, unsqueeze, detach,
-                   item, at::_ops::to_device, at::_ops::to_dtype, to_dtype_layout>(aten);
+                   item, at::_ops::is_nonzero, at::_ops::to_device, at::_ops::to_dtype, to_dtype_layout>(aten);
   register_unboxed<OpaqueKernel, matmul, mm, linear, conv2d, layer_norm, batch_norm, gelu, dropout, softmax_int>(aten);
 }
 
