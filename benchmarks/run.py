@@ -9,19 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import measure
+import tables
 import torch
 from loops import LOOPS
 from suites import SUITES, Settings
-from tabulate import tabulate
 from workloads import WORKLOADS
-
-
-def tables(results: dict[str, Any]) -> str:
-    parts = [results["hardware"]]
-    for name, suite in SUITES.items():
-        if name in results:
-            parts += [f"### {suite.__doc__}", tabulate(results[name], "keys", "github", floatfmt=".2f")]
-    return "\n\n".join(parts) + "\n"
 
 
 def main() -> None:
@@ -50,8 +42,8 @@ def main() -> None:
             print(f"[{name}]", *(f"{v:.3g}" if isinstance(v, float) else v for v in row.values()), file=sys.stderr)
             results.setdefault(name, []).append(row)
             (args.out / "benchmarks.json").write_text(json.dumps(results, indent=1))
-            (args.out / "benchmarks.md").write_text(tables(results))
-    print(tables(results))
+            (args.out / "benchmarks.md").write_text(tables.markdown(results))
+    print(tables.markdown(results))
     if "steps" in results and not args.no_chart:
         import chart  # needs matplotlib, which a machine with no network may lack
 

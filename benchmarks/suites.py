@@ -38,7 +38,7 @@ class Settings:
         return 7 if self.quick else 11
 
     def inductors(self, loop: str, workload: str, dtype: torch.dtype) -> list[str]:
-        """Inductor takes minutes to compile each row, so by default it runs only in the headline ones."""
+        """Inductor takes up to a minute to compile a row, so by default it runs only in the headline ones."""
         headline = dtype == torch.float32 and workload in {
             "adamw": ("small", "dcgan", "resnet50"),
             "lamb": ("small", "resnet50"),
@@ -159,7 +159,7 @@ def scaling(settings: Settings) -> Rows:
             {k: partial(f, *lists) for k, f in functions.items()}, settings.device, settings.rounds
         )
         row |= {f"{name} us": seconds * 1e6 / count for name, seconds in times.items()}
-        yield row | {"launches": report.launches, "kernels built": report.kernels_built}
+        yield row | {"launches": report.launches, "kernels": len(report._launches)}
 
 
 def overhead(settings: Settings) -> Rows:
