@@ -31,7 +31,6 @@ _CHECKS_VALUES = re.compile(r"_?assert|_linalg_check|cholesky|inverse|linalg_(?!
 # Whether these return their operand or a copy depends on its strides.
 _COPY_BY_STRIDES = frozenset(("contiguous", "reshape", "reshape_as", "flatten", "ravel"))
 _PYTHON_LAYERS = ("torch.nn.functional", "torch.functional")
-_SYMBOLIC = (torch.sym_float, torch.sym_int, torch.sym_max, torch.sym_min, torch.sym_not, torch.sym_sum)
 
 
 class Effect(Enum):
@@ -60,8 +59,10 @@ def effect_of(node: Node, name: str | None, takes_tensors: bool) -> Effect:
     if target is fx_private.SET_GRAD_ENABLED:
         return Effect.GRAD_MODE
     module = getattr(target, "__module__", None)
-    python = module in (operator.add.__module__, math.__name__, "builtins") or target in _SYMBOLIC
+    python = module in (operator.add.__module__, math.__name__, "builtins") or target in fx_private.SYMBOLIC_MATH
     if node.op == "call_function" and python and not takes_tensors and target not in (print, setattr, operator.setitem):
+        return Effect.NONE
+    if node.op == "call_method" and not takes_tensors and hasattr(float, target):  # such as `__round__`
         return Effect.NONE
     if name in SIZE_QUERIES or name in _STRIDE_QUERIES or name in ALLOCATIONS:
         return Effect.WRITES if "out" in node.kwargs else Effect.METADATA

@@ -16,6 +16,11 @@ SET_GRAD_ENABLED = torch._C._set_grad_enabled
 GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 ENTER_INFERENCE_MODE = torch.autograd.grad_mode._enter_inference_mode
 EXIT_INFERENCE_MODE = torch.autograd.grad_mode._exit_inference_mode
+# What Dynamo writes for `float`, `max`, `math.sqrt` and the like of a number that changes between calls.
+SYMBOLIC_MATH = (
+    *(torch.sym_float, torch.sym_int, torch.sym_max, torch.sym_min, torch.sym_not, torch.sym_sum, torch.sym_ite),
+    *(function for name, function in vars(torch).items() if name.startswith("_sym_")),
+)
 _NAMESPACES = (torch._C._VariableFunctions, torch._C._nn, torch._C._linalg, torch._C._fft, torch._C._special)  # type: ignore[attr-defined]
 
 

@@ -1,5 +1,7 @@
 """Loops that both ways in must fuse alike: layouts, aliasing, odd members and changing values."""
 
+import math
+
 import pytest
 import torch
 from support import RAGGED, adamw, adamw_inputs, assert_same, check, fused, lists, tensors
@@ -29,6 +31,23 @@ def test_changing_scalars_shapes_and_counts_build_nothing(way, device):
         assert_same(got, want, exact=False)
         assert (report.launches, report.unfused_ops) == (1, 0)
         assert t == 1 or report.kernels_built == 0
+
+
+@pytest.mark.parametrize("function", [math.sqrt, math.cos, math.log2, round])
+def test_python_arithmetic_on_step_counts_does_not_split_the_loop(way, function):
+    def loop(ps, steps):
+        for p, step in zip(ps, steps):
+            p.mul_(0.5).add_(function(1 - 0.9**step))
+
+    run, got = fused(way, loop), tensors(RAGGED)
+    want = [p.clone() for p in got]
+    for first in (2, 20, 30):
+        steps = list(range(first, first + len(got)))
+        with fb.explain() as report:
+            run(got, steps)
+        loop(want, steps)
+        assert_same(got, want)
+        assert (report.launches, report.unfused_ops) == (1, 0)
 
 
 def test_groups_with_their_own_hyperparameters_share_a_kernel(way, any_device):
