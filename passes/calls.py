@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from ..errors import Unfusable
-from ..ops import ROWS, Form, Row, Shape, lookup
+from ..ops import ROWS, Form, Row, Shape, lookup, scalar_overload
 from ..ops.table import REQUIRED
 from . import fx_private
 
@@ -127,7 +127,10 @@ def read_calls(node: Node, name: str, values: dict[Node, Any]) -> tuple[list[Cal
     if scaled and not form.foreach and len(args) == len(form.row.operands) and is_tensor(args[-1]):
         order.append(order.pop(1))  # the old `add_(alpha, other)`
     call = _bind(node, form, order)
-    return (_items(call, values), True) if form.foreach else ([call], False)
+    calls = _items(call, values) if form.foreach else [call]
+    if (form.foreach or fx_private.is_scalar_overload(node.target)) and not is_tensor(calls[0].operands[-1]):
+        calls = [replace(call, row=scalar_overload(form)) for call in calls]
+    return calls, form.foreach
 
 
 def _bind(node: Node, form: Form, order: list[int]) -> Call:

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+import torch._refs
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -84,6 +85,8 @@ def hint(size: Any) -> int | None:
 
 def builtin_name(target: Any) -> str | None:
     """The name of one of torch's native functions, or of an ATen operator."""
+    if target is torch._refs.tensor:  # Dynamo's `torch.tensor` of a number that changes
+        return "tensor"
     if isinstance(target, torch._ops.OpOverload):
         target = target.overloadpacket
     name = getattr(target, "__name__", "")
@@ -94,3 +97,7 @@ def builtin_name(target: Any) -> str | None:
 
 def is_mutable_operator(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
+
+
+def is_scalar_overload(target: Any) -> bool:
+    return isinstance(target, torch._ops.OpOverload) and target._schema.overload_name == "Scalar"

@@ -33,7 +33,7 @@ def test_changing_scalars_shapes_and_counts_build_nothing(way, device):
         assert t == 1 or report.kernels_built == 0
 
 
-@pytest.mark.parametrize("function", [math.sqrt, math.cos, math.log2, round])
+@pytest.mark.parametrize("function", [math.sqrt, math.cos, math.log2, round, torch.tensor])
 def test_python_arithmetic_on_step_counts_does_not_split_the_loop(way, function):
     def loop(ps, steps):
         for p, step in zip(ps, steps):

@@ -163,3 +163,16 @@ def test_a_nan_with_every_bit_set_survives_bfloat16(device):
         make,
         exact=False,
     )
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["add", "add_", "sub", "sub_", "mul", "mul_", "div", "div_"])
+def test_each_overload_rounds_its_number_as_eager_does(way, name, dtype):
+    foreach, scalar = getattr(torch, f"_foreach_{name}"), getattr(torch.ops.aten, name).Scalar
+
+    def loop(alike, listed, whole, lone, called, plain):
+        results = [foreach(alike, 1.1726), foreach(listed, [0.9, 3.3]), foreach(whole, 2051)]
+        results += [[scalar(x, 0.9) for x in called], [getattr(x, name)(0.9) for x in plain]]
+        return results, foreach(lone, [torch.tensor(0.9), torch.tensor(0.3)])
+
+    check(way, loop, lists(6, [(256,), (512,)], dtype=dtype), launches=None)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import torch_private
-from ..ops import Row, Shape, lookup
+from ..ops import Row, Shape, lookup, scalar_overload
 from ..ops.table import REQUIRED
 
 
@@ -132,4 +132,5 @@ def _bind(name: str, overload: Any, schema: torch.FunctionSchema) -> Binding | N
     destination = len(parameters) if outputs else 0 if form.in_place else None
     options = inputs[len(parameters) :]
     parameters += [Parameter(at, None, True) for at in outputs]
-    return Binding(overload, form.row, parameters, options, destination, form.foreach)
+    row = form.row if all(parameter.takes_tensor for parameter in parameters) else scalar_overload(form)
+    return Binding(overload, row, parameters, options, destination, form.foreach)

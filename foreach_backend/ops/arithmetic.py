@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
 from ..builder import Value
 from ..dtypes import HALVES, opmath
 from .context import Arg, Context, Kind
-from .table import Layout, Promotion, op
+from .table import ROWS, Form, Layout, Promotion, Row, op
 
 ONE: Arg = 1  # type: ignore[assignment]  # a default reaches its row as an Arg, like any number
 
@@ -43,6 +44,14 @@ def rsub(c: Context, self: Arg, other: Arg, alpha: Arg = ONE) -> Value:
 @op("mul", "multiply", complex=True, fold="{0} * {1}")
 def mul(c: Context, self: Arg, other: Arg) -> Value:
     return c.by_value(self) * _right_factor(c, other)
+
+
+_MUL_ROUNDING_ITS_NUMBER = replace(ROWS["mul"], lower=lambda c, self, other: c.by_value(self) * c.by_value(other))
+
+
+def scalar_overload(form: Form) -> Row:
+    """ATen's `mul_.Scalar`, which `_foreach_mul_` calls and `Tensor.mul_` does not, puts its number on the left."""
+    return _MUL_ROUNDING_ITS_NUMBER if form.in_place and form.row is ROWS["mul"] else form.row
 
 
 @op("div", "divide", "true_divide", complex=True)
