@@ -64,5 +64,5 @@ def hardware(device: str) -> str:
     else:
         model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         name = f"{model[1] if model else platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
-        name += f", {torch.get_num_threads()} threads"
+        name += f", {torch.get_num_threads()} thread" + "s" * (torch.get_num_threads() > 1)
     return f"{name}, torch {torch.__version__}"

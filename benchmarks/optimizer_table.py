@@ -32,6 +32,10 @@ Each optimizer is unmodified: `torch.optim` with `foreach=False` unless marked, 
 - **Unfused**: ops of that step left to PyTorch, with the commonest. "Alone" means that the op's result was needed
   before a second tensor reached the same op.
 - **Speed-up**: over the same optimizer in eager, on the larger list for `fuse()` and the smaller when compiled.
+
+The tensors have 40 to 900 elements, so these figures show the cost per call, not that of memory. An optimizer that
+reads a value on the host for every tensor cannot batch, and `fuse()` slows it. One that Dynamo cannot trace, or
+retraces until it gives up, is slower compiled with any backend; use `fuse()` for it.
 """
 FEW, MANY, STEPS = 6, 60, 3
 
@@ -92,7 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path(__file__).parent.parent / "docs/optimizers.md")
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
-    parser.add_argument("--jobs", type=int, default=2, help="optimizers measured at once, on a thread each")
+    parser.add_argument("--jobs", type=int, default=1, help="optimizers measured at once, on a thread each")
     parser.add_argument("names", nargs="*", default=list(ZOO))
     args = parser.parse_args()
     if unknown := [name for name in args.names if name not in ZOO]:
