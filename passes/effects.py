@@ -62,7 +62,8 @@ def effect_of(node: Node, name: str | None, takes_tensors: bool) -> Effect:
     python = module in (operator.add.__module__, math.__name__, "builtins") or target in fx_private.SYMBOLIC_MATH
     if node.op == "call_function" and python and not takes_tensors and target not in (print, setattr, operator.setitem):
         return Effect.NONE
-    if node.op == "call_method" and not takes_tensors and hasattr(float, target):  # such as `__round__`
+    number_method = node.op == "call_method" and not takes_tensors and hasattr(float, target)  # such as `__round__`
+    if number_method or target is fx_private.LOG_USAGE:
         return Effect.NONE
     if name in SIZE_QUERIES or name in _STRIDE_QUERIES or name in ALLOCATIONS:
         return Effect.WRITES if "out" in node.kwargs else Effect.METADATA

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 GET_DATA = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
+LOG_USAGE = torch._C._log_api_usage_once  # traced wherever a module is constructed
 ENTER_INFERENCE_MODE = torch.autograd.grad_mode._enter_inference_mode
 EXIT_INFERENCE_MODE = torch.autograd.grad_mode._exit_inference_mode
 # What Dynamo writes for `float`, `max`, `math.sqrt` and the like of a number that changes between calls.

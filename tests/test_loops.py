@@ -50,6 +50,14 @@ def test_python_arithmetic_on_step_counts_does_not_split_the_loop(way, function)
         assert (report.launches, report.unfused_ops) == (1, 0)
 
 
+def test_a_module_constructed_in_the_loop_does_not_split_it(way, device):
+    def loop(ps, gs):
+        for p, g in zip(ps, gs):
+            p.mul_(0.5).add_(torch.nn.ReLU()(g))
+
+    check(way, loop, lists(2, device=device))
+
+
 def test_groups_with_their_own_hyperparameters_share_a_kernel(way, any_device):
     def loop(ps, gs):
         for p, g, decay in zip(ps, gs, [0, 0.25, 1, 0.5, 3, 0.125]):
