@@ -105,9 +105,7 @@ def read_calls(node: Node, name: str, values: dict[Node, Any]) -> tuple[list[Cal
     if name == "setitem":
         return [_assignment(node, values)], False
     if node.target is torch.nn.functional.relu and name.startswith("relu"):
-        return [
-            Call(ROWS["relu"], [args[0]], {}, 0 if name == "relu_" else None, Spelling(name, 1, ((0, False),)))
-        ], False
+        return [_method_call(name, args[0])], False
     if name == "fma":
         return _product_and_sum(*args), False
     if node.target in _OPERATORS and not is_tensor(args[0]):
@@ -172,30 +170,29 @@ def _items(call: Call, values: dict[Node, Any]) -> list[Call]:
         if isinstance(lone, torch.Tensor) and lone.dim():
             raise Unfusable("its numbers come in a tensor")
     return [
-        Call(
-            call.row,
-            [x[item] if is_list else x for x, is_list in zip(call.operands, listed)],
-            call.options,
-            call.destination,
-            call.spelling,
-        )
+        replace(call, operands=[x[item] if is_list else x for x, is_list in zip(call.operands, listed)])
         for item in range(lengths.pop())
     ]
+
+
+def _method_call(name: str, *given: Any) -> Call:
+    """`given[0].name(*given[1:])`, for a node that is spelled some other way."""
+    form = lookup(name)
+    assert form is not None
+    defaults = list(form.row.operands.values())[len(given) :]
+    places = (*((at, False) for at in range(len(given))), *(None for _ in defaults))
+    return Call(form.row, [*given, *defaults], {}, 0 if form.in_place else None, Spelling(name, len(given), places))
 
 
 def _assignment(node: Node, values: dict[Node, Any]) -> Call:
     """`x[...] = y`, `x[:] = y` and `x[mask] = number`."""
     target, index, source = node.args
     written, mask, value = (values.get(arg) if isinstance(arg, Node) else arg for arg in node.args)
-    copies = isinstance(value, torch.Tensor)
     if index is ... or index == slice(None):
-        row, operands = ROWS["copy" if copies else "fill"], [target, source]
-    elif _is_mask_of(mask, written) and not (isinstance(value, torch.Tensor) and value.dim()):
-        row, operands = ROWS["masked_fill"], [target, index, source]
-    else:
-        raise Unfusable("it has no fused form")
-    places = tuple((at, False) for at in range(len(operands)))
-    return Call(row, operands, {}, 0, Spelling(f"{row.name}_", len(operands), places))
+        return _method_call("copy_" if isinstance(value, torch.Tensor) else "fill_", target, source)
+    if _is_mask_of(mask, written) and not (isinstance(value, torch.Tensor) and value.dim()):
+        return _method_call("masked_fill_", target, index, source)
+    raise Unfusable("it has no fused form")
 
 
 def _is_mask_of(mask: Any, tensor: Any) -> bool:
@@ -216,16 +213,9 @@ def _cast(node: Node, values: dict[Node, Any]) -> Call:
 
 def _reflected_division(tensor: Any, number: Any) -> list[Call]:
     """PyTorch computes `number / tensor` as `tensor.reciprocal() * number`."""
-    return [
-        Call(ROWS["reciprocal"], [tensor], {}, None, Spelling("reciprocal", 1, ((0, False),))),
-        Call(ROWS["mul"], [Previous, number], {}, None, Spelling("mul", 2, ((0, False), (1, False)))),
-    ]
+    return [_method_call("reciprocal", tensor), _method_call("mul", Previous, number)]
 
 
 def _product_and_sum(a: Any, b: Any, c: Any) -> list[Call]:
     """Outside Inductor, Dynamo's `fma` rounds twice."""
-    both = (0, False), (1, False)
-    return [
-        Call(ROWS["mul"], [a, b], {}, None, Spelling("mul", 2, both)),
-        Call(ROWS["add"], [Previous, c, 1], {}, None, Spelling("add", 2, (*both, None))),
-    ]
+    return [_method_call("mul", a, b), _method_call("add", Previous, c)]

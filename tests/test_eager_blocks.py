@@ -192,7 +192,7 @@ def branch_on_each(ps):
 
 
 def test_a_loop_that_cannot_batch_stops_being_recorded():
-    def pending_versus_run(ps):
+    def count_dispatches(ps):
         with torch.profiler.profile() as profile:
             branch_on_each(ps)
         return [event.name for event in profile.events()].count("aten::mul_")
@@ -200,7 +200,7 @@ def test_a_loop_that_cannot_batch_stops_being_recorded():
     report = check("eager", branch_on_each, lists(1, [(5,)] * 100), launches=None, unfused=None)
     assert "no other tensor" in str(report)
     # A recorded op is dispatched a second time when it is replayed.
-    assert 100 <= fb.fuse()(pending_versus_run)(tensors([(5,)] * 100)) < 125
+    assert 100 <= fb.fuse()(count_dispatches)(tensors([(5,)] * 100)) < 125
 
 
 def test_the_same_ops_fuse_again_once_they_can():
