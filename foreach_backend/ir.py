@@ -76,7 +76,7 @@ class Body:
             if instr.code is Code.LOAD:
                 varies = self.operands[int(instr.detail)].role in (Role.ARRAY, Role.STACK)
                 phases.append(Phase.ELEMENT if varies else Phase.BEFORE)
-            elif instr.code in (Code.REDUCE, Code.COUNT):
+            elif instr.code is Code.REDUCE:
                 phases.append(Phase.AFTER)
             else:
                 inputs = {phases[arg] for arg in instr.args}

@@ -1,5 +1,6 @@
 """The CUDA path down to the driver call, against the driver's double. None of this runs on a GPU."""
 
+import ctypes
 import threading
 from unittest import mock
 
@@ -53,12 +54,70 @@ def test_one_huge_tensor_among_thousands_of_tiny_ones(double):
     check("eager", halve, lists(1, [(2,)] * 1000 + [(3_000_001,)] + [(1,)] * 1000), launches=2)
 
 
-def test_the_chunk_follows_the_workload(double):
-    blocks = []
-    for count in (1 << 15, 1 << 21):
-        fb.fuse()(halve)(tensors([(count,)] * 2))
-        blocks.append(double.last_grid)
-    assert blocks == [64, 256]
+def test_the_chunk_follows_the_workload_and_the_kind_of_kernel(double):
+    chunks = []
+    for loop in (halve, lambda ps: [p.sum() for p in ps]):
+        for count in (1 << 11, 1 << 19):
+            fb.fuse()(loop)(tensors([(count,)] * 2))
+            chunks.append(2 * count // double.last_grid)
+    assert chunks == [1024, 4096, 1024, 16384]
+
+
+def swap_and_add(ps, gs, olds):
+    for p, g, old in zip(ps, gs, olds):
+        old.copy_(p)
+        p.copy_(g).add_(1)
+    return [g.max() for g in gs]
+
+
+@pytest.mark.parametrize(
+    "dtypes",
+    [(torch.float32,) * 3, (torch.bfloat16,) * 3, (torch.float64, torch.int8, torch.float16)],
+    ids=["float32", "bfloat16", "mixed"],
+)
+def test_any_misalignment_gives_right_values_and_leaves_the_neighbours(dtypes, any_device):
+    offsets = [(1, 1, 1), (1, 0, 0), (0, 3, 0), (1, 2, 3), (7, 5, 2), (4, 6, 0)]
+    sizes = [1, 9, 131, 263, 1024, 2051, 4096 + 7]
+
+    def make():
+        rows = [(size, row) for size in sizes for row in offsets]
+        # Each view ends with its allocation, so that reading past it is caught.
+        bases = [tensors([(size + row[k],) for size, row in rows], any_device, dtypes[k]) for k in range(3)]
+        return bases, [[x[row[k] :] for x, (_, row) in zip(bases[k], rows)] for k in range(3)]
+
+    check("eager", lambda bases, views: swap_and_add(*views), make)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("layout", "share"),
+    [
+        (lambda xs: [x.flatten()[3:] for x in xs], 0.99),
+        (lambda xs: [x.flatten()[k : k - 8] for k, x in enumerate(xs, 1)], 0.9),
+        (lambda xs: [x if k == 1 else x.contiguous(memory_format=torch.channels_last) for k, x in enumerate(xs)], 0.85),
+    ],
+    ids=["misaligned alike", "misaligned apart", "mixed layouts"],
+)
+def test_odd_layouts_move_mostly_16_bytes_at_a_time(layout, share, dtype, double):
+    def make():
+        rows = [layout([x.abs() for x in tensors([(64, 64, 3, 3)] * 4, dtype=dtype)]) for _ in range(2)]
+        return list(zip(*rows))
+
+    check("eager", adamw, make, exact=False)
+    assert double.wide_bytes > share * (double.wide_bytes + double.narrow_bytes)
+
+
+def test_a_launch_stays_in_a_green_context(double):
+    driver, contexts = cuda_double.driver(), []
+    driver.double_green_context.restype = ctypes.c_void_p
+    for device in (0, 1):
+        driver.cuCtxPushCurrent_v2(ctypes.c_void_p(driver.double_green_context(device)))
+        try:
+            check("eager", halve, lists(1))
+        finally:
+            driver.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+        contexts.append(double.last_context)
+    assert contexts == [8, 0]  # one of another device is no use
 
 
 def test_many_lists(double):

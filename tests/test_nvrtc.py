@@ -61,11 +61,34 @@ def test_adamw_has_no_spills_no_local_table_and_wide_accesses(dtype, architectur
     assert ".local" not in ptx
     for entry in ptx.split(".entry")[1:]:
         wide = re.findall(r"(ld|st)\.global(?:\.\w+)*?\.(?:v4\.[ubf]32|v2\.[ub]64)", entry)
-        assert wide.count("ld") >= 4 and wide.count("st") >= 3
+        # For each of the aligned, the misaligned and the strided path. A misaligned load takes two words.
+        assert wide.count("ld") >= 4 * 4 and wide.count("st") >= 3 * 3
+    # Three blocks fit a multiprocessor. For sm_120 the compiler spills if it is held to that.
+    assert architecture == 120 or max(map(int, re.findall(r"Used (\d+) registers", log))) <= 80
 
 
-def test_a_gpu_newer_than_nvrtc_gets_ptx():
-    assert CudaTarget(990, large_tables=True).options()[1] == "PTX"
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_norm_has_four_wide_loads_in_flight(dtype):
+    (source,) = cuda_sources(lambda xs: [x.norm() for x in xs], tensors([(4,)], dtype=dtype))
+    ptx = run_nvrtc(source, CudaTarget(90, large_tables=False).options()[0], "PTX")[0].decode()
+    straight_runs = re.split(r"\bbra\b|\$L__BB\w+:", ptx)
+    assert max(len(re.findall(r"ld\.global(?:\.\w+)*?\.(?:v4\.[ubf]32|v2\.[ub]64)", run)) for run in straight_runs) >= 4
+
+
+@pytest.mark.parametrize(
+    ("gpu", "target"),
+    [(90, "sm_90"), (89, "sm_86"), (87, "sm_87"), (103, "sm_100"), (101, "sm_101"), (121, "sm_120")]
+    + [(88, "compute_86"), (110, "compute_100"), (990, "compute_120")],
+)
+def test_the_target_is_one_that_the_gpu_can_load(gpu, target):
+    with mock.patch("foreach_backend.jit.cuda._nvrtc", return_value=[75, 80, 86, 87, 90, 100, 101, 120]):
+        options, product = CudaTarget(gpu, large_tables=False).options()
+    assert (options[-1], product) == (f"--gpu-architecture={target}", "CUBIN" if "sm" in target else "PTX")
+
+
+def test_an_empty_log_leaves_python_s_own_bytes_alone():
+    _, log = run_nvrtc('extern "C" __global__ void kernel() {}', [], "PTX")
+    assert log.strip("\0") == "" and bytes([32])[0] == b" "[0] == 32
 
 
 def test_a_compile_error_is_a_build_error():

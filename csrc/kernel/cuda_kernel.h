@@ -3,141 +3,79 @@
 
 #define FB_CUDA_SOURCE
 
+#include "cuda_access.h"
 #include "cuda_table.h"
 #include "reduce.h"
 
 namespace fb {
 
 using table::kThreads;
-constexpr int kWarp = 32;
 
-template <class T, int N>
-struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Lanes {
-  T values[N];
-  FB_INLINE T& operator[](int i) { return values[i]; }
-};
-
-// N neighbouring elements of operands that all have one dense layout.
-template <int N>
-struct DenseCursor {
-  static constexpr int kLanes = N;
-  const Word *data, *extra;
-  i64 index;
-  FB_INLINE i64 offset(int) const { return index; }
-};
-
-// One element of operands that have strides of their own.
-template <int kOperands>
-struct StridedCursor {
-  static constexpr int kLanes = 1;
-  const Word *data, *extra;
-  i64 index;
-  i64 offsets[kOperands];
-
-  FB_INLINE StridedCursor(const Word* data, const Word* extra, const Word* layout, i64 index)
-      : data(data), extra(extra), index(index), offsets{} {
-    const int ndim = int(layout[0]);
-    Word rest = index;
-    for (int dim = 0; dim < ndim; ++dim) {
-      const Word size = layout[1 + dim];
-      const Word outer = (rest | size) >> 32 ? rest / size : u32(rest) / u32(size);  // 64-bit division is slow
-      const i64 position = rest - outer * size;
-      rest = outer;
-#pragma unroll
-      for (int operand = 0; operand < kOperands; ++operand) {
-        offsets[operand] += position * i64(layout[1 + ndim * (1 + operand) + dim]);
-      }
-    }
-  }
-  FB_INLINE i64 offset(int operand) const { return offsets[operand]; }
-};
-
-template <class T, class Cursor>
-FB_INLINE Lanes<T, Cursor::kLanes>* address(const Cursor& at, int operand) {
-  auto* lanes =
-      reinterpret_cast<Lanes<T, Cursor::kLanes>*>(reinterpret_cast<T*>(at.data[operand]) + at.offset(operand));
-#ifdef __CUDACC_RTC__
-  __builtin_assume(__isGlobal(lanes));
-#endif
-  FB_CHECK_ACCESS(lanes);
-  return lanes;
-}
-
-// Copies whole 16-byte words where it can: the compiler would split lanes of narrow types.
-template <class T, int N>
-FB_INLINE void copy_lanes(Lanes<T, N>& to, const Lanes<T, N>& from) {
-  if constexpr (sizeof(to) % 16 == 0) {
-    using Words = Lanes<u32, sizeof(to) / 4>;
-    *reinterpret_cast<Words*>(&to) = *reinterpret_cast<const Words*>(&from);
-  } else {
-    to = from;
-  }
-}
-
-template <class T, class Cursor>
-FB_INLINE Lanes<T, Cursor::kLanes> blank(const Cursor&, int) {
-  return {};
-}
-
-template <class T, class Cursor>
-FB_INLINE Lanes<T, Cursor::kLanes> load(const Cursor& at, int operand) {
-  Lanes<T, Cursor::kLanes> lanes;
-  copy_lanes(lanes, *address<T>(at, operand));
-  return lanes;
-}
-
-template <class T, class Cursor>
-FB_INLINE Lanes<T, Cursor::kLanes> gather(const Cursor& at, int operand) {
-  Lanes<T, Cursor::kLanes> lanes;
-  const Word* items = list_at(at.extra, at.data[operand]) + 1 + at.index;
-  for (int i = 0; i < Cursor::kLanes; ++i) {
-    const T* const item = reinterpret_cast<const T*>(items[i]);
-    FB_CHECK_ACCESS(item);
-    lanes[i] = *item;
-  }
-  return lanes;
-}
-
-template <class T, int N, class Cursor>
-FB_INLINE void store(const Cursor& at, int operand, const Lanes<T, N>& lanes) {
-#ifdef __CUDA_ARCH__
-  // Left to itself, the compiler stores pairs of halves for some architectures.
-  if constexpr (sizeof(T) < 4 && sizeof(lanes) == 16) {
-    const auto words = bit_cast<Lanes<u32, 4>>(lanes);
-    const auto global = __cvta_generic_to_global(address<T>(at, operand));
-    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(words.values[0]), "r"(words.values[1]),
-                 "r"(words.values[2]), "r"(words.values[3])
-                 : "memory");
-    return;
-  }
-#endif
-  copy_lanes(*address<T>(at, operand), lanes);
-}
-
-// One block's elements. `begin` is a multiple of the lane count.
+// One block's elements. `fetch` loads the operands at a cursor, and returns the rest of the work on them.
 template <class Body>
 struct Chunk {
+  static constexpr int kLanes = Body::kLanes, kStep = kThreads * kLanes;
   const Word *data, *extra;
   unsigned short layout;
-  i64 begin, end;
+  i64 begin, size, count;  // the first two are multiples of kStep
 
-  template <class Step>
-  FB_INLINE void for_each(Step step) const {
-    i64 rest = begin;
-    if (layout == table::kAligned) {
-      constexpr int kLanes = Body::kLanes;
-      rest = end - (end - begin) % kLanes;
-      for (i64 i = begin + threadIdx.x * kLanes; i < rest; i += kThreads * kLanes) {
-        step(DenseCursor<kLanes>{data, extra, i});
-      }
-    }
-    if (layout == table::kAligned || layout == table::kMisaligned) {
+  template <class Fetch>
+  FB_INLINE void for_each(Fetch fetch) const {
+    if (layout < table::kDense) return for_each_strided(fetch);
+    // Chunks move up by the elements that come before the first aligned one.
+    const int head = layout & table::kHeadMask;
+    const i64 from = begin ? begin + head : 0, end = minimum(begin + size + head, count);
+    i64 first = minimum(begin + head, end), last;
+    if (layout & table::kShifted) {
+      first = minimum(begin ? first : first + kLanes, end);
+      last = first + maximum<i64>(minimum(end, count - kLanes) - first, 0) / (kWarp * kLanes) * (kWarp * kLanes);
 #pragma unroll 1
-      for (i64 i = rest + threadIdx.x; i < end; i += kThreads) step(DenseCursor<1>{data, extra, i});
+      for (i64 i = first + threadIdx.x * kLanes; i < last; i += kStep) fetch(ShiftedCursor<kLanes>{{data, extra, i}})();
+    } else {
+      last = end - (end - first) % kLanes;
+      for_each_aligned(fetch, first, last);
+    }
+    const int before = int(maximum<i64>(first - from, 0)), loose = before + int(end - last);
+#pragma unroll 1
+    for (int k = threadIdx.x; k < loose; k += kThreads) {
+      fetch(DenseCursor<1>{data, extra, k < before ? from + k : last + (k - before)})();
+    }
+  }
+
+ private:
+  template <int kDepth, class Fetch>
+  FB_INLINE auto fetch_ahead(Fetch fetch, i64 index) const {
+    auto work = fetch(DenseCursor<kLanes>{data, extra, index});
+    if constexpr (kDepth == 1) {
+      return work;
+    } else {
+      return [work, later = fetch_ahead<kDepth - 1>(fetch, index + kStep)]() mutable { work(), later(); };
+    }
+  }
+
+  template <class Fetch>
+  FB_INLINE void for_each_aligned(Fetch fetch, i64 first, i64 last) const {
+    i64 i = first + threadIdx.x * kLanes;
+    if constexpr (Body::kDepth > 1) {
+#pragma unroll 1
+      for (; i + (Body::kDepth - 1) * kStep < last; i += Body::kDepth * kStep) fetch_ahead<Body::kDepth>(fetch, i)();
+    }
+#pragma unroll 1
+    for (; i < last; i += kStep) fetch_ahead<1>(fetch, i)();
+  }
+
+  template <class Fetch>
+  FB_INLINE void for_each_strided(Fetch fetch) const {
+    const i64 end = minimum(begin + size, count);
+    if (kLanes > 1 && extra[layout + 1] % kLanes == 0) {
+#pragma unroll 1
+      for (i64 i = begin + threadIdx.x * kLanes; i < end; i += kStep) {
+        fetch(StridedCursor<kLanes, Body::kOperands>(data, extra, extra + layout, i))();
+      }
     } else {
 #pragma unroll 1
       for (i64 i = begin + threadIdx.x; i < end; i += kThreads) {
-        step(StridedCursor<Body::kOperands>(data, extra, extra + layout, i));
+        fetch(StridedCursor<1, Body::kOperands>(data, extra, extra + layout, i))();
       }
     }
   }
@@ -232,9 +170,8 @@ FB_INLINE void run_table(const Word* words) {
     const Word* const data = records + member * kWidth + table::kRecordWords;
     const u32 first_block = member == 0 ? 0 : links_of(member - 1).end_block;
     const i64 count = records[member * kWidth + table::kCount], size = words[table::kChunk];
-    const i64 begin = (blockIdx.x - first_block) * size;
-    const Chunk<Body> chunk{data, extra, links.layout, begin, minimum(begin + size, count)};
-    Body::run(data, extra + links.numbers, extra, chunk, partial);
+    const Chunk<Body> chunk{data, extra, links.layout, (blockIdx.x - first_block) * size, size, count};
+    Body::run(data, extra + links.numbers, extra, count, chunk, partial);
 
     if constexpr (Body::kReduces) {
       merge_block(partial);

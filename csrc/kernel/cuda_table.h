@@ -19,8 +19,9 @@ struct Links {
   unsigned short layout;
 };
 
-// Values of Links::layout other than offsets. A layout is ndim, the sizes, then each operand's strides.
-constexpr unsigned short kAligned = 0xffff, kMisaligned = 0xfffe;
+// Links::layout is the offset of a layout: ndim, the sizes, then each operand's strides. Or it is kDense, plus how many
+// elements come before the first aligned one, plus kShifted if some operand is misaligned even there.
+constexpr unsigned short kDense = 0x8000, kShifted = 0x100, kHeadMask = 0xff;
 
 constexpr int kThreads = 256;
 

@@ -29,7 +29,7 @@ def source(body: Body) -> str:
             "static const Partial& partial_at(const void* partials, i64 k)",
             [f"return *reinterpret_cast<const Partial*>({offset});"],
         ),
-        *block(f"FB_EXPORT int fb_run({_PARAMETERS}, Partial* result)", run),
+        *block(f"FB_EXPORT int fb_run({_PARAMETERS}, i64 length, Partial* result)", run),
         *block(f"FB_EXPORT int fb_finish({_PARAMETERS}, const void* partials, i64 chunks)", finish),
         "}  // namespace fb",
     ]
@@ -48,10 +48,10 @@ def _loops(code: Statements) -> list[str]:
     elements = [index for index in values if code.phases[index] is Phase.ELEMENT]
     if not code.reductions and all(code.body.instrs[index].code is not Code.MATH for index in elements):
         statements = [*code.defined(elements, Phase.ELEMENT), *_stores(code)]
-        return [*lines, *_pointers(code, "0"), *block("FB_INDEPENDENT for (i64 i = 0; i < count; ++i)", statements)]
+        return [*lines, *_pointers(code, "0"), *block("FB_INDEPENDENT for (i64 i = 0; i < length; ++i)", statements)]
     loaded = [code.body.instrs[index].detail for index in elements if code.body.instrs[index].code is Code.LOAD]
     tile = [
-        "const int n = count - start < kTile ? count - start : kTile;",
+        "const int n = length - start < kTile ? length - start : kTile;",
         *_pointers(code, "start"),
         *(f"prefetch_beyond(x{at}, n);" for at in loaded),
         *_tile(code, elements),
@@ -59,7 +59,7 @@ def _loops(code: Statements) -> list[str]:
     return [
         *lines,
         *(f"Lanes<decltype(result->r{index})> l{index};" for index in code.reductions),
-        *block("for (i64 start = 0; start < count; start += kTile)", tile),
+        *block("for (i64 start = 0; start < length; start += kTile)", tile),
         *(f"result->r{index} = l{index}.join();" for index in code.reductions),
     ]
 

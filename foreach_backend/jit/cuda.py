@@ -16,6 +16,8 @@ from . import cache, runtime, toolchain
 
 _OPTIONS = ("--std=c++17", "--fmad=false", "-default-device")
 _LARGE_TABLES_SINCE = 12010  # CUDA 12.1
+# Jetson and Drive chips. Their cubins run on no other GPU, and they run no other GPU's.
+_TEGRA = (72, 87, 88, 101, 110)
 
 
 @functools.cache
@@ -45,9 +47,9 @@ def nvrtc_version() -> tuple[int, int]:
 
 
 def _read(program: object, what: str) -> bytes:
-    data = b" " * _nvrtc(f"nvrtcGet{what}Size", program)
+    data = bytearray(_nvrtc(f"nvrtcGet{what}Size", program))
     _nvrtc(f"nvrtcGet{what}", program, data)
-    return data
+    return bytes(data)
 
 
 def run_nvrtc(source: str, options: list[str], product: str) -> tuple[bytes, str]:
@@ -81,12 +83,14 @@ class CudaTarget:
         return cuda.source(body)
 
     def options(self) -> tuple[list[str], str]:
-        """A cubin also loads on a driver older than NVRTC. Only a GPU newer than NVRTC gets PTX."""
-        known = [number for number in _nvrtc("nvrtcGetSupportedArchs") if number <= self.architecture]
-        if not known:
-            raise BuildError(f"this NVRTC does not support sm_{self.architecture}")
-        native = max(known) // 10 == self.architecture // 10
-        target = f"--gpu-architecture={'sm' if native else 'compute'}_{max(known)}"
+        """A cubin also loads on a driver older than NVRTC, but suits only later GPUs of its own major version."""
+        own = self.architecture
+        usable = [n for n in _nvrtc("nvrtcGetSupportedArchs") if n == own or (n < own and n not in _TEGRA)]
+        if not usable:
+            raise BuildError(f"this NVRTC does not support sm_{own}")
+        best = max(usable)
+        native = best == own or (best // 10 == own // 10 and own not in _TEGRA)
+        target = f"--gpu-architecture={'sm' if native else 'compute'}_{best}"
         return [*_OPTIONS, target, *["-DFB_LARGE_TABLE"] * self.large_tables], "CUBIN" if native else "PTX"
 
     def compile(self, source: str) -> tuple[Path, bool]:

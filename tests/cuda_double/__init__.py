@@ -24,6 +24,7 @@ _OWN_SOURCES = [path.read_text() for path in sorted(HERE.iterdir()) if path.suff
 
 class Settings(ctypes.Structure):
     NAMES = "version multiprocessors fail_next_launch launches last_grid last_parameter_bytes widest_access"
+    NAMES += " wide_bytes narrow_bytes last_context"
     _fields_ = tuple((name, ctypes.c_int) for name in NAMES.split())
 
 
@@ -42,9 +43,9 @@ class HostTarget(CudaTarget):
     def compile(self, source):
         if HAS_NVRTC:
             super().compile(source)  # to a real cubin, which nothing here can run
-        entries = ["DOUBLE_ENTRY(foreach_small, fb::Body::kReduces)"]
-        entries += ["DOUBLE_ENTRY(foreach_large, fb::Body::kReduces)"] * self.large_tables
-        entries += ["DOUBLE_ENTRY(foreach_upload, false)"] * ("FB_UPLOAD" in source)
+        entries = ["DOUBLE_ENTRY(foreach_small)"]
+        entries += ["DOUBLE_ENTRY(foreach_large)"] * self.large_tables
+        entries += ["DOUBLE_ENTRY(foreach_upload)"] * ("FB_UPLOAD" in source)
         flags = ["-include", "shim.h", "-I", toolchain.SOURCES / "kernel", "-fvisibility=hidden", "-fno-gnu-unique"]
         flags += ["-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing", *["-DFB_LARGE_TABLE"] * self.large_tables]
         flags += ["-mfma"] * torch.backends.cpu.get_cpu_capability().startswith("AVX")
@@ -55,7 +56,7 @@ class HostTarget(CudaTarget):
 
 
 @functools.cache
-def _driver():
+def driver():
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
     torch_flags = ["-isystem", toolchain.TORCH / "include", "-L", toolchain.TORCH / "lib", "-lc10", abi]
     path, _ = _build("double-driver", '#include "driver.cpp"', *torch_flags)
@@ -70,9 +71,10 @@ def installed(version=13000):
     """Gives the double's settings and counters."""
     if torch.cuda.is_available():
         pytest.skip("a process has one driver, and this one has the real thing")
-    library = _driver()
+    library = driver()
     settings = library.double_settings().contents
-    settings.version, settings.launches, settings.widest_access = version, 0, 0
+    settings.version = version
+    settings.launches = settings.widest_access = settings.wide_bytes = settings.narrow_bytes = 0
     target = HostTarget(90, large_tables=version >= 12010)
     with fb.fuse():
         pass

@@ -11,11 +11,11 @@ struct Device {
   Dim thread, block;
   void (*check_access)(const void* address, size_t bytes, size_t alignment);
   void (*sync_block)();
+  void (*sync_warp)();
   unsigned (*shuffle_down)(unsigned value, int distance);
 };
 
 struct Entry {
   void (*run)(Device* device, const void* parameter);
   size_t parameter_bytes;
-  bool has_barriers;
 };

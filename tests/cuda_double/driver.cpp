@@ -35,12 +35,15 @@ struct Settings {
   int version = 13000, multiprocessors = 2, fail_next_launch = 0;
   // Of the launches so far.
   int launches = 0, last_grid = 0, last_parameter_bytes = 0, widest_access = 0;
+  int wide_bytes = 0, narrow_bytes = 0;  // moved by 16-byte accesses, and by others
+  int last_context = 0;
 };
 
 Settings settings;
 std::recursive_mutex mutex;
 bool initialised = false;
-char contexts[8];
+constexpr int kDevices = 8;
+char contexts[2 * kDevices];  // the primary one of each device, then a green one
 thread_local std::vector<void*> context_stack;
 int fault = kOk;
 
@@ -85,6 +88,7 @@ struct Block {
   const Entry* entry;
   const void* parameter;
   int threads, running, progress;
+  bool in_fibers;
   ucontext_t scheduler, fibers[kMaxThreads];
   bool done[kMaxThreads];
   unsigned exchange[kMaxThreads];
@@ -98,6 +102,7 @@ struct Fault {};
 void check_access(const void* address, size_t bytes, size_t alignment) {
   const char* const begin = static_cast<const char*>(address);
   settings.widest_access = std::max<int>(settings.widest_access, alignment);
+  (alignment == 16 ? settings.wide_bytes : settings.narrow_bytes) += bytes;
   if (reinterpret_cast<size_t>(begin) % alignment) fault = kMisaligned;
   if (begin < block.recent.first || begin + bytes > block.recent.second) {
     auto found = allocations.upper_bound(begin);
@@ -109,11 +114,14 @@ void check_access(const void* address, size_t bytes, size_t alignment) {
 }
 
 void meet(Block::Barrier& barrier, int parties) {
+  if (!block.in_fibers) fault = kLaunchFailed, throw Fault();  // thread 0 has skipped this barrier
   const int generation = barrier.generation;
   ++block.progress;
   if (++barrier.arrived == parties) barrier = {0, generation + 1};
   while (barrier.generation == generation) swapcontext(&block.fibers[block.device.thread.x], &block.scheduler);
 }
+
+void sync_warp() { meet(block.warps[block.device.thread.x / kWarp], kWarp); }
 
 unsigned shuffle_down(unsigned value, int distance) {
   const int thread = block.device.thread.x;
@@ -133,20 +141,30 @@ void run_thread() {
   --block.running, ++block.progress;
 }
 
-void run_fibers() {
+void start_fiber(int thread) {
   constexpr size_t kStack = 128 << 10;
   block.stacks.resize(kStack * block.threads);
+  ucontext_t& fiber = block.fibers[thread];
+  getcontext(&fiber);
+  fiber.uc_stack = {.ss_sp = block.stacks.data() + thread * kStack, .ss_flags = 0, .ss_size = kStack};
+  fiber.uc_link = &block.scheduler;
+  makecontext(&fiber, run_thread, 0);
+  block.done[thread] = false;
+}
+
+// Fibers are slow, so the other threads get them only if thread 0 stops at a barrier.
+void run_block() {
   block.all = {};
   std::fill(std::begin(block.warps), std::end(block.warps), Block::Barrier());
-  for (int thread = 0; thread < block.threads; ++thread) {
-    ucontext_t& fiber = block.fibers[thread];
-    getcontext(&fiber);
-    fiber.uc_stack = {.ss_sp = block.stacks.data() + thread * kStack, .ss_flags = 0, .ss_size = kStack};
-    fiber.uc_link = &block.scheduler;
-    makecontext(&fiber, run_thread, 0);
-    block.done[thread] = false;
+  block.running = block.threads, block.in_fibers = true, block.device.thread.x = 0;
+  start_fiber(0);
+  swapcontext(&block.scheduler, &block.fibers[0]);
+  block.in_fibers = !block.done[0];
+  for (int thread = 1; thread < block.threads && !fault; ++thread) {
+    block.device.thread.x = thread;
+    block.in_fibers ? start_fiber(thread) : run_thread();
   }
-  for (block.running = block.threads; block.running > 0 && !fault;) {
+  while (block.running > 0 && !fault) {
     block.progress = 0;
     for (int thread = block.threads - 1; thread >= 0; --thread) {
       block.device.thread.x = thread;
@@ -155,6 +173,8 @@ void run_fibers() {
     if (!block.progress) fault = kLaunchFailed;  // some threads wait at a barrier that others have skipped
   }
 }
+
+int number_of(void* context) { return static_cast<char*>(context) - contexts; }
 
 void* current() { return context_stack.empty() ? nullptr : context_stack.back(); }
 
@@ -186,6 +206,14 @@ int cuDeviceGetAttribute(int* value, int attribute, int) {
 int cuDevicePrimaryCtxRetain(void** context, int device) { return *context = &contexts[device], kOk; }
 
 int cuCtxGetCurrent(void** context) { return *context = current(), kOk; }
+
+void* double_green_context(int device) { return &contexts[kDevices + device]; }
+
+int cuCtxGetDevice(int* device) {
+  return current() ? (*device = number_of(current()) % kDevices, kOk) : kInvalidContext;
+}
+
+int cuCtxGetId(void* context, unsigned long long* id) { return *id = number_of(context), kOk; }
 
 int cuCtxPushCurrent_v2(void* context) { return context_stack.push_back(context), kOk; }
 
@@ -244,22 +272,19 @@ int cuLaunchKernel(void* handle, unsigned grid, unsigned grid_y, unsigned grid_z
   if (const int status = std::exchange(settings.fail_next_launch, 0)) return status;
   ++settings.launches;
   settings.last_grid = grid;
+  settings.last_context = number_of(context);
   settings.last_parameter_bytes = entry->parameter_bytes;
   const auto* const words = static_cast<const unsigned long long*>(parameters[0]);
   const std::vector<unsigned long long> copy(words, words + entry->parameter_bytes / 8);
 
-  block.device = {{}, {}, check_access, [] { meet(block.all, block.threads); }, shuffle_down};
+  block.device = {{}, {}, check_access, [] { meet(block.all, block.threads); }, sync_warp, shuffle_down};
   block.entry = entry, block.parameter = copy.data(), block.threads = threads, block.recent = {};
   std::vector<unsigned> order(grid);  // a GPU promises none
   std::iota(order.begin(), order.end(), 0);
   std::shuffle(order.begin(), order.end(), std::mt19937(settings.launches));
   for (unsigned index : order) {
     block.device.block.x = index;
-    if (entry->has_barriers) {
-      run_fibers();
-    } else {
-      for (block.device.thread.x = 0; block.device.thread.x < threads && !fault; ++block.device.thread.x) run_thread();
-    }
+    run_block();
     if (fault) return std::exchange(fault, kOk);
   }
   return kOk;

@@ -14,6 +14,7 @@ static Device* device;
 #define FB_CHECK_ACCESS(pointer) device->check_access(pointer, sizeof(*(pointer)), alignof(decltype(*(pointer))))
 
 inline void __syncthreads() { device->sync_block(); }
+inline void __syncwarp() { device->sync_warp(); }
 inline void __threadfence() {}
 inline unsigned __shfl_down_sync(unsigned, unsigned value, int distance) {
   return device->shuffle_down(value, distance);
@@ -34,7 +35,6 @@ void call(void (*kernel)(Parameter), const void* parameter) {
   kernel(*static_cast<const Parameter*>(parameter));
 }
 
-#define DOUBLE_ENTRY(name, barriers)                                                                               \
-  extern "C" __attribute__((visibility("default")))                                                                \
-  const Entry entry_##name = {[](Device* given, const void* parameter) { device = given, call(name, parameter); }, \
-                              size_of_parameter(name), barriers};
+#define DOUBLE_ENTRY(name)                                                       \
+  extern "C" __attribute__((visibility("default"))) const Entry entry_##name = { \
+      [](Device* given, const void* parameter) { device = given, call(name, parameter); }, size_of_parameter(name)};

@@ -4,6 +4,8 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <cstdio>
+#include <fstream>
 #include <memory>
 
 #include "launch/batch.h"
@@ -19,7 +21,17 @@ constexpr int64_t kThreadWork = 16384;   // the least that is worth waking a thr
 constexpr int64_t kSliceWork = 1 << 19;  // above this, threads take slices as they come free
 
 // OpenMP's threads do not survive a fork, and a child that asks for them hangs.
-bool forked = false;
+bool was_forked() {
+  // The runtime may be loaded only after the fork. Linux marks such a process in the ninth field of its status.
+  constexpr unsigned kForkedWithoutExec = 0x40;
+  std::string status;
+  std::getline(std::ifstream("/proc/self/stat"), status, '\0');
+  unsigned flags = 0;
+  std::sscanf(status.c_str() + (status.rfind(')') + 1), "%*s %*s %*s %*s %*s %*s %u", &flags);
+  return flags & kForkedWithoutExec;
+}
+
+bool forked = was_forked();
 [[maybe_unused]] const int fork_watch = pthread_atfork(nullptr, nullptr, [] { forked = true; });
 
 int64_t chunks_in(int64_t count) { return (count + kPiece - 1) / kPiece; }
@@ -82,7 +94,8 @@ class Worker {
         if (operand.stored) scattered.push_back(at);
       }
     }
-    failed |= kernel_.cpu.run(words_.data(), batch_.numbers(member), extra, count, partial);
+    failed |=
+        kernel_.cpu.run(words_.data(), batch_.numbers(member), extra, batch_.members[member].count, count, partial);
     for (size_t at : scattered) {
       copy_strided<false>(kernel_.operands[at].itemsize(), words_[at], data[at], Walk(extra + layout, at), begin,
                           count);

@@ -3,6 +3,8 @@
 #include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
+#include <climits>
+#include <mutex>
 
 #include "../kernel/cuda_table.h"
 #include "launch/batch.h"
@@ -11,13 +13,54 @@
 namespace fb {
 namespace {
 
-// Enough blocks to fill the card several times over, so that the last wave is a small share of the work.
-constexpr int64_t kBlocksPerMultiprocessor = 32;
-constexpr int64_t kMaxChunk = 16384;
 // Longer lists go through device memory.
 constexpr size_t kMaxInlineList = table::kSmallWords / 2;
 
 bool is_list(const Kernel::Operand& operand) { return operand.role == Role::Stack || operand.role == Role::List; }
+
+// Code is loaded once per context: the device's primary one, and any green one that a launch finds current.
+Kernel::CudaFunctions functions_in(const driver::Context& context, const Kernel& kernel) {
+  static std::mutex mutex;
+  const std::lock_guard lock(mutex);
+  for (const Kernel::CudaFunctions& known : kernel.cuda.loaded) {
+    if (known.context == context.id()) return known;
+  }
+  void* const module = context.load_module(kernel.cuda.image);
+  const bool uploads = std::any_of(kernel.operands.begin(), kernel.operands.end(), is_list);
+  return kernel.cuda.loaded.emplace_back(
+      Kernel::CudaFunctions{context.id(), context.function(module, "foreach_small"),
+                            kernel.cuda.large_table ? context.function(module, "foreach_large") : nullptr,
+                            uploads ? context.function(module, "foreach_upload") : nullptr});
+}
+
+// On an H100, elementwise kernels are fastest with chunks of 2,048 to 4,096 elements. A reducing block ends in a
+// merge, and needs 16,384 to 65,536 to hide it. Chunks grow only while blocks still fill the card.
+int64_t chunk_for(const Batch& batch, int multiprocessors) {
+  int64_t total = 0, chunk = table::kThreads * batch.kernel.cuda.lanes;
+  for (const Batch::Member& member : batch.members) total += member.count;
+  const auto grow = [&](int64_t most, int blocks_per_multiprocessor) {
+    while (chunk < most && total / (2 * chunk) >= multiprocessors * blocks_per_multiprocessor) chunk *= 2;
+  };
+  grow(4096, 32);
+  if (batch.kernel.partial_bytes) grow(16384, 2), grow(65536, 32);
+  return chunk;
+}
+
+// Starts the vector accesses where the most traffic is aligned. A shifted store costs more than a shifted load.
+unsigned short dense_layout(const Kernel& kernel, const Word* data) {
+  int best_head = 0, least = INT_MAX;
+  for (int head = 0; head < kernel.cuda.lanes && least > 0; ++head) {
+    int cost = 0;
+    for (size_t at = 0; at < kernel.operands.size(); ++at) {
+      const Kernel::Operand& operand = kernel.operands[at];
+      if (operand.role != Role::Array || !data[at]) continue;
+      const Word alignment = std::min<int64_t>(operand.itemsize() * kernel.cuda.lanes, 16);
+      if ((data[at] + head * operand.itemsize()) % alignment) cost += 1 + 2 * operand.stored;
+    }
+    if (cost < least) best_head = head, least = cost;
+  }
+  return table::kDense + best_head + (least ? table::kShifted : 0);
+}
 
 class CudaLaunch {
  public:
@@ -26,13 +69,9 @@ class CudaLaunch {
         kernel_(batch.kernel),
         device_guard_(kernel_.device),
         context_(kernel_.device),
-        capacity_(kernel_.cuda.large ? table::kLargeWords : table::kSmallWords),
-        chunk_(table::kThreads * kernel_.cuda.lanes) {
-    int64_t total = 0;
-    for (const Batch::Member& member : batch.members) total += member.count;
-    const int64_t wanted_blocks = context_.multiprocessors() * kBlocksPerMultiprocessor;
-    while (chunk_ < kMaxChunk && total / chunk_ > 2 * wanted_blocks) chunk_ *= 2;
-  }
+        functions_(functions_in(context_, kernel_)),
+        capacity_(functions_.large ? table::kLargeWords : table::kSmallWords),
+        chunk_(chunk_for(batch, context_.multiprocessors())) {}
 
   int64_t run() {
     for (size_t member = 0; member < batch_.members.size(); ++member) {
@@ -85,12 +124,7 @@ class CudaLaunch {
       const Word* const words = batch_.extra.data() + layout;
       return append(words, 1 + words[0] * (1 + kernel_.operands.size()));
     }
-    for (size_t at = 0; at < kernel_.operands.size(); ++at) {
-      const Kernel::Operand& operand = kernel_.operands[at];
-      const Word alignment = std::min<int64_t>(operand.itemsize() * kernel_.cuda.lanes, 16);
-      if (operand.role == Role::Array && batch_.data(member)[at] % alignment) return table::kMisaligned;
-    }
-    return table::kAligned;
+    return dense_layout(kernel_, batch_.data(member));
   }
 
   // A long list is written to the device by kernels, which unlike a copy from the host survive graph capture.
@@ -104,7 +138,7 @@ class CudaLaunch {
       words[table::kUploadAddress] = address + done * sizeof(Word);
       words[table::kUploadCount] = std::min(kRoom, length - done);
       std::copy_n(list + done, words[table::kUploadCount], words + table::kUploadWords);
-      context_.launch(kernel_.cuda.upload, 1, table::kThreads, words);
+      context_.launch(functions_.upload, 1, table::kThreads, words);
     }
     return address;
   }
@@ -128,7 +162,7 @@ class CudaLaunch {
     words[table::kScratch] = reinterpret_cast<Word>(scratch);
     std::copy(extra_.begin(), extra_.end(), std::copy(records_.begin(), records_.end(), &words[table::kHeaderWords]));
     const int64_t grid = kernel_.loops ? blocks_ : (members_ + table::kThreads - 1) / table::kThreads;
-    context_.launch(small ? kernel_.cuda.small : kernel_.cuda.large, grid, table::kThreads, words.data());
+    context_.launch(small ? functions_.small : functions_.large, grid, table::kThreads, words.data());
     ++launches_;
     records_.clear();
     extra_.clear();
@@ -139,8 +173,10 @@ class CudaLaunch {
   const Kernel& kernel_;
   const c10::DeviceGuard device_guard_;
   const driver::Context context_;
+  const Kernel::CudaFunctions functions_;
   const size_t capacity_;
-  int64_t chunk_, launches_ = 0;
+  const int64_t chunk_;
+  int64_t launches_ = 0;
   std::vector<c10::DataPtr> scratch_;
 
   // The table being filled.
@@ -152,12 +188,8 @@ class CudaLaunch {
 }  // namespace
 
 void Kernel::load_cuda(const std::string& image, int lanes, bool large_table) {
-  const driver::Context context(device);
-  void* const module = context.load_module(image);
-  cuda.small = context.function(module, "foreach_small");
-  if (large_table) cuda.large = context.function(module, "foreach_large");
-  if (std::any_of(operands.begin(), operands.end(), is_list)) cuda.upload = context.function(module, "foreach_upload");
-  cuda.lanes = lanes;
+  cuda = {image, lanes, large_table};
+  functions_in(driver::Context(device), *this);
 }
 
 int64_t launch_cuda(const Batch& batch) { return CudaLaunch(batch).run(); }

@@ -60,6 +60,8 @@ struct Api {
   Call<int*, int, int> get_attribute{"cuDeviceGetAttribute"};
   Call<void**, int> retain_primary{"cuDevicePrimaryCtxRetain"};
   Call<void**> get_current{"cuCtxGetCurrent"};
+  Call<int*> get_current_device{"cuCtxGetDevice"};
+  Call<void*, Word*> get_context_id{"cuCtxGetId"};
   Call<void*> push{"cuCtxPushCurrent_v2"};
   Call<void**> pop{"cuCtxPopCurrent_v2"};
   Call<void**, const void*> load_module{"cuModuleLoadData"};
@@ -83,7 +85,7 @@ const Api& api() {
 
 struct DeviceState {
   void* context = nullptr;
-  int multiprocessors = 0;
+  int handle = 0, multiprocessors = 0;
 };
 
 DeviceState state_of(c10::Device device) {
@@ -93,10 +95,9 @@ DeviceState state_of(c10::Device device) {
   const std::lock_guard lock(mutex);
   DeviceState& state = states.at(ordinal);
   if (!state.context) {
-    int handle = 0;
-    api().get_device(&handle, ordinal);
-    api().get_attribute(&state.multiprocessors, kMultiprocessorCount, handle);
-    api().retain_primary(&state.context, handle);
+    api().get_device(&state.handle, ordinal);
+    api().get_attribute(&state.multiprocessors, kMultiprocessorCount, state.handle);
+    api().retain_primary(&state.context, state.handle);
   }
   return state;
 }
@@ -125,10 +126,16 @@ int open(const std::string& name) {
 }
 
 Context::Context(c10::Device device) : device_(device) {
-  void *current = nullptr, *const primary = state_of(device).context;
+  const DeviceState state = state_of(device);
+  void* current = nullptr;
   api().get_current(&current);
-  if (current == primary) return;
-  api().push(primary);
+  if (current == state.context) return;
+  if (int handle = 0; current && api().get_current_device.unchecked(&handle) == 0 && handle == state.handle) {
+    api().get_context_id(current, &id_);
+    ++id_;
+    return;
+  }
+  api().push(state.context);
   pushed_ = true;
 }
 

@@ -12,13 +12,15 @@ namespace fb::driver {
 // Opens the driver's library and returns its CUDA version, such as 12010. Call it before any other.
 int open(const std::string& library);
 
-// Makes a device's primary context, which is torch's, current while it lives. A fresh thread has none.
+// The context that torch's own launches would use now: the current one if it is on this device, as a green context is,
+// and otherwise the device's primary one, which is then current while this lives. A fresh thread has none.
 class Context {
  public:
   explicit Context(c10::Device device);
   Context(const Context&) = delete;
   ~Context();
 
+  Word id() const { return id_; }  // 0 for the primary context; never used again for another
   void* load_module(const std::string& image) const;
   void* function(void* module, const char* name) const;
   int multiprocessors() const;
@@ -34,6 +36,7 @@ class Context {
   void* stream() const;
 
   c10::Device device_;
+  Word id_ = 0;
   bool pushed_ = false;
 };
 

@@ -31,14 +31,21 @@ struct Kernel {
   bool loops;
 
   struct {
-    int (*run)(const Word* data, const Word* numbers, const Word* extra, int64_t count, void* partial);
+    int (*run)(const Word* data, const Word* numbers, const Word* extra, int64_t count, int64_t length, void* partial);
     int (*finish)(const Word* data, const Word* numbers, const Word* extra, int64_t count, const void* partials,
                   int64_t chunks);
   } cpu = {};
 
-  struct {
+  struct CudaFunctions {
+    Word context;
     void *small, *large, *upload;  // CUfunction; `large` and `upload` may be null
+  };
+
+  struct {
+    std::string image;
     int lanes;
+    bool large_table;
+    mutable std::vector<CudaFunctions> loaded;
   } cuda = {};
 
   // Both throw if the code cannot be loaded. It is never unloaded.
