@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,26 +10,54 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from . import config, dynamo_private, gradients
-from .passes import fuse_graph
-from .passes.packing import packed
-from .passes.rewrite import rewrite
-from .passes.walk import lower
+from . import config, report
+from .features import Feature
+from .private import probes
 
 
 def backend(module: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
     """What `torch.compile(backend="foreach")` calls."""
     if settings:
         warnings.warn(f"the foreach backend ignores torch.compile's {' and '.join(settings)}", stacklevel=2)
+    if reason := GRAPHS.why_off():
+        return _plain(module, reason)
+    WHOLE_OPS.why_off()
+
+    # These import private API, which the features have now vouched for.
+    from .passes.packing import packed
+    from .passes.rewrite import rewrite
+    from .passes.walk import lower
+
     lowering = lower(module, example_inputs)
-    if gradients.worth_fusing(lowering) and not config.disabled():
-        return gradients.differentiate(_compile_half, module, example_inputs)
+    if lowering.wants_gradients and not config.disabled() and not GRADIENTS.why_off():
+        from . import gradients
+
+        if halves := gradients.worth_fusing(lowering) and gradients.split(lowering):
+            with torch.no_grad():
+                return gradients.differentiate(module, halves, lambda half: packed(rewrite(lower(half, None))))
     return packed(rewrite(lowering))
 
 
-def _compile_half(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-    with torch.no_grad():
-        return packed(fuse_graph(module, example_inputs))
+def _plain(module: GraphModule, reason: str) -> Callable[..., Any]:
+    def run(*inputs: Any) -> Any:
+        report.note_unfused({report.Unfused("torch.compile", reason): 1})
+        return module(*inputs)
+
+    return run
 
 
-dynamo_private.keep_ops_whole(backend)
+def _importing(name: str) -> Callable[[], Any]:
+    return lambda: importlib.import_module(name, __package__)
+
+
+GRAPHS = Feature("the torch.compile pass", _importing(".passes"), probes.graphs)
+WHOLE_OPS = Feature(
+    "keeping Dynamo from splitting ops",
+    lambda: _importing(".private.dynamo")().keep_ops_whole(backend),
+    lambda: probes.whole_ops(backend),
+)
+GRADIENTS = Feature("the fusion of gradients", _importing(".gradients"), probes.gradients)
+
+# Dynamo cannot trace a probe while it is calling the backend, so they run now.
+for _feature in (GRAPHS, WHOLE_OPS, GRADIENTS):
+    _feature.check()

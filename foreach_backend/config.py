@@ -16,6 +16,10 @@ def disabled() -> bool:
     return _flag("FOREACH_BACKEND_DISABLE")
 
 
+def strict() -> bool:
+    return _flag("FOREACH_BACKEND_STRICT")
+
+
 def print_source() -> bool:
     return _flag("FOREACH_BACKEND_PRINT_SOURCE")
 

@@ -1,4 +1,9 @@
-"""The two ways fusion can be declined. Neither reaches the user as an exception."""
+"""The ways fusion can be declined, and how the user hears of a failure."""
+
+import functools
+import warnings
+
+from . import config
 
 
 class Unfusable(Exception):
@@ -11,3 +16,15 @@ class Unfusable(Exception):
 
 class BuildError(Exception):
     """Native code could not be built or loaded. The message names the remedy."""
+
+
+def fall_back(reason: str) -> None:
+    """Warns once, or raises each time if the user has asked for that."""
+    if config.strict():
+        raise RuntimeError(f"foreach_backend: {reason} (an error, since FOREACH_BACKEND_STRICT is set)")
+    _warn(reason)
+
+
+@functools.cache
+def _warn(reason: str) -> None:
+    warnings.warn(f"foreach_backend falls back on plain PyTorch: {reason}", RuntimeWarning, stacklevel=3)

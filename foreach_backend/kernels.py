@@ -6,8 +6,8 @@ import itertools
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ import torch
 
 from . import config, report
 from .codegen.statements import Statements
-from .errors import BuildError
+from .errors import BuildError, fall_back
 from .ir import Body, Code
 from .jit import runtime
 from .jit.cpu import CpuTarget
@@ -50,15 +50,11 @@ def obtain(requests: Sequence[Request]) -> list[Kernel | BuildError]:
     """Builds the missing ones side by side. A failure is warned of once, and given in the kernel's place."""
     missing = list(dict.fromkeys(request for request in requests if _find(request) is None))
     errors: dict[Request, BuildError] = {}
-    if missing:
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            jobs = [(request, pool.submit(_compile, request)) for request in missing]
-            for request, job in jobs:
-                try:
-                    _load(request, *job.result())
-                except BuildError as error:
-                    runtime.warn_once(str(error))
-                    errors[request] = error
+    jobs = [partial(_compile, request) for request in missing]
+    for request, built in zip(missing, runtime.load().side_by_side(jobs, torch.get_num_threads()) if jobs else ()):
+        if error := built if isinstance(built, BuildError) else _load(request, *built):
+            fall_back(str(error))
+            errors[request] = error
     return [_find(request) or errors[request] for request in requests]
 
 
@@ -77,15 +73,18 @@ def _find(request: Request) -> Kernel | None:
     return min(able, key=lambda kernel: sum(kernel.stores), default=None)
 
 
-def _compile(request: Request) -> tuple[Path, bool]:
-    target = target_of(request.device)
-    source = target.source(request.body.storing(request.stores)[0])
-    if config.print_source():
-        print(f"// {name_of(request.ops)}, for {request.device}\n{source}", file=sys.stderr)
-    return target.compile(source)
+def _compile(request: Request) -> tuple[Path, bool] | BuildError:
+    try:
+        target = target_of(request.device)
+        source = target.source(request.body.storing(request.stores)[0])
+        if config.print_source():
+            print(f"// {name_of(request.ops)}, for {request.device}\n{source}", file=sys.stderr)
+        return target.compile(source)
+    except BuildError as error:
+        return error
 
 
-def _load(request: Request, path: Path, built: bool) -> None:
+def _load(request: Request, path: Path, built: bool) -> BuildError | None:
     body, kept = request.body.storing(request.stores)
     loaded = body.loaded
     operands = [(o.dtype, int(o.role), at in loaded, o.result is not None) for at, o in enumerate(body.operands)]
@@ -95,7 +94,8 @@ def _load(request: Request, path: Path, built: bool) -> None:
     try:
         target_of(request.device).load(native, path, body)
     except RuntimeError as error:
-        raise BuildError(f"a kernel cannot be loaded: {error}") from None
+        return BuildError(f"a kernel cannot be loaded: {error}")
     dtypes = sorted({str(operand.dtype).removeprefix("torch.") for operand in body.operands})
     report.note_kernel(number, f"{request.device} {'/'.join(dtypes)}: {', '.join(request.ops)}", built)
     _kernels[request.body, request.device].append(Kernel(native, request.stores, kept))
+    return None

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import torch_private
 from .dtypes import C_TYPES, is_integral, opmath
 from .errors import Unfusable
 from .ir import Code, Instr
 from .ops import Layout, Row, Shape
 from .ops.context import Arg, ArgType, Context, Kind, Slot
 from .ops.table import Promotion
+from .private import aten
 
 # Makes the user's own call on stand-ins: (operands, out, options) -> the result, unless it is in place.
 Probe = Callable[[list[Any], torch.Tensor | None, dict[str, Any]], Any]
@@ -52,6 +52,7 @@ class Signature:
     layout_inputs: tuple[LayoutInput, ...] = ()
     min_numel: int = 0
     divisor: int | None = None
+    even_list: bool = False
     dims: tuple[int, ...] = ()  # of a reduction over some; none means all
     keepdim: bool = False
     probe: Callable[[list[Any], torch.Tensor | None], Any] | None = None
@@ -114,6 +115,7 @@ def describe(
         layout_inputs=_layout_inputs(row, operands, c),
         min_numel=c.min_numel,
         divisor=c.divisor,
+        even_list=c.even_list,
         dims=(dim,) if isinstance(dim := options.get("dim"), int) else tuple(dim or ()),
         keepdim=bool(options.get("keepdim")),
         probe=call,
@@ -174,8 +176,8 @@ def _promote(row: Row, operands: Sequence[ArgType]) -> torch.dtype:
     if row.promotion is Promotion.SELF:
         return operands[0].dtype
     voters = [arg for name, arg in zip(row.operands, operands) if name not in row.unpromoted and arg.kind]
-    with torch_private.plain_pytorch():
-        dtype = torch_private.promoted_dtype([_stand_in(arg._replace(device=torch.device("cpu"))) for arg in voters])
+    with aten.plain_pytorch():
+        dtype = aten.promoted_dtype([_stand_in(arg._replace(device=torch.device("cpu"))) for arg in voters])
     return torch.get_default_dtype() if row.promotion is Promotion.FLOAT and is_integral(dtype) else dtype
 
 
@@ -200,7 +202,7 @@ def _stand_in(arg: ArgType) -> Any:
 
 def _run_probe(probe: Callable[..., Any], args: Sequence[ArgType], count: int, numbers: Mapping[int, complex]) -> Any:
     """PyTorch itself is the judge of which calls are legal and what dtype they give."""
-    with torch_private.plain_pytorch(), warnings.catch_warnings():
+    with aten.plain_pytorch(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         values = [[_stand_in(arg)] if arg.kind is Kind.LIST else _stand_in(arg) for arg in args]
         values = [numbers.get(position, value) for position, value in enumerate(values)]

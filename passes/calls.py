@@ -13,7 +13,7 @@ from torch.fx import Node
 from ..errors import Unfusable
 from ..ops import ROWS, Form, Row, Shape, lookup, scalar_overload
 from ..ops.table import REQUIRED
-from . import fx_private
+from ..private import fx
 
 _BINARY = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "floordiv": "floor_divide", "mod": "remainder"}
 _BINARY |= {"pow": "pow", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"}
@@ -89,7 +89,7 @@ def name_of(node: Node) -> str | None:
         return "fma"
     if node.target is torch.norm:
         return "norm"
-    return _OPERATORS.get(node.target) or fx_private.builtin_name(node.target)
+    return _OPERATORS.get(node.target) or fx.builtin_name(node.target)
 
 
 def read_calls(node: Node, name: str, values: dict[Node, Any]) -> tuple[list[Call], bool]:
@@ -126,8 +126,9 @@ def read_calls(node: Node, name: str, values: dict[Node, Any]) -> tuple[list[Cal
         order.append(order.pop(1))  # the old `add_(alpha, other)`
     call = _bind(node, form, order)
     calls = _items(call, values) if form.foreach else [call]
-    if (form.foreach or fx_private.is_scalar_overload(node.target)) and not is_tensor(calls[0].operands[-1]):
-        calls = [replace(call, row=scalar_overload(form)) for call in calls]
+    if (form.foreach or fx.is_scalar_overload(node.target)) and not all(map(is_tensor, calls[0].operands)):
+        row = scalar_overload(form, isinstance(call.operands[-1], (list, tuple)))
+        calls = [replace(call, row=row) for call in calls]
     return calls, form.foreach
 
 
@@ -198,7 +199,7 @@ def _assignment(node: Node, values: dict[Node, Any]) -> Call:
 def _is_mask_of(mask: Any, tensor: Any) -> bool:
     if not (isinstance(mask, torch.Tensor) and isinstance(tensor, torch.Tensor)):
         return False
-    alike = [*map(fx_private.symbolic, mask.shape)] == [*map(fx_private.symbolic, tensor.shape)]
+    alike = [*map(fx.symbolic, mask.shape)] == [*map(fx.symbolic, tensor.shape)]
     return alike and mask.dtype == torch.bool and mask.device == tensor.device
 
 

@@ -5,16 +5,14 @@ from __future__ import annotations
 import functools
 import math
 import operator
-import re
 from enum import Enum, auto
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from .. import torch_private
-from ..eager.operators import ALLOCATIONS, BOOKKEEPING, HOST_READS
-from . import fx_private
+from ..eager.operators import ALLOCATIONS, BOOKKEEPING, CHECKS_VALUES, HOST_READS, may_read_to_host
+from ..private import aten, fx
 from .calls import CASTS
 
 SIZE_QUERIES = frozenset(("size", "shape", "numel", "nelement", "dim", "ndim", "sym_size", "sym_numel"))
@@ -26,8 +24,6 @@ _RESHAPING = BOOKKEEPING - {"record_stream"} | frozenset(
 )
 # Their schemas do not mark what they write.
 _QUIET_WRITERS = ("batch_norm", "instance_norm", "rrelu", "fused_moving_avg")
-# Programs count on these to raise before the writes that follow them.
-_CHECKS_VALUES = re.compile(r"_?assert|_linalg_check|cholesky|inverse|linalg_(?!.*norm)")
 # Whether these return their operand or a copy depends on its strides.
 _COPY_BY_STRIDES = frozenset(("contiguous", "reshape", "reshape_as", "flatten", "ravel"))
 _PYTHON_LAYERS = ("torch.nn.functional", "torch.functional")
@@ -56,35 +52,33 @@ def may_return_its_operand(node: Node, name: str | None, strides_are_sure: bool)
 
 def effect_of(node: Node, name: str | None, takes_tensors: bool) -> Effect:
     target: Any = node.target
-    if target is fx_private.SET_GRAD_ENABLED:
+    if target is fx.SET_GRAD_ENABLED:
         return Effect.GRAD_MODE
     module = getattr(target, "__module__", None)
-    python = module in (operator.add.__module__, math.__name__, "builtins") or target in fx_private.SYMBOLIC_MATH
+    python = module in (operator.add.__module__, math.__name__, "builtins") or target in fx.SYMBOLIC_MATH
     if node.op == "call_function" and python and not takes_tensors and target not in (print, setattr, operator.setitem):
         return Effect.NONE
     number_method = node.op == "call_method" and not takes_tensors and hasattr(float, target)  # such as `__round__`
-    if number_method or target is fx_private.LOG_USAGE:
+    if number_method or target is fx.LOG_USAGE:
         return Effect.NONE
     if name in SIZE_QUERIES or name in _STRIDE_QUERIES or name in ALLOCATIONS:
         return Effect.WRITES if "out" in node.kwargs else Effect.METADATA
-    if target in (operator.getitem, operator.matmul, getattr, fx_private.GET_DATA) or name in (*CASTS, "cpu", "cuda"):
+    if target in (operator.getitem, operator.matmul, getattr, fx.GET_DATA) or name in (*CASTS, "cpu", "cuda"):
         return Effect.READS
     if target is operator.setitem or module in _PYTHON_LAYERS:
         return Effect.READS if target is torch.norm else Effect.WRITES
     if name == "tensor":
         return Effect.READS
-    if name is None or not _overloads(name) or (takes_tensors and _CHECKS_VALUES.match(name)):
+    if name is None or not _overloads(name) or (takes_tensors and CHECKS_VALUES.match(name)):
         return Effect.BARRIER
-    writes = (
-        name.endswith("_") or "out" in node.kwargs or fx_private.is_mutable_operator(target) or _hides_a_write(name)
-    )
+    writes = name.endswith("_") or "out" in node.kwargs or fx.is_mutable_operator(target) or _hides_a_write(name)
     return Effect.WRITES if writes else Effect.READS
 
 
 @functools.cache
 def _hides_a_write(name: str) -> bool:
     """TorchScript's ops on lists, such as its `sort`, share names with ATen's and do not count."""
-    schemas = map(torch_private.schema, _overloads(name))
+    schemas = map(aten.schema, _overloads(name))
     written = (
         argument for schema in schemas for argument in schema.arguments if argument.is_write and not argument.is_out
     )
@@ -95,6 +89,11 @@ def is_random(node: Node, name: str | None) -> bool:
     if name is None:
         return getattr(node.target, "__module__", None) == _PYTHON_LAYERS[0]
     return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in _overloads(name))
+
+
+def depends_on_values(node: Node, name: str | None) -> bool:
+    """It gives the host a value, or its result's size follows from one."""
+    return name in ("item", "tolist") or any(map(may_read_to_host, _overloads(name) if name else ()))
 
 
 def is_computation(name: str | None) -> bool:

@@ -10,11 +10,11 @@ from torch.fx.node import map_arg
 
 from ..errors import Unfusable
 from ..plan import Op
+from ..private import fx
 from ..signature import Signature
-from . import fx_private
 from .calls import Call, Previous
 from .lowering import Fused, Lowering, Plain, Ref
-from .memory import Anchor, Region
+from .memory import Anchor, Region, View
 from .typer import Typer
 
 NEEDS_GRAD = "it needs gradients"
@@ -28,6 +28,7 @@ class FusableNodes:
         """Raises Unfusable, and adds nothing, if the whole node is to run plainly."""
         lowering = self.lowering
         if lowering.grad_enabled[-1] and any(x.example.requires_grad for x in lowering.refs_of(node.all_input_nodes)):
+            lowering.wants_gradients = True
             raise Unfusable(NEEDS_GRAD)
         value = lowering.values.get(node)
         examples = list(value) if foreach and value else [value] * len(calls)
@@ -41,6 +42,8 @@ class FusableNodes:
                 verdicts.append(reason)
         if not any(isinstance(verdict, Signature) for verdict in verdicts):
             raise Unfusable(str(verdicts[0]))
+        if any(isinstance(verdict, Signature) and verdict.even_list for verdict in verdicts):
+            self._require_even_list(calls)
         results: list[Ref] = []
         for item, (call, example, verdict) in enumerate(zip(calls, examples, verdicts)):
             if isinstance(verdict, Signature):
@@ -51,6 +54,12 @@ class FusableNodes:
         lowering.refs[node] = results if foreach else results[-1:]
         if not foreach:
             lowering.needs[node] = results[-1].needs
+
+    def _require_even_list(self, calls: list[Call]) -> None:
+        nodes = [operand for call in calls for operand in call.operands if isinstance(operand, Node)]
+        tensors = [ref.example for ref in self.lowering.refs_of(nodes)]
+        if len({(x.dtype, x.device) for x in tensors}) > 1 or not all(View.of(x).is_dense() for x in tensors):
+            raise Unfusable("its list mixes dtypes or devices, or has a tensor with gaps")
 
     def _signature(self, call: Call, result: Any) -> Signature:
         lowering, values = self.lowering, self.lowering.values
@@ -83,7 +92,7 @@ class FusableNodes:
         if signature.destination is None:
             result = lowering.add_ref(example, Anchor(Region(fused=True)), None)
             lowering.holders[result.place] = result
-            lowering.storages[fx_private.storage_id(example)] = [result.anchor]
+            lowering.storages[fx.storage_id(example)] = [result.anchor]
         else:
             result = lowering.refs[call.operands[signature.destination]][0]
         op = lowering.program.call(signature, tuple(operands), result.place)

@@ -12,7 +12,7 @@ from torch.fx import has_side_effect
 
 from .. import config, kernels, report
 from ..eager.block import fuse
-from ..errors import BuildError
+from ..errors import BuildError, fall_back
 from ..jit import runtime
 from ..report import Unfused
 from .fused_call import FusedCall
@@ -76,6 +76,8 @@ class Guard:
                 self._check = native.InputCheck(self.assumptions)
             except BuildError as error:
                 self._failure = str(error)
+        if self._failure:
+            fall_back(self._failure)
         return self._failure
 
 

@@ -64,6 +64,7 @@ class Lowering:
         self.grad_enabled = [self.grad_enabled_at_entry]  # a stack, for inference mode
         self.unfused: Counter[Unfused] = Counter()
         self.not_static: str | None = None
+        self.wants_gradients = False  # some op would fuse but for them
 
     def add_ref(self, example: torch.Tensor, anchor: Anchor, node: Node | None, needs: tuple[int, ...] = ()) -> Ref:
         ref = Ref(example, anchor, self.memory.place(anchor, example), node, needs)

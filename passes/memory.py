@@ -12,7 +12,7 @@ import torch
 
 from ..dtypes import keeps_bits
 from ..plan import Place
-from .fx_private import hint, storage_id, symbolic
+from ..private.fx import hint, storage_id, symbolic
 
 
 @dataclass(eq=False)
@@ -49,6 +49,15 @@ class View(NamedTuple):
                 return False
             expected *= size
         return True
+
+    def is_dense(self) -> bool:
+        """Contiguous in some order of its dimensions."""
+        left = [(stride, size) for size, stride in zip(self.sizes, self.strides) if size != 1]
+        expected: Any = 1
+        while step := next((step for step in left if step[0] == expected), None):
+            left.remove(step)
+            expected *= step[1]
+        return not left or 0 in self.sizes
 
     def byte_range(self) -> tuple[int, int] | None:
         """None if it depends on symbols."""

@@ -9,7 +9,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ..plan import Op
-from . import effects, fx_private
+from ..private import fx
+from . import effects
 from .effects import Effect
 from .lowering import Lowering, NotStatic, Plain, Ref
 from .memory import Anchor, Region, View
@@ -28,8 +29,8 @@ class PlainNodes:
         return effects.may_return_its_operand(node, name, sure)
 
     def is_view(self, node: Node, name: str | None, operands: list[Ref]) -> bool:
-        storages = set(map(fx_private.storage_id, fx_private.tensors_in(self.lowering.values.get(node))))
-        aliases = bool(operands) and storages == {fx_private.storage_id(operands[0].example)}
+        storages = set(map(fx.storage_id, fx.tensors_in(self.lowering.values.get(node))))
+        aliases = bool(operands) and storages == {fx.storage_id(operands[0].example)}
         return aliases and effects.effect_of(node, name, True) is Effect.READS
 
     def add_item(self, node: Node, items: list[Ref]) -> None:
@@ -105,7 +106,7 @@ class PlainNodes:
             return False
         if place != base.place and base.anchor.region not in self.input_regions:
             return False
-        own_counter = node.target is fx_private.GET_DATA or name == "data"
+        own_counter = node.target is fx.GET_DATA or name == "data"
         lowering.needs[node] = tuple(needs)
         lowering.refs[node] = [
             Ref(example, base.anchor, place, node, tuple(needs), None if own_counter else base.counter)
@@ -120,9 +121,9 @@ class PlainNodes:
             raise NotStatic(f"the type of {node.name} is not known")
         fresh, lowering.refs[node], lowering.needs[node] = [], [], needs
         by_identity = {id(ref.example): ref.anchor for ref in operands}
-        by_storage = {fx_private.storage_id(ref.example): ref.anchor for ref in reversed(operands)}
-        for example in fx_private.tensors_in(value):
-            storage = fx_private.storage_id(example)
+        by_storage = {fx.storage_id(ref.example): ref.anchor for ref in reversed(operands)}
+        for example in fx.tensors_in(value):
+            storage = fx.storage_id(example)
             anchor = by_identity.get(id(example)) or by_storage.get(storage)
             if may_alias:
                 anchor = Anchor(operands[0].anchor.region, ~needs[0])
@@ -137,9 +138,9 @@ class PlainNodes:
 
     def _follow_grad_mode(self, node: Node) -> None:
         enabled = self.lowering.grad_enabled
-        if node.target is fx_private.SET_GRAD_ENABLED:
+        if node.target is fx.SET_GRAD_ENABLED:
             enabled[-1] = node.args[0] is not False
-        elif node.target is fx_private.ENTER_INFERENCE_MODE:
+        elif node.target is fx.ENTER_INFERENCE_MODE:
             enabled.append(node.args[0] is not True)
-        elif node.target is fx_private.EXIT_INFERENCE_MODE:
+        elif node.target is fx.EXIT_INFERENCE_MODE:
             enabled[:] = enabled[:-1] or [True]

@@ -10,7 +10,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ..errors import Unfusable
-from . import effects, fx_private
+from ..private import fx
+from . import effects
 from .calls import CASTS, name_of, read_calls
 from .fusable_nodes import FusableNodes
 from .lowering import Lowering, NotStatic
@@ -19,7 +20,7 @@ from .plain_nodes import PlainNodes
 
 
 def lower(module: GraphModule, example_inputs: Sequence[Any] | None) -> Lowering:
-    values = fx_private.example_values(module, example_inputs)
+    values = fx.example_values(module, example_inputs)
     lowering = Lowering(module, values)
     try:
         _walk(lowering, list(module.graph.nodes))
@@ -30,7 +31,7 @@ def lower(module: GraphModule, example_inputs: Sequence[Any] | None) -> Lowering
 
 
 def _walk(lowering: Lowering, nodes: list[Node]) -> None:
-    if not all(fx_private.is_ordinary(x) for value in lowering.values.values() for x in fx_private.tensors_in(value)):
+    if not all(fx.is_ordinary(x) for value in lowering.values.values() for x in fx.tensors_in(value)):
         raise NotStatic("the graph has sparse tensors or tensor subclasses")
     _add_inputs(lowering, [node for node in nodes if node.op in ("placeholder", "get_attr")])
     fusable, plain = FusableNodes(lowering), PlainNodes(lowering)
@@ -41,13 +42,13 @@ def _walk(lowering: Lowering, nodes: list[Node]) -> None:
 
 
 def _add_inputs(lowering: Lowering, nodes: list[Node]) -> None:
-    examples = {node: lowering.values[node] for node in nodes if fx_private.tensors_in(lowering.values.get(node))}
+    examples = {node: lowering.values[node] for node in nodes if fx.tensors_in(lowering.values.get(node))}
     if not all(isinstance(example, torch.Tensor) for example in examples.values()):
         raise NotStatic("the graph takes a list of tensors as one input")
     for (node, example), anchor in zip(examples.items(), anchor_inputs(list(examples.values()))):
         lowering.inputs[node] = lowering.add_ref(example, anchor, node)
         lowering.refs[node] = [lowering.inputs[node]]
-        lowering.storages.setdefault(fx_private.storage_id(example), []).append(anchor)
+        lowering.storages.setdefault(fx.storage_id(example), []).append(anchor)
 
 
 def _add_node(lowering: Lowering, node: Node, fusable: FusableNodes, plain: PlainNodes) -> None:

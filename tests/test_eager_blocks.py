@@ -56,6 +56,14 @@ def test_a_failed_build_runs_the_ops_plainly():
     assert "on fire" in str(report)
 
 
+def test_a_failed_build_in_strict_mode_raises_and_loses_nothing(monkeypatch):
+    monkeypatch.setenv("FOREACH_BACKEND_STRICT", "1")
+    ps = [torch.ones(3), torch.ones(3)]
+    with failing_builds(BuildError("the disk is on fire")), pytest.raises(RuntimeError, match="on fire"), fb.fuse():
+        halve(ps)
+    assert [p[0].item() for p in ps] == [0.5, 0.5]
+
+
 def test_an_interrupted_build_still_does_the_work_once():
     ps = [torch.ones(3), torch.ones(3)]
     with failing_builds(KeyboardInterrupt), pytest.raises(KeyboardInterrupt), fb.fuse():
@@ -74,8 +82,8 @@ def test_torch_is_left_as_it_was():
         stack.enter_context(fb.fuse())
         with contextlib.suppress(ZeroDivisionError), fb.fuse():
             raise ZeroDivisionError
-        assert state() != before
-    assert state() == before
+        assert runtime.load().is_recording()
+    assert state() == before and not runtime.load().is_recording()
 
 
 def test_nested_blocks_and_one_object_used_twice():
@@ -156,6 +164,27 @@ def test_a_compiled_function_inside_a_block(backend):
     with torch.compiler.set_stance("fail_on_recompile"):
         report = check("eager", lambda ps: halve(compiled([p * 2 for p in ps])), lists(1), launches=None)
     assert report.launches == 2 + (backend == "foreach")
+
+
+def test_higher_order_ops_inside_a_block():
+    def loop(ps):
+        ps = [p + 1 for p in ps]
+        picked = torch.ops.higher_order.cond(ps[0].sum() > 0, lambda x: (x * 2,), lambda x: (x * 3,), (ps[1],))
+        return picked, torch._higher_order_ops.foreach_map(torch.neg, ps)
+
+    assert check("eager", loop, lists(1), launches=None, unfused=None).launches > 0
+
+
+def test_inductor_s_function_called_without_dynamo():
+    code = """
+import torch, foreach_backend as fb
+ps = [torch.ones(8) for _ in range(3)]
+with fb.explain() as report, fb.fuse():
+    read = torch._inductor.compile(torch.fx.symbolic_trace(lambda p: (p.sort()[0] * 2,)), [torch.ones(8)])
+    results = [read(p)[0] for p in [p.add_(1) for p in ps]]
+print([x[0].item() for x in results], report.launches)
+"""
+    assert python(code).stdout.strip() == "[4.0, 4.0, 4.0] 1"
 
 
 def test_a_block_inside_a_compiled_function():

@@ -11,6 +11,7 @@ import torch
 from support import assert_same, check, lists, tensors
 
 import foreach_backend as fb
+from foreach_backend.private import escapes
 
 
 def saved(tensor, **options):
@@ -165,3 +166,63 @@ def test_views_of_nested_tensors():
     nested = torch.nested.nested_tensor([torch.ones(2, 4), torch.ones(1, 4)])
     with fb.fuse():
         assert [piece.size(-1) for piece in nested.chunk(2, -1)] == [2, 2]
+
+
+def test_an_address_taken_inside_a_block_stays_current():
+    """As CuPy and Numba take one, through `__cuda_array_interface__`."""
+    ps = [torch.ones(4) for _ in range(4)]
+    with fb.explain() as report, fb.fuse():
+        cell = ctypes.c_float.from_address(ps[0].data_ptr())
+        for p in ps:
+            p.mul_(3)
+        assert cell.value == 3
+    assert report.fused_ops == 3
+
+
+@pytest.mark.parametrize(("slot", "owning"), [(3, True), (5, False)])
+def test_dlpack_s_c_exchange(slot, owning):
+    get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    address = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(
+        torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api"
+    )
+    table, out = (ctypes.c_void_p * 7).from_address(address), (ctypes.c_void_p * 8)()
+    before, ps = list(table), [torch.ones(4), torch.ones(4)]
+    with fb.fuse():
+        results = [p * 3 for p in ps]
+        assert ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(table[slot])(results[0], out) == 0
+        cell = ctypes.c_float.from_address((ctypes.c_void_p * 5).from_address(out[0])[4] if owning else out[0])
+        assert cell.value == 3
+        for x in results:
+            x.add_(1)
+        assert cell.value == 4 or not owning
+    assert list(table) == before
+
+
+def test_a_torch_function_reads_another_tensor():
+    class Peeking(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            return ps[0].sum().item()
+
+    ps, peeking = [torch.ones(2), torch.ones(2)], torch.ones(1).as_subclass(Peeking)
+    with fb.fuse():
+        for p in ps:
+            p.mul_(3)
+        assert peeking.tolist() == 6
+
+
+def test_a_process_group_s_backend_called_directly(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    backend = torch.distributed.ProcessGroupGloo(torch.distributed.HashStore(), 0, 1)
+    ps, gathered = [torch.ones(2), torch.ones(2)], torch.zeros(2)
+    with fb.fuse():
+        results = [p * 3 for p in ps]
+        backend.allgather([[gathered]], results[:1]).wait()
+    assert gathered.tolist() == [3, 3]
+
+
+@pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="this torch has no CUDA bindings")
+def test_cuda_s_bindings_are_guarded():
+    names = {function.__name__ for function, _ in escapes.guarded_functions()}
+    assert {name for name in dir(torch._C._CUDAGraph) if "capture" in name} <= names
+    assert {"_cuda_jiterator_compile_and_launch_kernel", "_nccl_all_reduce", "boxed_run"} <= names

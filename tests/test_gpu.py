@@ -1,10 +1,12 @@
 """What only a real card can show: streams, graphs and several devices."""
 
 import threading
+from functools import partial
 
 import pytest
 import torch
-from support import adamw, adamw_inputs, assert_same, check, fused, lists, tensors
+from cuda_rules import RULES
+from support import FLOATS, adamw, adamw_inputs, assert_same, check, fused, lists, tensors
 
 import foreach_backend as fb
 
@@ -66,3 +68,65 @@ def test_a_fresh_thread():
     thread.start()
     thread.join()
     assert ps[1].tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("foreach", [False, True])
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, partial(torch.optim.SGD, momentum=0.9)], ids=["AdamW", "SGD"])
+def test_stock_optimizers_are_exact(kind, foreach, dtype):
+    def run(wrap):
+        torch.manual_seed(0)
+        ps = tensors(device="cuda", dtype=dtype)
+        step = wrap(kind(ps, lr=0.01, weight_decay=0.1, foreach=foreach).step)
+        for _ in range(5):
+            for p in ps:
+                p.grad = torch.randn_like(p)
+            step()
+        return ps
+
+    with fb.explain() as report:
+        assert_same(run(fb.fuse()), run(lambda step: step))
+    assert report.launches >= 5
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_the_calls_that_round_in_their_own_way_are_exact(dtype):
+    def loop(rows):
+        return [eval(call, {"torch": torch}, row | {"a": row["a"].clone()}) for row in rows for call in RULES]
+
+    def make():
+        scalars = {"s": torch.tensor(0.7, dtype=dtype, device="cuda"), "h": torch.tensor(0.7)}
+        return [[dict(zip("abc", tensors([(999,)] * 3, "cuda", dtype))) | scalars for _ in range(2)]]
+
+    check("eager", loop, make, launches=None)
+
+
+@pytest.mark.parametrize("wait", [torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.cpu, torch.Tensor.nonzero])
+def test_a_read_waits_for_all_that_its_stream_was_given(wait):
+    ps, flag, side = tensors([(1 << 24,)] * 4, "cuda"), torch.ones((), device="cuda"), torch.cuda.Stream()
+    want = [p * 2 for p in ps]
+    torch.cuda.synchronize()
+    with fb.explain() as report, fb.fuse():
+        with torch.cuda.stream(side):
+            [p.mul_(2) for p in ps]
+            wait(flag)
+            assert report.launches == 1
+        got = [p.flip(0).flip(0) for p in ps]
+    assert_same(got, want)
+
+
+def test_a_jiterator_kernel_reads_current_values():
+    negate = torch.cuda.jiterator._create_jit_fn("template <typename T> T negate(T x) { return -x; }")
+    check("eager", lambda ps: [negate(x) for x in [p * 2 for p in ps]], lists(1, device="cuda"), unfused=None)
+
+
+def test_a_block_that_is_open_when_capture_ends():
+    ps, graph = [torch.zeros(3, device="cuda") for _ in range(2)], torch.cuda.CUDAGraph()
+    with fb.fuse(), torch.cuda.graph(graph):
+        [p.add_(1) for p in ps]
+    graph.replay(), graph.replay()
+    assert ps[1].tolist() == [2, 2, 2]
+
+
+def test_pinned_tensors_fuse():
+    check("eager", lambda ps: [p.mul_(2) for p in ps], lambda: [[p.pin_memory() for p in tensors()]])

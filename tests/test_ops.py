@@ -176,3 +176,16 @@ def test_each_overload_rounds_its_number_as_eager_does(way, name, dtype):
         return results, foreach(lone, [torch.tensor(0.9), torch.tensor(0.3)])
 
     check(way, loop, lists(6, [(256,), (512,)], dtype=dtype), launches=None)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_strided_operand_rounds_as_eager_s_dense_one(way, dtype):
+    """ATen's scalar loop, which strided operands take on the CPU, rounds the product as well."""
+    ps, gs = lists(2, [(64, 64)] * 2, dtype=dtype)()
+    strided = [p.add(g.t(), alpha=0.3) for p, g in zip(ps, gs)]
+    dense = [p.add(g.t().contiguous(), alpha=0.3) for p, g in zip(ps, gs)]
+    with fb.explain() as report:
+        got = fused(way, lambda: [p.add(g.t(), alpha=0.3) for p, g in zip(ps, gs)])()
+    assert report.launches == 1 and all(map(torch.equal, got, dense))
+    for x, y, p, g in zip(got, strided, ps, gs):
+        assert ((x - y).abs() <= 2 * torch.finfo(dtype).eps * torch.maximum(p.abs(), g.t().abs() * 0.3)).all()

@@ -38,7 +38,7 @@ STATEMENTS = {
     "fill_": lambda a, b, s: a.fill_(2),
     "out": lambda a, b, s: torch.mul(b, 2, out=a),
     "data": lambda a, b, s: a.data.sub_(b.detach()),
-    "foreach_": lambda a, b, s: (torch._foreach_add_([a, b], [1, 2]), a)[1],
+    "foreach_": lambda a, b, s: _add_to_both(a, b),
     "foreach": lambda a, b, s: torch._foreach_mul([a, b], [b, b])[0],
     "reduce": lambda a, b, s: a - _low(b),
     "scalar": lambda a, b, s: _low(a) * 2,
@@ -72,6 +72,13 @@ LAYOUTS = {
 SHAPES = [(5,), (3, 4), (4, 4), (2, 3, 1, 5), (), (0,), (1,), (67, 65)]
 DTYPES = [torch.float32, torch.float32, torch.bfloat16, torch.float64, torch.int32]
 REGISTERS = 4
+
+
+def _add_to_both(a, b):
+    # On CUDA, ATen's own kernel races on items that share memory.
+    for items in ([(a, 1)], [(b, 2)]) if a.is_cuda else ([(a, 1), (b, 2)],):
+        torch._foreach_add_(*map(list, zip(*items)))
+    return a
 
 
 def _caught(a):

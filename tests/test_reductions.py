@@ -164,3 +164,13 @@ def test_work_around_a_row_reduction_still_batches(way, device):
         return *lists(2, shapes, device)(), *factors
 
     assert check(way, adafactor, make, exact=False, launches=None, unfused=16).launches <= 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.complex64], ids=str)
+def test_the_norm_of_one_element_is_its_magnitude(way, dtype, any_device):
+    huge = torch.finfo(dtype).max / 4
+
+    def make():
+        return [[torch.tensor(x, dtype=dtype, device=any_device) for x in ([1 / huge], [[-huge]], huge, [3, -4])]]
+
+    check(way, lambda gs: [g.norm() for g in gs], make, launches=None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -9,9 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import torch_private
 from ..ops import Row, Shape, lookup, scalar_overload
 from ..ops.table import REQUIRED
+from ..private import aten
 
 
 class Access(IntEnum):
@@ -38,6 +39,10 @@ ALLOCATIONS = frozenset(
 _RANDOM_LIKE = frozenset(("rand_like", "randn_like"))
 HOST_READS = frozenset(("_local_scalar_dense", "equal", "allclose"))
 BOOKKEEPING = frozenset(("set_", "resize_", "resize_as_", "record_stream"))
+# They raise by the values that they find, and programs count on that coming before the writes that follow.
+CHECKS_VALUES = re.compile(r"_?assert|_linalg_check|cholesky|inverse|linalg_(?!.*norm)")
+# They wait for the stream in some uses: a copy between devices, or a mask for an index.
+_SOMETIMES_WAIT = re.compile(r"_to_copy|(_foreach_)?copy_|_?index_put.*|where|nonzero.*|argwhere|_?unique.*")
 _PURE = frozenset(("mm", "bmm", "mv", "matmul", "linear", "outer", "cat", "gather", "index_select", "median"))
 
 
@@ -62,7 +67,7 @@ class Binding:
         return self.row.unit
 
     def call(self, operands: Sequence[Any], options: Sequence[Any]) -> Any:
-        arguments = torch_private.schema(self.overload).arguments
+        arguments = aten.schema(self.overload).arguments
         values = dict(zip(self.options, options, strict=True))
         values.update(
             (p.place, [v] if p.per_item else v) for p, v in zip(self.parameters, operands) if p.place is not None
@@ -77,18 +82,27 @@ class Facts(NamedTuple):
     access: Access
     counted: bool
     binding: Binding | None = None
+    waits: bool = False  # on CUDA it may make the host wait for the stream
 
 
 def classify(qualified_name: str, overload_name: str) -> Facts:
     name = qualified_name.removeprefix("aten::")
     overload = getattr(getattr(torch.ops.aten, name), overload_name or "default")
-    schema = torch_private.schema(overload)
+    facts = _classify(name, overload_name, overload)
+    sometimes = _SOMETIMES_WAIT.fullmatch(name) and not (facts.binding and name == "where")
+    return facts._replace(waits=bool(may_read_to_host(overload) or CHECKS_VALUES.match(name) or sometimes))
+
+
+def may_read_to_host(overload: Any) -> bool:
+    return not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.isdisjoint(overload.tags)
+
+
+def _classify(name: str, overload_name: str, overload: Any) -> Facts:
+    schema = aten.schema(overload)
     if binding := _bind(name, overload, schema):
         return Facts(name, Access.READ_WRITE, True, binding)
-    if name == "shallow_copy_data_" or (name, overload_name) == (
-        "set_",
-        "source_Tensor",
-    ):  # as Dynamo spells `p.data = new`
+    # As Dynamo spells `p.data = new`.
+    if name == "shallow_copy_data_" or (name, overload_name) == ("set_", "source_Tensor"):
         return Facts(name, Access.METADATA, False)
     if name in BOOKKEEPING:
         return Facts(name, Access.READ_WRITE, False)
@@ -132,5 +146,6 @@ def _bind(name: str, overload: Any, schema: torch.FunctionSchema) -> Binding | N
     destination = len(parameters) if outputs else 0 if form.in_place else None
     options = inputs[len(parameters) :]
     parameters += [Parameter(at, None, True) for at in outputs]
-    row = form.row if all(parameter.takes_tensor for parameter in parameters) else scalar_overload(form)
+    numbers = [parameter for parameter in parameters if not parameter.takes_tensor]
+    row = scalar_overload(form, numbers[0].per_item) if numbers else form.row
     return Binding(overload, row, parameters, options, destination, form.foreach)

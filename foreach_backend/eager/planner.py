@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import kernels, torch_private
-from ..errors import BuildError, Unfusable
+from .. import kernels
+from ..errors import BuildError, Unfusable, fall_back
 from ..jit import cuda
 from ..ops import Shape
 from ..ops.context import ArgType, Kind, Part
 from ..plan import Op, Place, Program, Stage, plan
 from ..plan.groups import Group, group_stages
+from ..private import aten
 from ..signature import Signature, describe
 from .operators import Binding, classify
 
@@ -29,7 +30,7 @@ _ENUMS: dict[str, Sequence[object]] = {
 def describe_call(
     binding: Binding, types: list[tuple[int, torch.dtype, torch.device]], values: list[Any]
 ) -> Signature | Unfusable:
-    arguments = torch_private.schema(binding.overload).arguments
+    arguments = aten.schema(binding.overload).arguments
     options = {}
     for at, value in zip(binding.options, values, strict=True):
         name = arguments[at].name
@@ -55,6 +56,7 @@ def describe_call(
     except Unfusable as reason:
         return reason
     except BuildError as error:
+        fall_back(str(error))
         return Unfusable(str(error))
 
 

@@ -7,7 +7,6 @@ import importlib.util
 import shlex
 import sys
 import sysconfig
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -37,11 +36,6 @@ def load() -> Any:
 
 
 @functools.cache
-def warn_once(reason: str) -> None:
-    warnings.warn(f"foreach_backend runs unfused: {reason}", RuntimeWarning, stacklevel=2)
-
-
-@functools.cache
 def _try_to_load() -> str | None:
     global _module
     try:
@@ -51,7 +45,6 @@ def _try_to_load() -> str | None:
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
     except (BuildError, ImportError) as error:
-        warn_once(str(error))
         return str(error)
     _module = _module or module
     from .. import report

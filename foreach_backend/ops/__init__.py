@@ -1,7 +1,7 @@
 """The op table. Importing a module of rows registers them."""
 
 from . import arithmetic, copies, elementary, logic, reductions
-from .arithmetic import scalar_overload
+from .overloads import scalar_overload
 from .table import ROWS, Form, Layout, Row, Shape, lookup
 
 __all__ = [

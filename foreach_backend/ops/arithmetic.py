@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
 
 from ..builder import Value
 from ..dtypes import HALVES, opmath
 from .context import Arg, Context, Kind
-from .table import ROWS, Form, Layout, Promotion, Row, op
+from .table import Layout, Promotion, op
 
 ONE: Arg = 1  # type: ignore[assignment]  # a default reaches its row as an Arg, like any number
 
@@ -44,14 +43,6 @@ def rsub(c: Context, self: Arg, other: Arg, alpha: Arg = ONE) -> Value:
 @op("mul", "multiply", complex=True, fold="{0} * {1}")
 def mul(c: Context, self: Arg, other: Arg) -> Value:
     return c.by_value(self) * _right_factor(c, other)
-
-
-_MUL_ROUNDING_ITS_NUMBER = replace(ROWS["mul"], lower=lambda c, self, other: c.by_value(self) * c.by_value(other))
-
-
-def scalar_overload(form: Form) -> Row:
-    """ATen's `mul_.Scalar`, which `_foreach_mul_` calls and `Tensor.mul_` does not, puts its number on the left."""
-    return _MUL_ROUNDING_ITS_NUMBER if form.in_place and form.row is ROWS["mul"] else form.row
 
 
 @op("div", "divide", "true_divide", complex=True)
@@ -100,7 +91,7 @@ def fmod(c: Context, self: Arg, other: Arg) -> Value:
 
 @op("addcmul", unpromoted=("value",), complex=True)
 def addcmul(c: Context, self: Arg, tensor1: Arg, tensor2: Arg, value: Arg = ONE) -> Value:
-    base, a, b, scale = c(self), c(tensor1), c.by_value(tensor2), c.wide(value)
+    base, a, b, scale = c(self), c(tensor1), c(tensor2), c.wide(value)
     if c.cuda:
         return c.where(scale.equals(1), c.call("fma", a, b, base), c.call("fma", scale, a * b, base))
     return c.call("fma", scale * a, b, base)
@@ -116,7 +107,7 @@ def addcdiv(c: Context, self: Arg, tensor1: Arg, tensor2: Arg, value: Arg = ONE)
 def lerp(c: Context, self: Arg, end: Arg, weight: Arg) -> Value:
     c.layout_order = [0, 1] if weight.type.is_number else None
     start, stop = c(self), c(end)
-    share = c.wide(weight) if weight.type.is_number else c.by_value(weight)
+    share = c.wide(weight) if weight.type.is_number else c(weight)
     near = abs(share) < 0.5
     return c.call("fma", c.where(near, share, share - 1), stop - start, c.where(near, start, stop))
 
@@ -126,15 +117,28 @@ def pow(c: Context, self: Arg, exponent: Arg) -> Value:
     c.require(c.dtype != torch.bool, "powers of bool have no kernel")
     if self.type.is_number:
         c.layout = Layout.CONTIGUOUS
-    if not exponent.type.is_number:
+    if not (exponent.type.is_number or (c.on_host(exponent) and not c.integral)):
         return c.call("int_pow", c(self), c(exponent)) if c.integral else c.math("pow", c(self), c(exponent))
-    c.layout_order = [0]
+    c.layout_order = [0] if exponent.type.is_number else None
     if c.integral:
         return c.call("int_pow", c(self), c.read(exponent, torch.int64, low=0)).to(c.dtype)
-    exact = c.read(exponent, torch.float64)
-    if c.dtype == torch.float16 and not c.cuda:  # here alone ATen takes no square root, which shows at -0 and -inf
+    x, rounded = c(self), c(exponent)
+    exact = c.read(exponent, torch.float64) if exponent.type.is_number else rounded.to(torch.float64)
+    if c.cuda:
+        return _cuda_power(c, x, rounded, exact)
+    if c.dtype == torch.float16:  # here alone ATen takes no square root, which shows at -0 and -inf
         exact = c.where(abs(exact).equals(0.5), 0.25, exact)
-    return c.math("pow_number", c(self), c(exponent), exact)
+    return c.math("pow_number", x, rounded, exact)
+
+
+def _cuda_power(c: Context, x: Value, rounded: Value, exact: Value) -> Value:
+    """ATen picks the products by the rounded exponent, and rounds after each of their steps."""
+    by_product = abs(rounded).equals(2) | rounded.equals(3)
+    power = c.math("pow_number", x, rounded, c.where(by_product, rounded.to(torch.float64), exact))
+    if c.dtype not in HALVES:
+        return power
+    square = c.round(x * x)
+    return c.where(rounded.equals(3), square * x, c.where(rounded.equals(-2), 1 / square, power))
 
 
 @op("square", complex=True)

@@ -90,6 +90,7 @@ class Context(Builder):
         self.layout_order: list[int] | None = None  # the operands that decide strides, by priority
         self.min_numel = 0  # PyTorch raises or warns below this
         self.divisor: int | None = None  # PyTorch raises if this operand holds a zero
+        self.even_list = False  # it holds only if all tensors of the foreach call are dense, of one dtype and device
 
     @property
     def integral(self) -> bool:

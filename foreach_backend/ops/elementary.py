@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..builder import Value
+from ..dtypes import HALVES
 from .context import Arg, Context
 from .table import Promotion, op
 
@@ -86,9 +87,12 @@ def nan_to_num(
 
 @op("tanh_backward")
 def tanh_backward(c: Context, grad_output: Arg, output: Arg) -> Value:
+    if c.cuda and c.dtype in HALVES:
+        return c(grad_output) * c.round(1 - c.round(c(output) * c(output)))
     return c(grad_output) * c.call("fma", -c(output), c(output), 1)
 
 
 @op("sigmoid_backward")
 def sigmoid_backward(c: Context, grad_output: Arg, output: Arg) -> Value:
-    return c(grad_output) * (1 - c(output)) * c(output)
+    step = c.round if c.cuda else lambda value: value
+    return step(c(grad_output) * step(1 - c(output))) * c(output)

@@ -69,7 +69,11 @@ def norm(
     c.result = c.dtype.to_real()
     x = c(self)
     if ord in (2, None, "fro"):
-        return c.call("sqrt", _sum(c, x.real * x.real + x.imag * x.imag if x.dtype.is_complex else x * x))
+        # ATen gives a lone element's magnitude, whose square may overflow or vanish.
+        lone = c.emit(Code.COUNT, torch.int64).equals(1)
+        square = x.real * x.real + x.imag * x.imag if x.dtype.is_complex else x * x
+        summed = _sum(c, c.where(lone, abs(x), square))
+        return c.where(lone, summed, c.call("sqrt", summed))
     if ord == 1:
         return _sum(c, abs(x))
     c.require(ord in (math.inf, -math.inf), "only the 1, 2 and infinity norms are fused")

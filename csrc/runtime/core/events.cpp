@@ -8,6 +8,8 @@
 #include <tuple>
 #include <unordered_map>
 
+#include "core/collector.h"
+
 namespace fb::events {
 namespace {
 
@@ -30,10 +32,11 @@ bool is_torch_wrapper(PyCodeObject* code) {
   const auto [entry, fresh] = known.try_emplace(code, false);
   if (fresh) {
     Py_INCREF(code);
-    const pybind11::str file(code->co_filename);
-    entry->second = file.attr("endswith")(pybind11::make_tuple("torch/_tensor.py", "torch/functional.py",
-                                                               "torch/_ops.py", "torch/nn/functional.py"))
-                        .cast<bool>();
+    // Nothing here may run Python, or signal handlers as `str` does: the trace may be locked.
+    const std::string file = pybind11::reinterpret_steal<pybind11::bytes>(PyUnicode_EncodeFSDefault(code->co_filename));
+    for (const char* name : {"torch/_tensor.py", "torch/functional.py", "torch/_ops.py", "torch/nn/functional.py"}) {
+      entry->second |= file.ends_with(name);
+    }
   }
   return entry->second;
 }
@@ -43,6 +46,7 @@ bool is_torch_wrapper(PyCodeObject* code) {
 Site current_site() {
   if (!listening) return {};
   const pybind11::gil_scoped_acquire gil;
+  const CollectorPause pause;
   for (PyFrameObject* frame = PyEval_GetFrame(); frame;) {
     PyCodeObject* const code = PyFrame_GetCode(frame);
     Py_DECREF(code);

@@ -1,6 +1,9 @@
 #include "eager/block.h"
 
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/Exceptions.h>
+
+#include <list>
 
 #include "eager/guards.h"
 #include "eager/planner.h"
@@ -9,12 +12,9 @@
 namespace fb {
 namespace {
 
-struct Before {
-  bool recording, excluded;
-};
-
-thread_local std::vector<Before> outer;
-int all_open_blocks = 0;  // guarded by the GIL
+// Guarded by the GIL.
+std::list<Blocks>& all_blocks = *new std::list<Blocks>;
+int open_count = 0;
 
 void settle_thread() {
   if (Trace::idle() || TraceLock::held()) return;
@@ -23,33 +23,84 @@ void settle_thread() {
   Trace::get().settle_thread();
 }
 
+void remove_entry(Blocks& blocks, size_t at) {
+  const bool was_excluded = blocks.entries[at].was_excluded;
+  blocks.entries.erase(blocks.entries.begin() + at);
+  blocks.records = !blocks.entries.empty() && blocks.entries.back().records;
+  if (at < blocks.entries.size()) {
+    blocks.entries[at].was_excluded = was_excluded;
+  } else if (&blocks == own_blocks) {
+    c10::impl::tls_set_dispatch_key_excluded(kRecordKey, was_excluded);
+  }
+  restore_record_key();
+  if (--open_count == 0) disarm_guards();
+}
+
+bool remove_newest(Blocks& blocks, const void* owner) {
+  for (size_t at = blocks.entries.size(); at-- > 0;) {
+    if (blocks.entries[at].owner == owner) return remove_entry(blocks, at), true;
+  }
+  return false;
+}
+
+// A suspended generator may have left some open.
+void close_all(Blocks& blocks) {
+  const auto remove = c10::make_scope_exit([&] {
+    while (!blocks.entries.empty()) remove_entry(blocks, blocks.entries.size() - 1);
+  });
+  if (&blocks == own_blocks && !blocks.entries.empty()) settle_thread();
+}
+
+// Python drops a thread's dictionary before `join` returns, which is not so for C++'s thread-locals.
+void on_thread_end(PyObject* capsule) {
+  Blocks* const blocks = static_cast<Blocks*>(PyCapsule_GetPointer(capsule, nullptr));
+  try {
+    close_all(*blocks);
+  } catch (const std::exception&) {
+    torch::translate_exception_to_python(std::current_exception());
+    PyErr_WriteUnraisable(nullptr);
+  }
+  if (blocks == own_blocks) own_blocks = nullptr;
+  all_blocks.remove_if([&](const Blocks& other) { return &other == blocks; });
+}
+
+Blocks& blocks_of_this_thread() {
+  if (own_blocks) return *own_blocks;
+  own_blocks = &all_blocks.emplace_back();
+  const py::handle dictionary = PyThreadState_GetDict();
+  dictionary["foreach_backend"] = py::capsule(own_blocks, nullptr, on_thread_end);
+  return *own_blocks;
+}
+
 }  // namespace
 
-void open_block(bool record) {
+void open_block(const void* owner, bool record) {
   using namespace c10::impl;
   if (!record) settle_thread();
-  if (all_open_blocks++ == 0) {
+  Blocks& blocks = blocks_of_this_thread();
+  if (open_count++ == 0) {
     arm_guards();
     Forecast::forget();
   }
-  outer.push_back({std::exchange(wants_recording, record), tls_is_dispatch_key_excluded(kRecordKey)});
+  blocks.entries.push_back({owner, record, tls_is_dispatch_key_excluded(kRecordKey)});
+  blocks.records = record;
   restore_record_key();
   tls_set_dispatch_key_excluded(kRecordKey, false);
-  ++open_blocks;
 }
 
-void close_block() {
-  using namespace c10::impl;
-  TORCH_CHECK(open_blocks > 0, "a fuse() block must be closed by the thread that opened it");
-  const auto restore = c10::make_scope_exit([] {
-    wants_recording = outer.back().recording;
-    restore_record_key();
-    tls_set_dispatch_key_excluded(kRecordKey, outer.back().excluded);
-    outer.pop_back();
-    --open_blocks;
-    if (--all_open_blocks == 0) disarm_guards();
+void close_block(const void* owner) {
+  const auto is_its = [&](const Blocks::Entry& entry) { return entry.owner == owner; };
+  const auto holds_it = [&](const Blocks& blocks) { return std::ranges::any_of(blocks.entries, is_its); };
+  const bool own = own_blocks && holds_it(*own_blocks);
+  if (!own && std::ranges::none_of(all_blocks, holds_it)) return;
+  // Settling lets other threads run, so the entry is looked up again.
+  const auto remove = c10::make_scope_exit([&] {
+    if (own && remove_newest(*own_blocks, owner)) return;
+    for (Blocks& blocks : all_blocks) {
+      if (remove_newest(blocks, owner)) return;
+    }
   });
-  settle_thread();
+  own ? settle_thread() : settle_everything();
 }
 
 void settle_everything() {
@@ -59,20 +110,24 @@ void settle_everything() {
 }
 
 void bind_eager(py::module_& module) {
-  module.def("prepare_eager", [](py::object python_planner, py::handle guarded) {
+  module.def("prepare_eager", [](py::object python_planner, py::handle guarded, py::handle dlpack_tables) {
     if (planner) return;
     for (py::handle entry : guarded) {
       const auto [function, kind] = entry.cast<std::pair<py::object, int>>();
       add_guard(function.ptr(), GuardKind(kind));
     }
-    if (all_open_blocks > 0) arm_guards();
+    for (py::handle table : dlpack_tables) add_dlpack_guards(table.cast<py::capsule>().get_pointer());
+    if (open_count > 0) arm_guards();
     register_kernels();
     planner = python_planner.release();
   });
-  module.def("open_block", &open_block);
-  module.def("open_blocks", [] { return open_blocks; });
-  module.def("close_block", [](const py::args&) { close_block(); });
+  module.def("open_block", [](py::handle owner, bool record) { open_block(owner.ptr(), record); });
+  module.def("close_block", [](py::handle owner, const py::args&) { close_block(owner.ptr()); });
+  module.def("close_all_blocks", [] { close_all(blocks_of_this_thread()); });
+  module.def("open_blocks", [] { return own_blocks ? own_blocks->entries.size() : 0; });
+  module.def("is_recording", &wants_recording);
   module.def("flush", &settle_everything, py::call_guard<py::gil_scoped_release>());
+  module.def("side_by_side", &side_by_side);
   module.def("forget_schedules", [] {
     const TraceLock lock;
     forget_schedules();

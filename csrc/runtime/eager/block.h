@@ -3,6 +3,9 @@
 
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include <atomic>
+#include <vector>
+
 namespace fb {
 
 // PyTorch reserves no key for plugins. This one is unused outside its own tests, and lies above autograd.
@@ -12,17 +15,28 @@ struct NotRecording : c10::impl::ExcludeDispatchKeyGuard {
   NotRecording() : ExcludeDispatchKeyGuard(kRecordKey) {}
 };
 
-// How many blocks this thread has open. Threads that only inherit its dispatch keys have none.
-inline thread_local int open_blocks = 0;
+// The blocks that one thread has open. Generators may close them in any order, and from any thread.
+struct Blocks {
+  struct Entry {
+    const void* owner;
+    bool records, was_excluded;
+  };
 
-// False outside blocks, and inside compiled functions.
-inline thread_local bool wants_recording = false;
+  std::vector<Entry> entries;        // guarded by the GIL
+  std::atomic<bool> records{false};  // the innermost one does
+};
+
+// Null in threads that have opened none, even if they inherit the dispatch keys of one that has.
+inline thread_local Blocks* own_blocks = nullptr;
+
+inline bool wants_recording() { return own_blocks && own_blocks->records.load(std::memory_order_relaxed); }
 
 // For after code that has put back a set of keys which it saved earlier.
-inline void restore_record_key() { c10::impl::tls_set_dispatch_key_included(kRecordKey, wants_recording); }
+inline void restore_record_key() { c10::impl::tls_set_dispatch_key_included(kRecordKey, wants_recording()); }
 
-void open_block(bool record);
-void close_block();
+// These need the GIL. Closing a block that is not open does nothing.
+void open_block(const void* owner, bool record);
+void close_block(const void* owner);
 
 // Runs the pending work of all threads.
 void settle_everything();

@@ -18,7 +18,7 @@ using torch::jit::Stack;
 
 constexpr DispatchKeySet kUsualModes({DispatchKey::BackendSelect, DispatchKey::ADInplaceOrView, kRecordKey});
 
-bool is_recording() { return open_blocks > 0 && !TraceLock::held(); }
+bool is_recording() { return wants_recording() && !TraceLock::held(); }
 
 // Autograd's hooks on saved tensors count too: like a mode's handler, they run where the recorder cannot see.
 bool under_other_mode() {
@@ -65,6 +65,7 @@ class BoxedCall {
     } else if (op.foreach ? record_items(op, lock) : record_whole(op)) {
       return;
     }
+    settle_if_it_waits(op);
     lock.reset();
     run_plainly();
   }
@@ -144,6 +145,14 @@ class BoxedCall {
            mask.device() == self.device() && value.dim() == 0 && value.is_cpu() && value.dtype() == self.dtype();
   }
 
+  void settle_if_it_waits(const Operator& op) const {
+    if (!op.waits) return;
+    const auto names_cuda = [](const c10::IValue& value) { return value.isDevice() && value.toDevice().is_cuda(); };
+    if (any_tensor([](const at::Tensor& x) { return x.is_cuda(); }) || std::ranges::any_of(arguments(), names_cuda)) {
+      Trace::get().settle_streams();
+    }
+  }
+
   void settle_unknown(const Operator& op) {
     if (op.access == Access::Everything) {
       Trace::get().settle_all();
@@ -197,6 +206,15 @@ class BoxedCall {
     return count.value_or(0);
   }
 
+  bool is_even_list() const {
+    const at::Tensor* first = nullptr;
+    return !any_tensor([&](const at::Tensor& tensor) {
+      if (!first) first = &tensor;
+      return !is_ordinary(tensor) || tensor.dtype() != first->dtype() || tensor.device() != first->device() ||
+             !tensor.is_non_overlapping_and_dense();
+    });
+  }
+
   // A foreach op is recorded as one op per item. An odd item runs alone.
   bool record_items(Operator& op, std::optional<TraceLock>& lock) {
     const size_t count = item_count(op);
@@ -204,11 +222,14 @@ class BoxedCall {
     std::vector<std::pair<const Signature*, const char*>> verdicts(count);
     bool any = false;
     const char* reason = "PyTorch refuses it";
+    std::optional<bool> even;
     for (size_t item = 0; item < count; ++item) {
       const Signature* const signature = identify(op, bind(op, item), chosen, reason);
       verdicts[item] = {signature, reason};
       any = any || !reason;
-      if (reason == kNeedsGrad || (signature && signature->refused)) {
+      if (signature && signature->even_list && !even) even = is_even_list();
+      if (even == false) reason = "its list mixes dtypes or devices, or has a tensor with gaps";
+      if (reason == kNeedsGrad || (signature && signature->refused) || even == false) {
         any = false;
         break;
       }
@@ -225,6 +246,7 @@ class BoxedCall {
       reason = verdicts[item].second ? verdicts[item].second : record(*verdicts[item].first, args, result);
       if (reason) {
         settle_arguments(op, args);
+        settle_if_it_waits(op);
         count_unfused(op.name, reason);
         lock.reset();
         result = run_item(op, item);

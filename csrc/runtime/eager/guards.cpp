@@ -1,7 +1,10 @@
 #include "eager/guards.h"
 
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/dlpack.h>
 #include <torch/csrc/Exceptions.h>
 
+#include "core/collector.h"
 #include "core/python.h"
 #include "eager/block.h"
 #include "eager/dtensor.h"
@@ -20,28 +23,23 @@ struct Guard {
   GuardKind kind;
 };
 
-constexpr size_t kMaxGuards = 192;
+constexpr size_t kMaxGuards = 384;
 std::vector<Guard> guards;
 bool exported = false;
 
 // Dynamo makes this call on its way into a compiled function, and again from the same frame on its way out.
 // In between, kernels read raw memory and the guards of compiled code look at the dispatch keys.
 void cross_compiled_boundary() {
-  thread_local std::vector<PyFrameObject*> entered;
-  PyFrameObject* const frame = PyEval_GetFrame();
-  if (!entered.empty() && entered.back() == frame) {
-    wants_recording = true;
-    entered.pop_back();
-  } else if (wants_recording) {
-    settle_everything();
-    entered.push_back(frame);
-    wants_recording = false;
-  }
-  restore_record_key();
+  const PyFrameObject* const frame = PyEval_GetFrame();
+  if (!own_blocks || own_blocks->entries.empty()) return;
+  if (own_blocks->entries.back().owner == frame) return close_block(frame);
+  if (!wants_recording()) return;
+  settle_everything();
+  open_block(frame, /*record=*/false);
 }
 
 // The tensor of a method, or the first argument of a function.
-const at::Tensor* subject(const Guard& guard, PyObject* self, void* arguments, void* count) {
+PyObject* subject(const Guard& guard, PyObject* self, void* arguments, void* count) {
   if (!self || !THPVariable_Check(self)) {
     const int flags = guard.definition->ml_flags;
     PyObject* const given = static_cast<PyObject*>(arguments);
@@ -51,7 +49,7 @@ const at::Tensor* subject(const Guard& guard, PyObject* self, void* arguments, v
       self = flags & METH_VARARGS ? (PyTuple_GET_SIZE(given) ? PyTuple_GET_ITEM(given, 0) : nullptr) : given;
     }
   }
-  return self && THPVariable_Check(self) ? &THPVariable_Unpack(self) : nullptr;
+  return self && THPVariable_Check(self) ? self : nullptr;
 }
 
 void prepare(GuardKind kind, const at::Tensor* tensor) {
@@ -60,6 +58,7 @@ void prepare(GuardKind kind, const at::Tensor* tensor) {
   if (Trace::idle() && kind != GuardKind::Export) return;
   const TraceLock lock;
   settle_tensor(*tensor, Access::ReadWrite);
+  if (tensor->is_cuda()) Trace::get().settle_streams();
   if (kind == GuardKind::Export && tensor->has_storage()) {
     Trace::get().mark_exported(tensor->storage());
     exported = true;
@@ -80,13 +79,28 @@ PyObject* enter(size_t index, PyObject* self, void* a, void* b, void* c, void* d
       cross_compiled_boundary();
       return original(self, a, b, c, d);
     }
-    const bool has_subject = guard.kind == GuardKind::Tensor || guard.kind == GuardKind::Export;
-    prepare(guard.kind, has_subject ? subject(guard, self, a, b) : nullptr);
+    if (guard.kind == GuardKind::ListsKeys) {
+      c10::impl::tls_set_dispatch_key_included(kRecordKey, false);
+      PyObject* const result = original(self, a, b, c, d);
+      restore_record_key();
+      return result;
+    }
+    if (guard.kind == GuardKind::Tensor || guard.kind == GuardKind::Export) {
+      PyObject* const object = subject(guard, self, a, b);
+      prepare(guard.kind, object ? &THPVariable_Unpack(object) : nullptr);
+      // A `__torch_function__` may read any other tensor.
+      const bool overridden = object && (!THPVariable_CheckExact(object) || at::impl::torch_function_mode_enabled());
+      if (overridden && !is_rehearsal_tensor(THPVariable_Unpack(object))) settle_everything();
+    } else {
+      prepare(guard.kind, nullptr);
+    }
   } catch (const std::exception&) {
     torch::translate_exception_to_python(std::current_exception());
     return nullptr;
   }
-  const NotRecording plain;  // it may read what its own ATen calls give
+  const NotRecording plain;             // it may read what its own ATen calls give
+  std::optional<CollectorPause> pause;  // so a finalizer would miss what is still pending
+  if (guard.kind <= GuardKind::Export && !Trace::idle()) pause.emplace();
   return original(self, a, b, c, d);
 }
 
@@ -97,7 +111,46 @@ constexpr std::array<Entry, kMaxGuards> make_entries(std::index_sequence<kIndex.
 
 constexpr auto kEntries = make_entries(std::make_index_sequence<kMaxGuards>());
 
+// Each build of torch has one table for writable tensors, and may have another for read-only ones.
+struct DlpackTable {
+  DLPackExchangeAPI* live = nullptr;
+  DLPackExchangeAPI original, guarded;
+};
+
+std::array<DlpackTable, 2> dlpack_tables;
+
+template <size_t kTable, auto kFunction, GuardKind kKind, class Result>
+int export_by_dlpack(void* given, Result* result) {
+  try {
+    PyObject* const object = static_cast<PyObject*>(given);
+    if (!TraceLock::held() && THPVariable_Check(object)) prepare(kKind, &THPVariable_Unpack(object));
+  } catch (const std::exception&) {
+    torch::translate_exception_to_python(std::current_exception());
+    return -1;
+  }
+  return (dlpack_tables[kTable].original.*kFunction)(given, result);
+}
+
+template <size_t kTable>
+void guard_table(DLPackExchangeAPI* live) {
+  using Api = DLPackExchangeAPI;
+  Api& guarded = (dlpack_tables[kTable] = {live, *live, *live}).guarded;
+  guarded.managed_tensor_from_py_object_no_sync =
+      export_by_dlpack<kTable, &Api::managed_tensor_from_py_object_no_sync, GuardKind::Export>;
+  // What this one gives is valid only until the consumer returns.
+  if (guarded.dltensor_from_py_object_no_sync) {
+    guarded.dltensor_from_py_object_no_sync =
+        export_by_dlpack<kTable, &Api::dltensor_from_py_object_no_sync, GuardKind::Tensor>;
+  }
+}
+
 }  // namespace
+
+void add_dlpack_guards(void* table) {
+  auto* const live = static_cast<DLPackExchangeAPI*>(table);
+  TORCH_CHECK(live->header.version.major == DLPACK_MAJOR_VERSION && !dlpack_tables[1].live, "unknown DLPack tables");
+  dlpack_tables[0].live ? guard_table<1>(live) : guard_table<0>(live);
+}
 
 void add_guard(PyObject* function, GuardKind kind) {
   if (PyInstanceMethod_Check(function)) function = PyInstanceMethod_GET_FUNCTION(function);
@@ -113,12 +166,18 @@ void add_guard(PyObject* function, GuardKind kind) {
 }
 
 void arm_guards() {
+  for (const DlpackTable& table : dlpack_tables) {
+    if (table.live) *table.live = table.guarded;
+  }
   for (size_t index = 0; index < guards.size(); ++index) {
     guards[index].definition->ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(kEntries[index]));
   }
 }
 
 void disarm_guards() {
+  for (const DlpackTable& table : dlpack_tables) {
+    if (table.live) *table.live = table.original;
+  }
   for (const Guard& guard : guards) guard.definition->ml_meth = guard.original;
   if (!std::exchange(exported, false) || TraceLock::held()) return;
   const TraceLock lock;

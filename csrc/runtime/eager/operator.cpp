@@ -52,6 +52,7 @@ void read_signature(Signature& signature, py::object found) {
   signature.min_numel = found.attr("min_numel").cast<int64_t>();
   signature.dims = found.attr("dims").cast<std::vector<int64_t>>();
   signature.keepdim = found.attr("keepdim").cast<bool>();
+  signature.even_list = found.attr("even_list").cast<bool>();
   signature.python = found.release().ptr();
 }
 
@@ -110,12 +111,16 @@ Operator& operator_of(const c10::OperatorHandle& handle) {
   const c10::OperatorName& name = handle.operator_name();
   if (const auto found = known.find(&name); found != known.end()) return *found->second;
 
-  const InPython python;
-  const py::object facts = planner.attr("classify")(name.name, name.overload_name);
-  auto op = std::make_unique<Operator>(Operator{
-      handle, keep_text(facts.attr("name").cast<std::string>()), Access(to_int(facts.attr("access"))),
-      facts.attr("counted").cast<bool>(), handle.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd)});
-  if (const py::object binding = facts.attr("binding"); !binding.is_none()) read_binding(*op, binding);
+  auto op = std::make_unique<Operator>(Operator{handle});
+  op->composite = handle.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
+  ask_python([&] {
+    const py::object facts = planner.attr("classify")(name.name, name.overload_name);
+    op->name = keep_text(facts.attr("name").cast<std::string>());
+    op->access = Access(to_int(facts.attr("access")));
+    op->counted = facts.attr("counted").cast<bool>();
+    op->waits = facts.attr("waits").cast<bool>();
+    if (const py::object binding = facts.attr("binding"); !binding.is_none()) read_binding(*op, binding);
+  });
   return *(known[&name] = op.release());
 }
 
@@ -126,22 +131,29 @@ const Signature& signature_of(Operator& op, const CallType& type, c10::ArrayRef<
   Signature signature{&op, type};
   for (const c10::IValue& option : options) signature.options.push_back(option.deepcopy());
 
-  const InPython python;
-  py::list args, values;
-  for (size_t at = 0; at < op.parameters.size(); ++at) {
-    const ArgType& arg = type.args[at];
-    args.append(py::make_tuple(int(arg.kind), to_python(arg.dtype), to_python(arg.device)));
+  // Python makes the call on tiny tensors. That must happen on this thread's streams, which a graph may be capturing.
+  std::vector<c10::Stream> streams;
+  for (const ArgType& arg : type.args) {
+    if (arg.device.is_cuda()) streams.push_back(c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(arg.device));
   }
-  for (size_t at = 0; at < options.size(); ++at) {
-    values.append(option_to_python(options[at], op.handle.schema().arguments()[op.options[at]].name()));
-  }
-  const py::object found = planner.attr("describe_call")(py::handle(static_cast<PyObject*>(op.python)), args, values);
-  if (PyExceptionInstance_Check(found.ptr())) {
-    signature.reason = keep_text(py::str(found));
-    signature.refused = found.attr("refused").cast<bool>();
-  } else {
-    read_signature(signature, found);
-  }
+  const auto ask = [&] {
+    py::list args, values;
+    for (size_t at = 0; at < op.parameters.size(); ++at) {
+      const ArgType& arg = type.args[at];
+      args.append(py::make_tuple(int(arg.kind), to_python(arg.dtype), to_python(arg.device)));
+    }
+    for (size_t at = 0; at < options.size(); ++at) {
+      values.append(option_to_python(options[at], op.handle.schema().arguments()[op.options[at]].name()));
+    }
+    const py::object found = planner.attr("describe_call")(py::handle(static_cast<PyObject*>(op.python)), args, values);
+    if (PyExceptionInstance_Check(found.ptr())) {
+      signature.reason = keep_text(py::str(found));
+      signature.refused = found.attr("refused").cast<bool>();
+    } else {
+      read_signature(signature, found);
+    }
+  };
+  ask_python(ask, streams);
   return op.signatures.emplace_back(std::move(signature));
 }
 

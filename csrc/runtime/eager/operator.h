@@ -55,7 +55,7 @@ struct Signature {
   std::vector<LayoutInput> layout_inputs;
   int64_t min_numel = 0;
   std::vector<int64_t> dims;
-  bool keepdim = false;
+  bool keepdim = false, even_list = false;
 };
 
 struct Operator {
@@ -70,6 +70,7 @@ struct Operator {
   Access access;
   bool counted;  // as an unfused op
   bool composite;
+  bool waits;  // on CUDA it may make the host wait for the stream
 
   // The rest is set if a row of the op table covers it.
   void* python = nullptr;

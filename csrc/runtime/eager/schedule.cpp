@@ -1,6 +1,5 @@
 #include "eager/schedule.h"
 
-#include <future>
 #include <string_view>
 
 #include "eager/planner.h"
@@ -29,20 +28,6 @@ std::string_view as_bytes(c10::ArrayRef<int> key) {
   return {reinterpret_cast<const char*>(key.data()), key.size() * sizeof(int)};
 }
 
-// Python runs signal handlers on the main thread. One that saves a checkpoint must not run in the middle of a flush.
-template <class Work>
-auto on_another_thread(Work work) {
-  std::optional<py::gil_scoped_release> released;
-  if (PyGILState_Check()) released.emplace();
-  return std::async(std::launch::async,
-                    [&] {
-                      TraceLock::borrow();
-                      const InPython python;
-                      return work();
-                    })
-      .get();
-}
-
 py::object ask_for_plan(const Trace& trace, const Component& component) {
   py::list places, ops;
   for (size_t at = 0; at < component.places.size(); ++at) {
@@ -69,7 +54,7 @@ py::object ask_for_plan(const Trace& trace, const Component& component) {
 
 const Plan& plan_for(const Trace& trace, const Component& component) {
   if (const auto found = cache.plans.find(as_bytes(component.key)); found != cache.plans.end()) return *found->second;
-  auto plan = on_another_thread([&] {
+  auto plan = ask_python([&] {
     return std::make_unique<Plan>(Plan{int(cache.plans.size()), component.key.vec(), ask_for_plan(trace, component)});
   });
   cache.key_words += plan->key.size();
@@ -101,8 +86,7 @@ Schedule to_schedule(py::handle schedule) {
 }  // namespace
 
 void forget_schedules() {
-  const InPython python;
-  cache = {};
+  ask_python([] { cache = {}; });
 }
 
 Assignment schedule_for(const Trace& trace, const std::vector<Component>& components) {
@@ -125,7 +109,7 @@ Assignment schedule_for(const Trace& trace, const std::vector<Component>& compon
         plans.append(py::make_tuple(entry.first->python, entry.second.size() > 1));
       return to_schedule(planner.attr("schedule")(plans));
     };
-    found = cache.schedules.emplace(key, on_another_thread(ask)).first;
+    found = cache.schedules.emplace(key, ask_python(ask)).first;
   }
   Assignment assignment{&found->second};
   for (auto& [id, entry] : by_plan) assignment.followers.push_back(std::move(entry.second));

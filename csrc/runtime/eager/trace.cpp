@@ -1,5 +1,6 @@
 #include "eager/trace.h"
 
+#include <ATen/core/CachingHostAllocator.h>
 #include <Python.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
@@ -20,6 +21,12 @@ constexpr int kMaxWrites = 24, kMaxWriteDistance = 96;
 
 std::mutex* mutex = new std::mutex;
 thread_local bool locked = false;
+// Dropping a storage that Python has seen may run a finalizer, so that waits until the lock is free.
+std::vector<c10::Storage>& watched_storages = *new std::vector<c10::Storage>;
+
+bool has_python_object(const c10::Storage& storage) {
+  return storage.unsafeGetStorageImpl()->pyobj_slot()->load_pyobj() != nullptr;
+}
 
 // Views as two dtypes of one class are one place. Mirrors keeps_bits in foreach_backend/dtypes.py.
 int dtype_class(c10::ScalarType dtype) {
@@ -28,9 +35,7 @@ int dtype_class(c10::ScalarType dtype) {
 }
 
 // References to a storage other than that of its Python object, which lives as long as it does.
-size_t holders(const c10::Storage& storage) {
-  return storage.use_count() - (storage.unsafeGetStorageImpl()->pyobj_slot()->load_pyobj() != nullptr);
-}
+size_t holders(const c10::Storage& storage) { return storage.use_count() - has_python_object(storage); }
 
 }  // namespace
 
@@ -44,6 +49,8 @@ TraceLock::TraceLock() {
 }
 
 TraceLock::~TraceLock() {
+  std::vector<c10::Storage> dropped;
+  dropped.swap(watched_storages);
   locked = false;
   mutex->unlock();
 }
@@ -122,6 +129,7 @@ void Trace::retire(int index) {
     Buffer& buffer = buffer_of(place);
     if (--buffer.uses > 0) return;
     buffer_index_.erase(buffer.storage.unsafeGetStorageImpl());
+    if (has_python_object(buffer.storage) && holders(buffer.storage) == 1) watched_storages.push_back(buffer.storage);
     buffer.storage = {};
   };
   --buffer_of(op.output).write_count;
@@ -274,8 +282,9 @@ void Trace::make_room(const at::TensorBase* stepped, c10::Device device) {
 bool Trace::is_shared(const c10::Storage& storage) const {
   if (!exported_.empty() && exported_.count(storage.unsafeGetStorageImpl())) return true;
   if (storage.resizable()) return false;
-  // torch.load also makes such storages. A NumPy array on one would hold a second reference.
-  const bool own_memory = storage.data_ptr().get_deleter() == c10::GetDefaultCPUAllocator()->raw_deleter();
+  // torch.load and pin_memory also make such storages. A NumPy array on one would hold a second reference.
+  const bool pinned = storage.allocator() && storage.allocator() == at::getHostAllocator(c10::kCUDA);
+  const bool own_memory = pinned || storage.data_ptr().get_deleter() == c10::GetDefaultCPUAllocator()->raw_deleter();
   return !own_memory || holders(storage) > 1u + (find_buffer(storage) != kNone);
 }
 

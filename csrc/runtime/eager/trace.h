@@ -72,6 +72,10 @@ class Trace {
   void settle(const c10::Storage& storage, int64_t begin, int64_t end, bool for_write);
   void settle_thread();
   void settle_all();
+  // For when the host may wait for a stream. The program then counts on all that it has issued there being done.
+  void settle_streams() {
+    if (!streams.empty()) settle_all();
+  }
 
   // Runs everything if one more op, which may update `stepped` in place, would hold too much back.
   void make_room(const at::TensorBase* stepped, c10::Device device);

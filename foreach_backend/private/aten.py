@@ -1,4 +1,4 @@
-"""Uses of torch's private Python API that both ways in need. docs/architecture.md lists the other places."""
+"""What both ways in need: modes, type promotion and schemas."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 
 @contextmanager
 def plain_pytorch() -> Iterator[None]:
     """Inside, calls make real tensors and no mode, transform or autocast sees them."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
     with (
         _disable_current_modes(),
         torch._C.DisableTorchFunction(),

@@ -1,4 +1,4 @@
-"""What the pass needs of torch's private API: fake tensors, symbols, and the nodes that Dynamo writes."""
+"""What the pass needs: fake tensors, symbols, and the nodes that Dynamo writes."""
 
 from __future__ import annotations
 

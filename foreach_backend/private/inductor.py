@@ -1,0 +1,46 @@
+"""Inductor's kernels read raw memory, and a function that it compiled can be called without Dynamo."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+MODULE = "torch._inductor.output_code"
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def wrap_compiled_calls(decorator: Decorator) -> None:
+    """Now if Inductor is loaded, and otherwise as it loads: importing it takes seconds."""
+    if module := sys.modules.get(MODULE):
+        _wrap(module, decorator)
+    else:
+        sys.meta_path.insert(0, _OnImport(decorator))
+
+
+def _wrap(module: ModuleType, decorator: Decorator) -> None:
+    for kind in (module.CompiledFxGraph, module.CompiledAOTI):
+        kind.__call__ = functools.wraps(kind.__call__)(decorator(kind.__call__))
+
+
+class _OnImport:
+    def __init__(self, decorator: Decorator) -> None:
+        self.decorator = decorator
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        if name != MODULE:
+            return None
+        sys.meta_path.remove(self)
+        spec: Any = importlib.util.find_spec(name)
+        execute = spec.loader.exec_module
+
+        def execute_and_wrap(module: ModuleType) -> None:
+            execute(module)
+            _wrap(module, self.decorator)
+
+        spec.loader.exec_module = execute_and_wrap
+        return spec
