@@ -6,7 +6,10 @@ VENV := .venv$(if $(TORCH),-$(TORCH))
 RUN := PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
 READY := $(VENV)/.ready
 
-.PHONY: demo test lint bench bench-quick docs gpu-check
+TORCH_VERSIONS ?= 2.11.0 2.12.0 2.13.0 2.14.1
+WHEELS ?= wheels
+
+.PHONY: demo test test-versions lint bench bench-quick docs gpu-wheels gpu-check
 
 demo: $(READY)
 	$(RUN) python examples/demo.py
@@ -14,6 +17,9 @@ demo: $(READY)
 test: $(READY)
 	$(RUN) python -m foreach_backend check --device cpu
 	$(RUN) python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+test-versions:
+	set -e; for version in $(TORCH_VERSIONS); do $(MAKE) test TORCH=$$version; done
 
 lint: $(READY)
 	$(RUN) ruff check
@@ -31,8 +37,11 @@ docs: $(READY)
 	$(RUN) python tools/op_table.py
 	$(RUN) python benchmarks/optimizer_table.py
 
+gpu-wheels:
+	$(PYTHON) -m pip download --quiet --only-binary :all: --requirement tools/gpu_check.txt --dest '$(WHEELS)' $(ARGS)
+
 gpu-check:
-	$(PYTHON) tools/gpu_check.py $(ARGS)
+	$(PYTHON) tools/gpu_check.py --wheels '$(WHEELS)' $(ARGS)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
