@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .eager.block import flush, fuse
+from .eager.block import flush
+from .fusing import fuse
 from .report import explain
 
 if TYPE_CHECKING:

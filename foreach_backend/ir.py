@@ -11,7 +11,7 @@ import torch
 
 
 class Role(IntEnum):
-    """How a kernel reaches an operand. Mirrored in csrc/runtime/launch/kernel.h."""
+    """How a kernel reaches an operand."""
 
     ARRAY = 0  # one value per element
     UNIFORM = 1  # a 0-dim tensor
@@ -99,3 +99,12 @@ class Body:
             for instr in self.instrs
         )
         return Body(tuple(operands), tuple(instrs)), kept
+
+
+class Request(NamedTuple):
+    """For a kernel."""
+
+    body: Body
+    stores: tuple[bool, ...]
+    device: torch.device
+    ops: tuple[str, ...]  # their names, for people

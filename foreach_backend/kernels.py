@@ -9,26 +9,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from . import config, report
 from .codegen.statements import Statements
 from .errors import BuildError, fall_back
-from .ir import Body, Code
+from .ir import Body, Code, Request
 from .jit import runtime
 from .jit.cpu import CpuTarget
 from .jit.cuda import CudaTarget
+from .jit.target import Target
 
 _NAMED_OPS = 4
-
-
-class Request(NamedTuple):
-    body: Body
-    stores: tuple[bool, ...]
-    device: torch.device
-    ops: tuple[str, ...]  # their names, for people
 
 
 @dataclass
@@ -42,7 +36,7 @@ _kernels: defaultdict[tuple[Body, torch.device], list[Kernel]] = defaultdict(lis
 _ids = itertools.count()
 
 
-def target_of(device: torch.device) -> CpuTarget | CudaTarget:
+def target_of(device: torch.device) -> Target:
     return CudaTarget.of(device) if device.type == "cuda" else CpuTarget()
 
 

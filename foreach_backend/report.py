@@ -100,6 +100,9 @@ def connect() -> None:
         native.listen(bool(_open))
 
 
+runtime.on_load.append(connect)
+
+
 def note_kernel(number: int, label: str, built: bool) -> None:
     _kernel_labels[number] = label
     for report in _audience(threading.get_ident()):

@@ -13,7 +13,7 @@ import torch
 from .dtypes import C_TYPES, is_integral, opmath
 from .errors import Unfusable
 from .ir import Code, Instr
-from .ops import Layout, Row, Shape
+from .ops import Layout, Row, ShapeRule
 from .ops.context import Arg, ArgType, Context, Kind, Slot
 from .ops.table import Promotion
 from .private import aten
@@ -47,7 +47,7 @@ class Signature:
     instrs: tuple[Instr, ...]
     result: int
     slots: tuple[Slot, ...] = ()
-    shape: Shape = Shape.BROADCAST
+    shape: ShapeRule = ShapeRule.BROADCAST
     layout: Layout = Layout.CONTIGUOUS
     layout_inputs: tuple[LayoutInput, ...] = ()
     min_numel: int = 0
@@ -59,7 +59,16 @@ class Signature:
 
     @property
     def reduces(self) -> bool:
-        return self.shape in (Shape.REDUCE, Shape.DOT)
+        return self.shape in (ShapeRule.REDUCE, ShapeRule.DOT)
+
+    @property
+    def fold(self) -> Signature | None:
+        """A run of this call as `total = op(total, item)`, if it can be one op on (total, items)."""
+        if self.row.fold is None or self.destination not in (None, 0) or self.args[-1].kind is Kind.LIST:
+            return None
+        total, item, *rest = self.args
+        uniform = total == item and total.kind is Kind.SCALAR and total.dtype == self.dtype
+        return _fold(self.row, item, self.destination) if uniform and all(x.kind is Kind.ONE for x in rest) else None
 
     def judge_number(self, position: int, number: complex) -> None:
         """Raise what PyTorch raises, if anything, for a number outside its slot's range."""
@@ -74,8 +83,10 @@ def describe(
     operands = args[: len(row.operands)]
     device = _device(args, destination)
     # Stand-ins have one dimension.
-    chosen = {**options, "dim": [0]} if row.shape is Shape.REDUCE and options.get("dim") is not None else dict(options)
-    if isinstance(options.get("dim"), int) and row.shape is Shape.REDUCE:
+    chosen = (
+        {**options, "dim": [0]} if row.shape is ShapeRule.REDUCE and options.get("dim") is not None else dict(options)
+    )
+    if isinstance(options.get("dim"), int) and row.shape is ShapeRule.REDUCE:
         chosen["dim"] = 0
     options = _own_options(row, options, device)
 
@@ -99,7 +110,7 @@ def describe(
     if destination is None:
         c.require(expected is not None and expected.dtype == c.result, "PyTorch promotes this call in its own way")
     else:
-        c.require(c.shape is Shape.BROADCAST, "it reduces into a given tensor")
+        c.require(c.shape is ShapeRule.BROADCAST, "it reduces into a given tensor")
         value = value.to(args[destination].dtype)
     return Signature(
         row=row,
@@ -111,7 +122,7 @@ def describe(
         result=value.index,
         slots=tuple(c.slots),
         shape=c.shape,
-        layout=c.layout if c.shape is Shape.BROADCAST else Layout.CONTIGUOUS,
+        layout=c.layout if c.shape is ShapeRule.BROADCAST else Layout.CONTIGUOUS,
         layout_inputs=_layout_inputs(row, operands, c),
         min_numel=c.min_numel,
         divisor=c.divisor,
@@ -123,8 +134,7 @@ def describe(
 
 
 @functools.cache
-def fold_signature(row: Row, item: ArgType, destination: int | None) -> Signature:
-    """A run of `total = op(total, item)` over 0-dim tensors, as one op on (total, items)."""
+def _fold(row: Row, item: ArgType, destination: int | None) -> Signature:
     assert row.fold is not None
     step = row.fold
     if opmath(item.dtype) != item.dtype:

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from ..errors import Unfusable
-from ..ops import ROWS, Form, Row, Shape, lookup, scalar_overload
+from ..ops import ROWS, Row, ShapeRule, Variant, lookup, scalar_overload
 from ..ops.table import REQUIRED
 from ..private import fx
 
@@ -118,22 +118,22 @@ def read_calls(node: Node, name: str, values: dict[Node, Any]) -> tuple[list[Cal
         order[:2] = 1, 0
     elif name == "linalg_norm" and (len(args) + len(node.kwargs) == 1 or values[node.all_input_nodes[0]].dim() == 1):
         name = "norm"
-    form = lookup(name, "other" in node.kwargs or (len(args) > 1 and is_tensor(args[1])))
-    if form is None:
+    variant = lookup(name, "other" in node.kwargs or (len(args) > 1 and is_tensor(args[1])))
+    if variant is None:
         raise Unfusable("it has no fused form")
-    scaled = list(form.row.operands)[-1] in ("alpha", "value") and form.row.unpromoted
-    if scaled and not form.foreach and len(args) == len(form.row.operands) and is_tensor(args[-1]):
+    scaled = list(variant.row.operands)[-1] in ("alpha", "value") and variant.row.unpromoted
+    if scaled and not variant.foreach and len(args) == len(variant.row.operands) and is_tensor(args[-1]):
         order.append(order.pop(1))  # the old `add_(alpha, other)`
-    call = _bind(node, form, order)
-    calls = _items(call, values) if form.foreach else [call]
-    if (form.foreach or fx.is_scalar_overload(node.target)) and not all(map(is_tensor, calls[0].operands)):
-        row = scalar_overload(form, isinstance(call.operands[-1], (list, tuple)))
+    call = _bind(node, variant, order)
+    calls = _items(call, values) if variant.foreach else [call]
+    if (variant.foreach or fx.is_scalar_overload(node.target)) and not all(map(is_tensor, calls[0].operands)):
+        row = scalar_overload(variant, isinstance(call.operands[-1], (list, tuple)))
         calls = [replace(call, row=row) for call in calls]
-    return calls, form.foreach
+    return calls, variant.foreach
 
 
-def _bind(node: Node, form: Form, order: list[int]) -> Call:
-    row = form.row
+def _bind(node: Node, variant: Variant, order: list[int]) -> Call:
+    row = variant.row
     names = [*row.operands, *(["non_blocking"] if row.name == "copy" else row.options)]
     if "unbiased" in row.options and len(order) == 2 and isinstance(node.args[1], bool):
         names[1] = "unbiased"
@@ -148,7 +148,7 @@ def _bind(node: Node, form: Form, order: list[int]) -> Call:
         key, value = given.pop(name, (None, default))
         if value is REQUIRED:
             raise Unfusable("this form of it is not supported")
-        places.append(None if key is None else (key, form.foreach and isinstance(value, (list, tuple))))
+        places.append(None if key is None else (key, variant.foreach and isinstance(value, (list, tuple))))
         operands.append(value)
     options = {name: value for name, (_, value) in given.items()}
     if any(isinstance(item, Node) for v in options.values() for item in (v if isinstance(v, (list, tuple)) else [v])):
@@ -156,15 +156,15 @@ def _bind(node: Node, form: Form, order: list[int]) -> Call:
     if not isinstance(options.get("dim"), (int, list, tuple, type(None))):
         raise Unfusable("this form of it is not supported")
     keys = tuple((name, key) for name, (key, _) in given.items())
-    destination = len(operands) if out is not None else 0 if form.in_place else None
-    spelling = Spelling(node.target, len(order), tuple(places), keys, form.foreach)
+    destination = len(operands) if out is not None else 0 if variant.in_place else None
+    spelling = Spelling(node.target, len(order), tuple(places), keys, variant.foreach)
     return Call(row, operands if out is None else [*operands, out], options, destination, spelling)
 
 
 def _items(call: Call, values: dict[Node, Any]) -> list[Call]:
     listed = [bool(at and at[1]) for at in call.spelling.operands]
     lengths = {len(operand) for operand, is_list in zip(call.operands, listed) if is_list}
-    if len(lengths) != 1 or 0 in lengths or len(listed) != len(call.operands) or call.row.shape is Shape.STACK:
+    if len(lengths) != 1 or 0 in lengths or len(listed) != len(call.operands) or call.row.shape is ShapeRule.STACK:
         raise Unfusable("this form of it is not supported")
     for operand, is_list in zip(call.operands, listed):
         lone = values.get(operand) if isinstance(operand, Node) and not is_list else None
@@ -178,11 +178,12 @@ def _items(call: Call, values: dict[Node, Any]) -> list[Call]:
 
 def _method_call(name: str, *given: Any) -> Call:
     """`given[0].name(*given[1:])`, for a node that is spelled some other way."""
-    form = lookup(name)
-    assert form is not None
-    defaults = list(form.row.operands.values())[len(given) :]
+    variant = lookup(name)
+    assert variant is not None
+    defaults = list(variant.row.operands.values())[len(given) :]
     places = (*((at, False) for at in range(len(given))), *(None for _ in defaults))
-    return Call(form.row, [*given, *defaults], {}, 0 if form.in_place else None, Spelling(name, len(given), places))
+    spelling = Spelling(name, len(given), places)
+    return Call(variant.row, [*given, *defaults], {}, 0 if variant.in_place else None, spelling)
 
 
 def _assignment(node: Node, values: dict[Node, Any]) -> Call:

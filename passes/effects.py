@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from enum import Enum, auto
@@ -11,8 +10,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ..eager.operators import ALLOCATIONS, BOOKKEEPING, CHECKS_VALUES, HOST_READS, may_read_to_host
-from ..private import aten, fx
+from .. import effects
+from ..effects import ALLOCATIONS, BOOKKEEPING, CHECKS_VALUES, hides_a_write, may_read_to_host, overloads
+from ..private import fx
 from .calls import CASTS
 
 SIZE_QUERIES = frozenset(("size", "shape", "numel", "nelement", "dim", "ndim", "sym_size", "sym_numel"))
@@ -22,8 +22,6 @@ _RESHAPING = BOOKKEEPING - {"record_stream"} | frozenset(
     """t_ transpose_ squeeze_ unsqueeze_ swapdims_ swapaxes_ as_strided as_strided_ requires_grad_ detach_
     resize_storage_bytes_ set_data shallow_copy_data_""".split()
 )
-# Their schemas do not mark what they write.
-_QUIET_WRITERS = ("batch_norm", "instance_norm", "rrelu", "fused_moving_avg")
 # Whether these return their operand or a copy depends on its strides.
 _COPY_BY_STRIDES = frozenset(("contiguous", "reshape", "reshape_as", "flatten", "ravel"))
 _PYTHON_LAYERS = ("torch.nn.functional", "torch.functional")
@@ -39,7 +37,7 @@ class Effect(Enum):
 
 
 def reshapes(node: Node, name: str | None) -> bool:
-    tagged = name and any(torch.Tag.inplace_view in overload.tags for overload in _overloads(name))
+    tagged = name and any(torch.Tag.inplace_view in overload.tags for overload in overloads(name))
     return bool(tagged) or (name or getattr(node.target, "__name__", "").partition(".")[0]) in _RESHAPING
 
 
@@ -69,39 +67,18 @@ def effect_of(node: Node, name: str | None, takes_tensors: bool) -> Effect:
         return Effect.READS if target is torch.norm else Effect.WRITES
     if name == "tensor":
         return Effect.READS
-    if name is None or not _overloads(name) or (takes_tensors and CHECKS_VALUES.match(name)):
+    if name is None or not overloads(name) or (takes_tensors and CHECKS_VALUES.match(name)):
         return Effect.BARRIER
-    writes = name.endswith("_") or "out" in node.kwargs or fx.is_mutable_operator(target) or _hides_a_write(name)
+    writes = name.endswith("_") or "out" in node.kwargs or fx.is_mutable_operator(target) or hides_a_write(name)
     return Effect.WRITES if writes else Effect.READS
-
-
-@functools.cache
-def _hides_a_write(name: str) -> bool:
-    """TorchScript's ops on lists, such as its `sort`, share names with ATen's and do not count."""
-    schemas = map(aten.schema, _overloads(name))
-    written = (
-        argument for schema in schemas for argument in schema.arguments if argument.is_write and not argument.is_out
-    )
-    return any(word in name for word in _QUIET_WRITERS) or any(not isinstance(x.type, torch.ListType) for x in written)
 
 
 def is_random(node: Node, name: str | None) -> bool:
     if name is None:
         return getattr(node.target, "__module__", None) == _PYTHON_LAYERS[0]
-    return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in _overloads(name))
+    return any(map(effects.is_random, overloads(name)))
 
 
 def depends_on_values(node: Node, name: str | None) -> bool:
     """It gives the host a value, or its result's size follows from one."""
-    return name in ("item", "tolist") or any(map(may_read_to_host, _overloads(name) if name else ()))
-
-
-def is_computation(name: str | None) -> bool:
-    """Reports do not count allocations and reads by the host."""
-    return name not in ALLOCATIONS and name not in HOST_READS and name not in ("item", "tensor", "lift_fresh_copy")
-
-
-@functools.cache
-def _overloads(name: str) -> list[Any]:
-    packet: Any = getattr(torch.ops.aten, name, None)
-    return [getattr(packet, overload) for overload in packet.overloads()] if hasattr(packet, "overloads") else []
+    return name in ("item", "tolist") or any(map(may_read_to_host, overloads(name) if name else ()))

@@ -14,7 +14,7 @@ from ..private import fx
 from ..signature import Signature
 from .calls import Call, Previous
 from .lowering import Fused, Lowering, Plain, Ref
-from .memory import Anchor, Region, View
+from .memory import Anchor, Region, Window
 from .typer import Typer
 
 NEEDS_GRAD = "it needs gradients"
@@ -58,7 +58,7 @@ class FusableNodes:
     def _require_even_list(self, calls: list[Call]) -> None:
         nodes = [operand for call in calls for operand in call.operands if isinstance(operand, Node)]
         tensors = [ref.example for ref in self.lowering.refs_of(nodes)]
-        if len({(x.dtype, x.device) for x in tensors}) > 1 or not all(View.of(x).is_dense() for x in tensors):
+        if len({(x.dtype, x.device) for x in tensors}) > 1 or not all(Window.of(x).is_dense() for x in tensors):
             raise Unfusable("its list mixes dtypes or devices, or has a tensor with gaps")
 
     def _signature(self, call: Call, result: Any) -> Signature:

@@ -1,41 +1,29 @@
-"""The node that replaces a group. Its tables are read by csrc/runtime/graph/fused_call.cpp."""
+"""The node that replaces a group. Its tables are read by csrc/runtime/graph/graph_call.cpp."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import has_side_effect
 
+from ..executable import Step, Task
+from ..ir import Request
 from ..jit import runtime
-from ..kernels import Kernel, Request
-from ..ops import Layout, Shape
+from ..kernels import Kernel
+from ..ops import Layout, ShapeRule
 from ..ops.context import Slot
 from ..signature import LayoutInput
 
 
-class Source(IntEnum):
-    ARGUMENT = 0
-    RESULT = 1  # a new tensor, with the sizes and strides of a step
-    UNWANTED = 2
-    ARGUMENTS = 3  # a list
-
-
-class Operand(NamedTuple):
-    source: Source
-    indices: tuple[int, ...] = ()
-    stored: bool = False
-
-
-class Step(NamedTuple):
+class Derivation(NamedTuple):
     """One op of a member, as far as the sizes and strides of its result go."""
 
-    shape: Shape
+    shape: ShapeRule
     layout: Layout
-    operands: list[int | None]  # an argument, `~n` for step n, or None for a number
+    operands: list[int | None]  # places, or None for a number
     layout_inputs: tuple[LayoutInput, ...] = ()
 
 
@@ -47,8 +35,10 @@ class Number(NamedTuple):
 
 
 class Member(NamedTuple):
-    operands: list[Operand]
-    steps: list[Step]
+    """A place is the index of an argument, or `~n` for the new tensor that derivation n describes."""
+
+    operands: list[tuple[int, ...]]  # places, and none for an unwanted result
+    derivations: list[Derivation]
     numbers: list[Number]
 
 
@@ -62,11 +52,18 @@ class FusedCall:
     native: Any = field(default=None, init=False)
 
     def bind(self, kernel: Kernel) -> None:
-        members = [
-            member._replace(operands=[member.operands[at]._replace(stored=kernel.stores[at]) for at in kernel.kept])
-            for member in self.members
+        tasks = [
+            Task(
+                plan=index,
+                ops=[],
+                operands=[(member.operands[at], kernel.stores[at]) for at in kernel.kept],
+                numbers=[(at, number.slot.position, number.slot.part) for at, number in enumerate(member.numbers)],
+                frees=[],
+            )
+            for index, member in enumerate(self.members)
         ]
-        self.native = runtime.load().FusedCall(kernel.native, members, self.bumps, self.ops, self.arity)
+        steps = [Step(kernel.native, tasks)]
+        self.native = runtime.load().GraphCall(steps, self.members, self.bumps, self.ops, self.arity)
 
     def __deepcopy__(self, memo: object) -> FusedCall:
         return self

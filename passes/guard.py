@@ -11,8 +11,8 @@ import torch
 from torch.fx import has_side_effect
 
 from .. import config, kernels, report
-from ..eager.block import fuse
 from ..errors import BuildError, fall_back
+from ..fusing import fuse
 from ..jit import runtime
 from ..report import Unfused
 from .fused_call import FusedCall

@@ -31,14 +31,14 @@ class Anchor(NamedTuple):
     number: int = 0
 
 
-class View(NamedTuple):
+class Window(NamedTuple):
     offset: Hashable
     sizes: tuple[Hashable, ...]
     strides: tuple[Hashable, ...]
     itemsize: int
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> View:
+    def of(cls, tensor: torch.Tensor) -> Window:
         sizes, strides = (tuple(map(symbolic, values)) for values in (tensor.shape, tensor.stride()))
         return cls(symbolic(tensor.storage_offset()), sizes, strides, tensor.element_size())
 
@@ -72,17 +72,17 @@ class View(NamedTuple):
 class Memory:
     def __init__(self, places: list[Place]) -> None:
         self.places = places
-        self.views: dict[int, View] = {}
+        self.views: dict[int, Window] = {}
         self.regions: dict[int, Region] = {}
         self.all_contiguous = True  # so far; otherwise a result's fake strides may differ from its real ones
         self._known: dict[Hashable, int] = {}
 
     def token(self) -> int:
         """A place that stands for hidden state, such as the random generator's."""
-        return self._add(Region(), View(0, (), (), 1), torch.bool, None)
+        return self._add(Region(), Window(0, (), (), 1), torch.bool, None)
 
     def place(self, anchor: Anchor, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> int:
-        view, dtype = View.of(tensor), dtype or tensor.dtype
+        view, dtype = Window.of(tensor), dtype or tensor.dtype
         key = anchor, view, keeps_bits(dtype) or dtype
         if key not in self._known:
             self._known[key] = self._add(anchor.region, view, dtype, tensor.device)
@@ -113,7 +113,7 @@ class Memory:
         for at in outputs:
             self.places[at].live = True
 
-    def _add(self, region: Region, view: View, dtype: torch.dtype, device: torch.device | None) -> int:
+    def _add(self, region: Region, view: Window, dtype: torch.dtype, device: torch.device | None) -> int:
         at = len(self.places)
         self.places.append(Place(dtype, (view.sizes, device), not view.sizes, range(0)))
         self.views[at], self.regions[at] = view, region
@@ -127,7 +127,7 @@ def anchor_inputs(tensors: Sequence[torch.Tensor]) -> list[Anchor]:
     by_storage: defaultdict[int, list[tuple[int, int, int]]] = defaultdict(list)
     for index, tensor in enumerate(tensors):
         sizes, strides = (tuple(map(hint, values)) for values in (tensor.shape, tensor.stride()))
-        found = View(hint(tensor.storage_offset()), sizes, strides, tensor.element_size()).byte_range()
+        found = Window(hint(tensor.storage_offset()), sizes, strides, tensor.element_size()).byte_range()
         begin, end = found or (0, sys.maxsize)
         by_storage[storage_id(tensor)].append((begin, end, index))
     anchors: dict[int, Anchor] = {}
@@ -137,7 +137,7 @@ def anchor_inputs(tensors: Sequence[torch.Tensor]) -> list[Anchor]:
             if begin >= reach:
                 region, distinct = Region(), dict[Hashable, int]()
             reach = max(reach, end)
-            number = distinct.setdefault((View.of(tensors[index]), tensors[index].dtype), len(distinct))
+            number = distinct.setdefault((Window.of(tensors[index]), tensors[index].dtype), len(distinct))
             region.exact = len(distinct) == 1
             anchors[index] = Anchor(region, number)
     return [anchors[index] for index in range(len(tensors))]

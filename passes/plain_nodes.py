@@ -8,12 +8,13 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from ..effects import is_computation
 from ..plan import Op
 from ..private import fx
 from . import effects
 from .effects import Effect
 from .lowering import Lowering, NotStatic, Plain, Ref
-from .memory import Anchor, Region, View
+from .memory import Anchor, Region, Window
 
 
 class PlainNodes:
@@ -22,7 +23,7 @@ class PlainNodes:
         self.generator = lowering.memory.token()
         self.computed: dict[Hashable, Node] = {}
         self.input_regions = {ref.anchor.region for ref in lowering.inputs.values()}
-        self.input_of_size = {View.of(ref.example).sizes: node for node, ref in lowering.inputs.items()}
+        self.input_of_size = {Window.of(ref.example).sizes: node for node, ref in lowering.inputs.items()}
 
     def may_alias(self, node: Node, name: str | None, operand: Ref) -> bool:
         sure = self.lowering.memory.all_contiguous or operand.anchor.region in self.input_regions
@@ -49,7 +50,7 @@ class PlainNodes:
         name = str(node.args[1]) if node.target is getattr else name
         effect = effects.effect_of(node, name, bool(operands))
         source = (
-            name in effects.SIZE_QUERIES and operands and self.input_of_size.get(View.of(operands[0].example).sizes)
+            name in effects.SIZE_QUERIES and operands and self.input_of_size.get(Window.of(operands[0].example).sizes)
         )
         if isinstance(source, Node):
             lowering.size_sources[node] = source
@@ -79,7 +80,7 @@ class PlainNodes:
             lowering.barrier = index
             self.computed.clear()
         self._follow_grad_mode(node)
-        if (lowering.refs[node] or (operands and mutates)) and not view and effects.is_computation(name):
+        if (lowering.refs[node] or (operands and mutates)) and not view and is_computation(name):
             items = node.args[0] if name and name.startswith("_foreach_") and node.args else None
             lowering.count_unfused(node, reason, len(items) if isinstance(items, (list, tuple)) else 1)
 

@@ -12,14 +12,14 @@ from torch.fx.node import map_arg
 
 from ..ir import Role
 from ..kernels import name_of
-from ..ops import Layout, Shape
+from ..ops import Layout, ShapeRule
 from ..ops.context import Kind
 from ..plan import Stage, plan
 from ..plan.groups import Group, group_stages
-from .fused_call import FusedCall, Member, Number, Operand, Source, Step, launch
+from .fused_call import Derivation, FusedCall, Member, Number, launch
 from .guard import Assumption, Guard, admit
 from .lowering import Fused, Lowering, Plain, Ref
-from .memory import Anchor, Region, View
+from .memory import Anchor, Region, Window
 
 
 def rewrite(lowering: Lowering) -> GraphModule:
@@ -135,34 +135,34 @@ class _Rewrite:
             for places, stored in zip(stage.operands, stage.stores)
             if stored and not self._exists(holders[places[0]])
         ]
-        steps: list[Step] = []
-        made: dict[int, int] = {}  # place: the step that creates it
+        derivations: list[Derivation] = []
+        made: dict[int, int] = {}  # place: the derivation that creates it
         for op in stage.spliced if fresh else ():
             signature = op.signature
             assert signature is not None
             if signature.destination is not None:
                 continue
-            if signature.shape is Shape.STACK:
-                steps.append(Step(Shape.STACK, Layout.CONTIGUOUS, [None] * len(op.operands[0])))
+            if signature.shape is ShapeRule.STACK:
+                derivations.append(Derivation(ShapeRule.STACK, Layout.CONTIGUOUS, [None] * len(op.operands[0])))
             elif signature.reduces or signature.args[-1].kind is Kind.LIST:
-                steps.append(Step(Shape.REDUCE, Layout.CONTIGUOUS, []))
+                derivations.append(Derivation(ShapeRule.REDUCE, Layout.CONTIGUOUS, []))
             else:
                 inputs = [None if not at else ~made[at[0]] if at[0] in made else argument(at[0]) for at in op.operands]
-                steps.append(Step(signature.shape, signature.layout, inputs, signature.layout_inputs))
-            made[op.output] = len(steps) - 1
+                derivations.append(Derivation(signature.shape, signature.layout, inputs, signature.layout_inputs))
+            made[op.output] = len(derivations) - 1
 
-        operands = []
+        operands: list[tuple[int, ...]] = []
         for at, places in enumerate(stage.operands):
             if stage.body.operands[at].role in (Role.STACK, Role.LIST):
-                operands.append(Operand(Source.ARGUMENTS, tuple(map(argument, places))))
+                operands.append(tuple(map(argument, places)))
             elif not stage.uses(at):
-                operands.append(Operand(Source.UNWANTED))
+                operands.append(())
             elif places[0] in fresh:
-                operands.append(Operand(Source.RESULT, (made[places[0]],)))
+                operands.append((~made[places[0]],))
                 results.append(holders[places[0]])
             else:
-                operands.append(Operand(Source.ARGUMENT, (argument(places[0]),)))
-        return Member(operands, steps, list(self._numbers(stage, arguments)))
+                operands.append((argument(places[0]),))
+        return Member(operands, derivations, list(self._numbers(stage, arguments)))
 
     def _numbers(self, stage: Stage, arguments: dict[Node, int]) -> Iterator[Number]:
         for index, slot in stage.numbers:
@@ -180,7 +180,7 @@ def _assumptions(lowering: Lowering, inputs: list[Node]) -> Iterator[Assumption]
     firsts: dict[Anchor, int] = {}
     tensors = [(argument, lowering.inputs[node]) for argument, node in enumerate(inputs) if node in lowering.inputs]
     for index, (argument, ref) in enumerate(tensors):
-        view, example, region = View.of(ref.example), ref.example, ref.anchor.region
+        view, example, region = Window.of(ref.example), ref.example, ref.anchor.region
         sizes, strides = ([x if isinstance(x, int) else -1 for x in values] for values in (view.sizes, view.strides))
         first = firsts.setdefault(ref.anchor, index)
         yield Assumption(

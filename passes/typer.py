@@ -9,11 +9,11 @@ import torch
 
 from ..dtypes import HALVES, NUMBER_DTYPES, is_integral
 from ..errors import Unfusable
-from ..ops import Shape
+from ..ops import ShapeRule
 from ..ops.context import ArgType, Kind
 from ..signature import Signature, describe
 from .calls import Call
-from .memory import View
+from .memory import Window
 
 _SYMBOL_DTYPES = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 # The other foreach ops read a lone tensor as a Python number, which half types then keep wide.
@@ -59,7 +59,7 @@ def _type_of(value: Any) -> ArgType:
             raise Unfusable("an operand is lazily conjugated or negated")
         kind = Kind.ARRAY if value.dim() else Kind.SCALAR
         if kind is Kind.ARRAY and is_integral(value.dtype):
-            view = View.of(value)
+            view = Window.of(value)
             if all(size != 0 and (size == 1 or stride == 0) for size, stride in zip(view.sizes, view.strides)):
                 kind = Kind.SINGLE
         return ArgType(kind, value.dtype, value.device)
@@ -75,7 +75,7 @@ def _type_of(value: Any) -> ArgType:
 
 
 def _check_values(signature: Signature, operands: Sequence[Any]) -> None:
-    if signature.shape is Shape.REDUCE_DIMS:
+    if signature.shape is ShapeRule.REDUCE_DIMS:
         raise Unfusable("reductions over some dimensions are not fused")
     for slot in signature.slots:
         number = operands[slot.position]
@@ -83,17 +83,17 @@ def _check_values(signature: Signature, operands: Sequence[Any]) -> None:
             raise Unfusable("a number is outside the range of its dtype")
     if signature.min_numel:
         least = 1
-        for size in View.of(operands[0]).sizes:
+        for size in Window.of(operands[0]).sizes:
             least *= size if isinstance(size, int) else 2 * bool(size.is_positive)  # type: ignore[attr-defined]
         if least < signature.min_numel:
             raise Unfusable("it has too few elements")
     if signature.destination is not None:
         _check_destination(
-            signature.destination, [View.of(x) if isinstance(x, torch.Tensor) else None for x in operands]
+            signature.destination, [Window.of(x) if isinstance(x, torch.Tensor) else None for x in operands]
         )
 
 
-def _check_destination(destination: int, views: list[View | None]) -> None:
+def _check_destination(destination: int, views: list[Window | None]) -> None:
     written = views[destination]
     assert written is not None
     inputs = [view for view in (views[:destination] if destination else views) if view]

@@ -106,7 +106,7 @@ USES += [_after_a_data_update, _after_another_input_changed, _under_autocast]
 
 
 def mixed(ps, rate=0.5):
-    return [((p * rate).tanh().mul(2).add_(1) * p + torch.nn.functional.silu(p)).mean() for p in ps]
+    return [((p * rate).tanh().mul(2).add_(1) * p + p.cumsum(0)).mean() for p in ps]
 
 
 def leaves(shapes=((3,), (4, 5), (7,))):

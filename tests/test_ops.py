@@ -6,7 +6,7 @@ from op_cases import CASES, operands, run_chained
 from support import FLOATS, INTEGERS, check, fused, lists, tensors
 
 import foreach_backend as fb
-from foreach_backend.ops import ROWS, Shape, lookup
+from foreach_backend.ops import ROWS, ShapeRule, lookup
 
 DTYPES = [*FLOATS, *INTEGERS, torch.bool, torch.complex64, torch.complex128]
 COMPLEX_ULPS = 4
@@ -76,7 +76,9 @@ def test_every_op_matches_eager_on_the_cuda_path(dtype, double):
 
 
 def test_every_elementwise_row_has_a_case():
-    assert {row for row in ROWS.values() if row.shape is Shape.BROADCAST} == {lookup(case.name).row for case in CASES}
+    assert {row for row in ROWS.values() if row.shape is ShapeRule.BROADCAST} == {
+        lookup(case.name).row for case in CASES
+    }
 
 
 def test_every_elementwise_foreach_op_has_a_row():

@@ -7,7 +7,7 @@ import torch
 from support import RAGGED, assert_same, check, fused, lists, tensors
 
 import foreach_backend as fb
-from foreach_backend.ops import ROWS, Shape
+from foreach_backend.ops import ROWS, ShapeRule
 
 SHAPES = [(3,), (85,), (20001,), (2,)]
 REDUCTIONS = {
@@ -37,7 +37,7 @@ def reduce_all(xs):
 
 
 def test_every_reduction_has_a_case():
-    assert {name for name, row in ROWS.items() if row.shape in (Shape.REDUCE, Shape.DOT)} == set(REDUCTIONS)
+    assert {name for name, row in ROWS.items() if row.shape in (ShapeRule.REDUCE, ShapeRule.DOT)} == set(REDUCTIONS)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from foreach_backend.ops import ROWS, Row, Shape
+from foreach_backend.ops import ROWS, Row, ShapeRule
 
 PAGE = Path(__file__).parent.parent / "docs/ops.md"
 INTRODUCTION = """# Supported ops
@@ -22,16 +22,16 @@ marked. `_to_copy` stands for casts such as `.to(dtype)` and `.float()`.
 input, `view_as_real` among them, are free too. Another view of a temporary makes the kernel store that temporary.
 """
 SECTIONS = {
-    "Elementwise": ("", [Shape.BROADCAST]),
+    "Elementwise": ("", [ShapeRule.BROADCAST]),
     "Reductions": (
         "Over a whole tensor; with `dim` or `keepdim` they run as plain PyTorch. Norms of order 1, 2 and infinity.\n\n",
-        [Shape.REDUCE, Shape.DOT],
+        [ShapeRule.REDUCE, ShapeRule.DOT],
     ),
     "Across the list": (
         "`stack` takes 0-dim tensors of one dtype. A running total of 0-dim tensors under one of "
         + ", ".join(f"`{row.name}`" for row in ROWS.values() if row.fold)
         + " is one op, however long the list.\n\n",
-        [Shape.STACK],
+        [ShapeRule.STACK],
     ),
 }
 

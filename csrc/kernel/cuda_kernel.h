@@ -26,11 +26,15 @@ struct Chunk {
     const int head = layout & table::kHeadMask;
     const i64 from = begin ? begin + head : 0, end = minimum(begin + size + head, count);
     i64 first = minimum(begin + head, end), last;
-    if (layout & table::kShifted) {
+    if (!Body::kAlwaysWide && (layout & table::kShifted)) {
+      first = last = from;
+    } else if (Body::kAlwaysWide && (layout & table::kShifted)) {
       first = minimum(begin ? first : first + kLanes, end);
       last = first + maximum<i64>(minimum(end, count - kLanes) - first, 0) / (kWarp * kLanes) * (kWarp * kLanes);
 #pragma unroll 1
-      for (i64 i = first + threadIdx.x * kLanes; i < last; i += kStep) fetch(ShiftedCursor<kLanes>{{data, extra, i}})();
+      for (i64 i = first + threadIdx.x * kLanes; i < last; i += kStep) {
+        if constexpr (Body::kAlwaysWide) fetch(ShiftedCursor<kLanes>{{data, extra, i}})();
+      }
     } else {
       last = end - (end - first) % kLanes;
       for_each_aligned(fetch, first, last);
@@ -67,10 +71,11 @@ struct Chunk {
   template <class Fetch>
   FB_INLINE void for_each_strided(Fetch fetch) const {
     const i64 end = minimum(begin + size, count);
-    if (kLanes > 1 && extra[layout + 1] % kLanes == 0) {
+    if (Body::kAlwaysWide && kLanes > 1 && extra[layout + 1] % kLanes == 0) {
 #pragma unroll 1
       for (i64 i = begin + threadIdx.x * kLanes; i < end; i += kStep) {
-        fetch(StridedCursor<kLanes, Body::kOperands>(data, extra, extra + layout, i))();
+        if constexpr (Body::kAlwaysWide)
+          fetch(StridedCursor<kLanes, Body::kOperands>(data, extra, extra + layout, i))();
       }
     } else {
 #pragma unroll 1

@@ -18,6 +18,11 @@ def depth(body: Body) -> int:
     return max(4 // max(arrays, 1), 1) if body.indices(Code.REDUCE) else 1
 
 
+def always_wide(body: Body) -> bool:
+    """Wide paths for odd layouts triple the time to compile, and do not help a body that is bound by arithmetic."""
+    return len(body.operands) <= 12 and len(body.instrs) + 20 * len(body.indices(Code.MATH)) <= 200
+
+
 def source(body: Body) -> str:
     code = Statements(body)
     parameters = "const Word* data, const Word* numbers, const Word* extra, i64 count"
@@ -25,6 +30,7 @@ def source(body: Body) -> str:
         f"static constexpr int kOperands = {len(body.operands)};",
         f"static constexpr int kLanes = {lanes(body)};",
         f"static constexpr int kDepth = {depth(body)};",
+        f"static constexpr bool kAlwaysWide = {str(always_wide(body)).lower()};",
         f"static constexpr bool kLoops = {str(body.has_loop).lower()};",
         f"static constexpr bool kReduces = {str(bool(code.reductions)).lower()};",
         "using Partial = fb::Partial;",

@@ -1,4 +1,4 @@
-"""`fuse()` and `flush()`."""
+"""Blocks, in which calls are recorded."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
-class _Idle:
+class Block:
     """A block that records nothing."""
 
     def __enter__(self) -> None:
@@ -32,9 +32,11 @@ class _Idle:
         pass
 
     def __call__(self, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+        site = _site_of(function)
+
         @functools.wraps(function)
         def fused(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-            with fuse():
+            with block_at(site):
                 return function(*args, **kwargs)
 
         return fused
@@ -54,7 +56,10 @@ def _close(block: object, *exception: object) -> None:
         native.close_block(block)
 
 
-class _Block(_Idle):
+class _Recording(Block):
+    def __init__(self, site: int) -> None:
+        self.site = site
+
     def __enter__(self) -> None:
         if sys.is_finalizing():  # planning needs threads and modules that are gone
             return
@@ -65,7 +70,7 @@ class _Block(_Idle):
         if native := runtime.loaded():
             opened = native.open_blocks()
             try:
-                native.open_block(self, reason is None and not aten.dynamo_is_watching())
+                native.open_block(self, reason is None and not aten.dynamo_is_watching(), self.site)
             except BaseException:
                 if native.open_blocks() > opened:
                     native.close_block(self)
@@ -76,9 +81,10 @@ class _Block(_Idle):
 
 def _prepare() -> None:
     from . import planner
+    from .shortcuts import shortcuts
 
     native = runtime.load()
-    native.prepare_eager(planner, list(escapes.guarded_functions()), escapes.dlpack_tables())
+    native.prepare_eager(planner, list(escapes.guarded_functions()), escapes.dlpack_tables(), list(shortcuts()))
     inductor.wrap_compiled_calls(_unrecorded)
     os.register_at_fork(before=native.flush)
     atexit.register(native.close_all_blocks)
@@ -97,12 +103,12 @@ def _unrecorded(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-class _Forced(_Block):
+class _Forced(_Recording):
     def __init__(self, record: bool) -> None:
         self.record = record
 
     def __enter__(self) -> None:
-        runtime.load().open_block(self, self.record)
+        runtime.load().open_block(self, self.record, None)
 
 
 def _probe() -> None:
@@ -119,10 +125,15 @@ def _probe() -> None:
 RECORDING = Feature("fuse()", _prepare, _probe)
 
 
-def fuse() -> _Idle:
-    """A context manager and decorator. Inside, elementwise calls are recorded, and run as fused kernels
-    when the block ends or a value is needed."""
-    return _Idle() if torch.compiler.is_dynamo_compiling() else _Block()
+def block_at(site: int) -> Block:
+    """`site` tells blocks apart, so that one may rest while another records."""
+    return Block() if torch.compiler.is_dynamo_compiling() else _Recording(site)
+
+
+def _site_of(function: Callable[..., Any]) -> int:
+    if torch.compiler.is_dynamo_compiling():
+        return 0
+    return hash((getattr(function, "__qualname__", None), type(getattr(function, "__self__", None)).__qualname__))
 
 
 def flush() -> None:

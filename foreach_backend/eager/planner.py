@@ -9,9 +9,10 @@ import torch
 
 from .. import kernels
 from ..errors import BuildError, Unfusable, fall_back
+from ..executable import Step, Task
 from ..jit import cuda
-from ..ops import Shape
-from ..ops.context import ArgType, Kind, Part
+from ..ops import ShapeRule
+from ..ops.context import ArgType, Kind
 from ..plan import Op, Place, Program, Stage, plan
 from ..plan.groups import Group, group_stages
 from ..private import aten
@@ -73,59 +74,46 @@ def plan_component(
     for dtype, domain, scalar, first, end, temporary, live in places:
         program.places.append(Place(dtype, domain, scalar, range(first, end), temporary, live))
     for signature, operands, output in ops:
-        if signature.shape is Shape.REDUCE_DIMS:
+        if signature.shape is ShapeRule.REDUCE_DIMS:
             program.places[output].temporary = False
             program.ops.append(Op(reads=tuple(operands[0]), writes=(output,)))
         else:
-            program.ops.append(program.call(signature, tuple(map(tuple, operands)), output))
+            program.ops.append(program.call(signature, tuple(map(tuple, operands[: len(signature.args)])), output))
     return Plan(program, plan(program))
 
 
-class Task(NamedTuple):
-    """One stage of a plan, to be done for every component that has the plan."""
-
-    plan: int
-    ops: list[int]
-    operands: list[tuple[tuple[int, ...], bool]]  # the places, none if unwanted, and whether they are written
-    numbers: list[tuple[int, int, Part]]  # the op, the operand's position and the part
-    frees: list[int]  # temporaries that no later step needs
-
-
-class Step(NamedTuple):
-    kernel: Any  # None for ops that PyTorch runs
-    tasks: list[Task]
-
-
 class Schedule(NamedTuple):
-    reasons: list[str | None]  # per plan: why it runs as plain PyTorch, if it does; empty if nothing repeats
+    fused: list[bool]  # per plan
+    failures: list[str | None]  # per plan: why its kernels could not be built
     steps: list[Step]
 
 
 def schedule(entries: list[tuple[Plan, bool]]) -> Schedule:
-    """Each entry is a plan, and whether more than one component has it."""
+    """Each entry is a plan, and whether it is known to be part of a loop."""
     plans = [entry[0] for entry in entries]
-    reasons: list[str | None] = [""] * len(plans)
+    fused = [False] * len(plans)
     for group in _groups(plans, range(len(plans))):
         if group.body and (len(group.members) > 1 or entries[group.members[0][0]][1]):
             for owner, _ in group.members:
-                reasons[owner] = None
+                fused[owner] = True
 
-    groups = _groups(plans, [owner for owner, reason in enumerate(reasons) if reason is None])
+    groups = _groups(plans, [owner for owner, chosen in enumerate(fused) if chosen])
     built = iter(kernels.obtain([group.request() for group in groups if group.body]))
     chosen = [next(built) if group.body else None for group in groups]
+    failures: list[str | None] = [None] * len(plans)
     for group, kernel in zip(groups, chosen, strict=True):
         for owner, _ in group.members if isinstance(kernel, BuildError) else ():
-            reasons[owner] = str(kernel)
+            fused[owner], failures[owner] = False, str(kernel)
 
     steps = []
     needed_later: set[tuple[int, int]] = set()
     for group, kernel in reversed(list(zip(groups, chosen, strict=True))):
-        members = [(owner, stage) for owner, stage in group.members if reasons[owner] is None]
+        members = [(owner, stage) for owner, stage in group.members if fused[owner]]
         if members:
             assert not isinstance(kernel, BuildError)
             tasks = [_task(owner, plans[owner].program, stage, kernel, needed_later) for owner, stage in members[::-1]]
             steps.append(Step(kernel and kernel.native, tasks[::-1]))
-    return Schedule(reasons, steps[::-1])
+    return Schedule(fused, failures, steps[::-1])
 
 
 def _groups(plans: list[Plan], owners: Sequence[int]) -> list[Group[int]]:

@@ -11,6 +11,7 @@ import torch
 from ..codegen import cpu
 from ..ir import Body
 from . import cache, toolchain
+from .target import Target
 
 # Nothing here may change a value: no contraction, no reassociation.
 _FLAGS: tuple[str, ...] = ("-std=c++17", "-O3", "-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno", "-fwrapv")
@@ -24,7 +25,7 @@ _INSTRUCTIONS = {
 
 
 @dataclass(frozen=True)
-class CpuTarget:
+class CpuTarget(Target):
     def source(self, body: Body) -> str:
         return cpu.source(body)
 

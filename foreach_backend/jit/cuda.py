@@ -13,6 +13,7 @@ from ..codegen import cuda
 from ..errors import BuildError
 from ..ir import Body
 from . import cache, runtime, toolchain
+from .target import Target
 
 _OPTIONS = ("--std=c++17", "--fmad=false", "-default-device")
 _LARGE_TABLES_SINCE = 12010  # CUDA 12.1
@@ -68,7 +69,7 @@ def run_nvrtc(source: str, options: list[str], product: str) -> tuple[bytes, str
 
 
 @dataclass(frozen=True)
-class CudaTarget:
+class CudaTarget(Target):
     architecture: int  # 90 for sm_90
     large_tables: bool
 

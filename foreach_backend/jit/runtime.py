@@ -7,6 +7,7 @@ import importlib.util
 import shlex
 import sys
 import sysconfig
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,14 @@ import ninja
 import torch
 
 from ..errors import BuildError
-from . import cache, toolchain
+from . import cache, shared_header, toolchain
 
 # Each folder is one translation unit: torch's headers cost more than the code does.
 _UNITS = (("eager",), ("graph", "core", "launch"))
 _LIBRARIES = ("-lc10", "-ltorch_cpu", "-ltorch_python", "-ldl")
 
 _module: Any = None
+on_load: list[Callable[[], None]] = []
 
 
 def loaded() -> Any:
@@ -47,9 +49,8 @@ def _try_to_load() -> str | None:
     except (BuildError, ImportError) as error:
         return str(error)
     _module = _module or module
-    from .. import report
-
-    report.connect()
+    for callback in on_load:
+        callback()
     return None
 
 
@@ -72,7 +73,9 @@ def _key() -> str:
     table = (toolchain.SOURCES / "kernel/cuda_table.h").read_text()
     torch_headers = (toolchain.TORCH / "include" / name for name in ("c10/core/TensorImpl.h", "c10/core/DispatchKey.h"))
     own = (toolchain.sources_digest("runtime"), toolchain.compiler_version(toolchain.compiler()), *_flags())
-    return toolchain.build_key(python, table, cache.digest(path.read_bytes() for path in torch_headers), *own)
+    return toolchain.build_key(
+        python, table, shared_header.text(), cache.digest(path.read_bytes() for path in torch_headers), *own
+    )
 
 
 def _build(folder: Path) -> Path:
@@ -85,7 +88,8 @@ def _build(folder: Path) -> Path:
     # Links keep every path of the user's out of the build file.
     for name, target in {"csrc": toolchain.SOURCES, "torch": toolchain.TORCH, "python": python_headers}.items():
         (folder / name).symlink_to(target)
-    includes = ["-Icsrc/runtime", "-isystem", "torch/include", "-isystem", "python"]
+    (folder / "shared.h").write_text(shared_header.text())
+    includes = ["-Icsrc/runtime", "-I.", "-isystem", "torch/include", "-isystem", "python"]
     includes += ["-isystem", "torch/include/torch/csrc/api/include"]
     compiler = ninja.escape(shlex.join(toolchain.compiler()))
     with (folder / "build.ninja").open("w") as file:

@@ -2,14 +2,14 @@
 
 from . import arithmetic, copies, elementary, logic, reductions
 from .overloads import scalar_overload
-from .table import ROWS, Form, Layout, Row, Shape, lookup
+from .table import ROWS, Layout, Row, ShapeRule, Variant, lookup
 
 __all__ = [
     "ROWS",
-    "Form",
     "Layout",
     "Row",
-    "Shape",
+    "ShapeRule",
+    "Variant",
     "arithmetic",
     "copies",
     "elementary",

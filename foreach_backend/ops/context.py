@@ -12,12 +12,10 @@ from ..builder import Builder, Value
 from ..dtypes import is_integral, opmath
 from ..errors import Unfusable
 from ..ir import Code
-from .table import Layout, Shape
+from .table import Layout, ShapeRule
 
 
 class Kind(IntEnum):
-    """Mirrored in csrc/runtime/eager/operator.h."""
-
     ABSENT = 0
     NUMBER = 1
     ONE = 2  # an `alpha` of 1 between 0-dim tensors, which lets a running sum become a fold
@@ -47,7 +45,7 @@ class Arg(NamedTuple):
 
 
 class Part(IntEnum):
-    """Which 8 bytes of a Python number a kernel receives. Mirrored in csrc/runtime/core/number.h."""
+    """Which 8 bytes of a Python number a kernel receives."""
 
     INTEGER = 0
     REAL = 1
@@ -78,7 +76,7 @@ def _limits(dtype: torch.dtype) -> tuple[float, float]:
 class Context(Builder):
     """Builds one op's instructions. Here a LOAD's detail is the operand's position in the row."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device, shape: Shape, layout: Layout) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device, shape: ShapeRule, layout: Layout) -> None:
         super().__init__()
         self.dtype = dtype  # after type promotion
         self.cuda = device.type == "cuda"

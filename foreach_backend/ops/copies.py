@@ -8,7 +8,7 @@ import torch
 
 from ..builder import Value
 from .context import Arg, Context
-from .table import Layout, Promotion, Shape, op
+from .table import Layout, Promotion, ShapeRule, op
 
 _LIKE_SELF: dict[str, Any] = {"promotion": Promotion.SELF, "layout": Layout.PRESERVE, "complex": True}
 
@@ -72,6 +72,6 @@ def zero(c: Context, self: Arg) -> Value:
     return c.constant(0, c.dtype)
 
 
-@op("stack", shape=Shape.STACK, layout=Layout.CONTIGUOUS, complex=True)
+@op("stack", shape=ShapeRule.STACK, layout=Layout.CONTIGUOUS, complex=True)
 def stack(c: Context, tensors: Arg, *, dim: int = 0) -> Value:
     return c.read(tensors, c.dtype)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ..builder import Value
 from . import arithmetic
 from .context import Arg, Context
-from .table import ROWS, Form, Row
+from .table import ROWS, Row, Variant
 
 
 def _takes_multi_tensor_kernel(c: Context, tensor: Arg, number: Arg) -> bool:
@@ -33,10 +33,10 @@ _DIV_BY_LIST = replace(ROWS["div"], lower=_div_by_listed_number)
 _FOREACH_POW = replace(ROWS["pow"], lower=_foreach_pow)
 
 
-def scalar_overload(form: Form, listed: bool) -> Row:
+def scalar_overload(variant: Variant, listed: bool) -> Row:
     """The row for an overload that takes a number or, if `listed`, a number per item."""
-    if form.row is ROWS["mul"] and form.in_place:
+    if variant.row is ROWS["mul"] and variant.in_place:
         return _MUL_IN_PLACE
-    if form.row is ROWS["div"] and listed:
+    if variant.row is ROWS["div"] and listed:
         return _DIV_BY_LIST
-    return _FOREACH_POW if form.row is ROWS["pow"] and form.foreach else form.row
+    return _FOREACH_POW if variant.row is ROWS["pow"] and variant.foreach else variant.row

@@ -11,7 +11,7 @@ from ..builder import Value
 from ..dtypes import opmath
 from ..ir import Code
 from .context import Arg, Context
-from .table import Shape, op
+from .table import ShapeRule, op
 
 Dims = int | Sequence[int] | None
 
@@ -19,7 +19,7 @@ Dims = int | Sequence[int] | None
 def _begin(c: Context, dim: Dims, keepdim: bool, dtype: torch.dtype | None = None) -> None:
     c.dtype = c.result = dtype or c.dtype
     if dim is not None or keepdim:
-        c.shape = Shape.REDUCE_DIMS
+        c.shape = ShapeRule.REDUCE_DIMS
 
 
 def _reduce(c: Context, accumulator: str, value: Value) -> Value:
@@ -36,26 +36,26 @@ def _sum(c: Context, value: Value) -> Value:
     return _reduce(c, "Sum", value)
 
 
-@op("sum", shape=Shape.REDUCE, complex=True)
+@op("sum", shape=ShapeRule.REDUCE, complex=True)
 def total(c: Context, self: Arg, *, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Value:
     _begin(c, dim, keepdim, dtype or (torch.int64 if c.integral else None))
     return _sum(c, c(self).to(torch.int64) if c.integral else c(self))
 
 
-@op("mean", shape=Shape.REDUCE)
+@op("mean", shape=ShapeRule.REDUCE)
 def mean(c: Context, self: Arg, *, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Value:
     _begin(c, dim, keepdim, dtype)
     x = c.wide(self)
     return _sum(c, x) / _count(c, x)
 
 
-@op("dot", shape=Shape.DOT)
+@op("dot", shape=ShapeRule.DOT)
 def dot(c: Context, self: Arg, tensor: Arg) -> Value:
     product = c(self) * c(tensor)
     return _sum(c, product.to(torch.int64) if c.integral else product)
 
 
-@op("linalg_vector_norm", "norm", shape=Shape.REDUCE, complex=True)
+@op("linalg_vector_norm", "norm", shape=ShapeRule.REDUCE, complex=True)
 def norm(
     c: Context,
     self: Arg,
@@ -81,7 +81,7 @@ def norm(
     return _reduce(c, "Max" if ord == math.inf else "Min", abs(x))
 
 
-@op("powsum", shape=Shape.REDUCE)
+@op("powsum", shape=ShapeRule.REDUCE)
 def powsum(c: Context, self: Arg, *, ord: float = 2, dtype: torch.dtype | None = None) -> Value:
     _begin(c, None, False, dtype)
     c.require(ord in (1, 2), "only sums of first and second powers are fused")
@@ -97,12 +97,12 @@ def _extreme(name: str, accumulator: str) -> None:
         _begin(c, dim, keepdim)
         return whole(c, self)
 
-    op(name, shape=Shape.REDUCE)(whole)
-    op(f"a{name}", shape=Shape.REDUCE)(over_dims)
+    op(name, shape=ShapeRule.REDUCE)(whole)
+    op(f"a{name}", shape=ShapeRule.REDUCE)(over_dims)
 
 
 def _truth(name: str, deciding: bool) -> None:
-    @op(name, shape=Shape.REDUCE)
+    @op(name, shape=ShapeRule.REDUCE)
     def truth(c: Context, self: Arg) -> Value:
         c.result = torch.uint8 if c.dtype == torch.uint8 else torch.bool
         found = _reduce(c, "Max", c.read(self, torch.bool).equals(int(deciding)).to(torch.uint8))
@@ -110,7 +110,7 @@ def _truth(name: str, deciding: bool) -> None:
 
 
 def _spread(name: str, root: bool) -> None:
-    @op(name, shape=Shape.REDUCE)
+    @op(name, shape=ShapeRule.REDUCE)
     def spread(
         c: Context,
         self: Arg,

@@ -14,8 +14,8 @@ Lower = TypeVar("Lower", bound=Callable[..., Value])
 REQUIRED = inspect.Parameter.empty
 
 
-class Shape(IntEnum):
-    """How the result's shape follows from the operands. Mirrored in csrc/runtime/core/layout.h."""
+class ShapeRule(IntEnum):
+    """How the result's shape follows from the operands."""
 
     BROADCAST = 0
     REDUCE = 1
@@ -25,7 +25,7 @@ class Shape(IntEnum):
 
 
 class Layout(IntEnum):
-    """Which of ATen's rules gives the result its strides. Mirrored in csrc/runtime/core/layout.h."""
+    """Which of ATen's rules gives the result its strides."""
 
     ITERATOR = 0
     PRESERVE = 1
@@ -47,7 +47,7 @@ class Row:
     aliases: tuple[str, ...] = ()
     promotion: Promotion = Promotion.COMMON
     unpromoted: tuple[str, ...] = ()  # operands that have no say in the dtype
-    shape: Shape = Shape.BROADCAST
+    shape: ShapeRule = ShapeRule.BROADCAST
     layout: Layout = Layout.ITERATOR
     complex: bool = False
     fold: str | None = None  # C++ for a running `total = op(total, item)`
@@ -60,14 +60,14 @@ class Row:
         return list(self.operands).index("alpha") if self.fold and "alpha" in self.operands else None
 
 
-class Form(NamedTuple):
+class Variant(NamedTuple):
     row: Row
     in_place: bool
     foreach: bool
 
 
 ROWS: dict[str, Row] = {}
-_FORMS: dict[str, Form] = {}
+_VARIANTS: dict[str, Variant] = {}
 
 
 def op(name: str, *aliases: str, **traits: Any) -> Callable[[Lower], Lower]:
@@ -79,13 +79,13 @@ def op(name: str, *aliases: str, **traits: Any) -> Callable[[Lower], Lower]:
         for spelling in (name, *aliases):
             in_place = f"__i{spelling[2:]}" if spelling.startswith("__") else f"{spelling}_"
             for prefix in ("", "_foreach_"):
-                _FORMS[prefix + spelling] = Form(row, False, bool(prefix))
-                _FORMS[prefix + in_place] = Form(row, True, bool(prefix))
+                _VARIANTS[prefix + spelling] = Variant(row, False, bool(prefix))
+                _VARIANTS[prefix + in_place] = Variant(row, True, bool(prefix))
         return lower
 
     return register
 
 
-def lookup(name: str, has_other: bool = False) -> Form | None:
+def lookup(name: str, has_other: bool = False) -> Variant | None:
     """`has_other` tells the binary `max` and `min` from the reductions."""
-    return _FORMS.get(f"{name}imum" if has_other and name in ("max", "min") else name)
+    return _VARIANTS.get(f"{name}imum" if has_other and name in ("max", "min") else name)

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from ..ops.context import Kind
-from ..signature import Signature, fold_signature
+from ..signature import Signature
 from .program import Op, Program
 
 # Shorter runs are more likely one iteration's own arithmetic.
@@ -33,7 +32,7 @@ def fuse_folds(program: Program) -> Program:
             ops[step] = Op(covers=())
         ops[run.steps[-1]] = replace(
             last,
-            signature=fold_signature(run.signature.row, run.signature.args[0], run.signature.destination),
+            signature=run.signature.fold,
             operands=((run.start,), tuple(run.items)),
             after=tuple({plain for step in run.steps for plain in program.ops[step].after}),
             covers=tuple(run.steps),
@@ -45,12 +44,7 @@ def fuse_folds(program: Program) -> Program:
 
 
 def _is_step(op: Op) -> bool:
-    signature = op.signature
-    if signature is None or signature.row.fold is None or not op.scalar or signature.destination not in (None, 0):
-        return False
-    total, item, *rest = signature.args
-    uniform = total == item and total.kind is Kind.SCALAR and total.dtype == signature.dtype
-    return uniform and all(arg.kind is Kind.ONE for arg in rest) and op.operands[0] != op.operands[1]
+    return op.signature is not None and op.signature.fold is not None and op.operands[0] != op.operands[1]
 
 
 def _find_runs(program: Program) -> list[_Run]:

@@ -8,8 +8,7 @@ from typing import Generic, TypeVar
 
 import torch
 
-from ..ir import Body
-from ..kernels import Request
+from ..ir import Body, Request
 from .program import Stage, Time
 
 Owner = TypeVar("Owner")

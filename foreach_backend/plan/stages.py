@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..builder import Builder, Value
 from ..ir import Body, Code, Operand, Role
-from ..ops import Shape
+from ..ops import ShapeRule
 from ..ops.context import Kind
 from .chains import Chain
 from .dependencies import Links
@@ -78,7 +78,7 @@ class _Stages:
             return True
         op, signature, wanted_by = self.ops[index], self.ops[index].signature, self.ops[user]
         assert signature is not None and wanted_by.signature is not None
-        elementwise = signature.shape is Shape.BROADCAST and signature.args[-1].kind is not Kind.LIST
+        elementwise = signature.shape is ShapeRule.BROADCAST and signature.args[-1].kind is not Kind.LIST
         fits = op.domain == wanted_by.domain or (op.scalar and signature.device == wanted_by.signature.device)
         if not (elementwise and fits and self.places[op.output].temporary) or index in self.exposed:
             return False
@@ -161,7 +161,7 @@ class _BodyWriter(Builder):
         arg, places = op.signature.args[position], op.operands[position]
         source = sources[places[0]]
         if arg.kind is Kind.LIST:
-            role = Role.STACK if op.signature.shape is Shape.STACK else Role.LIST
+            role = Role.STACK if op.signature.shape is ShapeRule.STACK else Role.LIST
         elif _reduces_scalar(op):
             role = Role.ARRAY
         elif source in self.results:

@@ -36,6 +36,16 @@ def schema(op: Any) -> torch.FunctionSchema:
     return op._schema
 
 
+def is_dispatched(op: Any) -> bool:
+    """False for TorchScript's ops on numbers and lists, which share names with ATen's."""
+    return bool(torch._C._dispatch_has_kernel(op.name()))
+
+
+def native_function(name: str, method: bool) -> Any:
+    """The C function behind a tensor method or a function of `torch`, if there is one."""
+    return vars(torch._C.TensorBase).get(name) if method else getattr(torch._C._VariableFunctions, name, None)
+
+
 def dynamo_is_watching() -> bool:
     """True in code that a compiled function has called, where any frame may be compiled next."""
     return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None

@@ -12,8 +12,8 @@ import torch
 from torch.torch_version import TorchVersion
 
 
-class Guard(IntEnum):
-    """What must run before the function does. Mirrored in csrc/runtime/eager/guards.h."""
+class Escape(IntEnum):
+    """What must run before the function does."""
 
     TENSOR = 0  # the work on its tensor
     EXPORT = 1  # the same, and that tensor's later ops are not deferred
@@ -26,16 +26,16 @@ class Guard(IntEnum):
 
 # Patterns under torch._C. Each must match, so that a renamed function is noticed.
 _IN_EVERY_BUILD = {
-    Guard.TENSOR: "TensorBase.tolist TensorBase.numpy TensorBase.untyped_storage _data_address",
-    Guard.EXPORT: "TensorBase.*data_ptr _to_dlpack*",  # `__cuda_array_interface__` asks for `data_ptr`
-    Guard.ENTERS_MODE: "_push_on_torch_dispatch_stack _set_dispatch_mode",
-    Guard.COMPILED_CALL: "_dynamo.eval_frame.set_skip_guard_eval_unsafe",
-    Guard.LISTS_KEYS: "_dispatch_tls_local_include_set",
-    Guard.RESTORES_KEYS: """
+    Escape.TENSOR: "TensorBase.tolist TensorBase.numpy TensorBase.untyped_storage _data_address",
+    Escape.EXPORT: "TensorBase.*data_ptr _to_dlpack*",  # `__cuda_array_interface__` asks for `data_ptr`
+    Escape.ENTERS_MODE: "_push_on_torch_dispatch_stack _set_dispatch_mode",
+    Escape.COMPILED_CALL: "_dynamo.eval_frame.set_skip_guard_eval_unsafe",
+    Escape.LISTS_KEYS: "_dispatch_tls_local_include_set",
+    Escape.RESTORES_KEYS: """
         _dynamo.eval_frame.set_eval_frame _InferenceMode.__exit__ _PreserveDispatchKeyGuard.__exit__
         _ForceDispatchKeyGuard.__enter__ _ForceDispatchKeyGuard.__exit__
     """,
-    Guard.EVERYTHING: """
+    Escape.EVERYTHING: """
         _ImperativeEngine.run_backward StorageBase.[!_]* StorageBase._[!_]* _unsafe_reset_storage
         TensorBase.apply_ TensorBase.map_ TensorBase.map2_ Generator.set_state Generator.__setstate__
         _set_default_dtype _set_default_tensor_type set_flush_denormal _accelerator_synchronizeDevice
@@ -60,7 +60,7 @@ _IN_C10D = """
 """
 
 
-def _escapes() -> Iterator[tuple[Guard, str]]:
+def _escapes() -> Iterator[tuple[Escape, str]]:
     yield from _IN_EVERY_BUILD.items()
     cuda, distributed = torch.backends.cuda.is_built(), torch.distributed.is_available()
     release = TorchVersion(".".join(torch.__version__.split(".")[:2]))
@@ -73,7 +73,7 @@ def _escapes() -> Iterator[tuple[Guard, str]]:
         " ".join(f"_distributed_c10d.{name}" for name in _IN_C10D.split()): distributed,
         "_distributed_rpc._invoke_*": distributed and hasattr(torch._C, "_rpc_init"),
     }
-    yield from ((Guard.EVERYTHING, patterns) for patterns, built in optional.items() if built)
+    yield from ((Escape.EVERYTHING, patterns) for patterns, built in optional.items() if built)
 
 
 _STORAGE_METADATA = {f"StorageBase.{x}" for x in "nbytes size element_size resizable is_shared _weak_ref".split()}

@@ -43,8 +43,7 @@ bool is_torch_wrapper(PyCodeObject* code) {
 
 }  // namespace
 
-Site current_site() {
-  if (!listening) return {};
+Site find_site() {
   const pybind11::gil_scoped_acquire gil;
   const CollectorPause pause;
   for (PyFrameObject* frame = PyEval_GetFrame(); frame;) {
@@ -61,8 +60,8 @@ void launched(int kernel, int64_t launches, int64_t tensors, int64_t ops) {
   if (listening) add({PyThread_get_thread_ident(), kernel, "", "", {}, launches, tensors, ops});
 }
 
-void left_unfused(const char* op, const char* reason, Site site) {
-  if (listening) add({PyThread_get_thread_ident(), -1, op, reason, site, 1, 0, 1});
+void left_unfused(const char* op, const char* reason, Site site, int64_t ops) {
+  if (listening) add({PyThread_get_thread_ident(), -1, op, reason, site, 1, 0, ops});
 }
 
 std::vector<Tally> drain() {

@@ -24,12 +24,13 @@ struct Tally {
 inline std::atomic<bool> listening{false};
 
 // The user's line that is running now.
-Site current_site();
+Site find_site();
+inline Site current_site() { return listening.load(std::memory_order_relaxed) ? find_site() : Site(); }
 
 void launched(int kernel, int64_t launches, int64_t tensors, int64_t ops);
 
 // The strings must outlive the process's reports.
-void left_unfused(const char* op, const char* reason, Site site);
+void left_unfused(const char* op, const char* reason, Site site, int64_t ops = 1);
 
 std::vector<Tally> drain();
 

@@ -4,14 +4,12 @@
 #include <c10/util/ArrayRef.h>
 #include <c10/util/DimVector.h>
 
+#include "shared.h"
+
 namespace fb {
 
 using c10::DimVector;
 using c10::IntArrayRef;
-
-// Mirror the enums in foreach_backend/ops/table.py.
-enum class Shape { Broadcast, Reduce, Dot, Stack, ReduceDims };
-enum class Layout { Iterator, Preserve, Contiguous };
 
 struct Strided {
   IntArrayRef sizes, strides;

@@ -8,12 +8,11 @@
 #include <cstdint>
 #include <cstring>
 
+#include "shared.h"
+
 namespace fb {
 
 using Word = unsigned long long;
-
-// Mirrors Part and Slot in foreach_backend/ops/context.py.
-enum class Part { Integer, Real, Imag };
 
 struct Slot {
   int position;

@@ -31,6 +31,13 @@ inline py::object to_python(c10::ScalarType dtype) {
 
 inline py::object to_python(c10::Device device) { return py::reinterpret_steal<py::object>(THPDevice_New(device)); }
 
+inline py::object owned(PyObject* made) {
+  if (!made) throw py::error_already_set();
+  return py::reinterpret_steal<py::object>(made);
+}
+
+inline py::object to_python(at::Tensor&& tensor) { return owned(THPVariable_Wrap(std::move(tensor))); }
+
 inline int to_int(py::handle value) { return value.cast<int>(); }
 
 template <class Convert>
@@ -59,7 +66,7 @@ inline Number to_number(PyObject* value) {
   return Number::of_integer(integer);
 }
 
-void bind_fused_call(py::module_& module);
+void bind_graph_call(py::module_& module);
 void bind_input_check(py::module_& module);
 void bind_eager(py::module_& module);
 

@@ -33,12 +33,18 @@ class Splitter {
     int position;                    // within the component
     // Of a cluster's first place:
     int segments, owner, base;
+    bool written = false;
   };
 
+  // Leaves out the items of lists, which no op of the same phase writes.
   template <class Visit>
-  void for_each_place(int op, Visit visit) const {
-    trace_->for_each_input(trace_->ops[op], visit);
-    visit(trace_->ops[op].output);
+  C10_ALWAYS_INLINE void for_each_place(int index, Visit visit) const {
+    const Op& op = trace_->ops[index];
+    for (int at = 0; at < kMaxArguments; ++at) {
+      const Kind kind = op.signature->type.args[at].kind;
+      if (kind >= Kind::Scalar && kind != Kind::List) visit(op.operands[at]);
+    }
+    visit(op.output);
   }
 
   BufferState& buffer_of(int place) { return buffers_[trace_->places[place].buffer]; }
@@ -56,7 +62,7 @@ class Splitter {
         ++buffer.places;
         touched_.push_back(place);
       });
-      buffer_of(trace_->ops[op].output).written = true;
+      buffer_of(trace_->ops[op].output).written = places_[trace_->ops[op].output].written = true;
     }
   }
 
@@ -84,11 +90,18 @@ class Splitter {
       };
       for (auto at = first; at != end; ++at) {
         places_[*at].cluster = *first;
+        places_[*first].written |= places_[*at].written;
         places_[*at].first_segment = segment(all[*at].begin);
         places_[*at].end_segment = segment(all[*at].end);
       }
       places_[*first].segments = cuts.size() - 1;
     }
+  }
+
+  // A value that the whole loop reads, such as a learning rate, ties nothing together.
+  bool is_common(const Place& place, const Op& reader) const {
+    return place.crowded || place.form->sizes.empty() ||
+           (reader.width && trace_->buffers[place.buffer].column == kNone);
   }
 
   int root(int at) {
@@ -104,9 +117,11 @@ class Splitter {
     for (int at = 0; at < count; ++at) {
       for_each_place(selected[at], [&](int place) {
         ++uses;
-        // A scalar that is only read, such as a learning rate, ties nothing together.
-        if (!buffer_of(place).written && trace_->places[place].form->sizes.empty()) return;
-        int& owner = places_[places_[place].cluster].owner;
+        PlaceState& cluster = places_[places_[place].cluster];
+        const Place& seen = trace_->places[place];
+        const bool made_here = buffer_of(place).written && trace_->buffers[seen.buffer].unborn;
+        if (!cluster.written && !made_here && is_common(seen, trace_->ops[selected[at]])) return;
+        int& owner = cluster.owner;
         if (owner == kNone) owner = at;
         const int a = root(owner), b = root(at);
         parents_[std::max(a, b)] = std::min(a, b);
@@ -121,8 +136,8 @@ class Splitter {
     components_.clear();
     members_.clear();
     keys_.clear();
-    members_.reserve(uses);  // components point into these two
-    keys_.reserve(2 * count + uses * (1 + sizeof(PlaceFacts) / sizeof(int)));
+    members_.reserve(uses + count);  // components point into these two
+    keys_.reserve(count + (uses + count) * (1 + sizeof(PlaceFacts) / sizeof(int)));
     for (int at = 0, begin = 0; at < count; ++at) {
       if (parents_[at] != at) continue;
       describe(c10::ArrayRef<int>(ops_).slice(begin, ends_[at] - begin));
@@ -133,39 +148,61 @@ class Splitter {
   void describe(c10::ArrayRef<int> ops) {
     const uint64_t component = ++stamp_;
     const size_t first_member = members_.size(), first_word = keys_.size();
+    bool joined = false;
+    const auto mention = [&](int place) {
+      PlaceState& state = places_[place];
+      if (std::exchange(state.component, component) != component) {
+        state.position = members_.size() - first_member;
+        members_.push_back(place);
+      }
+      keys_.push_back(state.position);
+    };
     for (int index : ops) {
       const Op& op = trace_->ops[index];
+      joined |= op.joined;
       keys_.push_back(op.signature->id);
-      if (op.signature->shape == Shape::Stack) keys_.push_back(trace_->list(op.operands[0]).size());
-      for_each_place(index, [&](int place) {
-        PlaceState& state = places_[place];
-        if (std::exchange(state.component, component) != component) {
-          state.position = members_.size() - first_member;
-          members_.push_back(place);
+      for (int at = 0; at < kMaxArguments; ++at) {
+        const Kind kind = op.signature->type.args[at].kind;
+        if (kind == Kind::List) {
+          keys_.push_back(members_.size() - first_member);
+          members_.push_back(~op.operands[at]);
+        } else if (kind >= Kind::Scalar) {
+          mention(op.operands[at]);
         }
-        keys_.push_back(state.position);
-      });
+      }
+      mention(op.output);
     }
     const auto places = c10::ArrayRef<int>(members_).slice(first_member);
     int shapes = 0, segments = 0;
+    const auto describe_place = [&](const Place& place, int flags, int first_segment, int end_segment) {
+      const Form& shape = *place.form->shape;
+      if (std::exchange(shape.stamp, component) != component) shape.number = shapes++;
+      for (int word : {int(place.dtype), shape.number, int(trace_->buffers[place.buffer].device.index()),
+                       flags + shape.sizes.empty() * PlaceFacts::kScalar, first_segment, end_segment}) {
+        keys_.push_back(word);
+      }
+    };
     for (int at : places) {
+      if (at < 0) {
+        ++segments;
+        describe_place(trace_->places[trace_->list(~at)[0]], PlaceFacts::kLive, segments - 1, segments);
+        continue;
+      }
       const Place& place = trace_->places[at];
       const Buffer& buffer = trace_->buffers[place.buffer];
       const PlaceState& state = places_[at];
       PlaceState& cluster = places_[state.cluster];
-      const Form& shape = *place.form->shape;
-      if (std::exchange(shape.stamp, component) != component) shape.number = shapes++;
       if (std::exchange(cluster.cluster_component, component) != component) {
         cluster.base = std::exchange(segments, segments + cluster.segments);
       }
       const bool temporary = buffer.unborn && buffer.place_count == 1;
-      const bool live = !temporary || buffer.uses > buffer_of(at).uses || !buffer.storage.unique();
-      const int flags =
-          shape.sizes.empty() * PlaceFacts::kScalar + temporary * PlaceFacts::kTemporary + live * PlaceFacts::kLive;
-      keys_.insert(keys_.end(), {int(place.dtype), shape.number, buffer.storage.device().index(), flags,
-                                 cluster.base + state.first_segment, cluster.base + state.end_segment});
+      bool live = !temporary || buffer.uses > buffer_of(at).uses;
+      if (!live) trace_->for_each_storage(buffer, [&](const c10::Storage& held) { live |= !held.unique(); });
+      describe_place(place, temporary * PlaceFacts::kTemporary + live * PlaceFacts::kLive,
+                     cluster.base + state.first_segment, cluster.base + state.end_segment);
     }
-    components_.push_back({ops, places, c10::ArrayRef<int>(keys_).slice(first_word)});
+    components_.push_back(
+        {ops, places, c10::ArrayRef<int>(keys_).slice(first_word), trace_->ops[ops[0]].rows(), joined});
   }
 
   const Trace* trace_ = nullptr;

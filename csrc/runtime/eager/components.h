@@ -5,17 +5,20 @@
 
 namespace fb {
 
-// Mirrors Place in foreach_backend/plan/program.py.
+// The fields of Place in foreach_backend/plan/program.py.
 struct PlaceFacts {
   int dtype, shape, device, flags, first_segment, end_segment;
   enum Flags { kScalar = 1, kTemporary = 2, kLive = 4 };
 };
 
 struct Component {
-  c10::ArrayRef<int> ops, places;  // in the trace. A plan refers to them by their positions here.
-  // Per op: its signature, then the position of each input and of the output, with a list's length before it.
+  // In the trace. A plan refers to them by their positions here. A whole list is one place, given as `~index`.
+  c10::ArrayRef<int> ops, places;
+  // Per op: its signature, then the position of each input and of the output.
   // Then each place's facts. Equal keys share a plan.
   c10::ArrayRef<int> key;
+  size_t rows;
+  bool joined;
 
   PlaceFacts facts(size_t place) const {
     PlaceFacts result;

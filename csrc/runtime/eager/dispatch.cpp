@@ -31,7 +31,7 @@ void count_unfused(const char* name, const char* reason) { events::left_unfused(
 void settle_arguments(const Operator& op, c10::ArrayRef<Argument> args) {
   for (size_t at = 0; at < args.size(); ++at) {
     if (args[at].tensor) settle_tensor(*args[at].tensor, int(at) == op.destination ? Access::ReadWrite : Access::Read);
-    for_each_tensor(args[at].list, [](const at::Tensor& item) { settle_tensor(item, Access::Read); });
+    for (const at::Tensor* item : args[at].list) settle_tensor(*item, Access::Read);
   }
 }
 
@@ -41,8 +41,8 @@ class BoxedCall {
       : handle_(handle), keys_(keys), stack_(stack), base_(stack.size() - handle.schema().arguments().size()) {}
 
   void run() {
-    if (!is_recording() || (dtensor_is_rehearsing() && !any_tensor(is_real_tensor))) return run_plainly();
-    if (handle_.operator_name().name.compare(0, 6, "aten::") != 0) return run_foreign();
+    if (!is_recording() || (dtensor_is_rehearsing() && !any_tensor(is_real_tensor)) || !admit()) return run_plainly();
+    if (!handle_.operator_name().name.starts_with("aten::")) return run_foreign();
     std::optional<TraceLock> lock(std::in_place);
     Operator& op = operator_of(handle_);
     if (under_other_mode() || keys_.has(DispatchKey::Python)) {
@@ -72,6 +72,13 @@ class BoxedCall {
 
  private:
   c10::ArrayRef<c10::IValue> arguments() const { return c10::ArrayRef<c10::IValue>(stack_).slice(base_); }
+
+  bool admit() const {
+    const c10::IValue* const first = arguments().empty() ? nullptr : &arguments()[0];
+    const bool foreach = first && first->isList() && handle_.operator_name().name.starts_with("aten::_foreach");
+    const int64_t ops = foreach ? first->toListRef().size() : 1;
+    return admit_call(&handle_.operator_name(), 0, ops, Ledger::kBoxedCall + 30 * ops);
+  }
 
   void pass_on() { handle_.redispatchBoxed(below_recorder(keys_), &stack_); }
 
@@ -162,17 +169,11 @@ class BoxedCall {
     if (op.counted) count_unfused(op.name, "it has no fused form");
   }
 
-  c10::SmallVector<Argument, kMaxArguments> bind(const Operator& op, size_t item) const {
-    c10::SmallVector<Argument, kMaxArguments> args;
+  void bind(const Operator& op, Arguments& bound) const {
     for (const Operator::Parameter& parameter : op.parameters) {
-      if (parameter.index < 0) {
-        args.emplace_back(parameter.fallback);
-      } else {
-        const c10::IValue& value = stack_[base_ + parameter.index];
-        args.emplace_back(parameter.per_item ? value.toListRef()[item] : value);
-      }
+      parameter.index < 0 ? void(bound.args.emplace_back(parameter.fallback))
+                          : bound.add(stack_[base_ + parameter.index]);
     }
-    return args;
   }
 
   c10::SmallVector<c10::IValue, 6> options(const Operator& op) const {
@@ -188,7 +189,10 @@ class BoxedCall {
 
   bool record_whole(Operator& op) {
     at::Tensor result;
-    if (!record_or_settle(op, bind(op, 0), options(op), result)) return false;
+    Arguments bound;
+    bind(op, bound);
+    charge(Ledger::kBoxedRecord);
+    if (!record_or_settle(op, bound.args, options(op), result)) return false;
     give(op.destination < 0 ? c10::IValue(std::move(result))
                             : std::move(stack_[base_ + op.parameters[op.destination].index]));
     return true;
@@ -215,16 +219,26 @@ class BoxedCall {
     });
   }
 
-  // A foreach op is recorded as one op per item. An odd item runs alone.
+  // A foreach op whose items differ is recorded as one op per item. An odd item runs alone.
   bool record_items(Operator& op, std::optional<TraceLock>& lock) {
     const size_t count = item_count(op);
     const auto chosen = options(op);
+    Arguments bound;
+    bind(op, bound);
+    if (std::vector<at::Tensor> made; record_list(op, bound.args, chosen, count, made))
+      return give(std::move(made)), true;
+    const auto item_of = [&](size_t item) {
+      c10::SmallVector<Argument, kMaxArguments> args;
+      for (const Argument& arg : bound.args) args.push_back(arg.strange ? arg : arg.item(item));
+      return args;
+    };
+    charge(Ledger::kBoxedRecord * count);
     std::vector<std::pair<const Signature*, const char*>> verdicts(count);
     bool any = false;
     const char* reason = "PyTorch refuses it";
     std::optional<bool> even;
     for (size_t item = 0; item < count; ++item) {
-      const Signature* const signature = identify(op, bind(op, item), chosen, reason);
+      const Signature* const signature = identify(op, item_of(item), chosen, reason);
       verdicts[item] = {signature, reason};
       any = any || !reason;
       if (signature && signature->even_list && !even) even = is_even_list();
@@ -241,13 +255,14 @@ class BoxedCall {
     }
     c10::List<at::Tensor> results;
     for (size_t item = 0; item < count; ++item) {
-      const auto args = bind(op, item);
+      const auto args = item_of(item);
       at::Tensor result;
       reason = verdicts[item].second ? verdicts[item].second : record(*verdicts[item].first, args, result);
       if (reason) {
         settle_arguments(op, args);
         settle_if_it_waits(op);
         count_unfused(op.name, reason);
+        charge(Ledger::kReplay);
         lock.reset();
         result = run_item(op, item);
         lock.emplace();

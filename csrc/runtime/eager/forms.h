@@ -22,8 +22,11 @@ struct Form : Geometry {
 
 class Forms {
  public:
-  const Form* of(Strided view) {
-    if (last_ && equal(*last_, view)) return last_;
+  C10_ALWAYS_INLINE const Form* of(Strided view) { return last_ && equal(*last_, view) ? last_ : find(view); }
+
+  static bool equal(Strided a, Strided b) { return same(a.sizes, b.sizes) && same(a.strides, b.strides); }
+
+  const Form* find(Strided view) {
     uint64_t hash = view.sizes.size();
     for (size_t dim = 0; dim < view.sizes.size(); ++dim) {
       hash = ((hash + view.sizes[dim]) * 0x9e3779b97f4a7c15u + view.strides[dim]) * 0xbf58476d1ce4e5b9u;
@@ -41,8 +44,6 @@ class Forms {
 
  private:
   static constexpr size_t kMaxForms = 1 << 14;
-
-  static bool equal(Strided a, Strided b) { return same(a.sizes, b.sizes) && same(a.strides, b.strides); }
 
   const Form* add(Strided view, uint64_t hash) {
     const Geometry plain = contiguous(view.sizes);

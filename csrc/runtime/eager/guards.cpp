@@ -8,23 +8,21 @@
 #include "core/python.h"
 #include "eager/block.h"
 #include "eager/dtensor.h"
+#include "eager/hooks.h"
 #include "eager/plain.h"
+#include "eager/shortcuts.h"
 #include "eager/trace.h"
 
 namespace fb {
 namespace {
 
-// Every calling convention of CPython passes at most five words, in registers.
-using Entry = PyObject* (*)(PyObject*, void*, void*, void*, void*);
-
-struct Guard {
-  PyMethodDef* definition;
-  PyCFunction original;
-  GuardKind kind;
+struct Guard : Hook {
+  Escape kind;
+  PyObject* enter(const Call& call) const;
 };
 
-constexpr size_t kMaxGuards = 384;
-std::vector<Guard> guards;
+using Guards = Hooks<Guard, 384>;
+
 bool exported = false;
 
 // Dynamo makes this call on its way into a compiled function, and again from the same frame on its way out.
@@ -52,47 +50,45 @@ PyObject* subject(const Guard& guard, PyObject* self, void* arguments, void* cou
   return self && THPVariable_Check(self) ? self : nullptr;
 }
 
-void prepare(GuardKind kind, const at::Tensor* tensor) {
-  if (kind == GuardKind::EntersMode ? in_dtensor_handler : tensor && is_rehearsal_tensor(*tensor)) return;
+void prepare(Escape kind, const at::Tensor* tensor) {
+  if (kind == Escape::EntersMode ? in_dtensor_handler : tensor && is_rehearsal_tensor(*tensor)) return;
   if (!tensor || tensor->key_set().has(c10::DispatchKey::Python)) return settle_everything();
-  if (Trace::idle() && kind != GuardKind::Export) return;
+  if (Trace::idle() && kind != Escape::Export) return;
   const TraceLock lock;
   settle_tensor(*tensor, Access::ReadWrite);
   if (tensor->is_cuda()) Trace::get().settle_streams();
-  if (kind == GuardKind::Export && tensor->has_storage()) {
+  if (kind == Escape::Export && tensor->has_storage()) {
     Trace::get().mark_exported(tensor->storage());
     exported = true;
   }
 }
 
-PyObject* enter(size_t index, PyObject* self, void* a, void* b, void* c, void* d) {
-  const Guard guard = guards[index];
-  const auto original = reinterpret_cast<Entry>(reinterpret_cast<void*>(guard.original));
-  if (TraceLock::held()) return original(self, a, b, c, d);
+PyObject* Guard::enter(const Call& call) const {
+  if (TraceLock::held()) return proceed(call);
   try {
-    if (guard.kind == GuardKind::RestoresKeys) {
-      PyObject* const result = original(self, a, b, c, d);
+    if (kind == Escape::RestoresKeys) {
+      PyObject* const result = proceed(call);
       restore_record_key();
       return result;
     }
-    if (guard.kind == GuardKind::CompiledCall) {
+    if (kind == Escape::CompiledCall) {
       cross_compiled_boundary();
-      return original(self, a, b, c, d);
+      return proceed(call);
     }
-    if (guard.kind == GuardKind::ListsKeys) {
+    if (kind == Escape::ListsKeys) {
       c10::impl::tls_set_dispatch_key_included(kRecordKey, false);
-      PyObject* const result = original(self, a, b, c, d);
+      PyObject* const result = proceed(call);
       restore_record_key();
       return result;
     }
-    if (guard.kind == GuardKind::Tensor || guard.kind == GuardKind::Export) {
-      PyObject* const object = subject(guard, self, a, b);
-      prepare(guard.kind, object ? &THPVariable_Unpack(object) : nullptr);
+    if (kind == Escape::Tensor || kind == Escape::Export) {
+      PyObject* const object = subject(*this, call.self, call.a, call.b);
+      prepare(kind, object ? &THPVariable_Unpack(object) : nullptr);
       // A `__torch_function__` may read any other tensor.
       const bool overridden = object && (!THPVariable_CheckExact(object) || at::impl::torch_function_mode_enabled());
       if (overridden && !is_rehearsal_tensor(THPVariable_Unpack(object))) settle_everything();
     } else {
-      prepare(guard.kind, nullptr);
+      prepare(kind, nullptr);
     }
   } catch (const std::exception&) {
     torch::translate_exception_to_python(std::current_exception());
@@ -100,16 +96,9 @@ PyObject* enter(size_t index, PyObject* self, void* a, void* b, void* c, void* d
   }
   const NotRecording plain;             // it may read what its own ATen calls give
   std::optional<CollectorPause> pause;  // so a finalizer would miss what is still pending
-  if (guard.kind <= GuardKind::Export && !Trace::idle()) pause.emplace();
-  return original(self, a, b, c, d);
+  if (kind <= Escape::Export && !Trace::idle()) pause.emplace();
+  return proceed(call);
 }
-
-template <size_t... kIndex>
-constexpr std::array<Entry, kMaxGuards> make_entries(std::index_sequence<kIndex...>) {
-  return {[](PyObject* self, void* a, void* b, void* c, void* d) { return enter(kIndex, self, a, b, c, d); }...};
-}
-
-constexpr auto kEntries = make_entries(std::make_index_sequence<kMaxGuards>());
 
 // Each build of torch has one table for writable tensors, and may have another for read-only ones.
 struct DlpackTable {
@@ -119,7 +108,7 @@ struct DlpackTable {
 
 std::array<DlpackTable, 2> dlpack_tables;
 
-template <size_t kTable, auto kFunction, GuardKind kKind, class Result>
+template <size_t kTable, auto kFunction, Escape kKind, class Result>
 int export_by_dlpack(void* given, Result* result) {
   try {
     PyObject* const object = static_cast<PyObject*>(given);
@@ -136,11 +125,11 @@ void guard_table(DLPackExchangeAPI* live) {
   using Api = DLPackExchangeAPI;
   Api& guarded = (dlpack_tables[kTable] = {live, *live, *live}).guarded;
   guarded.managed_tensor_from_py_object_no_sync =
-      export_by_dlpack<kTable, &Api::managed_tensor_from_py_object_no_sync, GuardKind::Export>;
+      export_by_dlpack<kTable, &Api::managed_tensor_from_py_object_no_sync, Escape::Export>;
   // What this one gives is valid only until the consumer returns.
   if (guarded.dltensor_from_py_object_no_sync) {
     guarded.dltensor_from_py_object_no_sync =
-        export_by_dlpack<kTable, &Api::dltensor_from_py_object_no_sync, GuardKind::Tensor>;
+        export_by_dlpack<kTable, &Api::dltensor_from_py_object_no_sync, Escape::Tensor>;
   }
 }
 
@@ -152,33 +141,24 @@ void add_dlpack_guards(void* table) {
   dlpack_tables[0].live ? guard_table<1>(live) : guard_table<0>(live);
 }
 
-void add_guard(PyObject* function, GuardKind kind) {
-  if (PyInstanceMethod_Check(function)) function = PyInstanceMethod_GET_FUNCTION(function);
-  const bool method = PyObject_TypeCheck(function, &PyMethodDescr_Type);
-  TORCH_CHECK_TYPE(method || PyCFunction_Check(function), "only a native function can be guarded");
-  PyMethodDef* const definition = method ? reinterpret_cast<PyMethodDescrObject*>(function)->d_method
-                                         : reinterpret_cast<PyCFunctionObject*>(function)->m_ml;
-  const auto known = [&](const Guard& guard) { return guard.definition == definition; };
-  if (std::any_of(guards.begin(), guards.end(), known)) return;
-  TORCH_INTERNAL_ASSERT(guards.size() < kMaxGuards);
-  Py_INCREF(function);
-  guards.push_back({definition, definition->ml_meth, kind});
+void add_guard(PyObject* function, Escape kind) {
+  if (Guard* const guard = Guards::add(function)) guard->kind = kind;
 }
 
 void arm_guards() {
   for (const DlpackTable& table : dlpack_tables) {
     if (table.live) *table.live = table.guarded;
   }
-  for (size_t index = 0; index < guards.size(); ++index) {
-    guards[index].definition->ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(kEntries[index]));
-  }
+  Guards::arm();
+  arm_shortcuts();
 }
 
 void disarm_guards() {
   for (const DlpackTable& table : dlpack_tables) {
     if (table.live) *table.live = table.original;
   }
-  for (const Guard& guard : guards) guard.definition->ml_meth = guard.original;
+  Guards::disarm();
+  disarm_shortcuts();
   if (!std::exchange(exported, false) || TraceLock::held()) return;
   const TraceLock lock;
   Trace::get().forget_exports();

@@ -4,13 +4,11 @@
 
 #include <Python.h>
 
+#include "shared.h"
+
 namespace fb {
 
-// Mirrors Guard in foreach_backend/private/escapes.py.
-enum class GuardKind { Tensor, Export, Everything, CompiledCall, RestoresKeys, EntersMode, ListsKeys };
-
-// The function's C pointer is swapped, so a reference that was taken earlier is guarded too.
-void add_guard(PyObject* function, GuardKind kind);
+void add_guard(PyObject* function, Escape kind);
 
 // The same for the table of functions behind `__dlpack_c_exchange_api__`.
 void add_dlpack_guards(void* table);

@@ -1,5 +1,6 @@
 #include "eager/operator.h"
 
+#include <c10/util/ScopeExit.h>
 #include <c10/util/flat_hash_map.h>
 
 #include <unordered_set>
@@ -46,13 +47,21 @@ void read_signature(Signature& signature, py::object found) {
   signature.dtype = to_dtype(found.attr("dtype"));
   signature.device = to_device(found.attr("device"));
   signature.slots = to_vector(found.attr("slots"), to_slot);
-  signature.shape = Shape(to_int(found.attr("shape")));
+  signature.shape = ShapeRule(to_int(found.attr("shape")));
   signature.layout = Layout(to_int(found.attr("layout")));
   signature.layout_inputs = to_vector(found.attr("layout_inputs"), to_layout_input);
   signature.min_numel = found.attr("min_numel").cast<int64_t>();
   signature.dims = found.attr("dims").cast<std::vector<int64_t>>();
   signature.keepdim = found.attr("keepdim").cast<bool>();
   signature.even_list = found.attr("even_list").cast<bool>();
+  if (const py::object fold = found.attr("fold"); !fold.is_none()) {
+    Signature whole{signature.op, signature.type};
+    whole.type.args[1].kind = Kind::List;
+    whole.type.args[2] = {};
+    read_signature(whole, fold);
+    whole.folded = &signature;
+    signature.fold = std::make_shared<Signature>(std::move(whole));
+  }
   signature.python = found.release().ptr();
 }
 
@@ -88,15 +97,25 @@ Argument::Argument(const at::Tensor& given) {
   }
 }
 
-Argument::Argument(const c10::IValue& value) {
+void Arguments::add(const c10::IValue& value) {
+  auto& list = lists[args.size()];
+  Argument& added = args.emplace_back();
   if (value.isTensor()) {
-    *this = Argument(value.toTensor());
+    added = value.toTensor();
   } else if (value.isScalar()) {
-    *this = Argument(value.toScalar());
-  } else if (value.isTensorList() && !value.toListRef().empty()) {
-    list = value.toListRef();
+    added = value.toScalar();
+  } else if (value.isList() && !value.toListRef().empty()) {
+    for (const c10::IValue& item : value.toListRef()) {
+      if (item.isTensor()) {
+        list.push_back(&item.toTensor());
+      } else {
+        added.strange |= !numbers.emplace_back(item.isScalar() ? Number::of(item.toScalar()) : Number()).defined();
+      }
+    }
+    added.list = list;
+    if (list.empty()) added.numbers = numbers;
   } else {
-    strange = !value.isNone();
+    added.strange = !value.isNone();
   }
 }
 
@@ -118,6 +137,7 @@ Operator& operator_of(const c10::OperatorHandle& handle) {
     op->name = keep_text(facts.attr("name").cast<std::string>());
     op->access = Access(to_int(facts.attr("access")));
     op->counted = facts.attr("counted").cast<bool>();
+    op->random = facts.attr("random").cast<bool>();
     op->waits = facts.attr("waits").cast<bool>();
     if (const py::object binding = facts.attr("binding"); !binding.is_none()) read_binding(*op, binding);
   });
@@ -125,10 +145,13 @@ Operator& operator_of(const c10::OperatorHandle& handle) {
 }
 
 const Signature& signature_of(Operator& op, const CallType& type, c10::ArrayRef<c10::IValue> options) {
-  for (const Signature& signature : op.signatures) {
-    if (signature.type == type && same_options(signature.options, options)) return signature;
+  const auto suits = [&](const Signature& known) { return known.type == type && same_options(known.options, options); };
+  if (op.latest && suits(*op.latest)) return *op.latest;
+  for (const Signature& known : op.signatures) {
+    if (suits(known)) return *(op.latest = &known);
   }
-  Signature signature{&op, type};
+  Signature& signature = op.signatures.emplace_back(Signature{&op, type});
+  auto forget = c10::make_scope_exit([&] { op.signatures.pop_back(); });
   for (const c10::IValue& option : options) signature.options.push_back(option.deepcopy());
 
   // Python makes the call on tiny tensors. That must happen on this thread's streams, which a graph may be capturing.
@@ -154,7 +177,8 @@ const Signature& signature_of(Operator& op, const CallType& type, c10::ArrayRef<
     }
   };
   ask_python(ask, streams);
-  return op.signatures.emplace_back(std::move(signature));
+  forget.release();
+  return signature;
 }
 
 }  // namespace fb

@@ -11,16 +11,12 @@
 
 namespace fb {
 
-// Mirrors Kind in foreach_backend/ops/context.py.
-enum class Kind : uint8_t { Absent, Number, One, Scalar, Single, Array, List };
-
-// How an operator that runs plainly touches its tensors. Mirrors Access in foreach_backend/eager/operators.py.
-enum class Access { View, Metadata, Read, ReadWrite, Everything };
-
 struct ArgType {
   Kind kind = Kind::Absent;
   c10::ScalarType dtype = c10::kBool;
   c10::Device device = c10::kCPU;
+
+  bool operator==(const ArgType&) const = default;
 };
 
 // A row's operands, then the tensor given as `out=`.
@@ -36,7 +32,7 @@ static_assert(sizeof(CallType) == 4 * kMaxArguments + 1, "it is compared as byte
 
 struct Operator;
 
-// Mirrors Signature in foreach_backend/signature.py.
+// Read from Signature in foreach_backend/signature.py.
 struct Signature {
   const Operator* op;
   CallType type;
@@ -50,12 +46,14 @@ struct Signature {
   c10::ScalarType dtype = c10::kBool;
   c10::Device device = c10::kCPU;
   std::vector<Slot> slots;
-  Shape shape = Shape::Broadcast;
+  ShapeRule shape = ShapeRule::Broadcast;
   Layout layout = Layout::Contiguous;
   std::vector<LayoutInput> layout_inputs;
   int64_t min_numel = 0;
   std::vector<int64_t> dims;
   bool keepdim = false, even_list = false;
+  std::shared_ptr<const Signature> fold;  // a run of this call as one op on (total, items)
+  const Signature* folded = nullptr;      // of such an op: the call
 };
 
 struct Operator {
@@ -71,6 +69,7 @@ struct Operator {
   bool counted;  // as an unfused op
   bool composite;
   bool waits;  // on CUDA it may make the host wait for the stream
+  bool random;
 
   // The rest is set if a row of the op table covers it.
   void* python = nullptr;
@@ -80,6 +79,7 @@ struct Operator {
   int unit = -1;  // the position of an `alpha` that may be Kind::One
   bool foreach = false;
   std::deque<Signature> signatures;
+  const Signature* latest = nullptr;
 };
 
 // One argument of a call in progress.
@@ -88,12 +88,26 @@ struct Argument {
   Argument(const Number& number) : number(number) {}
   Argument(const c10::Scalar& scalar) : number(Number::of(scalar)), strange(!number.defined()) {}
   Argument(const at::Tensor& given);
-  Argument(const c10::IValue& value);
+
+  // What a foreach op makes of it for one item.
+  Argument item(size_t index) const {
+    return !list.empty() ? Argument(*list[index]) : !numbers.empty() ? Argument(numbers[index]) : *this;
+  }
 
   const at::Tensor* tensor = nullptr;
   Number number;
-  c10::ArrayRef<c10::IValue> list;
+  c10::ArrayRef<const at::Tensor*> list;
+  c10::ArrayRef<Number> numbers;
   bool strange = false;
+};
+
+// The arguments of a call, in the order of the operator's parameters, with room for their lists.
+struct Arguments {
+  c10::SmallVector<Argument, kMaxArguments> args;
+  std::array<std::vector<const at::Tensor*>, kMaxArguments> lists;
+  std::vector<Number> numbers;  // no op has two such lists
+
+  void add(const c10::IValue& value);
 };
 
 // These three need the trace's lock.

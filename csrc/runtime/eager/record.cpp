@@ -11,22 +11,10 @@ namespace {
 
 constexpr int kMaxDims = 25;  // beyond this, some of ATen's kernels raise
 
-const char* type_of(const at::Tensor& tensor, bool grad_mode, ArgType& type) {
-  if (!is_ordinary(tensor)) return "an operand is not a dense CPU or CUDA tensor";
-  if (tensor.unsafeGetTensorImpl()->autograd_meta() && ((grad_mode && tensor.requires_grad()) || has_tangent(tensor))) {
-    return kNeedsGrad;
-  }
-  if (tensor.dim() > kMaxDims) return "an operand has too many dimensions";
-  type = {tensor.dim() == 0 ? Kind::Scalar : Kind::Array, tensor.scalar_type(), tensor.device()};
-  if (type.kind == Kind::Array && c10::isIntegralType(type.dtype, true) && span(strided(tensor)) == 1)
-    type.kind = Kind::Single;
-  return nullptr;
-}
-
-const char* type_of(c10::ArrayRef<c10::IValue> list, bool grad_mode, ArgType& type) {
-  for (const c10::IValue& item : list) {
+const char* list_type(c10::ArrayRef<const at::Tensor*> list, bool grad_mode, ArgType& type) {
+  for (const at::Tensor* const& item : list) {
     const ArgType previous = type;
-    if (const char* reason = type_of(item.toTensor(), grad_mode, type)) return reason;
+    if (const char* reason = type_of(*item, grad_mode, type)) return reason;
     const bool alike = &item == list.begin() || (previous.dtype == type.dtype && previous.device == type.device);
     if (type.kind != Kind::Scalar || !alike) return "only 0-dim tensors of one dtype are stacked in a kernel";
   }
@@ -52,6 +40,10 @@ class Recorder {
     }
     const bool running_total =
         signature_.type.args[0].kind == Kind::Scalar && signature_.type.args[1].kind == Kind::Scalar;
+    for (size_t at = 0; at < args_.size(); ++at) {
+      if (args_[at].tensor) trace_.prepare(*args_[at].tensor, forms_[at], false);
+      for (const at::Tensor* item : args_[at].list) trace_.prepare(*item, trace_.forms.of({}), true);
+    }
     trace_.make_room(running_total ? nullptr : destination_, signature_.device);
     if (!destination_) result = unborn_tensor(*result_, signature_.dtype, signature_.device);
     append(result);
@@ -78,8 +70,8 @@ class Recorder {
         forms_[at] = trace_.forms.of(strided(*tensor));
         if (const char* reason = check_memory(*tensor, forms_[at]->span)) return reason;
       }
-      for (const c10::IValue& item : args_[at].list) {
-        if (const char* reason = check_memory(item.toTensor(), 1)) return reason;
+      for (const at::Tensor* item : args_[at].list) {
+        if (const char* reason = check_memory(*item, 1)) return reason;
       }
     }
     return nullptr;
@@ -95,13 +87,13 @@ class Recorder {
   const char* find_result_form() {
     const Form* const first = forms_[0];
     switch (signature_.shape) {
-      case Shape::Broadcast:
+      case ShapeRule::Broadcast:
         return broadcast();
-      case Shape::Stack:
+      case ShapeRule::Stack:
         return give({int64_t(args_[0].list.size())});
-      case Shape::ReduceDims:
+      case ShapeRule::ReduceDims:
         return reduce_dims();
-      case Shape::Dot:
+      case ShapeRule::Dot:
         if (first->sizes.size() != 1 || first->shape != forms_[1]->shape) return "the vectors differ in size";
         [[fallthrough]];
       default:
@@ -186,9 +178,7 @@ class Recorder {
   }
 
   void append(const at::Tensor& result) {
-    Op op{&signature_};
-    op.site = events::current_site();
-    op.context = context_;
+    Op op{.signature = &signature_, .site = events::current_site(), .context = context_};
     trace_.forecast.recorded(context_);
     for (size_t at = 0; at < args_.size(); ++at) {
       const Argument& arg = args_[at];
@@ -198,14 +188,14 @@ class Recorder {
         op.operands[at] = trace_.lists.size();
         trace_.lists.push_back(arg.list.size());
         const Form* const scalar = trace_.forms.of({});
-        for (const c10::IValue& item : arg.list) trace_.lists.push_back(trace_.place_of(item.toTensor(), scalar));
-      } else {
+        for (const at::Tensor* item : arg.list) trace_.lists.push_back(trace_.place_of(*item, scalar));
+      } else if (arg.number.defined()) {
         op.operands[at] = trace_.numbers.size();
         trace_.numbers.push_back(arg.number);
       }
     }
     op.output = destination_ ? op.operands[signature_.destination] : trace_.place_of(result, result_, /*unborn=*/true);
-    if (signature_.shape == Shape::ReduceDims && trace_.buffer_of(op.operands[0]).unborn) {
+    if (signature_.shape == ShapeRule::ReduceDims && trace_.buffer_of(op.operands[0]).unborn) {
       trace_.deferred_bytes += args_[0].tensor->storage().nbytes();
     }
     trace_.append(op);
@@ -222,6 +212,18 @@ class Recorder {
 
 }  // namespace
 
+const char* type_of(const at::Tensor& tensor, bool grad_mode, ArgType& type) {
+  if (!is_ordinary(tensor)) return "an operand is not a dense CPU or CUDA tensor";
+  if (tensor.unsafeGetTensorImpl()->autograd_meta() && ((grad_mode && tensor.requires_grad()) || has_tangent(tensor))) {
+    return kNeedsGrad;
+  }
+  if (tensor.dim() > kMaxDims) return "an operand has too many dimensions";
+  type = {tensor.dim() == 0 ? Kind::Scalar : Kind::Array, tensor.scalar_type(), tensor.device()};
+  if (type.kind == Kind::Array && c10::isIntegralType(type.dtype, true) && span(strided(tensor)) == 1)
+    type.kind = Kind::Single;
+  return nullptr;
+}
+
 const Signature* identify(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options,
                           const char*& reason) {
   CallType type{{}, c10::get_default_dtype_as_scalartype()};
@@ -232,7 +234,7 @@ const Signature* identify(Operator& op, c10::ArrayRef<Argument> args, c10::Array
     if (arg.tensor) {
       reason = type_of(*arg.tensor, grad_mode, type.args[at]);
     } else if (!arg.list.empty()) {
-      reason = type_of(arg.list, grad_mode, type.args[at]);
+      reason = list_type(arg.list, grad_mode, type.args[at]);
     } else if (arg.number.defined()) {
       const bool scalars = type.args[0].kind == Kind::Scalar && type.args[1].kind == Kind::Scalar;
       const bool one = int(at) == op.unit && scalars && arg.number.type == c10::kLong && arg.number.integer == 1;

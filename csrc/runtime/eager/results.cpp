@@ -50,32 +50,44 @@ at::Tensor unborn_tensor(const Form& form, c10::ScalarType dtype, c10::Device de
   return tensor_on(storage_of(bytes, std::move(data), allocator), dtype, form);
 }
 
-void give_memory(Buffer& buffer) {
+void give_memory(Trace& trace, Buffer& buffer) {
   if (!buffer.unborn) return;
-  if (!buffer.storage.data_ptr().get_context()) {
-    const c10::DeviceGuard on_device(buffer.storage.device());
-    buffer.storage.set_data_ptr_noswap(buffer.storage.allocator()->allocate(buffer.storage.nbytes()));
-  }
+  std::optional<c10::DeviceGuard> on_device;
+  if (buffer.device.is_cuda()) on_device.emplace(buffer.device);
+  trace.for_each_storage(buffer, [](const c10::Storage& storage) {
+    if (!storage.data_ptr().get_context()) storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
+  });
   buffer.unborn = false;
 }
 
-void adopt(Buffer& buffer, const Place& place, const at::Tensor& computed) {
-  const c10::Storage& source = computed.storage();
-  TORCH_INTERNAL_ASSERT(computed.scalar_type() == place.dtype && same(computed.sizes(), place.form->sizes));
-  if (source.unique() && source.resizable() && source.nbytes() == buffer.storage.nbytes() &&
-      same(computed.strides(), place.form->strides)) {
-    buffer.storage.set_data_ptr_noswap(source.set_data_ptr(c10::DataPtr(nullptr, source.device())));
-    buffer.unborn = false;
-  } else {
-    give_memory(buffer);
-    tensor_on(buffer.storage, place.dtype, *place.form).copy_(computed);
-  }
+void take_memory(Trace& trace, Buffer& buffer) {
+  trace.for_each_storage(buffer, [](const c10::Storage& storage) {
+    storage.set_data_ptr_noswap(c10::DataPtr(nullptr, storage.device()));
+  });
 }
 
-void spoil(Buffer& buffer) {
+void adopt(Trace& trace, int at, size_t row, const at::Tensor& computed) {
+  const Place& place = trace.places[at];
+  Buffer& buffer = trace.buffer_of(at);
+  const c10::Storage& source = computed.storage();
+  if (buffer.column == kNone && source.unique() && source.resizable() && source.nbytes() == buffer.storage.nbytes() &&
+      computed.scalar_type() == place.dtype && Forms::equal(strided(computed), *place.form)) {
+    buffer.storage.set_data_ptr_noswap(source.set_data_ptr(c10::DataPtr(nullptr, source.device())));
+    buffer.unborn = false;
+    return;
+  }
+  give_memory(trace, buffer);
+  const Cell cell = trace.cell(place, row);
+  TORCH_INTERNAL_ASSERT(computed.scalar_type() == place.dtype && same(computed.sizes(), cell.form.sizes));
+  tensor_on(cell.storage, place.dtype, cell.form, cell.begin / c10::elementSize(place.dtype)).copy_(computed);
+}
+
+void spoil(Trace& trace, Buffer& buffer) {
   if (!buffer.unborn) return;
-  buffer.storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
-      "This tensor has no value: foreach_backend.fuse() raised an error before it could compute it.");
+  trace.for_each_storage(buffer, [](const c10::Storage& storage) {
+    storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
+        "This tensor has no value: foreach_backend dropped the op that would have computed it.");
+  });
 }
 
 }  // namespace fb

@@ -8,12 +8,13 @@ namespace fb {
 // Until then it points at shared placeholder pages, so that a stray raw access cannot crash.
 at::Tensor unborn_tensor(const Form& form, c10::ScalarType dtype, c10::Device device);
 
-void give_memory(Buffer& buffer);
+void give_memory(Trace& trace, Buffer& buffer);
+void take_memory(Trace& trace, Buffer& buffer);
 
 // Takes the memory of `computed` for the place if it can, and copies otherwise.
-void adopt(Buffer& buffer, const Place& place, const at::Tensor& computed);
+void adopt(Trace& trace, int place, size_t row, const at::Tensor& computed);
 
 // Makes every later use of a result that could not be computed an error.
-void spoil(Buffer& buffer);
+void spoil(Trace& trace, Buffer& buffer);
 
 }  // namespace fb

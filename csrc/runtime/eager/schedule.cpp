@@ -42,8 +42,7 @@ py::object ask_for_plan(const Trace& trace, const Component& component) {
     std::vector<std::vector<int>> operands;
     ++word;
     for (size_t at = 0; at < signature.op->parameters.size(); ++at) {
-      const Kind kind = signature.type.args[at].kind;
-      const int count = kind == Kind::List ? *word++ : kind >= Kind::Scalar;
+      const int count = signature.type.args[at].kind >= Kind::Scalar;
       operands.emplace_back(word, word + count);
       word += count;
     }
@@ -62,26 +61,20 @@ const Plan& plan_for(const Trace& trace, const Component& component) {
   return *(cache.plans[key] = std::move(plan));
 }
 
-Task to_task(py::handle task) {
-  const auto to_operand = [](py::handle operand) {
-    const auto [places, stored] = operand.cast<std::pair<std::vector<int>, bool>>();
-    return Task::Operand{places, stored};
-  };
-  const auto to_ref = [](py::handle number) {
-    const auto [op, position, part] = number.cast<std::tuple<int, int, int>>();
-    return Task::NumberRef{op, position, Part(part)};
-  };
-  return {to_int(task.attr("plan")), to_vector(task.attr("ops"), to_int), to_vector(task.attr("operands"), to_operand),
-          to_vector(task.attr("numbers"), to_ref), to_vector(task.attr("frees"), to_int)};
+Schedule to_schedule(py::handle schedule) {
+  const auto fused = schedule.attr("fused").cast<std::vector<bool>>();
+  std::vector<const char*> reasons;
+  for (py::handle failure : schedule.attr("failures")) {
+    reasons.push_back(fused[reasons.size()] ? nullptr : failure.is_none() ? kAlone : keep_text(py::str(failure)));
+  }
+  return {reasons, Executable(schedule.attr("steps"))};
 }
 
-Schedule to_schedule(py::handle schedule) {
-  const auto to_reason = [](py::handle reason) { return reason.is_none() ? nullptr : keep_text(py::str(reason)); };
-  const auto to_step = [](py::handle step) {
-    return Step{step.attr("kernel").cast<std::shared_ptr<Kernel>>(), to_vector(step.attr("tasks"), to_task)};
-  };
-  return {to_vector(schedule.attr("reasons"), to_reason), to_vector(schedule.attr("steps"), to_step)};
-}
+struct Following {
+  const Plan* plan = nullptr;
+  std::vector<const Component*> components;
+  bool in_a_loop = false;
+};
 
 }  // namespace
 
@@ -91,28 +84,31 @@ void forget_schedules() {
 
 Assignment schedule_for(const Trace& trace, const std::vector<Component>& components) {
   if (cache.key_words > kMaxKeyWords || cache.schedules.size() > kMaxSchedules) forget_schedules();
-  std::map<int, std::pair<const Plan*, std::vector<const Component*>>> by_plan;
-  const Plan* plan = nullptr;
+  std::map<int, Following> by_plan;
+  Following* last = nullptr;
   for (const Component& component : components) {
-    if (!plan || as_bytes(plan->key) != as_bytes(component.key)) plan = &plan_for(trace, component);
-    auto& entry = by_plan[plan->id];
-    entry.first = plan;
-    entry.second.push_back(&component);
+    if (!last || as_bytes(last->plan->key) != as_bytes(component.key)) {
+      const Plan& plan = plan_for(trace, component);
+      (last = &by_plan[plan.id])->plan = &plan;
+    }
+    last->in_a_loop |= !last->components.empty() || component.rows > 1 || component.joined;
+    last->components.push_back(&component);
   }
   std::vector<int> key;
-  for (const auto& [id, entry] : by_plan) key.push_back(2 * id + (entry.second.size() > 1));
+  for (const auto& [id, following] : by_plan) key.push_back(2 * id + following.in_a_loop);
   auto found = cache.schedules.find(key);
-  if (found == cache.schedules.end()) {
+  const bool planned = found == cache.schedules.end();
+  if (planned) {
     const auto ask = [&] {
       py::list plans;
-      for (const auto& [id, entry] : by_plan)
-        plans.append(py::make_tuple(entry.first->python, entry.second.size() > 1));
+      for (const auto& [id, following] : by_plan)
+        plans.append(py::make_tuple(following.plan->python, following.in_a_loop));
       return to_schedule(planner.attr("schedule")(plans));
     };
     found = cache.schedules.emplace(key, ask_python(ask)).first;
   }
-  Assignment assignment{&found->second};
-  for (auto& [id, entry] : by_plan) assignment.followers.push_back(std::move(entry.second));
+  Assignment assignment{&found->second, {}, planned};
+  for (auto& [id, following] : by_plan) assignment.followers.push_back(std::move(following.components));
   return assignment;
 }
 

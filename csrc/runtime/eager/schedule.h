@@ -2,41 +2,19 @@
 #pragma once
 
 #include "eager/components.h"
-#include "launch/kernel.h"
+#include "launch/executable.h"
 
 namespace fb {
 
-// These three mirror the classes in foreach_backend/eager/planner.py, which explains the fields.
-struct Task {
-  struct Operand {
-    std::vector<int> places;  // none if the result is unwanted
-    bool stored;
-  };
-  struct NumberRef {
-    int op, position;
-    Part part;
-  };
-
-  int plan;
-  std::vector<int> ops;
-  std::vector<Operand> operands;
-  std::vector<NumberRef> numbers;
-  std::vector<int> frees;
-};
-
-struct Step {
-  std::shared_ptr<Kernel> kernel;
-  std::vector<Task> tasks;
-};
-
 struct Schedule {
-  std::vector<const char*> reasons;
-  std::vector<Step> steps;
+  std::vector<const char*> reasons;  // per plan: why it runs as plain PyTorch, if it does
+  Executable executable;
 };
 
 struct Assignment {
   const Schedule* schedule;
   std::vector<std::vector<const Component*>> followers;  // of each plan
+  bool planned = false;                                  // Python was asked
 };
 
 Assignment schedule_for(const Trace& trace, const std::vector<Component>& components);

@@ -1,4 +1,5 @@
-// Kernels for the commonest calls. They do what the boxed kernel does, without the cost of boxing.
+// Kernels for the commonest calls that are never recorded. They do what the boxed kernel does, without the cost of
+// boxing.
 #include <ATen/MethodOperators.h>
 #include <ATen/ops/batch_norm_ops.h>
 #include <ATen/ops/conv2d_ops.h>
@@ -36,6 +37,7 @@ struct PassThrough<Op, kView, Result(Args...)> {
   static Result kernel(c10::DispatchKeySet keys, Args... args) {
     const bool clear = kView ? !keys.has_any(kCompound) : Trace::idle() && !events::listening;
     if (!clear || !is_direct(keys)) return call_boxed<Op>(keys, std::forward<Args>(args)...);
+    admit_call(&handle_of<Op>(), 0, 1, Ledger::kQuickCall);
     const c10::impl::ExcludeDispatchKeyGuard plain(kView ? c10::DispatchKeySet() : c10::DispatchKeySet(kRecordKey));
     return Op::redispatch(below_recorder(keys), std::forward<Args>(args)...);
   }
@@ -45,36 +47,6 @@ template <class Op>
 using ViewKernel = PassThrough<Op, true>;
 template <class Op>
 using OpaqueKernel = PassThrough<Op, false>;
-
-template <class Op, class Schema = typename Op::schema>
-struct Unboxed;
-
-// The operator's arguments are its row's operands, in order.
-template <class Op, class Result, class Self, class... Rest>
-struct Unboxed<Op, Result(Self, Rest...)> {
-  static Result kernel(c10::DispatchKeySet keys, Self self, Rest... rest) {
-    if (!is_direct(keys)) return call_boxed<Op>(keys, self, rest...);
-    {
-      const TraceLock lock;
-      static Operator* op = nullptr;
-      if (!op) op = &operator_of(handle_of<Op>());
-      const Argument args[] = {self, rest...};
-      TORCH_INTERNAL_ASSERT(op->parameters.size() == std::size(args) && op->options.empty());
-      if (at::Tensor result; record_or_settle(*op, args, {}, result)) {
-        if constexpr (std::is_reference_v<Result>) {
-          return self;
-        } else {
-          return result;
-        }
-      }
-    }
-    const NotRecording plain;
-    return Op::redispatch(below_recorder(keys), self, rest...);
-  }
-};
-
-template <class Op>
-using RowKernel = Unboxed<Op>;
 
 template <template <class> class Kernel, class... Ops>
 void register_unboxed(torch::Library& library) {
@@ -94,10 +66,6 @@ void register_kernels() {
   };
   library("_")->fallback(torch::CppFunction::makeFromBoxedFunction<boxed_kernel>());
   torch::Library& aten = *library("aten");
-  register_unboxed<RowKernel, add_Tensor, add__Tensor, sub_Tensor, sub__Tensor, mul_Tensor, mul__Tensor, div_Tensor,
-                   div__Tensor, lerp__Scalar, addcmul_, addcdiv_, at::_ops::sqrt, sqrt_, sign, pow_Tensor_Scalar,
-                   clamp_min_, clamp_min__Tensor, relu, at::_ops::abs, at::_ops::neg, reciprocal, eq_Scalar, gt_Scalar,
-                   gt_Tensor, lt_Scalar, lt_Tensor>(aten);
   register_unboxed<ViewKernel, view, reshape, t, transpose_int, permute, select_int, slice_Tensor, unsqueeze, detach,
                    item, at::_ops::is_nonzero, at::_ops::to_device, at::_ops::to_dtype, to_dtype_layout>(aten);
   register_unboxed<OpaqueKernel, matmul, mm, linear, conv2d, layer_norm, batch_norm, gelu, dropout, softmax_int>(aten);

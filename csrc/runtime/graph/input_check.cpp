@@ -1,13 +1,12 @@
 // Checks at each call what the FX pass assumed of a graph's inputs. Dynamo does not guard on overlap.
-#include <algorithm>
-
 #include "core/python.h"
 #include "core/tensors.h"
+#include "launch/executable.h"
 
 namespace fb {
 namespace {
 
-// Mirrors Assumption in passes/guard.py.
+// Read from Assumption in passes/guard.py.
 struct Assumption {
   int argument;
   c10::ScalarType dtype;
@@ -35,9 +34,7 @@ C10_ALWAYS_INLINE bool matches(IntArrayRef given, IntArrayRef assumed) {
 
 class InputCheck {
  public:
-  explicit InputCheck(py::handle assumptions) : assumptions_(to_vector(assumptions, to_assumption)) {
-    for (size_t input = 0; input < assumptions_.size(); ++input) order_.push_back(input);
-  }
+  explicit InputCheck(py::handle assumptions) : assumptions_(to_vector(assumptions, to_assumption)) {}
 
   // The reason why the rewritten graph must not run, or null.
   const char* operator()(const py::tuple& arguments) {
@@ -87,34 +84,19 @@ class InputCheck {
     return reason;
   }
 
-  // All devices share one address space, so addresses alone decide.
-  bool clusters_are_apart() {
-    std::sort(order_.begin(), order_.end(), [&](size_t a, size_t b) { return ranges_[a].first < ranges_[b].first; });
-    std::vector<size_t> open;  // per cluster, the range that reaches furthest, while it does reach the sweep
-    for (size_t input : order_) {
-      const Range range = ranges_[input];
-      if (range.first == range.second) continue;
+  bool clusters_are_apart() const {
+    std::vector<Extent> extents;
+    extents.reserve(ranges_.size());
+    for (size_t input = 0; input < ranges_.size(); ++input) {
       const Assumption& assumed = assumptions_[input];
-      const auto passed = [&](size_t other) { return ranges_[other].second <= range.first; };
-      open.erase(std::remove_if(open.begin(), open.end(), passed), open.end());
-      bool known = false;
-      for (size_t& other : open) {
-        if (assumptions_[other].cluster == assumed.cluster) {
-          known = true;
-          if (range.second > ranges_[other].second) other = input;
-        } else if (assumed.written || assumptions_[other].written) {
-          return false;
-        }
-      }
-      if (!known) open.push_back(input);
+      extents.push_back({ranges_[input].first, ranges_[input].second, assumed.cluster, assumed.written});
     }
-    return true;
+    return are_apart(extents);
   }
 
   std::vector<Assumption> assumptions_;
   // From the last call, and guarded by the GIL.
   std::vector<Range> ranges_;
-  std::vector<size_t> order_;
   bool apart_ = false;
 };
 

@@ -102,7 +102,7 @@ Batch::Member Batch::place_strided(c10::ArrayRef<View> operands) {
 void Batch::launch(int64_t ops) const {
   if (members.empty()) return;
   RECORD_FUNCTION(kernel.name, std::vector<c10::IValue>());
-  const int64_t launches = kernel.cpu.run ? launch_cpu(*this) : launch_cuda(*this);
+  const int64_t launches = kernel.launch(*this);
   events::launched(kernel.id, launches, members.size(), ops);
 }
 

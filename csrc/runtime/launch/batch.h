@@ -1,4 +1,4 @@
-// The tensors of one kernel call. Both ways in fill one of these and launch it.
+// The tensors of one kernel call. An executable fills one of these and launches it.
 #pragma once
 
 #include <vector>
@@ -47,9 +47,5 @@ class Batch {
   size_t width_;
   std::vector<Word> words_;
 };
-
-// Both return the number of launches.
-int64_t launch_cpu(const Batch& batch);
-int64_t launch_cuda(const Batch& batch);
 
 }  // namespace fb

@@ -170,16 +170,6 @@ class CpuLaunch {
   std::vector<char> partials_;
 };
 
-}  // namespace
-
-void Kernel::load_cpu(const std::string& path) {
-  void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-  TORCH_CHECK(library, dlerror());
-  cpu.run = reinterpret_cast<decltype(cpu.run)>(dlsym(library, "fb_run"));
-  cpu.finish = reinterpret_cast<decltype(cpu.finish)>(dlsym(library, "fb_finish"));
-  TORCH_CHECK(cpu.run && cpu.finish, path, " is not a kernel");
-}
-
 int64_t launch_cpu(const Batch& batch) {
   const auto& operands = batch.kernel.operands;
   const auto stored_once = [](const Kernel::Operand& operand) {
@@ -190,6 +180,17 @@ int64_t launch_cpu(const Batch& batch) {
   if (std::any_of(operands.begin(), operands.end(), stored_once)) launch.finish();
   TORCH_CHECK(!launch.failed, "ZeroDivisionError");
   return 1;
+}
+
+}  // namespace
+
+void Kernel::load_cpu(const std::string& path) {
+  void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  TORCH_CHECK(library, dlerror());
+  cpu.run = reinterpret_cast<decltype(cpu.run)>(dlsym(library, "fb_run"));
+  cpu.finish = reinterpret_cast<decltype(cpu.finish)>(dlsym(library, "fb_finish"));
+  TORCH_CHECK(cpu.run && cpu.finish, path, " is not a kernel");
+  launch = launch_cpu;
 }
 
 }  // namespace fb

@@ -190,8 +190,7 @@ class CudaLaunch {
 void Kernel::load_cuda(const std::string& image, int lanes, bool large_table) {
   cuda = {image, lanes, large_table};
   functions_in(driver::Context(device), *this);
+  launch = [](const Batch& batch) { return CudaLaunch(batch).run(); };
 }
-
-int64_t launch_cuda(const Batch& batch) { return CudaLaunch(batch).run(); }
 
 }  // namespace fb

@@ -11,8 +11,7 @@
 
 namespace fb {
 
-// Mirrors Role in foreach_backend/ir.py.
-enum class Role { Array, Uniform, Host, Stack, List };
+class Batch;
 
 struct Kernel {
   struct Operand {
@@ -29,6 +28,7 @@ struct Kernel {
   int numbers;
   int partial_bytes;  // 0 unless it reduces
   bool loops;
+  int64_t (*launch)(const Batch&) = nullptr;  // its target's, which returns the number of launches
 
   struct {
     int (*run)(const Word* data, const Word* numbers, const Word* extra, int64_t count, int64_t length, void* partial);

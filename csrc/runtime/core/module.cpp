@@ -44,7 +44,7 @@ void bind(py::module_& module) {
   module.def("open_driver", &driver::open);
   module.def("listen", [](bool on) { events::listening = on; });
   module.def("drain_events", &drain_events);
-  bind_fused_call(module);
+  bind_graph_call(module);
   bind_input_check(module);
   bind_eager(module);
 }

@@ -1,0 +1,58 @@
+#include "launch/executable.h"
+
+#include <algorithm>
+
+namespace fb {
+namespace {
+
+Task to_task(py::handle task) {
+  const auto to_operand = [](py::handle operand) {
+    const auto [places, stored] = operand.cast<std::pair<std::vector<int>, bool>>();
+    return Task::Operand{places, places.empty() ? 0 : places[0], !places.empty(), stored};
+  };
+  const auto to_ref = [](py::handle number) {
+    const auto [op, position, part] = number.cast<std::tuple<int, int, int>>();
+    return Task::NumberRef{op, position, Part(part)};
+  };
+  return {to_int(task.attr("plan")), to_vector(task.attr("ops"), to_int), to_vector(task.attr("operands"), to_operand),
+          to_vector(task.attr("numbers"), to_ref), to_vector(task.attr("frees"), to_int)};
+}
+
+// Of the extents so far, how far they reach, and how far those outside the farthest one's cluster do.
+struct Reach {
+  Word farthest = 0, others = 0;
+  int cluster = -1;
+
+  Word outside(int own) const { return own == cluster ? others : farthest; }
+
+  void add(const Extent& extent) {
+    if (extent.end > farthest) {
+      others = outside(extent.cluster);
+      farthest = extent.end;
+      cluster = extent.cluster;
+    } else if (extent.cluster != cluster) {
+      others = std::max(others, extent.end);
+    }
+  }
+};
+
+}  // namespace
+
+Executable::Executable(py::handle steps)
+    : steps_(to_vector(steps, [](py::handle step) {
+        return Step{step.attr("kernel").cast<std::shared_ptr<Kernel>>(), to_vector(step.attr("tasks"), to_task)};
+      })) {}
+
+bool are_apart(std::vector<Extent>& extents) {
+  std::sort(extents.begin(), extents.end(), [](const Extent& a, const Extent& b) { return a.begin < b.begin; });
+  Reach any, written;
+  for (const Extent& extent : extents) {
+    if (extent.begin == extent.end) continue;
+    if ((extent.written ? any : written).outside(extent.cluster) > extent.begin) return false;
+    any.add(extent);
+    if (extent.written) written.add(extent);
+  }
+  return true;
+}
+
+}  // namespace fb

@@ -1,0 +1,38 @@
+"""`fuse`, in each of its forms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, overload
+
+import torch
+
+from .eager.block import Block, block_at
+from .optimizers import fuse_step
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+Optimizer = TypeVar("Optimizer", bound=torch.optim.Optimizer)
+_NOTHING: Any = object()
+
+
+@overload
+def fuse() -> Block: ...
+@overload
+def fuse(target: Optimizer, /) -> Optimizer: ...
+@overload
+def fuse(target: Callable[Parameters, Result], /) -> Callable[Parameters, Result]: ...
+def fuse(target: Any = _NOTHING, /) -> Any:
+    """Records elementwise calls, and runs them as fused kernels when the block ends or a value is needed.
+
+    `fuse(optimizer)` makes each of its steps such a block, and returns it. `fuse(function)` is a decorator, and
+    `fuse()` a context manager or a decorator.
+    """
+    if target is _NOTHING:
+        return block_at(0)
+    if isinstance(target, torch.optim.Optimizer):
+        fuse_step(target)
+        return target
+    if not callable(target) or isinstance(target, (type, torch.nn.Module)):
+        raise TypeError(f"fuse() takes an optimizer or a function, not an object of type {type(target).__name__}")
+    return block_at(0)(target)

@@ -1,0 +1,5 @@
+"""`fuse(optimizer)`."""
+
+from .step import fuse_step
+
+__all__ = ["fuse_step"]
