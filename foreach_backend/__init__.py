@@ -7,13 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from .eager.block import flush
 from .fusing import fuse
+from .mapping import foreach_map
 from .report import explain
 
 if TYPE_CHECKING:
     from . import passes
     from .compiler import backend
 
-__all__ = ["backend", "explain", "flush", "fuse", "passes"]
+__all__ = ["backend", "explain", "flush", "foreach_map", "fuse", "passes"]
 
 
 def __getattr__(name: str) -> Any:

@@ -12,8 +12,8 @@ import torch
 
 from . import config
 from .compiler import backend
-from .eager.block import fuse
 from .errors import BuildError
+from .fusing import fuse
 from .jit import cuda, toolchain
 from .report import explain
 

@@ -65,7 +65,7 @@ def test_a_patch_that_dynamo_ignores_is_named_and_the_rest_still_fuses(unprobed)
 
 
 def test_a_missing_name_turns_the_pass_off():
-    values, warning = run("import torch._dynamo; del torch.autograd.grad_mode._enter_inference_mode", COMPILED)
+    values, warning = run("import torch._dynamo; del torch._C._autograd._get_data_attr", COMPILED)
     assert values == "9.0 0" and "the torch.compile pass is off" in warning
 
 

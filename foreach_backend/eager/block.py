@@ -61,9 +61,9 @@ class _Recording(Block):
         self.site = site
 
     def __enter__(self) -> None:
-        if sys.is_finalizing():  # planning needs threads and modules that are gone
+        if sys.is_finalizing():
             return
-        reason = config.DISABLED_REASON if config.disabled() else RECORDING.why_off()
+        reason = why_off()
         if reason:
             caller = traceback.extract_stack(limit=2)[0]
             report.note_unfused({report.Unfused("fuse()", reason, caller.filename, caller.lineno or 0): 1})
@@ -123,6 +123,12 @@ def _probe() -> None:
 
 
 RECORDING = Feature("fuse()", _prepare, _probe)
+
+
+def why_off() -> str | None:
+    if sys.is_finalizing():  # planning needs threads and modules that are gone
+        return "Python is shutting down"
+    return config.DISABLED_REASON if config.disabled() else RECORDING.why_off()
 
 
 def block_at(site: int) -> Block:

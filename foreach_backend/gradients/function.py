@@ -68,17 +68,17 @@ class _Ports(torch.autograd.Function):
         return gradients
 
 
-class _Phantoms(torch.autograd.Function):
-    """Stand-ins for the inputs, whose gradients go to the ports."""
+class _Phantom(torch.autograd.Function):
+    """A stand-in for an input, whose gradient goes to its port. One node for all would run every branch."""
 
     @staticmethod
-    def forward(context: Any, phantoms: list[torch.Tensor], *ports: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(context: Any, phantom: list[torch.Tensor], port: torch.Tensor) -> torch.Tensor:
         context.set_materialize_grads(False)
-        return tuple(phantoms)
+        return phantom[0]
 
     @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor | None) -> Gradients:
-        return None, *gradients
+    def backward(context: Any, gradient: torch.Tensor | None) -> Gradients:
+        return None, gradient
 
 
 class _Fused(torch.autograd.Function):
@@ -118,8 +118,8 @@ def _by_autograd(context: Any, gradients: Gradients, wanted: list[bool]) -> Grad
     with autograd.without_memory(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
         inputs = [x.phantom() if isinstance(x, _Outline) else x for x in context.inputs]
         with torch.enable_grad():
-            for at, phantom in zip(varying, _Phantoms.apply([inputs[at] for at in varying], *context.ports)):
-                inputs[at] = phantom
+            for at, port in zip(varying, context.ports, strict=True):
+                inputs[at] = _Phantom.apply([inputs[at]], port)
         with torch.set_grad_enabled(context.graphs.halves.grad_enabled), hooks:
             results = context.graphs.plain(*inputs)
     assert next(waiting, None) is None, f"autograd saves fewer than the {len(saved)} tensors that it saved before"

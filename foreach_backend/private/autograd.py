@@ -35,8 +35,9 @@ def wants_gradient(node: Any) -> bool:
 def trace(function: Callable[..., Any], examples: Sequence[Any]) -> GraphModule:
     """The ATen calls that `function` makes on a Dynamo graph's fake inputs."""
     with next(x.fake_mode for x in examples if isinstance(x, FakeTensor)), enable_python_dispatcher():
-        leaves = [x.detach().requires_grad_(x.requires_grad) if isinstance(x, FakeTensor) else x for x in examples]
-        return make_fx(function)(*leaves)
+        # A float comes as a tensor that remembers its symbol, which `detach` would lose.
+        leaves = [x.detach().requires_grad_() if isinstance(x, FakeTensor) and x.requires_grad else x for x in examples]
+        return make_fx(function, _error_on_data_dependent_ops=False)(*leaves)
 
 
 def without_memory() -> FakeTensorMode:

@@ -47,6 +47,7 @@ void bind(py::module_& module) {
   bind_graph_call(module);
   bind_input_check(module);
   bind_eager(module);
+  bind_map(module);
 }
 
 }  // namespace

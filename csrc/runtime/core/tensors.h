@@ -21,6 +21,10 @@ inline bool has_tangent(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->autograd_meta() && tensor._fw_grad(0).defined();
 }
 
+inline bool same_storage(const c10::Storage& a, const c10::Storage& b) {
+  return a.unsafeGetStorageImpl() == b.unsafeGetStorageImpl();
+}
+
 inline Strided strided(const at::TensorBase& tensor) { return {tensor.sizes(), tensor.strides()}; }
 
 // False once the storage has been shrunk under the tensor, as FSDP does.

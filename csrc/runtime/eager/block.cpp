@@ -9,6 +9,7 @@
 #include "eager/planner.h"
 #include "eager/schedule.h"
 #include "eager/shortcuts.h"
+#include "eager/trial.h"
 
 namespace fb {
 namespace {
@@ -18,7 +19,7 @@ std::list<Blocks>& all_blocks = *new std::list<Blocks>;
 int open_count = 0;
 
 void settle_thread() {
-  if (Trace::idle() || TraceLock::held()) return;
+  if (trial || Trace::idle() || TraceLock::held()) return;
   const py::gil_scoped_release released;
   const TraceLock lock;
   Trace::get().settle_thread();
@@ -88,6 +89,8 @@ void stop_recording() {
 
 void open_block(const void* owner, bool record, Ledger ledger) {
   using namespace c10::impl;
+  if (trial && !record) trial->fail("it calls code that is not recorded");
+  if (trial) ledger = Ledger();
   if (!record) settle_thread();
   Blocks& blocks = blocks_of_this_thread();
   if (open_count++ == 0) {

@@ -42,10 +42,10 @@ inline void charge(int64_t cost) {
 void stop_recording();
 
 // For each call that reaches a recording thread. False if the block has stopped recording just now.
-inline bool admit_call(const void* op, int64_t size, int64_t ops, int64_t cost) {
+inline bool admit_call(const void* op, const at::TensorBase* first, int64_t ops, int64_t cost) {
   Ledger& ledger = own_blocks->ledger;
   ledger.loss += cost;
-  return ledger.admit(op, size, ops) || (stop_recording(), false);
+  return ledger.admit(op, first, ops) || (stop_recording(), false);
 }
 
 // For after code that has put back a set of keys which it saved earlier.

@@ -26,7 +26,10 @@ bool under_other_mode() {
          (c10::GradMode::is_enabled() && !at::SavedTensorDefaultHooks::get_tls_state().stack.empty());
 }
 
-void count_unfused(const char* name, const char* reason) { events::left_unfused(name, reason, events::current_site()); }
+void count_unfused(const char* name, const char* reason) {
+  if (trial) trial->fail(name, reason);
+  events::left_unfused(name, reason, events::current_site());
+}
 
 void settle_arguments(const Operator& op, c10::ArrayRef<Argument> args) {
   for (size_t at = 0; at < args.size(); ++at) {
@@ -49,6 +52,7 @@ class BoxedCall {
       lock.reset();
       return run_intercepted(op);
     }
+    if (trial && ran_in_trial(op, lock)) return;
     // Both kinds of op dispatch again for whatever work they do.
     if ((op.access == Access::View && !keys_.has_any(kCompound)) ||
         (op.python && keys_.has_any(c10::autocast_dispatch_keyset))) {
@@ -77,7 +81,9 @@ class BoxedCall {
     const c10::IValue* const first = arguments().empty() ? nullptr : &arguments()[0];
     const bool foreach = first && first->isList() && handle_.operator_name().name.starts_with("aten::_foreach");
     const int64_t ops = foreach ? first->toListRef().size() : 1;
-    return admit_call(&handle_.operator_name(), 0, ops, Ledger::kBoxedCall + 30 * ops);
+    const c10::IValue* const item = foreach && ops ? &first->toListRef()[0] : first;
+    return admit_call(&handle_.operator_name(), item && item->isTensor() ? &item->toTensor() : nullptr, ops,
+                      Ledger::kBoxedCall + 30 * ops);
   }
 
   void pass_on() { handle_.redispatchBoxed(below_recorder(keys_), &stack_); }
@@ -85,6 +91,36 @@ class BoxedCall {
   void run_plainly() {
     const NotRecording plain;
     pass_on();
+  }
+
+  // Leaves to the usual path what may be recorded, and views.
+  bool ran_in_trial(const Operator& op, std::optional<TraceLock>& lock) {
+    const c10::FunctionSchema& schema = handle_.schema();
+    if (op.random) trial->fail("it draws random numbers");
+    if (op.access == Access::Everything || keys_.has_any(kCompound)) trial->fail(op.name, "it has no fused form");
+    if (op.access <= Access::Metadata && (schema.is_mutable() || op.rebinds)) {
+      if (op.access == Access::Metadata) trial->fail(op.name, "it has no fused form");
+      trial->allow_rebinding(arguments()[0].toTensor());
+    }
+    if (op.access == Access::View) return false;
+    if (op.access != Access::Metadata && any_tensor([](const at::Tensor& x) { return trial->is_symbolic(x); })) {
+      if (op.python || is_masked_fill()) return false;
+      if (!op.counted && op.waits) trial->fail("it reads a tensor's value to the host");
+      if (!op.composite) trial->fail(op.name, "it has no fused form");
+      lock.reset();
+      return pass_on(), true;
+    }
+    // Nothing here differs from row to row.
+    if (op.access != Access::Metadata && needs_grad()) trial->fail(kNeedsGrad);
+    for (size_t at = 0; op.access != Access::Metadata && at < arguments().size(); ++at) {
+      const c10::AliasInfo* const alias = schema.arguments()[at].alias_info();
+      const bool write = schema.is_mutable() ? alias && alias->isWrite() : op.access != Access::Read && !op.python;
+      for_each_tensor(arguments().slice(at, 1), [&](const at::Tensor& tensor) { trial->touch(tensor, write); });
+    }
+    lock.reset();
+    run_plainly();
+    for_each_tensor(arguments(), [](const at::Tensor& result) { trial->add_if_new(result); });
+    return true;
   }
 
   // A custom op or a collective may touch any memory.
@@ -100,6 +136,7 @@ class BoxedCall {
 
   // PyTorch hides what a mode or a subclass does from the recorder, so nothing may be pending then.
   void run_intercepted(const Operator& op) {
+    charge(Ledger::kHandledCall);
     if (!under_other_mode() && holds_only_dtensors()) {
       if (std::strcmp(op.name, "detach") == 0) return pass_on();
       if (op.composite && keys_.has_any(c10::autograd_dispatch_keyset) && (op.python || op.access == Access::View))
@@ -249,8 +286,8 @@ class BoxedCall {
       }
     }
     if (!any) {
-      for_each_tensor(arguments(), [](const at::Tensor& tensor) { settle_tensor(tensor, Access::ReadWrite); });
       for (size_t item = 0; item < count; ++item) count_unfused(op.name, reason);
+      for_each_tensor(arguments(), [](const at::Tensor& tensor) { settle_tensor(tensor, Access::ReadWrite); });
       return false;
     }
     c10::List<at::Tensor> results;
@@ -259,9 +296,9 @@ class BoxedCall {
       at::Tensor result;
       reason = verdicts[item].second ? verdicts[item].second : record(*verdicts[item].first, args, result);
       if (reason) {
+        count_unfused(op.name, reason);
         settle_arguments(op, args);
         settle_if_it_waits(op);
-        count_unfused(op.name, reason);
         charge(Ledger::kReplay);
         lock.reset();
         result = run_item(op, item);
@@ -301,11 +338,16 @@ bool is_direct(DispatchKeySet keys) {
 
 bool record_or_settle(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options,
                       at::Tensor& result) {
+  if (trial && !trial->any_symbolic(args)) {
+    const auto tracked = [](const Argument& arg) { return arg.tensor && arg.tensor->requires_grad(); };
+    if (c10::GradMode::is_enabled() && std::ranges::any_of(args, tracked)) trial->fail(kNeedsGrad);
+    return settle_arguments(op, args), false;
+  }
   const char* reason = nullptr;
   if (const Signature* signature = identify(op, args, options, reason)) reason = record(*signature, args, result);
   if (!reason) return true;
-  settle_arguments(op, args);
   count_unfused(op.name, reason);
+  settle_arguments(op, args);
   return false;
 }
 

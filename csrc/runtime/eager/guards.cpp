@@ -51,6 +51,7 @@ PyObject* subject(const Guard& guard, PyObject* self, void* arguments, void* cou
 }
 
 void prepare(Escape kind, const at::Tensor* tensor) {
+  if (trial) trial->fail("it reaches memory or a stream without an op, as `tolist`, `numpy` and `data_ptr` do");
   if (kind == Escape::EntersMode ? in_dtensor_handler : tensor && is_rehearsal_tensor(*tensor)) return;
   if (!tensor || tensor->key_set().has(c10::DispatchKey::Python)) return settle_everything();
   if (Trace::idle() && kind != Escape::Export) return;

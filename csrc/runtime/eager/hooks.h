@@ -31,7 +31,9 @@ inline PyMethodDef* definition_of(PyObject* function) {
   if (PyInstanceMethod_Check(function)) function = PyInstanceMethod_GET_FUNCTION(function);
   if (PyObject_TypeCheck(function, &PyMethodDescr_Type))
     return reinterpret_cast<PyMethodDescrObject*>(function)->d_method;
-  TORCH_CHECK_TYPE(PyCFunction_Check(function), "only a native function can be guarded");
+  // Cython's functions begin with the same fields.
+  const bool cython = std::string_view(Py_TYPE(function)->tp_name).ends_with("cython_function_or_method");
+  TORCH_CHECK_TYPE(cython || PyCFunction_Check(function), "only a native function can be guarded");
   return reinterpret_cast<PyCFunctionObject*>(function)->m_ml;
 }
 

@@ -132,6 +132,7 @@ Operator& operator_of(const c10::OperatorHandle& handle) {
 
   auto op = std::make_unique<Operator>(Operator{handle});
   op->composite = handle.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
+  op->rebinds = name.name == "aten::_has_compatible_shallow_copy_type";
   ask_python([&] {
     const py::object facts = planner.attr("classify")(name.name, name.overload_name);
     op->name = keep_text(facts.attr("name").cast<std::string>());

@@ -70,6 +70,7 @@ struct Operator {
   bool composite;
   bool waits;  // on CUDA it may make the host wait for the stream
   bool random;
+  bool rebinds;  // it is asked on the way to `tensor.data = other`
 
   // The rest is set if a row of the op table covers it.
   void* python = nullptr;

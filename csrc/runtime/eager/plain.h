@@ -2,13 +2,14 @@
 #pragma once
 
 #include "core/tensors.h"
-#include "eager/trace.h"
+#include "eager/trial.h"
 
 namespace fb {
 
 // Needs the trace's lock.
 inline void settle_tensor(const at::Tensor& tensor, Access access) {
   if (Trace::idle() || !tensor.defined()) return;
+  if (trial) return trial->touch(tensor, access != Access::Read);
   Trace& trace = Trace::get();
   if (tensor.is_nested() || tensor.is_quantized() || has_tangent(tensor)) return trace.settle_all();
   if (tensor.is_sparse()) {

@@ -4,7 +4,7 @@
 
 #include "core/tensors.h"
 #include "eager/results.h"
-#include "eager/trace.h"
+#include "eager/trial.h"
 
 namespace fb {
 namespace {
@@ -31,7 +31,7 @@ class Recorder {
         destination_(signature.destination < 0 ? nullptr : args[signature.destination].tensor) {}
 
   const char* record(at::Tensor& result) {
-    if (is_expected_alone()) return kAlone;
+    if (!trial_ && is_expected_alone()) return kAlone;
     if (Trace::idle()) trace_.forms.trim();
     const char* reason = nullptr;
     if ((reason = check_memory()) || (reason = check_numbers()) || (reason = find_result_form()) ||
@@ -45,7 +45,9 @@ class Recorder {
       for (const at::Tensor* item : args_[at].list) trace_.prepare(*item, trace_.forms.of({}), true);
     }
     trace_.make_room(running_total ? nullptr : destination_, signature_.device);
+    if (trial_) trial_->admit(args_, destination_);
     if (!destination_) result = unborn_tensor(*result_, signature_.dtype, signature_.device);
+    if (!destination_ && trial_) trial_->add_result(result);
     append(result);
     if (destination_) bump_version(*destination_);
     return nullptr;
@@ -157,7 +159,7 @@ class Recorder {
     };
     for (size_t at = 0; at < args_.size(); ++at) {
       const at::Tensor* const other = args_[at].tensor;
-      if (!other || other == destination_ || !other->storage().is_alias_of(destination_->storage())) continue;
+      if (!other || other == destination_ || !same_storage(other->storage(), destination_->storage())) continue;
       const auto a = bytes(*other, forms_[at]), b = bytes(*destination_, form);
       const bool identical = a == b && forms_[at] == form && other->dtype() == destination_->dtype();
       if (!identical && a.first < b.second && b.first < a.second) return "the written tensor overlaps an operand";
@@ -202,6 +204,7 @@ class Recorder {
   }
 
   Trace& trace_;
+  Trial* const trial_ = trial;
   const Signature& signature_;
   const c10::ArrayRef<Argument> args_;
   const at::Tensor* const destination_;

@@ -105,7 +105,7 @@ class ListRecorder {
     if (trace_.places[place].dtype != signature_.type.args[position].dtype) return kNone;
     const Column::Row* row = trace_.columns[buffer.column].rows.data();
     for (const at::Tensor* tensor : args_[position].list) {
-      if (!is_like_the_first(*tensor, position) || !tensor->storage().is_alias_of(row->storage) ||
+      if (!is_like_the_first(*tensor, position) || !same_storage(tensor->storage(), row->storage) ||
           tensor->storage_offset() * int64_t(tensor->itemsize()) != row->shift ||
           !Forms::equal(strided(*tensor), *row->form)) {
         return kNone;
@@ -200,7 +200,7 @@ class ListRecorder {
 
 bool record_list(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options, size_t width,
                  std::vector<at::Tensor>& results) {
-  if (width < 2 || !Trace::get().takes_columns) return false;
+  if (width < 2 || trial || !Trace::get().takes_columns) return false;
   c10::SmallVector<Argument, kMaxArguments> first;
   for (const Argument& arg : args) first.push_back(arg.item(0));
   const char* reason = nullptr;

@@ -9,6 +9,8 @@
 namespace fb {
 namespace {
 
+constexpr size_t kAlignment = 64;
+
 void* reserve(size_t bytes, c10::Device device) {
   if (device.is_cuda()) {
     try {
@@ -50,10 +52,20 @@ at::Tensor unborn_tensor(const Form& form, c10::ScalarType dtype, c10::Device de
   return tensor_on(storage_of(bytes, std::move(data), allocator), dtype, form);
 }
 
+c10::Storage unborn_storage(size_t bytes, c10::Device device) {
+  return storage_of(bytes, c10::DataPtr(nullptr, device), c10::GetAllocator(device.type()));
+}
+
 void give_memory(Trace& trace, Buffer& buffer) {
   if (!buffer.unborn) return;
   std::optional<c10::DeviceGuard> on_device;
   if (buffer.device.is_cuda()) on_device.emplace(buffer.device);
+  if (buffer.column != kNone && trace.columns[buffer.column].rows.empty()) {
+    Column& column = trace.columns[buffer.column];
+    const size_t pitch = (column.row_bytes + kAlignment - 1) / kAlignment * kAlignment;
+    const c10::Storage slab = unborn_storage(pitch * column.width, buffer.device);
+    for (size_t row = 0; row < column.width; ++row) column.rows.push_back({slab, int64_t(row * pitch), nullptr});
+  }
   trace.for_each_storage(buffer, [](const c10::Storage& storage) {
     if (!storage.data_ptr().get_context()) storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
   });

@@ -8,6 +8,9 @@ namespace fb {
 // Until then it points at shared placeholder pages, so that a stray raw access cannot crash.
 at::Tensor unborn_tensor(const Form& form, c10::ScalarType dtype, c10::Device device);
 
+// For a result that nothing can see until its op has run.
+c10::Storage unborn_storage(size_t bytes, c10::Device device);
+
 void give_memory(Trace& trace, Buffer& buffer);
 void take_memory(Trace& trace, Buffer& buffer);
 

@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "eager/trace.h"
+#include "eager/trial.h"
 
 namespace fb {
 
@@ -69,6 +69,7 @@ class Trace::Selection {
 };
 
 void Trace::settle(const c10::Storage& storage, int64_t begin, int64_t end, bool for_write) {
+  if (trial) trial->fail("it divides integers by a tensor, whose values must be checked");
   if (pending_ == 0) return;
   Selection selection(*this);
   if (const int found = find_buffer(storage); found != kNone) {
@@ -111,6 +112,7 @@ void Trace::settle_thread() {
 }
 
 void Trace::settle_all() {
+  if (trial) trial->fail("it needs all earlier work to have run");
   std::vector<int> selected;
   selected.reserve(pending_);
   for (size_t op = 0; op < ops.size(); ++op) {

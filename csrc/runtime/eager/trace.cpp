@@ -9,6 +9,8 @@
 #include <algorithm>
 #include <mutex>
 
+#include "eager/trial.h"
+
 namespace fb {
 namespace {
 
@@ -62,7 +64,7 @@ Trace& Trace::get() {
     pthread_atfork(nullptr, nullptr, [] { mutex = locked ? mutex : new std::mutex; });
     return new Trace;
   }();
-  return *trace;
+  return trial ? trial->trace : *trace;
 }
 
 void Trace::use(int index, int at, bool write) {
@@ -100,14 +102,16 @@ void Trace::append(Op given) {
   size_ += op.rows();
   fold_steps += bool(op.signature->fold);
   has_joins |= op.takes_list();
-  if (pending_++ == 0) busy_ = true;
+  if (pending_++ == 0 && !for_trials_) busy_ = true;
 }
 
 void Trace::forget_buffer(Buffer& buffer) {
-  for_each_storage(buffer, [&](const c10::Storage& storage) {
-    buffer_index_.erase(storage.unsafeGetStorageImpl());
-    if (has_python_object(storage) && holders(storage) == 1) watched_storages.push_back(storage);
-  });
+  // A trial's rows are in no index, and their tensors outlive it.
+  if (!for_trials_ || buffer.column == kNone)
+    for_each_storage(buffer, [&](const c10::Storage& storage) {
+      buffer_index_.erase(storage.unsafeGetStorageImpl());
+      if (has_python_object(storage) && holders(storage) == 1) watched_storages.push_back(storage);
+    });
   buffer.storage = {};
   if (buffer.column != kNone) columns[buffer.column].rows = {};
 }
@@ -145,7 +149,28 @@ void Trace::clear() {
   deferred_bytes = unchecked_bytes_ = size_ = addressed_ = fold_steps = 0;
   has_views_ = has_stepped_ = has_joins = false;
   takes_columns = true;
-  busy_ = false;
+  if (!for_trials_) busy_ = false;
+}
+
+void Trace::freeze(const c10::Storage& storage) {
+  const int found = find_buffer(storage);
+  if (found == kNone) return;
+  buffers[found].storage = copy_of(storage);
+  buffer_index_.erase(storage.unsafeGetStorageImpl());
+}
+
+void Trace::widen(int index, Column column) {
+  buffer_index_.erase(buffers[index].storage.unsafeGetStorageImpl());
+  buffers[index].storage = {};
+  buffers[index].column = columns.size();
+  columns.push_back(std::move(column));
+}
+
+void Trace::drop() {
+  buffer_index_.clear();
+  region_index_.clear();
+  pending_ = 0;
+  clear();
 }
 
 void Trace::make_room(const at::TensorBase* stepped, c10::Device device) {
@@ -162,7 +187,7 @@ void Trace::make_room(const at::TensorBase* stepped, c10::Device device) {
     }
     full |= orphaned > kMaxOrphanBytes;
   }
-  if (full) settle_all();
+  if (full && !for_trials_) settle_all();
   if (device.is_cpu()) return;
 
   const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);

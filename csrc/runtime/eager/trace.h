@@ -25,6 +25,7 @@ struct Column {
 
   size_t width;
   std::vector<Row> rows;  // none yet for a temporary that nothing holds
+  size_t row_bytes = 0;   // of such a temporary
   bool canonical = true, distinct = true;
   int64_t elements = 0, least = INT64_MAX;
 };
@@ -100,12 +101,16 @@ class TraceLock {
   static void borrow();  // for a thread that works while the holder waits for it
 };
 
+class Trial;
+// The one that this thread is recording, if any.
+inline thread_local Trial* trial = nullptr;
+
 class Trace {
  public:
-  Trace() { twins_.fill(kNone); }
+  explicit Trace(bool for_trials = false) : for_trials_(for_trials) { twins_.fill(kNone); }
 
   static Trace& get();
-  static bool idle() { return !busy_; }  // needs no lock
+  static bool idle() { return !busy_ && !trial; }  // needs no lock
 
   int find_buffer(const c10::Storage& storage) const {
     const auto found = buffer_index_.find(storage.unsafeGetStorageImpl());
@@ -114,7 +119,7 @@ class Trace {
 
   // Must come before the first `place_of` for an op. It may run pending work.
   void prepare(const at::TensorBase& tensor, const Form* form, bool in_list) {
-    if (has_views_ || !columns.empty()) untangle(tensor, form, in_list);
+    if ((has_views_ || !columns.empty()) && !for_trials_) untangle(tensor, form, in_list);
   }
   int place_of(const at::TensorBase& tensor, const Form* form, bool unborn = false) {
     const c10::ScalarType dtype = tensor.scalar_type();
@@ -130,6 +135,11 @@ class Trace {
 
   void append(Op op);
   void retire(int op);
+
+  // For trials. The pending ops get a copy of the storage, which is about to change.
+  void freeze(const c10::Storage& storage);
+  void widen(int buffer, Column column);
+  void drop();
 
   // Each runs pending work, with all that it depends on.
   void settle(const c10::Storage& storage, int64_t begin, int64_t end, bool for_write);
@@ -224,6 +234,7 @@ class Trace {
   void clear();
 
   static inline std::atomic<bool> busy_{false};
+  const bool for_trials_;
   int pending_ = 0;
   size_t size_ = 0;  // of all ops, in rows
   bool has_views_ = false, has_stepped_ = false;

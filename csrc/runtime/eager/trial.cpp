@@ -1,0 +1,111 @@
+#include "eager/trial.h"
+
+#include "core/tensors.h"
+
+namespace fb {
+namespace {
+
+const char* const kWritesShared = "it writes a shared tensor";
+
+}  // namespace
+
+void Trial::fail(const std::string& why) {
+  if (reason.empty()) reason = why, site = events::current_site();
+  TORCH_CHECK(false, "foreach_backend drops this recording, and will run the code again: ", why);
+}
+
+void Trial::fail(const char* op, const char* why) { fail(c10::str("`", op, "` cannot be recorded: ", why)); }
+
+void Trial::add(Memory memory) {
+  index_.emplace(memory.storage.unsafeGetStorageImpl(), memories.size());
+  memories.push_back(std::move(memory));
+}
+
+Trial::Memory* Trial::find(const c10::Storage& storage) {
+  const auto found = index_.find(storage.unsafeGetStorageImpl());
+  return found == index_.end() ? nullptr : &memories[found->second];
+}
+
+bool Trial::is_symbolic(const at::TensorBase& tensor) {
+  const Memory* const memory = find(tensor);
+  return memory && memory->symbolic;
+}
+
+bool Trial::any_symbolic(c10::ArrayRef<Argument> args) {
+  return std::ranges::any_of(args, [&](const Argument& arg) {
+    const auto symbolic = [&](const at::Tensor* tensor) { return tensor && is_symbolic(*tensor); };
+    return symbolic(arg.tensor) || std::ranges::any_of(arg.list, symbolic);
+  });
+}
+
+void Trial::log_shared_read(const at::Tensor& tensor) {
+  const int64_t itemsize = tensor.itemsize(), begin = tensor.storage_offset() * itemsize;
+  shared_reads.push_back({tensor.storage(), begin, begin + span(strided(tensor)) * itemsize});
+}
+
+void Trial::admit(c10::ArrayRef<Argument> args, const at::Tensor* destination) {
+  int owner = kNone;
+  const auto see = [&](const at::Tensor* tensor) {
+    const Memory* const memory = find(*tensor);
+    if (!memory) return log_shared_read(*tensor);
+    if (memory->owner == kNone) return;
+    if (owner != kNone && owner != memory->owner) fail("one op takes tensors of several rows");
+    owner = memory->owner;
+  };
+  for (const Argument& arg : args) {
+    if (arg.tensor) see(arg.tensor);
+    std::ranges::for_each(arg.list, see);
+  }
+  if (owner == kNone) fail("a foreach op mixes rows' tensors with others");
+  if (destination) {
+    Memory* const memory = find(*destination);
+    if (!memory || memory->origin == Memory::kKept) fail(kWritesShared);
+    if (!std::exchange(memory->symbolic, true)) trace.freeze(memory->storage);
+    memory->owner = owner;
+  }
+  owners.push_back(owner);
+}
+
+void Trial::add_result(const at::Tensor& result) {
+  hide_memory(result.storage());
+  add({result.storage(), Memory::kMade, owners.back(), /*symbolic=*/true, /*has_value=*/false});
+}
+
+void Trial::touch(const at::Tensor& tensor, bool write) {
+  if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
+  if (!is_ordinary(tensor)) fail("it uses a tensor that is not a dense CPU or CUDA one");
+  Memory* const memory = find(tensor);
+  if (!memory) return write ? fail(kWritesShared) : log_shared_read(tensor);
+  if (memory->symbolic) fail("it reads a tensor's value to the host");
+  if (!write) return;
+  trace.freeze(memory->storage);
+  if (!std::exchange(memory->changed, true) && memory->origin == Memory::kKept)
+    memory->original = copy_of(memory->storage);
+}
+
+void Trial::add_if_new(const at::Tensor& result) {
+  if (is_ordinary(result) && result.use_count() == 1 && result.storage().unique() && result.storage().resizable()) {
+    add({result.storage(), Memory::kMade});
+  }
+}
+
+void Trial::allow_rebinding(const at::Tensor& tensor) {
+  const Memory* const memory = find(tensor);
+  if (!memory || memory->origin == Memory::kKept) fail(kWritesShared);
+}
+
+void hide_memory(const c10::Storage& storage) {
+  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
+      "This tensor stood in for a row of foreach_map or of independent=True, and has no value.");
+}
+
+at::Tensor bytes_of(const c10::Storage& storage) {
+  return tensor_on(storage, c10::kByte, contiguous({int64_t(storage.nbytes())}));
+}
+
+c10::Storage copy_of(const c10::Storage& storage) {
+  const BareDispatch bare;
+  return bytes_of(storage).clone().storage();
+}
+
+}  // namespace fb

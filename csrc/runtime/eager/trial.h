@@ -1,0 +1,72 @@
+// A recording that may be dropped. It has a trace of its own, which nothing flushes, and it changes no memory that was
+// there before it. Whatever would need more makes it fail.
+#pragma once
+
+#include "eager/trace.h"
+
+namespace fb {
+
+class Trial {
+ public:
+  // A storage that belongs to the trial. Any other is shared, and may only be read.
+  struct Memory {
+    enum Origin { kRow, kMade, kKept };  // a kept one is an optimizer's own counter, which is put back on a drop
+
+    c10::Storage storage;
+    Origin origin;
+    int owner = kNone;      // the share: the row that the function is shown, and those it stands for
+    bool symbolic = false;  // it differs from row to row, so ops on it are recorded. Ops on the rest run at once.
+    bool has_value = true;  // the storage holds what every row's does before the recorded ops
+    bool changed = false;   // by an op that ran at once
+    int node = kNone;       // of a row's: the first tensor on it,
+    int64_t lead = 0;       // and how many bytes lie before that tensor
+    c10::Storage original;  // of a kept one that has changed
+  };
+
+  struct SharedRead {
+    c10::Storage storage;
+    int64_t begin, end;
+  };
+
+  explicit Trial(Trace& trace) : trace(trace) {}
+
+  // Only the first failure is kept. The user's code may catch the exception, but cannot undo that.
+  [[noreturn]] void fail(const std::string& why);
+  [[noreturn]] void fail(const char* op, const char* why);
+
+  void add(Memory memory);
+  Memory* find(const c10::Storage& storage);
+  Memory* find(const at::TensorBase& tensor) { return tensor.has_storage() ? find(tensor.storage()) : nullptr; }
+  bool is_symbolic(const at::TensorBase& tensor);
+  bool any_symbolic(c10::ArrayRef<Argument> args);
+
+  // Around the recording of a call.
+  void admit(c10::ArrayRef<Argument> args, const at::Tensor* destination);
+  void add_result(const at::Tensor& result);
+
+  // Around a call that runs at once.
+  void touch(const at::Tensor& tensor, bool write);
+  void add_if_new(const at::Tensor& result);
+  void allow_rebinding(const at::Tensor& tensor);
+
+  Trace& trace;
+  std::vector<Memory> memories;
+  std::vector<int> owners;  // of each op
+  std::vector<SharedRead> shared_reads;
+  std::vector<const void*> stand_ins;  // Python objects whose identity is not the row's
+  std::string reason;                  // empty unless it has failed
+  events::Site site;
+
+ private:
+  void log_shared_read(const at::Tensor& tensor);
+
+  ska::flat_hash_map<const c10::StorageImpl*, int> index_;
+};
+
+// Makes raw access an error.
+void hide_memory(const c10::Storage& storage);
+
+at::Tensor bytes_of(const c10::Storage& storage);
+c10::Storage copy_of(const c10::Storage& storage);
+
+}  // namespace fb

@@ -1,0 +1,173 @@
+// Binds every row to the record of its share, runs that, and repeats the outcome.
+#include <ATen/ops/as_strided.h>
+
+#include "core/collector.h"
+#include "core/tensors.h"
+#include "eager/block.h"
+#include "eager/results.h"
+#include "map/mapping.h"
+
+namespace fb {
+namespace {
+
+class Commit {
+ public:
+  explicit Commit(Mapping& mapping)
+      : mapping_(mapping), rows_(*mapping.rows), trace_(*mapping.trace), made_(mapping.trial.memories.size()) {}
+
+  py::list run() {
+    std::vector<bool> given(made_.size());
+    for (const Outcome& outcome : mapping_.outcomes) {
+      for (const TensorRecipe& recipe : outcome.tensors) given[recipe.memory] = true;
+    }
+    for (size_t at = 0; at < made_.size(); ++at) allocate(at, given[at]);
+    for (size_t at = 0; at < made_.size(); ++at) bind(at);
+    run_ops();
+    const CollectorPause pause;
+    const NotRecording plain;
+    py::list results(rows_.size());
+    for (size_t share = 0; share < mapping_.shares.size(); ++share) {
+      outcome_ = &mapping_.outcomes[share];
+      const std::vector<int>& members = mapping_.shares[share].rows;
+      for (member_ = 0; member_ < members.size(); ++member_) {
+        nodes_ = rows_.nodes(members[member_]);
+        PyList_SET_ITEM(results.ptr(), members[member_], repeat_outcome().release().ptr());
+      }
+    }
+    return results;
+  }
+
+ private:
+  // All that can fail for want of memory before the ops run comes before the first write.
+  void allocate(size_t index, bool given) {
+    const Trial::Memory& memory = mapping_.trial.memories[index];
+    if (memory.origin != Trial::Memory::kMade || memory.owner == kNone || !(given || memory.has_value)) return;
+    for (size_t row = 0; row < mapping_.shares[memory.owner].rows.size(); ++row) {
+      made_[index].push_back(memory.has_value ? copy_of(memory.storage)
+                                              : unborn_storage(memory.storage.nbytes(), memory.storage.device()));
+    }
+  }
+
+  void bind(size_t index) {
+    const Trial::Memory& memory = mapping_.trial.memories[index];
+    if (memory.owner == kNone) return;
+    const std::vector<int>& members = mapping_.shares[memory.owner].rows;
+    const bool of_row = memory.origin == Trial::Memory::kRow;
+    const auto anchor = [&](int row) -> auto& { return THPVariable_Unpack(rows_.nodes(row)[memory.node]); };
+    for (size_t at = 0; of_row && memory.changed && at < members.size(); ++at) {
+      std::memcpy(anchor(members[at]).mutable_data_ptr(), memory.storage.data(), anchor(members[at]).itemsize());
+    }
+    const int buffer = memory.symbolic ? trace_.find_buffer(memory.storage) : kNone;
+    if (buffer == kNone) return;
+    Column column{members.size(), {}, memory.storage.nbytes()};
+    column.rows.reserve(of_row ? members.size() : made_[index].size());
+    for (const c10::Storage& storage : made_[index]) column.rows.push_back({storage, 0, nullptr});
+    for (size_t at = 0; of_row && at < members.size(); ++at) {
+      const at::Tensor& tensor = anchor(members[at]);
+      column.rows.push_back({tensor.storage(), shift_in_row(memory, tensor), nullptr});
+    }
+    trace_.widen(buffer, std::move(column));
+  }
+
+  void run_ops() {
+    std::vector<int> selected(trace_.ops.size());
+    for (size_t op = 0; op < selected.size(); ++op) {
+      trace_.ops[selected[op] = op].width = mapping_.shares[mapping_.trial.owners[op]].rows.size();
+      trace_.ops[op].joined = true;
+    }
+    if (selected.empty()) return;
+    const py::gil_scoped_release released;
+    const TraceLock lock;
+    flush(trace_, selected);
+  }
+
+  py::object repeat_outcome() {
+    for (const auto& [node, steps] : outcome_->version_steps) {
+      auto& counter =
+          const_cast<c10::VariableVersion&>(THPVariable_Unpack(nodes_[node]).getIntrusivePtr()->version_counter());
+      counter.set_version(counter.current_version() + steps);
+    }
+    // Views are of the row's tensors as they were before any is rebound.
+    tensors_.clear();
+    for (const TensorRecipe& recipe : outcome_->tensors) tensors_.push_back(make_tensor(recipe));
+    for (const Edit& edit : outcome_->edits) apply(edit);
+    return make(outcome_->result);
+  }
+
+  py::object make_tensor(const TensorRecipe& recipe) const {
+    const Trial::Memory& memory = mapping_.trial.memories[recipe.memory];
+    const at::Tensor* const anchor = memory.node == kNone ? nullptr : &THPVariable_Unpack(nodes_[memory.node]);
+    const int64_t offset =
+        (recipe.begin + (anchor ? shift_in_row(memory, *anchor) : 0)) / c10::elementSize(recipe.dtype);
+    std::optional<c10::InferenceMode> mode;
+    if (recipe.is_inference != c10::InferenceMode::is_enabled()) mode.emplace(recipe.is_inference);
+    at::Tensor tensor;
+    if (recipe.is_view) {
+      const c10::AutoGradMode no_grad(false);
+      tensor = anchor->as_strided(recipe.geometry.sizes, recipe.geometry.strides, offset);
+    } else {
+      tensor =
+          tensor_on(anchor ? anchor->storage() : made_[recipe.memory][member_], recipe.dtype, recipe.geometry, offset);
+      if (!recipe.is_inference) {
+        tensor.getIntrusivePtr()->set_version_counter(recipe.shares_version
+                                                          ? anchor->getIntrusivePtr()->version_counter()
+                                                          : c10::VariableVersion(uint32_t(recipe.version)));
+      }
+      if (recipe.requires_grad) tensor.set_requires_grad(true);
+    }
+    if (!recipe.type) return to_python(std::move(tensor));
+    return owned(THPVariable_Wrap(tensor, reinterpret_cast<PyTypeObject*>(recipe.type.ptr())));
+  }
+
+  py::object make(const Recipe& recipe) const {
+    if (recipe.kind == Recipe::kNode) return borrowed(nodes_[recipe.index]);
+    if (recipe.kind == Recipe::kConstant) return recipe.object;
+    if (recipe.kind == Recipe::kTensor) return tensors_[recipe.index];
+    if (recipe.container == Container::Tuple) {
+      c10::SmallVector<py::object, 4> items;
+      for (const Recipe& item : recipe.items) items.push_back(make(item));
+      return tuple_of(recipe.object, items);
+    }
+    py::object container = empty_like(recipe.object.ptr(), recipe.container);
+    fill(container.ptr(), recipe);
+    return container;
+  }
+
+  void fill(PyObject* container, const Recipe& recipe) const {
+    for (size_t at = 0; at < recipe.items.size(); ++at) {
+      add_item(container, recipe.container, recipe.keys.empty() ? nullptr : recipe.keys[at].ptr(),
+               make(recipe.items[at]));
+    }
+  }
+
+  void apply(const Edit& edit) const {
+    PyObject* const node = nodes_[edit.node];
+    if (edit.kind == Edit::kRefill) clear_items(node);
+    if (edit.kind <= Edit::kRefill) return fill(node, edit.value);
+    const py::object value = make(edit.value);
+    const at::Tensor given = value.is_none() ? at::Tensor() : THPVariable_Unpack(value.ptr());
+    if (edit.kind == Edit::kData) return THPVariable_Unpack(node).set_data(given);
+    THPVariable_Unpack(node).mutable_grad() = given;
+  }
+
+  Mapping& mapping_;
+  const Rows& rows_;
+  Trace& trace_;
+  std::vector<std::vector<c10::Storage>> made_;  // by memory, for each row of its share
+
+  // Of the row whose outcome is being repeated.
+  const Outcome* outcome_ = nullptr;
+  size_t member_ = 0;
+  PyObject* const* nodes_ = nullptr;
+  std::vector<py::object> tensors_;
+};
+
+}  // namespace
+
+py::list Mapping::commit() {
+  TORCH_INTERNAL_ASSERT(trial.reason.empty() && outcomes.size() == shares.size());
+  trial.reason = "it has run already";
+  return Commit(*this).run();
+}
+
+}  // namespace fb

@@ -1,0 +1,49 @@
+// One trial of a function on some rows, which is then either dropped or done for all of them.
+#pragma once
+
+#include "map/outcome.h"
+
+namespace fb {
+
+class Mapping {
+ public:
+  Mapping(std::shared_ptr<Rows> rows, bool every_row);
+  Mapping(const Mapping&) = delete;
+  ~Mapping();
+
+  // Calls `body` with a list of stand-in rows. It returns a list with a result for each. Afterwards `trial.reason` says
+  // why the record is of no use, if so.
+  void record(const py::object& body);
+  void drop();
+
+  // Does for every row what was recorded for its share, and gives the results.
+  py::list commit();
+
+  std::shared_ptr<Rows> rows;
+  std::vector<Share> shares;
+  std::unique_ptr<Trace> trace;
+  Trial trial;
+  std::vector<Outcome> outcomes;  // by share
+
+ private:
+  py::list run_body(const py::object& body, std::vector<StandIns>& stand_ins);
+  void check_nothing_is_kept();
+};
+
+// Throws a Refusal unless the rows may run side by side.
+void check_rows_are_apart(const Mapping& mapping);
+
+struct Fingerprint {
+  Word whole = 0;    // equal for shares that are treated alike
+  Word outline = 0;  // without sizes, and of numbers only whether they are 0 or 1
+};
+
+// One for each share, and a last one for the kept tensors.
+std::vector<Fingerprint> fingerprints(Mapping& mapping);
+
+// Where a row has a memory of the trial: how far into its storage that begins.
+inline int64_t shift_in_row(const Trial::Memory& memory, const at::Tensor& anchor) {
+  return first_byte(anchor) - memory.lead;
+}
+
+}  // namespace fb

@@ -1,0 +1,70 @@
+// Sorts rows into classes, which a function cannot tell apart except by the values of their tensors.
+#pragma once
+
+#include "map/values.h"
+
+namespace fb {
+
+// Why rows cannot be mapped.
+struct Refusal {
+  std::string reason;
+};
+
+// A tensor or a container of a row. They are numbered as they are first met.
+struct NodeFacts {
+  Container container = Container::None;
+  int anchor = -1;       // of a tensor: the first of those that it overlaps in the row, or itself
+  int64_t delta = 0;     // in bytes, from the anchor's first element to its own
+  bool counter = false;  // a 0-dim CPU tensor of an optimizer's state, with the same value in the whole class
+  Word bits = 0;         // that value
+};
+
+struct RowClass {
+  std::vector<Word> key;
+  std::vector<NodeFacts> nodes;
+  std::vector<int> rows;
+  int group;
+};
+
+// One row that the function is shown, and the rows that it stands for.
+struct Share {
+  const RowClass* kind;
+  std::vector<int> rows;  // the first is shown
+};
+
+class Rows {
+ public:
+  // `columns` are lists of one length. With `group_sizes` they are an optimizer's parameters and their states.
+  // `reachable` holds objects that the function has another way to. If it `compares` by `is`, no row may hold one.
+  Rows(const py::list& columns, std::optional<std::vector<size_t>> group_sizes, const py::list& reachable,
+       bool compares);
+  Rows(const Rows&) = delete;
+  ~Rows();
+
+  size_t size() const { return starts_.size() - 1; }
+  PyObject* const* nodes(int row) const { return nodes_.data() + starts_[row]; }
+  PyObject* item(int row, size_t column) const { return PyList_GET_ITEM(PyList_GET_ITEM(columns.ptr(), column), row); }
+  int class_of(int row) const { return class_of_[row]; }
+
+  // In the order of the rows shown. An optimizer sees more than one row of some classes.
+  std::vector<Share> few_shares() const;
+  std::vector<Share> a_share_per_row() const;
+
+  const py::list columns, reachable;
+  const bool of_optimizer;
+  std::vector<RowClass> classes;
+  Atoms atoms;
+  bool has_foreign_memory = false;  // two storages may be on the same memory
+  std::string refusal;
+
+ private:
+  class Reader;
+
+  std::vector<PyObject*> nodes_;  // strong references
+  std::vector<size_t> starts_ = {0};
+  std::vector<int> class_of_;
+};
+
+inline int64_t first_byte(const at::TensorBase& tensor) { return tensor.storage_offset() * tensor.itemsize(); }
+
+}  // namespace fb

@@ -1,0 +1,147 @@
+#include "map/stand_ins.h"
+
+#include <c10/core/CPUAllocator.h>
+
+#include "core/tensors.h"
+#include "eager/results.h"
+
+namespace fb {
+
+StandIns::StandIns(Trial& trial, const Rows& rows, const Share& share, int owner)
+    : facts(share.kind->nodes),
+      real(rows.nodes(share.rows[0])),
+      objects(facts.size()),
+      trial_(trial),
+      rows_(rows),
+      row_(share.rows[0]),
+      owner_(owner),
+      bindings_(facts.size()) {
+  for (size_t node = 0; node < facts.size(); ++node) {
+    if (facts[node].anchor == int(node)) make_memory(node);
+  }
+  for (size_t node = 0; node < facts.size(); ++node) {
+    if (facts[node].container != Container::None || !THPVariable_Unpack(real[node]).getIntrusivePtr()->autograd_meta())
+      continue;
+    const at::Tensor& grad = THPVariable_Unpack(real[node]).grad();
+    if (!grad.defined()) continue;
+    const int found = find_real(owned(THPVariable_Wrap(grad)).ptr());
+    TORCH_CHECK(found != kNone, "a gradient was replaced while its row was read");
+    THPVariable_Unpack(objects[node].ptr()).mutable_grad() = THPVariable_Unpack(objects[found].ptr());
+  }
+}
+
+// For the tensors that overlap the anchor.
+void StandIns::make_memory(int anchor) {
+  int64_t begin = 0, end = 0;
+  for (size_t node = anchor; node < facts.size(); ++node) {
+    if (facts[node].anchor != anchor) continue;
+    const at::Tensor& tensor = THPVariable_Unpack(real[node]);
+    if (facts[node].delta % tensor.itemsize() || tensor.itemsize() != THPVariable_Unpack(real[anchor]).itemsize()) {
+      throw Refusal{"a row holds overlapping tensors whose elements differ in size"};
+    }
+    begin = std::min(begin, facts[node].delta);
+    end = std::max<int64_t>(end, facts[node].delta + span(strided(tensor)) * tensor.itemsize());
+  }
+  const bool counter = facts[anchor].counter;
+  c10::Storage storage = unborn_storage(end - begin, THPVariable_Unpack(real[anchor]).device());
+  if (counter) {
+    storage.set_data_ptr_noswap(storage.allocator()->allocate(end));
+    std::memcpy(storage.mutable_data(), &facts[anchor].bits, end);
+  } else {
+    hide_memory(storage);
+  }
+  for (size_t node = anchor; node < facts.size(); ++node) {
+    if (facts[node].anchor == anchor) objects[node] = make_tensor(node, storage, facts[node].delta - begin);
+  }
+  trial_.add({std::move(storage), Trial::Memory::kRow, owner_, !counter, counter, false, anchor, -begin});
+}
+
+py::object StandIns::make_tensor(int node, const c10::Storage& storage, int64_t begin) {
+  const at::Tensor& model = THPVariable_Unpack(real[node]);
+  auto impl = c10::make_intrusive<c10::TensorImpl>(c10::Storage(storage), model.key_set(), model.dtype());
+  if (impl->key_set() != model.key_set()) throw Refusal{"a row holds a tensor of the other side of inference mode"};
+  impl->set_sizes_and_strides(model.sizes(), model.strides(), begin / model.itemsize());
+  if (model.requires_grad()) impl->set_requires_grad(true);
+  bindings_[node] = {storage.unsafeGetStorageImpl(), impl->storage_offset()};
+  const py::object object = owned(THPVariable_Wrap(at::Tensor(std::move(impl)), Py_TYPE(real[node])));
+  trial_.stand_ins.push_back(object.ptr());
+  if (PyObject* const attributes = attributes_of(real[node])) {
+    const py::object traps = object.attr("__dict__");
+    for (py::handle name : owned(PyDict_Keys(attributes))) {
+      const py::object trap = trap_for_attribute(name);
+      traps[trap] = trap;
+    }
+  }
+  return object;
+}
+
+py::object StandIns::substitute(PyObject* value) {
+  const int node = find_real(value);
+  if (node == kNone) return borrowed(value);
+  if (objects[node]) return objects[node];
+  const Container kind = facts[node].container;
+  if (kind == Container::Tuple) {
+    std::vector<py::object> items;
+    for_each_item(value, kind, [&](PyObject*, PyObject* item) { items.push_back(substitute(item)); });
+    objects[node] = tuple_of(py::type::handle_of(value), items);
+  } else {
+    objects[node] = empty_like(value, kind);
+    for_each_item(value, kind,
+                  [&](PyObject* key, PyObject* item) { add_item(objects[node].ptr(), kind, key, substitute(item)); });
+  }
+  trial_.stand_ins.push_back(objects[node].ptr());
+  return objects[node];
+}
+
+py::object StandIns::arguments() {
+  c10::SmallVector<py::object, 8> items;
+  for (size_t column = 0; column < rows_.columns.size(); ++column)
+    items.push_back(substitute(rows_.item(row_, column)));
+  return tuple_of(reinterpret_cast<PyObject*>(&PyTuple_Type), items);
+}
+
+int StandIns::find(PyObject* stand_in) const {
+  const auto found = std::ranges::find(objects, stand_in, [](const py::object& object) { return object.ptr(); });
+  return found == objects.end() ? kNone : found - objects.begin();
+}
+
+int StandIns::find_real(PyObject* value) const {
+  PyObject* const* const found = std::find(real, real + facts.size(), value);
+  return found == real + facts.size() ? kNone : found - real;
+}
+
+bool StandIns::is_rebound(int node) const {
+  const at::Tensor &now = THPVariable_Unpack(objects[node].ptr()), &model = THPVariable_Unpack(real[node]);
+  return now.storage().unsafeGetStorageImpl() != bindings_[node].storage ||
+         now.storage_offset() != bindings_[node].offset || now.dtype() != model.dtype() ||
+         !Forms::equal(strided(now), strided(model));
+}
+
+bool StandIns::release() {
+  bool all_gone = true;
+  for (size_t node = 0; node < objects.size(); ++node) {
+    if (!objects[node]) continue;
+    if (facts[node].container != Container::None) {
+      all_gone &= Py_REFCNT(objects[node].ptr()) == 1 || facts[node].container == Container::Tuple;
+      objects[node] = {};
+    } else if (const at::Tensor& tensor = THPVariable_Unpack(objects[node].ptr());
+               tensor.getIntrusivePtr()->autograd_meta()) {
+      tensor.mutable_grad().reset();
+    }
+  }
+  for (size_t node = 0; node < objects.size(); ++node) {
+    const py::object object = std::move(objects[node]);
+    if (!object || object.ref_count() == 1) continue;
+    all_gone = false;
+    const at::Tensor &kept = THPVariable_Unpack(object.ptr()), &model = THPVariable_Unpack(real[node]);
+    kept.unsafeGetTensorImpl()->shallow_copy_from(model.getIntrusivePtr());
+    if (model.getIntrusivePtr()->autograd_meta()) kept.mutable_grad() = model.grad();
+    if (PyObject* const traps = attributes_of(object.ptr())) PyDict_Clear(traps);
+    if (PyObject* const attributes = attributes_of(real[node]))
+      object.attr("__dict__").attr("update")(borrowed(attributes));
+  }
+  objects.clear();
+  return all_gone;
+}
+
+}  // namespace fb

@@ -1,0 +1,15 @@
+// Python functions whose result would differ from row to row unseen. In a trial they fail it, before they run.
+#pragma once
+
+#include "core/python.h"
+
+namespace fb {
+
+// With `on_stand_ins`, the function takes one argument, and trips only if that is a stand-in.
+void add_tripwire(py::handle function, const std::string& reason, bool on_stand_ins);
+
+// These need the GIL.
+void arm_tripwires();
+void disarm_tripwires();
+
+}  // namespace fb

@@ -1,0 +1,80 @@
+// The Python values that a row may hold besides tensors: atoms, which cannot change, and containers.
+#pragma once
+
+#include <torch/csrc/Layout.h>
+#include <torch/csrc/MemoryFormat.h>
+#include <torch/csrc/Size.h>
+
+#include <span>
+
+#include "core/python.h"
+
+namespace fb {
+
+using Words = c10::SmallVector<Word, 128>;
+
+inline Word word_of(const void* pointer) { return reinterpret_cast<Word>(pointer); }
+
+inline Word mixed(Word hash, Word word) {
+  hash = (hash ^ word) * 0x9e3779b97f4a7c15u;
+  return hash ^ hash >> 32;
+}
+
+inline py::object borrowed(PyObject* object) { return py::reinterpret_borrow<py::object>(object); }
+
+class Atoms {
+ public:
+  // Adds words that are equal only for values that behave alike. False for what is no atom.
+  C10_ALWAYS_INLINE bool describe(PyObject* value, Words& words) {
+    if (PyUnicode_CheckExact(value) && PyUnicode_CHECK_INTERNED(value)) return words.push_back(word_of(value)), true;
+    return describe_other(value, words);
+  }
+
+ private:
+  bool describe_other(PyObject* value, Words& words);
+
+  py::dict first_equal_;
+};
+
+enum class Container { None, Tuple, List, Deque, Dict };
+
+// Must come before all else here.
+void find_library_types();
+
+Container container_kind(PyObject* value);
+// All but its items.
+void describe_container(PyObject* container, Container kind, Words& words);
+
+// Visits (key, item), both borrowed. The key is null unless it is a dict's.
+template <class Visit>
+void for_each_item(PyObject* container, Container kind, Visit visit) {
+  if (kind <= Container::List) {
+    for (Py_ssize_t at = 0; at < PySequence_Fast_GET_SIZE(container); ++at) {
+      visit(nullptr, PySequence_Fast_GET_ITEM(container, at));
+    }
+  } else if (PyDict_CheckExact(container)) {
+    PyObject *key, *item;
+    for (Py_ssize_t at = 0; PyDict_Next(container, &at, &key, &item);) visit(key, item);
+  } else {
+    std::vector<PyObject*> found;
+    for (py::handle item : py::handle(container)) found.push_back(item.ptr());
+    for (PyObject* item : found) {
+      kind == Container::Dict ? visit(item, PyDict_GetItem(container, item)) : visit(nullptr, item);
+    }
+  }
+}
+
+// These three are for all but tuples.
+py::object empty_like(PyObject* container, Container kind);
+void add_item(PyObject* container, Container kind, PyObject* key, const py::object& item);
+void clear_items(PyObject* container);
+
+py::object tuple_of(py::handle type, std::span<py::object> items);
+
+// A tensor's `__dict__`, or null if that is empty.
+inline PyObject* attributes_of(PyObject* tensor) {
+  PyObject** const slot = _PyObject_GetDictPtr(tensor);
+  return slot && *slot && PyDict_GET_SIZE(*slot) ? *slot : nullptr;
+}
+
+}  // namespace fb

@@ -1,0 +1,193 @@
+"""`independent=True`: steps a few parameters in a trial, and binds the rest to that record."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from ..eager.block import block_at
+from ..jit import runtime
+from ..mapping import trials
+from ..mapping.surroundings import ATOMS
+from ..mapping.trials import Failure
+from ..private import optim
+from .survey import Survey, Unfollowable, frozen
+
+_LONGEST_REST = 256  # in steps
+_MOST_AUDITED = 1024
+
+
+class Call:
+    """The arguments of one step. Its closure runs once, however often the step is begun."""
+
+    def __init__(self, step: optim.Step, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.step, self.optimizer, self._args, self._kwargs = step, optimizer, args, kwargs
+        given = (*args, *kwargs.values())
+        self.closure: Any = next(filter(callable, given), None)
+        self.has_plain_arguments = all(type(x) in ATOMS or x is self.closure for x in given)
+        self.result: Any = None
+        self.losses: list[Any] = []  # of the closure, if it has run
+
+    def run(self, closure: Callable[..., Any] | None = None) -> None:
+        if self.closure is None:
+            self.result = self.step(self.optimizer, *self._args, **self._kwargs)
+            return
+        ready = self.losses.copy()
+
+        def replay(*args: Any, **kwargs: Any) -> Any:
+            if ready:
+                return ready.pop()
+            runtime.loaded().fail_trial("it calls the closure more than once")
+            return self.closure(*args, **kwargs)
+
+        chosen = closure or (replay if ready else self.closure)
+        args = [chosen if x is self.closure else x for x in self._args]
+        kwargs = {name: chosen if x is self.closure else x for name, x in self._kwargs.items()}
+        self.result = self.step(self.optimizer, *args, **kwargs)
+
+
+class _Dropped(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+class _ReachedClosure(BaseException):
+    pass
+
+
+class _Attempt(NamedTuple):
+    mapping: Any
+    survey: Survey
+    fingerprints: list[int] | None  # of each class, unless two of its parameters were stepped differently
+    outline: Hashable
+
+    def effects(self, call: Call) -> Any:
+        return self.fingerprints, frozen(self.survey.changes()), frozen(call.result)
+
+    def drop(self) -> None:
+        self.mapping.drop()
+        self.survey.restore()
+
+    def commit(self) -> None:
+        self.survey.keep(self.mapping.commit())
+
+
+class Stepper:
+    """Remembers which kinds of step have been audited, and how long to do without trials."""
+
+    def __init__(self, site: int) -> None:
+        self._site = site
+        self._audited: set[Hashable] = set()
+        self._failure = Failure("")
+        self._rest = self._rest_left = 0
+
+    def step(self, call: Call) -> Any:
+        failure = trials.why_no_trial()
+        if not failure and runtime.loaded().in_trial():
+            call.run()
+            return call.result
+        if not failure and self._rest_left:
+            self._rest_left -= 1
+            failure = self._failure
+        if not failure:
+            try:
+                self._step_by_trial(call)
+                return call.result
+            except _Dropped as dropped:
+                failure = dropped.failure
+            self._begin_rest(failure)
+        failure.note("independent=True", "the step ran on every parameter")
+        with block_at(self._site):
+            call.run()
+        return call.result
+
+    def _begin_rest(self, failure: Failure) -> None:
+        self._failure = failure
+        self._rest_left = self._rest = min(max(4 * self._rest, 1), _LONGEST_REST)
+
+    def _step_by_trial(self, call: Call) -> None:
+        if not call.has_plain_arguments:
+            raise _Dropped(Failure("it was given more than a closure"))
+        if optim.has_global_hooks() and any(
+            optim.runs_hooks(vars(base).get("step", len)) for base in type(call.optimizer).__mro__[1:]
+        ):
+            raise _Dropped(Failure("an inner step may run hooks"))
+        if call.closure:
+            _run_closure(call)
+        native, survey = runtime.loaded(), _survey(call)
+        rows = native.Rows(survey.columns, survey.sizes, survey.around.reachable, True)
+        mapping = native.Mapping(rows, False)
+        if 2 * mapping.size() > len(survey.parameters):
+            raise _Dropped(Failure("few parameters are alike in shape, group and state"))
+        few = _attempt(call, survey, mapping)
+        unlike = Failure("a parameter's step depends on its position, or on the others")
+        if few.fingerprints is None:
+            few.drop()
+            raise _Dropped(unlike)
+        if few.outline in self._audited:
+            self._rest = 0
+            return few.commit()
+        # A few parameters cannot show all that depends on their number. So a new kind of step is recorded whole too.
+        expected = few.effects(call)
+        few.drop()
+        whole = _attempt(call, survey, native.Mapping(rows, True))
+        if whole.effects(call) == expected:
+            if len(self._audited) > _MOST_AUDITED:
+                self._audited.clear()
+            self._audited.add(few.outline)
+        else:
+            self._begin_rest(unlike)
+        whole.commit()
+
+
+def _survey(call: Call) -> Survey:
+    try:
+        return Survey(call.optimizer, call.step)
+    except Unfollowable as reason:
+        raise _Dropped(Failure(str(reason))) from None
+
+
+def _attempt(call: Call, survey: Survey, mapping: Any) -> _Attempt:
+    try:
+        failure = trials.record(mapping, lambda rows: survey.show(rows, mapping.groups(), call.run))
+        if failure or survey.around.took_something():
+            raise _Dropped(failure or Failure("it takes items out of a container that all parameters share"))
+        fingerprints, outlines = mapping.compare_shares()
+        changed = frozenset((where, type(value)) for where, value in survey.changes().items())
+        return _Attempt(mapping, survey, fingerprints, (frozenset(outlines), changed, *survey.switches))
+    except BaseException:
+        mapping.drop()
+        survey.restore()
+        raise
+
+
+def _run_closure(call: Call) -> None:
+    """Runs it ahead of the step, if a trial shows that the step does nothing before it."""
+    native, survey = runtime.loaded(), _survey(call)
+    reached: list[tuple[tuple[Any, ...], dict[str, Any], bool]] = []
+
+    def stop(*args: Any, **kwargs: Any) -> None:
+        if ATOMS.issuperset(map(type, (*args, *kwargs.values()))):
+            reached.append((args, kwargs, torch.is_grad_enabled()))
+        raise _ReachedClosure
+
+    def begin(rows: list[Any]) -> list[Any]:
+        try:
+            survey.show_nothing(lambda: call.run(stop))
+        except _ReachedClosure:
+            pass
+        return []
+
+    mapping = native.Mapping(native.Rows([[]], [], [], False), False)
+    try:
+        failure = trials.record(mapping, begin)
+        if failure or not reached or survey.changes():
+            raise _Dropped(failure or Failure("calling the closure is not the first thing that it does"))
+    finally:
+        survey.restore()
+    args, kwargs, grad_enabled = reached[0]
+    with torch.set_grad_enabled(grad_enabled):
+        call.losses.append(call.closure(*args, **kwargs))

@@ -1,0 +1,101 @@
+"""What a step finds in a trial in place of the optimizer's `state`, and of attributes that it must not use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, MutableMapping
+from typing import Any, NoReturn
+
+import torch
+
+from ..jit import runtime
+from ..mapping.trials import fail
+
+ABSENT: Any = ...
+
+
+class Tripwire:
+    """Any use of it fails the trial."""
+
+    __slots__ = ("reason",)
+
+    def __init__(self, reason: str) -> None:
+        object.__setattr__(self, "reason", reason)
+
+    def __getattribute__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        fail(object.__getattribute__(self, "reason"))
+
+
+# Operators that are missing raise, which fails the trial too. These would have an answer.
+for _name in "setattr bool eq ne hash repr str format len iter contains getitem setitem call".split():
+    setattr(Tripwire, f"__{_name}__", Tripwire.__getattribute__)
+
+
+class Table(MutableMapping[Any, Any]):
+    """The state of the parameters that are shown, and the entries that belong to no parameter."""
+
+    def __init__(self, real: dict[Any, Any], others: dict[Any, Any], shown: list[Any], states: list[Any]) -> None:
+        self._address = runtime.loaded().address  # `hash` and `id` would fail the trial
+        self._factory = getattr(real, "default_factory", None)
+        self._others = others
+        self._before = states
+        self._states = dict(zip(map(self._address, shown), states))
+        self._hidden = len(real) - len(others) - sum(state is not ABSENT for state in states)
+
+    def take_states(self) -> list[Any]:
+        states, self._states, self._before = list(self._states.values()), {}, []
+        return states
+
+    def _peek(self, key: Any) -> Any:
+        if (address := self._address(key)) in self._states:
+            return self._states[address]
+        if isinstance(key, torch.Tensor):
+            fail("it looks up the state of a tensor that it did not get from a group")
+        return self._others.get(key, ABSENT)
+
+    def __getitem__(self, key: Any) -> Any:
+        if (state := self._states.get(self._address(key), ABSENT)) is ABSENT and (state := self._peek(key)) is ABSENT:
+            if self._factory is None:
+                raise KeyError(key)
+            state = self[key] = self._factory()
+        return state
+
+    def __contains__(self, key: object) -> bool:
+        return self._peek(key) is not ABSENT
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return default if (state := self._peek(key)) is ABSENT else state
+
+    def setdefault(self, key: Any, default: Any = None) -> Any:
+        if key not in self:
+            self[key] = default
+        return self[key]
+
+    def pop(self, key: Any, *default: Any) -> Any:  # type: ignore[override]
+        if key not in self:
+            return {}.pop(key, *default)
+        state = self[key]
+        del self[key]
+        return state
+
+    def __setitem__(self, key: Any, state: Any) -> None:
+        self._peek(key)
+        if isinstance(key, torch.Tensor):
+            self._states[self._address(key)] = state
+        else:
+            self._others[key] = state
+
+    def __delitem__(self, key: Any) -> None:
+        if key not in self:
+            raise KeyError(key)
+        if isinstance(key, torch.Tensor):
+            self[key] = ABSENT
+        else:
+            del self._others[key]
+
+    def __iter__(self) -> Iterator[Any]:
+        fail("it goes through the state of all parameters")
+
+    def __len__(self) -> int:
+        if any((a is ABSENT) != (b is ABSENT) for a, b in zip(self._before, self._states.values())):
+            fail("it counts the parameters that have state")
+        return self._hidden + len(self._others) + sum(state is not ABSENT for state in self._before)

@@ -1,0 +1,39 @@
+"""How `torch.optim` wraps a step: once to run hooks, and once more for a scheduler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+Step = Callable[..., Any]
+
+STEP_HOOKS = frozenset(("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"))
+CHECKPOINT_HOOKS = frozenset(
+    f"_optimizer_{verb}state_dict_{when}_hooks" for verb in ("", "load_") for when in ("pre", "post")
+)
+
+_WRAPPER_CODE = Optimizer.profile_hook_step(lambda: None).__code__
+
+
+def runs_hooks(step: Step) -> bool:
+    return getattr(step, "__code__", None) is _WRAPPER_CODE
+
+
+def with_hooks(step: Step) -> Step:
+    return Optimizer.profile_hook_step(step)
+
+
+def has_global_hooks() -> bool:
+    return bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+def only_tells_a_scheduler(wrapper: Any, step: Step) -> bool:
+    from_scheduler = getattr(wrapper, "__globals__", {}).get("__name__") == "torch.optim.lr_scheduler"
+    return from_scheduler and getattr(wrapper, "__wrapped__", None) is step
+
+
+def tell_scheduler(optimizer: Optimizer) -> None:
+    optimizer._opt_called = True  # type: ignore[attr-defined]
