@@ -62,6 +62,7 @@ def _flags() -> list[str]:
         "-DNDEBUG",
         "-fPIC",
         "-fopenmp",
+        "-fno-plt",
         "-fvisibility=hidden",
         "-fvisibility-inlines-hidden",
         abi,

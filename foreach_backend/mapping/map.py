@@ -23,7 +23,7 @@ def foreach_map(function: Callable[..., Result], /, *lists: Iterable[Any], **sha
     """
     if not callable(function):
         raise TypeError(f"foreach_map() takes a function first, not an object of type {type(function).__name__}")
-    columns = [list(items) for items in lists]
+    columns = [items if type(items) is list else list(items) for items in lists]
     for position, column in enumerate(columns):
         if len(column) != len(columns[0]):
             raise ValueError(
@@ -47,18 +47,19 @@ def _map(function: Callable[..., Any], columns: list[list[Any]], shared: dict[st
         return None
     around = Surroundings()
     around.add(function)
+    given = []
     for value in shared.values():
         around.add(value, around.attributes)
+        given += [Saved(value, value.copy())] if type(value) in CONTAINERS else []
     if around.refusal:
         return Failure(around.refusal)
-    given = [Saved(value, value.copy()) for value in shared.values() if type(value) in CONTAINERS]
     mapping = native.Mapping(native.Rows(columns, None, around.reachable, around.compares), False)
     try:
         failure = trials.record(mapping, lambda rows: [function(*row, **shared) for row in rows])
     except BaseException:
         around.restore()
         raise
-    if not failure and (around.took_something() or any(saved.has_changed() for saved in given)):
+    if not failure and (around.took_something() or any(map(Saved.has_changed, given))):
         failure = Failure("it changes a container that all rows share")
     if failure:
         around.restore()

@@ -92,8 +92,15 @@ class Surroundings:
 
     def took_something(self) -> bool:
         """What is taken out of a container is meant for one row."""
+        if not (self.containers or self._generators):
+            return False
         shrunk = any(len(saved.container) < len(saved.copy) for saved in self.containers)
         return shrunk or any(generator.gauss_next is not spare for generator, spare in self._generators)
+
+    def is_current(self) -> bool:
+        if self._generators or any(map(Saved.has_changed, self.containers)):
+            return False
+        return all(_read(holder, name) is value for holder, name, value in self._variables)
 
     def restore(self) -> None:
         for saved in self.containers:

@@ -14,10 +14,12 @@ from ..mapping import trials
 from ..mapping.surroundings import ATOMS
 from ..mapping.trials import Failure
 from ..private import optim
-from .survey import Survey, Unfollowable, frozen
+from .scene import Scene, frozen
+from .survey import Survey, Unfollowable
 
 _LONGEST_REST = 256  # in steps
 _MOST_AUDITED = 1024
+_UNLIKE = Failure("a parameter's step depends on its position, or on the others")
 
 
 class Call:
@@ -60,19 +62,19 @@ class _ReachedClosure(BaseException):
 
 class _Attempt(NamedTuple):
     mapping: Any
-    survey: Survey
+    scene: Scene
     fingerprints: list[int] | None  # of each class, unless two of its parameters were stepped differently
     outline: Hashable
 
     def effects(self, call: Call) -> Any:
-        return self.fingerprints, frozen(self.survey.changes()), frozen(call.result)
+        return self.fingerprints, frozen(self.scene.changes()), frozen(call.result)
 
     def drop(self) -> None:
         self.mapping.drop()
-        self.survey.restore()
+        self.scene.restore()
 
     def commit(self) -> None:
-        self.survey.keep(self.mapping.commit())
+        self.scene.keep(self.mapping.commit())
 
 
 class Stepper:
@@ -81,6 +83,7 @@ class Stepper:
     def __init__(self, site: int) -> None:
         self._site = site
         self._audited: set[Hashable] = set()
+        self._known: tuple[Survey, int] | None = None
         self._failure = Failure("")
         self._rest = self._rest_left = 0
 
@@ -104,6 +107,14 @@ class Stepper:
             call.run()
         return call.result
 
+    def _scene(self, call: Call) -> Scene:
+        try:
+            scene = Scene(call.optimizer, call.step, self._known)
+        except Unfollowable as reason:
+            raise _Dropped(Failure(str(reason))) from None
+        self._known = scene.known
+        return scene
+
     def _begin_rest(self, failure: Failure) -> None:
         self._failure = failure
         self._rest_left = self._rest = min(max(4 * self._rest, 1), _LONGEST_REST)
@@ -116,57 +127,49 @@ class Stepper:
         ):
             raise _Dropped(Failure("an inner step may run hooks"))
         if call.closure:
-            _run_closure(call)
-        native, survey = runtime.loaded(), _survey(call)
-        rows = native.Rows(survey.columns, survey.sizes, survey.around.reachable, True)
+            _run_closure(call, self._scene(call))
+        native, scene = runtime.loaded(), self._scene(call)
+        rows = native.Rows(scene.columns, scene.survey.sizes, scene.survey.around.reachable, True)
         mapping = native.Mapping(rows, False)
-        if 2 * mapping.size() > len(survey.parameters):
+        if 2 * mapping.size() > len(scene.parameters):
             raise _Dropped(Failure("few parameters are alike in shape, group and state"))
-        few = _attempt(call, survey, mapping)
-        unlike = Failure("a parameter's step depends on its position, or on the others")
+        few = _attempt(call, scene, mapping)
         if few.fingerprints is None:
             few.drop()
-            raise _Dropped(unlike)
+            raise _Dropped(_UNLIKE)
         if few.outline in self._audited:
             self._rest = 0
             return few.commit()
         # A few parameters cannot show all that depends on their number. So a new kind of step is recorded whole too.
         expected = few.effects(call)
         few.drop()
-        whole = _attempt(call, survey, native.Mapping(rows, True))
+        whole = _attempt(call, scene, native.Mapping(rows, True))
         if whole.effects(call) == expected:
             if len(self._audited) > _MOST_AUDITED:
                 self._audited.clear()
             self._audited.add(few.outline)
         else:
-            self._begin_rest(unlike)
+            self._begin_rest(_UNLIKE)
         whole.commit()
 
 
-def _survey(call: Call) -> Survey:
+def _attempt(call: Call, scene: Scene, mapping: Any) -> _Attempt:
     try:
-        return Survey(call.optimizer, call.step)
-    except Unfollowable as reason:
-        raise _Dropped(Failure(str(reason))) from None
-
-
-def _attempt(call: Call, survey: Survey, mapping: Any) -> _Attempt:
-    try:
-        failure = trials.record(mapping, lambda rows: survey.show(rows, mapping.groups(), call.run))
-        if failure or survey.around.took_something():
+        failure = trials.record(mapping, lambda rows: scene.show(rows, mapping.groups(), call.run))
+        if failure or scene.survey.around.took_something():
             raise _Dropped(failure or Failure("it takes items out of a container that all parameters share"))
         fingerprints, outlines = mapping.compare_shares()
-        changed = frozenset((where, type(value)) for where, value in survey.changes().items())
-        return _Attempt(mapping, survey, fingerprints, (frozenset(outlines), changed, *survey.switches))
+        changed = frozenset((where, type(value)) for where, value in scene.changes().items())
+        return _Attempt(mapping, scene, fingerprints, (frozenset(outlines), changed, *scene.survey.switches))
     except BaseException:
         mapping.drop()
-        survey.restore()
+        scene.restore()
         raise
 
 
-def _run_closure(call: Call) -> None:
+def _run_closure(call: Call, scene: Scene) -> None:
     """Runs it ahead of the step, if a trial shows that the step does nothing before it."""
-    native, survey = runtime.loaded(), _survey(call)
+    native = runtime.loaded()
     reached: list[tuple[tuple[Any, ...], dict[str, Any], bool]] = []
 
     def stop(*args: Any, **kwargs: Any) -> None:
@@ -176,7 +179,7 @@ def _run_closure(call: Call) -> None:
 
     def begin(rows: list[Any]) -> list[Any]:
         try:
-            survey.show_nothing(lambda: call.run(stop))
+            scene.show_nothing(lambda: call.run(stop))
         except _ReachedClosure:
             pass
         return []
@@ -184,10 +187,10 @@ def _run_closure(call: Call) -> None:
     mapping = native.Mapping(native.Rows([[]], [], [], False), False)
     try:
         failure = trials.record(mapping, begin)
-        if failure or not reached or survey.changes():
+        if failure or not reached or scene.changes():
             raise _Dropped(failure or Failure("calling the closure is not the first thing that it does"))
     finally:
-        survey.restore()
+        scene.restore()
     args, kwargs, grad_enabled = reached[0]
     with torch.set_grad_enabled(grad_enabled):
         call.losses.append(call.closure(*args, **kwargs))

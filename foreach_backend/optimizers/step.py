@@ -35,7 +35,8 @@ class _FusedStep:
                 if earlier:
                     optim.tell_scheduler(optimizer)
                 if optim.runs_hooks(own):
-                    return self._with_hooks(optimizer, *args, **kwargs)
+                    step = self._with_hooks if optim.needs_wrapper(optimizer) else self._inside_hooks
+                    return step(optimizer, *args, **kwargs)
                 return self._stepper.step(Call(own, optimizer, args, kwargs))
             Failure("other code has wrapped its step").note("independent=True", "the step ran on every parameter")
         with block_at(self._site):

@@ -1,12 +1,12 @@
-"""All the Python state of an optimizer just before a trial: to hide what cannot be followed, and put back the rest."""
+"""Finds all the Python state of an optimizer: what a trial can follow, and what must be hidden from it."""
 
 from __future__ import annotations
 
 import enum
 import functools
 import numbers
-from collections import defaultdict, deque
-from collections.abc import Callable, Hashable
+from collections import defaultdict
+from collections.abc import Hashable
 from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
 from typing import Any
 
@@ -16,11 +16,11 @@ from torch.optim import Optimizer
 from ..jit import runtime
 from ..mapping.surroundings import ATOMS, CONTAINERS, Saved, Surroundings
 from ..private import optim
-from .views import ABSENT, Table, Tripwire
+from .views import Tripwire
 
 _SWITCHES = frozenset((bool, NoneType, str))
 _CALLABLES = frozenset((FunctionType, BuiltinFunctionType, functools.partial, type))
-_NOT_DATA = frozenset(("state", "param_groups", "step")) | optim.CHECKPOINT_HOOKS
+_NOT_DATA = frozenset(("state", "param_groups", "step")) | optim.CHECKPOINT_HOOKS | optim.STEP_HOOKS
 _MOST_ITEMS, _MOST_NAMES, _DEPTH = 16, 64, 4
 
 
@@ -29,18 +29,19 @@ class Unfollowable(Exception):
 
 
 class Survey:
-    def __init__(self, optimizer: Optimizer, step: optim.Step) -> None:
+    """Where an optimizer keeps things. It holds for as long as only numbers change there."""
+
+    def __init__(self, optimizer: Optimizer, step: optim.Step, sizes: list[int]) -> None:
+        self.step, self.sizes = step, sizes
         self.groups = optimizer.param_groups
-        self.sizes = [len(group["params"]) for group in self.groups]
-        self.parameters = [p for group in self.groups for p in group["params"]]
-        self.columns = [self.parameters]
         self.switches: list[Hashable] = []  # settings that may steer the step
         self.around = Surroundings()
+        self.containers: list[Any] = [self.groups]
+        self.tables: list[list[dict[str, Any]]] = []  # the namespaces that have each table as their `state`
+        self.others: list[dict[Any, Any]] = []  # of each table, a copy of the entries that belong to no parameter
+        self.hidden: list[tuple[dict[Any, Any], Any, Tripwire]] = []
         self._optimizers: list[Optimizer] = []
-        self._tables: list[tuple[dict[Any, Any], Saved]] = []  # each with its entries that belong to no parameter
-        self._holders: list[dict[str, Any]] = []  # the namespaces whose `state` is a table
-        self._saved = [Saved(self.groups, self.groups.copy())]
-        self._hidden: list[tuple[dict[Any, Any], Any]] = []
+        self._followed: list[Any] = []  # so that no other object takes the address of one
         self._add_optimizer(optimizer)
         for group in self.groups:
             if type(group) is not dict:
@@ -50,112 +51,42 @@ class Survey:
         if self.around.refusal:
             raise Unfollowable(self.around.refusal)
 
-    def show(self, rows: list[tuple[Any, ...]], groups: list[int], call: Callable[[], None]) -> list[Any]:
-        """Makes the call while the optimizer holds only these rows. Gives each one's states, or None if they stay."""
-        shown: list[list[Any]] = [[] for _ in self.groups]
-        parameters = [row[0] for row in rows]
-        for group, parameter in zip(groups, parameters):
-            shown[group].append(parameter)
-        before = [Saved(items, items.copy()) for items in shown]
-        tables = [
-            Table(real, others.container, parameters, [row[column] for row in rows])
-            for column, (real, others) in enumerate(self._tables, 1)
-        ]
-        self._with_swaps(shown, tables, call)
-        if any(saved.has_changed() for saved in before):
-            runtime.loaded().fail_trial("it changes a group's list of parameters")
-        after = zip(*(table.take_states() for table in tables))
-        return [states if Saved(states, row[1:]).has_changed() else None for row, states in zip(rows, after)]
-
-    def show_nothing(self, call: Callable[[], None]) -> None:
-        early = Tripwire("it uses parameters or state before it calls the closure")
-        self._with_swaps([early] * len(self.groups), [early] * len(self._tables), call)
-
-    def keep(self, results: list[Any]) -> None:
-        """Writes the tables' new entries, once the trial is committed."""
-        for column, (real, others) in enumerate(self._tables):
-            if any(results):
-                for parameter, states in zip(self.parameters, results):
-                    if states and states[column] is ABSENT:
-                        real.pop(parameter, None)
-                    elif states:
-                        real[parameter] = states[column]
-            if others.has_changed():
-                for key in others.copy.keys() - others.container.keys():
-                    del real[key]
-                real.update(others.container)
-
-    def changes(self) -> dict[Hashable, Any]:
-        """The new values, by where they are."""
-        found: dict[Hashable, Any] = {}
-        for at, saved in enumerate(self._saved):
-            now, before = saved
-            if not (now or before) or not saved.has_changed():
-                continue
-            if isinstance(now, dict):
-                names = (x for x in now.keys() | before.keys() if now.get(x, ABSENT) is not before.get(x, ABSENT))
-                found.update(((at, name), now.get(name, ABSENT)) for name in names)
-            else:
-                found[at] = now
-        return found
-
-    def restore(self) -> None:
-        for saved in self._saved:
-            saved.restore()
-        self.around.restore()
-
-    def _with_swaps(self, parameters: list[Any], tables: list[Any], call: Callable[[], None]) -> None:
-        swaps = [(group, "params", shown) for group, shown in zip(self.groups, parameters)]
-        for holder in self._holders:
-            swaps += [(holder, "state", x) for (real, _), x in zip(self._tables, tables) if holder["state"] is real]
-        swaps += [
-            (holder, name, Tripwire(f"it uses `{name}`, which cannot be followed")) for holder, name in self._hidden
-        ]
-        originals = [holder[name] for holder, name, _ in swaps]
-        replaced = False
-        try:
-            for holder, name, value in swaps:
-                holder[name] = value
-            call()
-        finally:
-            for (holder, name, value), original in zip(swaps, originals):
-                replaced |= holder.get(name) is not value
-                holder[name] = original
-        if replaced or self._saved[0].has_changed():
-            runtime.loaded().fail_trial("it replaces a group, the state, or an attribute that cannot be followed")
+    def _hide(self, namespace: dict[Any, Any], name: Any) -> None:
+        self.hidden.append((namespace, name, Tripwire(f"it uses `{name}`, which cannot be followed")))
 
     def _add_optimizer(self, optimizer: Optimizer) -> None:
         self._optimizers.append(optimizer)
         namespace = vars(optimizer)
         if "state" in namespace:
-            self._holders.append(namespace)
-            self._add_table(namespace["state"])
+            self._add_table(namespace)
         self._add_namespace(namespace, _NOT_DATA)
-        # Those of an inner step would see the few parameters that are shown.
-        self._hidden += [(namespace, name) for name in optim.STEP_HOOKS if namespace.get(name)]
+        for name in optim.STEP_HOOKS & namespace.keys():  # those of an inner step would see only a few parameters
+            self.containers.append(namespace[name])
+            if namespace[name]:
+                self._hide(namespace, name)
 
-    def _add_table(self, table: Any) -> None:
+    def _add_table(self, holder: dict[str, Any]) -> None:
+        table = holder["state"]
         if type(table) not in (dict, defaultdict):
             raise Unfollowable(f"its state is of type {type(table).__name__}")
-        if any(table is known for known, _ in self._tables):
-            return
-        states, others = runtime.loaded().read_table(table, self.parameters)
-        self.columns.append(states)
-        self._tables.append((table, self._add_namespace(others, frozenset())))
+        for holders in self.tables:
+            if holders[0]["state"] is table:
+                return holders.append(holder)
+        self.tables.append([holder])
+        self.others.append(runtime.loaded().read_table(table, [])[1])
+        self._add_namespace(self.others[-1], frozenset())
 
-    def _add_namespace(self, namespace: dict[Any, Any], skipped: frozenset[str]) -> Saved:
-        self._saved.append(saved := Saved(namespace, namespace.copy()))
-        for name, value in saved.copy.items():
-            if (kind := type(value)) is float or kind is int:
-                continue
-            if kind in _SWITCHES:
+    def _add_namespace(self, namespace: dict[Any, Any], skipped: frozenset[str]) -> None:
+        self.containers.append(namespace)
+        for name, value in namespace.items():
+            if type(value) in _SWITCHES:
                 self.switches.append(value)
-            elif name not in skipped and name not in optim.STEP_HOOKS and not self._follow(value, _DEPTH):
-                self._hidden.append((namespace, name))
-        return saved
+            elif name not in skipped and not self._follow(value, _DEPTH):
+                self._hide(namespace, name)
 
     def _follow(self, value: Any, depth: int) -> bool:
         kind = type(value)
+        self._followed.append(value)
         if kind in ATOMS:
             return True
         if kind in CONTAINERS or kind is tuple:
@@ -184,10 +115,10 @@ class Survey:
             return False
         # An entry for each parameter would be looked up by a position that is not the same in the trial.
         named = type(value) is dict and all(type(key) is str for key in value) if len(value) > 3 else True
-        if not named and (len(value) in self.sizes or len(value) == len(self.parameters)):
+        if not named and (len(value) in self.sizes or len(value) == sum(self.sizes)):
             return False
         if type(value) is not tuple:
-            self._saved.append(Saved(value, value.copy()))
+            self.containers.append(value)
             self.around.reachable.append(value)
         return ATOMS.issuperset(map(type, items)) or (depth > 0 and all(self._follow(x, depth - 1) for x in items))
 
@@ -196,7 +127,7 @@ class Survey:
             return True
         if Saved(inner.param_groups, self.groups).has_changed() or optim.has_global_hooks():
             return False
-        self._saved.append(Saved(inner.param_groups, inner.param_groups.copy()))
+        self.containers.append(inner.param_groups)
         self._add_optimizer(inner)
         return True
 
@@ -209,24 +140,3 @@ def _is_plain_object(value: Any) -> bool:
         and all("__module__" in vars(x) and not vars(x).get("__slots__") for x in bases)
         and hasattr(value, "__dict__")
     )
-
-
-def frozen(value: Any) -> Any:
-    """A copy that compares by value. What cannot be copied equals only itself."""
-    if isinstance(value, torch.Tensor):
-        return (value.dtype, repr(value.tolist())) if value.numel() <= _MOST_NAMES else _Itself(value)
-    if isinstance(value, dict):
-        return {key: frozen(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple, deque)):
-        return [frozen(item) for item in value]
-    if isinstance(value, set):
-        return value.copy()
-    return repr(value) if isinstance(value, numbers.Number) or type(value) in ATOMS else _Itself(value)
-
-
-class _Itself:
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Itself) and other.value is self.value

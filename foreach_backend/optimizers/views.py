@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -33,16 +33,18 @@ for _name in "setattr bool eq ne hash repr str format len iter contains getitem 
 class Table(MutableMapping[Any, Any]):
     """The state of the parameters that are shown, and the entries that belong to no parameter."""
 
-    def __init__(self, real: dict[Any, Any], others: dict[Any, Any], shown: list[Any], states: list[Any]) -> None:
+    def __init__(
+        self, real: dict[Any, Any], others: dict[Any, Any], shown: Sequence[Any], states: Sequence[Any]
+    ) -> None:
+        self.written = False
         self._address = runtime.loaded().address  # `hash` and `id` would fail the trial
         self._factory = getattr(real, "default_factory", None)
         self._others = others
-        self._before = states
         self._states = dict(zip(map(self._address, shown), states))
-        self._hidden = len(real) - len(others) - sum(state is not ABSENT for state in states)
+        self._count = len(real) - len(others)
 
     def take_states(self) -> list[Any]:
-        states, self._states, self._before = list(self._states.values()), {}, []
+        states, self._states = list(self._states.values()), {}
         return states
 
     def _peek(self, key: Any) -> Any:
@@ -81,6 +83,7 @@ class Table(MutableMapping[Any, Any]):
         self._peek(key)
         if isinstance(key, torch.Tensor):
             self._states[self._address(key)] = state
+            self.written = True
         else:
             self._others[key] = state
 
@@ -96,6 +99,6 @@ class Table(MutableMapping[Any, Any]):
         fail("it goes through the state of all parameters")
 
     def __len__(self) -> int:
-        if any((a is ABSENT) != (b is ABSENT) for a, b in zip(self._before, self._states.values())):
+        if self.written:
             fail("it counts the parameters that have state")
-        return self._hidden + len(self._others) + sum(state is not ABSENT for state in self._before)
+        return self._count + len(self._others)

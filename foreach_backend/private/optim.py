@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
@@ -15,6 +16,7 @@ CHECKPOINT_HOOKS = frozenset(
     f"_optimizer_{verb}state_dict_{when}_hooks" for verb in ("", "load_") for when in ("pre", "post")
 )
 
+_STEP_CODE = Optimizer._optimizer_step_code
 _WRAPPER_CODE = Optimizer.profile_hook_step(lambda: None).__code__
 
 
@@ -28,6 +30,13 @@ def with_hooks(step: Step) -> Step:
 
 def has_global_hooks() -> bool:
     return bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+def needs_wrapper(optimizer: Optimizer) -> bool:
+    """False if it would run no hook and no profiler would see it."""
+    hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    watched = torch.autograd._profiler_enabled() or type(optimizer)._optimizer_step_code is not _STEP_CODE
+    return bool(hooks or watched or has_global_hooks())
 
 
 def only_tells_a_scheduler(wrapper: Any, step: Step) -> bool:

@@ -83,6 +83,7 @@ class TraceBinder {
   C10_ALWAYS_INLINE View view_at(int at, bool stored) {
     const Place& place = trace_.places[at];
     if (Buffer& buffer = trace_.buffers[place.buffer]; buffer.unborn) give_memory(trace_, buffer);
+    trace_.prefetch(place, row_ + 8);
     const Cell cell = trace_.cell(place, row_);
     const void* const base = stored ? cell.storage.mutable_data() : cell.storage.data();
     return {static_cast<const char*>(base) + cell.begin, cell.form, cell.form.canonical};

@@ -113,7 +113,12 @@ void Trace::forget_buffer(Buffer& buffer) {
       if (has_python_object(storage) && holders(storage) == 1) watched_storages.push_back(storage);
     });
   buffer.storage = {};
-  if (buffer.column != kNone) columns[buffer.column].rows = {};
+  if (buffer.column == kNone) return;
+  std::vector<Column::Row> rows = std::move(columns[buffer.column].rows);
+  for (size_t row = 0; row + 8 < rows.size(); ++row) {
+    __builtin_prefetch(rows[row + 8].storage.unsafeGetStorageImpl());
+    rows[row].storage = {};
+  }
 }
 
 void Trace::release(int at) {
@@ -167,7 +172,9 @@ void Trace::widen(int index, Column column) {
 }
 
 void Trace::drop() {
-  buffer_index_.clear();
+  for (const Buffer& buffer : buffers) {  // `clear` would go through all the room that an audit has left
+    if (buffer.storage) buffer_index_.erase(buffer.storage.unsafeGetStorageImpl());
+  }
   region_index_.clear();
   pending_ = 0;
   clear();

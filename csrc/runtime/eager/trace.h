@@ -186,6 +186,13 @@ class Trace {
     return {own.storage, place.begin + own.shift, own.form ? *own.form : *place.form};
   }
 
+  C10_ALWAYS_INLINE void prefetch(const Place& place, size_t row) const {
+    const int column = buffers[place.buffer].column;
+    if (column == kNone || row >= columns[column].width) return;
+    const char* const storage = reinterpret_cast<char*>(columns[column].rows[row].storage.unsafeGetStorageImpl());
+    __builtin_prefetch(storage + 16), __builtin_prefetch(storage + 64);
+  }
+
   const Number& number(const Op& op, int position, size_t row) const {
     return numbers[op.operands[position] + (position == op.listed ? row : 0)];
   }

@@ -94,9 +94,8 @@ void Trial::allow_rebinding(const at::Tensor& tensor) {
   if (!memory || memory->origin == Memory::kKept) fail(kWritesShared);
 }
 
-void hide_memory(const c10::Storage& storage) {
-  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
-      "This tensor stood in for a row of foreach_map or of independent=True, and has no value.");
+void hide_memory(const c10::Storage& storage, std::optional<std::string> message) {
+  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(message));
 }
 
 at::Tensor bytes_of(const c10::Storage& storage) {

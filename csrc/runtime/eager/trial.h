@@ -20,6 +20,7 @@ class Trial {
     bool changed = false;   // by an op that ran at once
     int node = kNone;       // of a row's: the first tensor on it,
     int64_t lead = 0;       // and how many bytes lie before that tensor
+    int spares = 0;         // stand-ins on it that wait for another trial
     c10::Storage original;  // of a kept one that has changed
   };
 
@@ -64,7 +65,7 @@ class Trial {
 };
 
 // Makes raw access an error.
-void hide_memory(const c10::Storage& storage);
+void hide_memory(const c10::Storage& storage, std::optional<std::string> message = {});
 
 at::Tensor bytes_of(const c10::Storage& storage);
 c10::Storage copy_of(const c10::Storage& storage);

@@ -20,6 +20,8 @@ constexpr int64_t kMemberCost = 64;      // of starting on a tensor, in elements
 constexpr int64_t kThreadWork = 16384;   // the least that is worth waking a thread for
 constexpr int64_t kSliceWork = 1 << 19;  // above this, threads take slices as they come free
 
+constexpr size_t kAhead = 2;
+
 // OpenMP's threads do not survive a fork, and a child that asks for them hangs.
 bool was_forked() {
   // The runtime may be loaded only after the fork. Linux marks such a process in the ninth field of its status.
@@ -46,6 +48,11 @@ class Worker {
     for (; begin < end; begin += step) {
       run_piece(member, begin, std::min(step, end - begin), partials + begin / kPiece * kernel_.partial_bytes);
     }
+  }
+
+  // The processor cannot guess where the next small tensor lies.
+  void prefetch(size_t member) const {
+    for (size_t at = 0; at < words_.size(); ++at) __builtin_prefetch(reinterpret_cast<char*>(batch_.data(member)[at]));
   }
 
   bool failed = false;
@@ -160,6 +167,7 @@ class CpuLaunch {
         const int64_t inside = std::max<int64_t>(work - starts_[member].work, 0);
         return std::min(chunks_in(inside) * kPiece, batch_.members[member].count);
       };
+      if (member + kAhead < batch_.members.size()) worker.prefetch(member + kAhead);
       worker.run(member, element(begin), element(end), partials(member));
     }
   }

@@ -21,7 +21,7 @@ class Commit {
       for (const TensorRecipe& recipe : outcome.tensors) given[recipe.memory] = true;
     }
     for (size_t at = 0; at < made_.size(); ++at) allocate(at, given[at]);
-    for (size_t at = 0; at < made_.size(); ++at) bind(at);
+    for (size_t at = 0; at < made_.size(); ++at) bind(at, given[at]);
     run_ops();
     const CollectorPause pause;
     const NotRecording plain;
@@ -30,6 +30,7 @@ class Commit {
       outcome_ = &mapping_.outcomes[share];
       const std::vector<int>& members = mapping_.shares[share].rows;
       for (member_ = 0; member_ < members.size(); ++member_) {
+        if (member_ + 3 * kRowsAhead < members.size()) prefetch_versions(&members[member_]);
         nodes_ = rows_.nodes(members[member_]);
         PyList_SET_ITEM(results.ptr(), members[member_], repeat_outcome().release().ptr());
       }
@@ -48,14 +49,15 @@ class Commit {
     }
   }
 
-  void bind(size_t index) {
+  void bind(size_t index, bool given) {
     const Trial::Memory& memory = mapping_.trial.memories[index];
     if (memory.owner == kNone) return;
     const std::vector<int>& members = mapping_.shares[memory.owner].rows;
     const bool of_row = memory.origin == Trial::Memory::kRow;
-    const auto anchor = [&](int row) -> auto& { return THPVariable_Unpack(rows_.nodes(row)[memory.node]); };
     for (size_t at = 0; of_row && memory.changed && at < members.size(); ++at) {
-      std::memcpy(anchor(members[at]).mutable_data_ptr(), memory.storage.data(), anchor(members[at]).itemsize());
+      const Node& node = rows_.nodes(members[at])[memory.node];
+      std::memcpy(static_cast<char*>(node.storage.mutable_data()) + node.begin, memory.storage.data(),
+                  memory.storage.nbytes());
     }
     const int buffer = memory.symbolic ? trace_.find_buffer(memory.storage) : kNone;
     if (buffer == kNone) return;
@@ -63,8 +65,8 @@ class Commit {
     column.rows.reserve(of_row ? members.size() : made_[index].size());
     for (const c10::Storage& storage : made_[index]) column.rows.push_back({storage, 0, nullptr});
     for (size_t at = 0; of_row && at < members.size(); ++at) {
-      const at::Tensor& tensor = anchor(members[at]);
-      column.rows.push_back({tensor.storage(), shift_in_row(memory, tensor), nullptr});
+      Node& node = rows_.nodes(members[at])[memory.node];
+      column.rows.push_back({given ? node.storage : std::move(node.storage), node.begin - memory.lead, nullptr});
     }
     trace_.widen(buffer, std::move(column));
   }
@@ -81,11 +83,25 @@ class Commit {
     flush(trace_, selected);
   }
 
+  static const at::Tensor& tensor_at(const Node* nodes, int node) {
+    return THPVariable_Unpack(nodes[node].object.ptr());
+  }
+
+  void prefetch_versions(const int* row) {
+    for (const auto& step : outcome_->version_steps) {
+      const auto counter = [&](size_t ahead) {
+        return &tensor_at(rows_.nodes(row[ahead]), step.first).getIntrusivePtr()->version_counter();
+      };
+      __builtin_prefetch(rows_.nodes(row[3 * kRowsAhead])[step.first].object.ptr());
+      __builtin_prefetch(counter(2 * kRowsAhead));
+      __builtin_prefetch(*reinterpret_cast<void* const*>(counter(kRowsAhead)));
+    }
+  }
+
   py::object repeat_outcome() {
     for (const auto& [node, steps] : outcome_->version_steps) {
-      auto& counter =
-          const_cast<c10::VariableVersion&>(THPVariable_Unpack(nodes_[node]).getIntrusivePtr()->version_counter());
-      counter.set_version(counter.current_version() + steps);
+      auto& counter = const_cast<c10::VariableVersion&>(tensor_at(nodes_, node).getIntrusivePtr()->version_counter());
+      steps == 1 ? counter.bump() : counter.set_version(counter.current_version() + steps);
     }
     // Views are of the row's tensors as they were before any is rebound.
     tensors_.clear();
@@ -96,9 +112,9 @@ class Commit {
 
   py::object make_tensor(const TensorRecipe& recipe) const {
     const Trial::Memory& memory = mapping_.trial.memories[recipe.memory];
-    const at::Tensor* const anchor = memory.node == kNone ? nullptr : &THPVariable_Unpack(nodes_[memory.node]);
+    const at::Tensor* const anchor = memory.node == kNone ? nullptr : &tensor_at(nodes_, memory.node);
     const int64_t offset =
-        (recipe.begin + (anchor ? shift_in_row(memory, *anchor) : 0)) / c10::elementSize(recipe.dtype);
+        (recipe.begin + (anchor ? nodes_[memory.node].begin - memory.lead : 0)) / c10::elementSize(recipe.dtype);
     std::optional<c10::InferenceMode> mode;
     if (recipe.is_inference != c10::InferenceMode::is_enabled()) mode.emplace(recipe.is_inference);
     at::Tensor tensor;
@@ -106,8 +122,8 @@ class Commit {
       const c10::AutoGradMode no_grad(false);
       tensor = anchor->as_strided(recipe.geometry.sizes, recipe.geometry.strides, offset);
     } else {
-      tensor =
-          tensor_on(anchor ? anchor->storage() : made_[recipe.memory][member_], recipe.dtype, recipe.geometry, offset);
+      tensor = tensor_on(anchor ? nodes_[memory.node].storage : made_[recipe.memory][member_], recipe.dtype,
+                         recipe.geometry, offset);
       if (!recipe.is_inference) {
         tensor.getIntrusivePtr()->set_version_counter(recipe.shares_version
                                                           ? anchor->getIntrusivePtr()->version_counter()
@@ -120,7 +136,7 @@ class Commit {
   }
 
   py::object make(const Recipe& recipe) const {
-    if (recipe.kind == Recipe::kNode) return borrowed(nodes_[recipe.index]);
+    if (recipe.kind == Recipe::kNode) return nodes_[recipe.index].object;
     if (recipe.kind == Recipe::kConstant) return recipe.object;
     if (recipe.kind == Recipe::kTensor) return tensors_[recipe.index];
     if (recipe.container == Container::Tuple) {
@@ -141,7 +157,7 @@ class Commit {
   }
 
   void apply(const Edit& edit) const {
-    PyObject* const node = nodes_[edit.node];
+    PyObject* const node = nodes_[edit.node].object.ptr();
     if (edit.kind == Edit::kRefill) clear_items(node);
     if (edit.kind <= Edit::kRefill) return fill(node, edit.value);
     const py::object value = make(edit.value);
@@ -151,22 +167,22 @@ class Commit {
   }
 
   Mapping& mapping_;
-  const Rows& rows_;
+  Rows& rows_;
   Trace& trace_;
   std::vector<std::vector<c10::Storage>> made_;  // by memory, for each row of its share
 
   // Of the row whose outcome is being repeated.
   const Outcome* outcome_ = nullptr;
   size_t member_ = 0;
-  PyObject* const* nodes_ = nullptr;
+  const Node* nodes_ = nullptr;
   std::vector<py::object> tensors_;
 };
 
 }  // namespace
 
 py::list Mapping::commit() {
-  TORCH_INTERNAL_ASSERT(trial.reason.empty() && outcomes.size() == shares.size());
-  trial.reason = "it has run already";
+  TORCH_INTERNAL_ASSERT(trial.reason.empty() && outcomes.size() == shares.size() && !is_spent_);
+  is_spent_ = true;
   return Commit(*this).run();
 }
 

@@ -84,7 +84,14 @@ Mapping::Mapping(std::shared_ptr<Rows> given, bool every_row)
 
 Mapping::~Mapping() {
   trace->drop();
+  // One that a failed trial has seen may have joined an autograd graph.
+  if (is_spent_) keep_spares(std::move(spares_));
   spare_traces.push_back(std::move(trace));
+  for (const Trial::Memory& memory : trial.memories) {
+    if (!memory.symbolic || memory.storage.use_count() <= 1u + memory.spares) continue;
+    hide_memory(memory.storage,
+                "This tensor has no value: it comes from a recording that foreach_backend has dropped.");
+  }
 }
 
 py::list Mapping::run_body(const py::object& body, std::vector<StandIns>& stand_ins) {
@@ -116,7 +123,7 @@ void Mapping::record(const py::object& body) {
   }
   std::vector<StandIns> stand_ins;
   const auto release = [&] {
-    return std::ranges::count_if(stand_ins, [](StandIns& row) { return !row.release(); }) == 0;
+    return std::ranges::count_if(stand_ins, [&](StandIns& row) { return !row.release(spares_); }) == 0;
   };
   const auto tidy = c10::make_scope_exit(release);
   try {
@@ -147,15 +154,18 @@ void Mapping::drop() {
 
 // A tensor that outlives the trial must be one that all rows would agree on.
 void Mapping::check_nothing_is_kept() {
+  for (const py::object& spare : spares_) ++trial.find(THPVariable_Unpack(spare.ptr()))->spares;
   for (const Trial::Memory& memory : trial.memories) {
     const bool per_row = memory.owner != kNone || (memory.changed && !rows->of_optimizer);
     const size_t own = 1 + (trace->find_buffer(memory.storage) != kNone);
-    if (per_row && memory.storage.use_count() > own) throw Refusal{"it keeps a tensor of one row outside that row"};
+    if (per_row && memory.storage.use_count() > own + memory.spares)
+      throw Refusal{"it keeps a tensor of one row outside that row"};
   }
 }
 
 void bind_map(py::module_& module) {
   find_library_types();
+  bind_snapshot(module);
   py::class_<Rows, std::shared_ptr<Rows>>(module, "Rows", py::module_local())
       .def(py::init([](const py::list& columns, std::optional<std::vector<size_t>> groups, const py::list& reachable,
                        bool compares) {

@@ -28,10 +28,15 @@ class Mapping {
  private:
   py::list run_body(const py::object& body, std::vector<StandIns>& stand_ins);
   void check_nothing_is_kept();
+
+  std::vector<py::object> spares_;
+  bool is_spent_ = false;
 };
 
 // Throws a Refusal unless the rows may run side by side.
 void check_rows_are_apart(const Mapping& mapping);
+
+void bind_snapshot(py::module_& module);
 
 struct Fingerprint {
   Word whole = 0;    // equal for shares that are treated alike
@@ -40,10 +45,5 @@ struct Fingerprint {
 
 // One for each share, and a last one for the kept tensors.
 std::vector<Fingerprint> fingerprints(Mapping& mapping);
-
-// Where a row has a memory of the trial: how far into its storage that begins.
-inline int64_t shift_in_row(const Trial::Memory& memory, const at::Tensor& anchor) {
-  return first_byte(anchor) - memory.lead;
-}
 
 }  // namespace fb

@@ -64,11 +64,6 @@ class OutcomeReader {
     recipe.items.push_back(recipe_for(item, depth + 1));
   }
 
-  static bool has_hooks(PyObject* tensor) {
-    const auto* const variable = reinterpret_cast<THPVariable*>(tensor);
-    return variable->backward_hooks || variable->post_accumulate_grad_hooks;
-  }
-
   static const torch::autograd::AutogradMeta* meta_of(const at::Tensor& tensor) {
     return static_cast<torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
   }
@@ -85,7 +80,7 @@ class OutcomeReader {
     }
     const auto* const meta = meta_of(tensor);
     if (meta && meta->grad_fn_) throw Refusal{"it needs gradients"};
-    if (attributes_of(object) || has_hooks(object) || (meta && meta->grad_.defined())) {
+    if (!is_bare(object) || (meta && meta->grad_.defined())) {
       throw Refusal{"it gives a new tensor an attribute, a hook or a gradient"};
     }
     const auto known = std::ranges::find(described_, object);
@@ -144,7 +139,7 @@ class OutcomeReader {
       add_edit(Edit::kData, node, {Recipe::kTensor, int(described_.size()) - 1});
     }
     const auto grad_of = [](const at::Tensor& tensor) {
-      return meta_of(tensor) ? owned(THPVariable_Wrap(meta_of(tensor)->grad_)) : py::object(py::none());
+      return meta_of(tensor) ? wrapped(meta_of(tensor)->grad_) : py::object(py::none());
     };
     if (const py::object grad = grad_of(now); !is_counterpart(grad.ptr(), grad_of(before).ptr())) {
       add_edit(Edit::kGrad, node, recipe_for(grad.ptr(), 0));

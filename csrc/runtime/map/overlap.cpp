@@ -7,7 +7,7 @@ namespace {
 
 class PointerSet {
  public:
-  explicit PointerSet(size_t most) : slots_(std::bit_ceil(4 * most + 2)), shift_(std::countl_zero(slots_.size()) + 1) {}
+  explicit PointerSet(size_t most) : slots_(std::bit_ceil(3 * most + 2)), shift_(std::countl_zero(slots_.size()) + 1) {}
 
   bool insert(const void* pointer) { return std::exchange(slot(pointer), pointer) == nullptr; }
   bool contains(const void* pointer) { return slot(pointer) != nullptr; }
@@ -32,18 +32,18 @@ struct NodeUse {
 };
 
 template <class Visit>
-bool all_rows(const Rows& rows, const NodeUse& use, Visit visit) {
+bool all_rows(Rows& rows, const NodeUse& use, Visit visit) {
   return std::ranges::all_of(use.share->rows, [&](int row) { return visit(rows.nodes(row)[use.node]); });
 }
 
 // Gives the written ones, unless one of them comes twice among all.
 template <class Identify>
-std::optional<PointerSet> distinct_writes(const Rows& rows, const std::vector<NodeUse>& uses, Identify identify) {
+std::optional<PointerSet> distinct_writes(Rows& rows, const std::vector<NodeUse>& uses, Identify identify) {
   size_t count = 0;
   for (const NodeUse& use : uses) count += use.written * use.share->rows.size();
   PointerSet written(count);
   for (bool writes : {true, false}) {
-    const auto is_apart = [&](PyObject* node) {
+    const auto is_apart = [&](const Node& node) {
       return writes ? written.insert(identify(node)) : !written.contains(identify(node));
     };
     for (const NodeUse& use : uses) {
@@ -63,7 +63,8 @@ bool edits_are_apart(const Mapping& mapping) {
     }
     for (const Edit& edit : mapping.outcomes[share].edits) uses[first + edit.node].written = true;
   }
-  std::optional<PointerSet> edited = distinct_writes(*mapping.rows, uses, std::identity());
+  std::optional<PointerSet> edited =
+      distinct_writes(*mapping.rows, uses, [](const Node& node) { return node.object.ptr(); });
   const py::list& reachable = mapping.rows->reachable;
   return edited &&
          std::none_of(reachable.begin(), reachable.end(), [&](py::handle x) { return edited->contains(x.ptr()); });
@@ -84,9 +85,10 @@ std::vector<NodeUse> memory_uses(const Mapping& mapping) {
     for (const TensorRecipe& recipe : mapping.outcomes[memory.owner].tensors) {
       if (&mapping.trial.memories[recipe.memory] == &memory) width = std::max(width, c10::elementSize(recipe.dtype));
     }
-    if (width <= THPVariable_Unpack(mapping.rows->nodes(use.share->rows[0])[use.node]).itemsize()) continue;
+    if (width <= THPVariable_Unpack(mapping.rows->nodes(use.share->rows[0])[use.node].object.ptr()).itemsize())
+      continue;
     // Such a view is an error in a row that is not aligned for it.
-    const auto aligned = [&](PyObject* node) { return shift_in_row(memory, THPVariable_Unpack(node)) % width == 0; };
+    const auto aligned = [&](const Node& node) { return (node.begin - memory.lead) % width == 0; };
     if (!all_rows(*mapping.rows, use, aligned)) throw Refusal{"a row is not aligned for a view as a wider dtype"};
   }
   return uses;
@@ -99,7 +101,7 @@ bool memory_is_apart(const Mapping& mapping) {
   for (const Trial::Memory& memory : trial.memories) {
     if (memory.origin == Trial::Memory::kKept) shared.push_back({memory.storage, 0, int64_t(memory.storage.nbytes())});
   }
-  const auto storage_of_node = [](PyObject* node) { return THPVariable_Unpack(node).storage().unsafeGetStorageImpl(); };
+  const auto storage_of_node = [](const Node& node) { return node.storage.unsafeGetStorageImpl(); };
   if (auto written =
           mapping.rows->has_foreign_memory ? std::nullopt : distinct_writes(*mapping.rows, uses, storage_of_node)) {
     const auto is_clear = [&](const Trial::SharedRead& read) {
@@ -112,9 +114,8 @@ bool memory_is_apart(const Mapping& mapping) {
     extents.push_back({word_of(read.storage.data()) + read.begin, word_of(read.storage.data()) + read.end, 0, false});
   }
   for (const NodeUse& use : uses) {
-    all_rows(*mapping.rows, use, [&](PyObject* node) {
-      const at::Tensor& anchor = THPVariable_Unpack(node);
-      const Word begin = word_of(anchor.storage().data()) + shift_in_row(*use.memory, anchor);
+    all_rows(*mapping.rows, use, [&](const Node& node) {
+      const Word begin = word_of(node.storage.data()) + node.begin - use.memory->lead;
       return extents.push_back({begin, begin + use.memory->storage.nbytes(), int(extents.size()) + 1, use.written}),
              true;
     });

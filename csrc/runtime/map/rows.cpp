@@ -9,14 +9,19 @@ namespace fb {
 
 class Rows::Reader {
  public:
-  Reader(Rows& rows, bool compares) : rows_(rows) {
+  Reader(Rows& rows, size_t count, bool compares) : rows_(rows), count_(count) {
+    for (py::handle column : rows.columns) columns_.push_back(PySequence_Fast_ITEMS(column.ptr()));
     for (py::handle object : compares ? rows.reachable : py::list()) reachable_.insert(object.ptr());
   }
 
-  void read(int row, int group) {
-    key_.assign(1, group);
+  void read(size_t row, int group) {
+    key_.resize_for_overwrite(1);
+    key_[0] = group;
     seen_.clear();
-    for (size_t column = 0; column < rows_.columns.size(); ++column) walk(rows_.item(row, column), 0);
+    for (PyObject** items : columns_) {
+      if (row + 3 * kRowsAhead < count_) prefetch(items + row);
+      walk(items[row], 0);
+    }
     rows_.starts_.push_back(rows_.nodes_.size());
     last_ = find_class(group);
     RowClass& kind = rows_.classes[last_];
@@ -40,6 +45,42 @@ class Rows::Reader {
     NodeFacts facts;
   };
 
+  static C10_ALWAYS_INLINE const c10::TensorImpl* impl_of(PyObject* object) {
+    return THPVariable_CheckExact(object) ? THPVariable_Unpack(object).unsafeGetTensorImpl() : nullptr;
+  }
+
+  static C10_ALWAYS_INLINE const c10::TensorImpl* grad_of(const c10::TensorImpl* impl) {
+    const auto* const meta = impl ? static_cast<torch::autograd::AutogradMeta*>(impl->autograd_meta()) : nullptr;
+    return meta && meta->grad_.defined() ? meta->grad_.unsafeGetTensorImpl() : nullptr;
+  }
+
+  static C10_ALWAYS_INLINE void fetch(const void* object, int from, int to) {
+    for (int byte = from; object && byte < to + 63; byte += 64)
+      __builtin_prefetch(static_cast<const char*>(object) + byte);
+  }
+
+  static C10_ALWAYS_INLINE void fetch_parts(const c10::TensorImpl* impl) {
+    if (!impl) return;
+    fetch(impl->unsafe_storage().unsafeGetStorageImpl(), 8, 40);
+    fetch(impl->autograd_meta(), 40, 48);
+  }
+
+  // Each pointer is followed some rows ahead of its use: to an object, its tensor, its storage, and its gradient.
+  C10_ALWAYS_INLINE void prefetch(PyObject* const* item) const {
+    fetch(item[3 * kRowsAhead], -24, 0);  // a tensor's `__dict__` may lie before it
+    fetch(impl_of(item[2 * kRowsAhead]), 0, sizeof(c10::TensorImpl) - 32);
+    fetch_parts(impl_of(item[kRowsAhead]));
+    if (!rows_.of_optimizer) return;
+    fetch(grad_of(impl_of(item[2])), 0, sizeof(c10::TensorImpl) - 32);
+    if (const c10::TensorImpl* const grad = grad_of(impl_of(item[1]))) {
+      fetch_parts(grad), fetch(grad->pyobj_slot()->load_pyobj(), -24, 0);
+    }
+    if (!PyDict_CheckExact(item[1])) return;
+    if (PyDict_CheckExact(item[kRowsAhead])) fetch(reinterpret_cast<PyDictObject*>(item[kRowsAhead])->ma_keys, 0, 64);
+    for_each_item(item[1], Container::Dict,
+                  [](PyObject*, PyObject* value) { fetch(impl_of(value), 0, sizeof(c10::TensorImpl) - 32); });
+  }
+
   bool has_key(int index) const { return std::ranges::equal(rows_.classes[index].key, key_); }
 
   int find_class(int group) {
@@ -56,9 +97,13 @@ class Rows::Reader {
     }
   }
 
-  void walk(PyObject* value, int depth) {
-    if (THPVariable_CheckExact(value)) return is_new(value) ? walk_tensor(value, depth) : void();
-    if (rows_.atoms.describe(value, key_)) return;
+  C10_ALWAYS_INLINE void walk(PyObject* value, int depth) {
+    if (!THPVariable_CheckExact(value)) return walk_other(value, depth);
+    if (is_new(value)) walk_tensor(value, depth);
+  }
+
+  void walk_other(PyObject* value, int depth) {
+    if (!PyDict_CheckExact(value) && rows_.atoms.describe(value, key_)) return;
     const Container kind = container_kind(value);
     if (kind == Container::None) throw Refusal{c10::str("a row holds an object of type ", Py_TYPE(value)->tp_name)};
     if (!is_new(value)) return;
@@ -81,7 +126,7 @@ class Rows::Reader {
     if (!reachable_.empty() && reachable_.count(value))
       throw Refusal{"it may compare a row's tensor or container with `is`"};
     seen_.push_back({value, nullptr});
-    rows_.nodes_.push_back(Py_NewRef(value));
+    rows_.nodes_.push_back({borrowed(value)});
     return true;
   }
 
@@ -100,8 +145,9 @@ class Rows::Reader {
     key_.set_size(word - key_.begin());
 
     Seen& node = seen_.back();
-    node.storage = tensor.storage().unsafeGetStorageImpl();
-    node.begin = first_byte(tensor);
+    Node& kept = rows_.nodes_.back();
+    node.storage = (kept.storage = tensor.getIntrusivePtr()->unsafe_storage()).unsafeGetStorageImpl();
+    node.begin = kept.begin = first_byte(tensor);
     node.end = node.begin + span(view) * tensor.itemsize();
     if (node.begin < node.end && size_t(node.end) > node.storage->nbytes()) {
       throw Refusal{"a tensor is larger than its storage"};
@@ -118,7 +164,7 @@ class Rows::Reader {
     }
     if (meta && meta->grad_.defined()) {
       key_.push_back(kGrad);
-      walk(owned(THPVariable_Wrap(meta->grad_)).ptr(), 0);
+      walk(wrapped(meta->grad_).ptr(), 0);
     }
   }
 
@@ -146,6 +192,8 @@ class Rows::Reader {
   }
 
   Rows& rows_;
+  const size_t count_;
+  c10::SmallVector<PyObject**, 8> columns_;
   ska::flat_hash_set<PyObject*> reachable_;
   ska::flat_hash_map<Word, int> by_hash_;
   int last_ = 0;
@@ -158,8 +206,8 @@ Rows::Rows(const py::list& columns, std::optional<std::vector<size_t>> group_siz
     : columns(columns), reachable(reachable), of_optimizer(group_sizes.has_value()) {
   const size_t count = py::len(columns[0]);
   for (py::handle column : columns) TORCH_INTERNAL_ASSERT(PyList_CheckExact(column.ptr()) && py::len(column) == count);
-  nodes_.reserve(count * columns.size()), starts_.reserve(count + 1), class_of_.reserve(count);
-  Reader reader(*this, compares);
+  nodes_.reserve(count * columns.size() * (of_optimizer ? 4 : 1)), starts_.reserve(count + 1), class_of_.reserve(count);
+  Reader reader(*this, count, compares);
   try {
     int row = 0, group = 0;
     for (size_t size : group_sizes.value_or(std::vector{count})) {
@@ -173,7 +221,13 @@ Rows::Rows(const py::list& columns, std::optional<std::vector<size_t>> group_siz
 }
 
 Rows::~Rows() {
-  for (PyObject* node : nodes_) Py_DECREF(node);
+  for (size_t at = 0; at < nodes_.size(); ++at) {
+    if (const size_t later = at + 2 * kRowsAhead; later < nodes_.size()) {
+      __builtin_prefetch(nodes_[later].object.ptr());
+      __builtin_prefetch(nodes_[later].storage.unsafeGetStorageImpl());
+    }
+    nodes_[at] = {};
+  }
 }
 
 std::vector<Share> Rows::few_shares() const {

@@ -19,6 +19,13 @@ struct NodeFacts {
   Word bits = 0;         // that value
 };
 
+// One of them in one row. Later passes over the rows need not visit the tensor again.
+struct Node {
+  py::object object;
+  c10::Storage storage;
+  int64_t begin = 0;  // in bytes
+};
+
 struct RowClass {
   std::vector<Word> key;
   std::vector<NodeFacts> nodes;
@@ -42,7 +49,7 @@ class Rows {
   ~Rows();
 
   size_t size() const { return starts_.size() - 1; }
-  PyObject* const* nodes(int row) const { return nodes_.data() + starts_[row]; }
+  Node* nodes(int row) { return nodes_.data() + starts_[row]; }
   PyObject* item(int row, size_t column) const { return PyList_GET_ITEM(PyList_GET_ITEM(columns.ptr(), column), row); }
   int class_of(int row) const { return class_of_[row]; }
 
@@ -60,10 +67,12 @@ class Rows {
  private:
   class Reader;
 
-  std::vector<PyObject*> nodes_;  // strong references
+  std::vector<Node> nodes_;
   std::vector<size_t> starts_ = {0};
   std::vector<int> class_of_;
 };
+
+constexpr size_t kRowsAhead = 3;  // how far a pass over the rows prefetches
 
 inline int64_t first_byte(const at::TensorBase& tensor) { return tensor.storage_offset() * tensor.itemsize(); }
 

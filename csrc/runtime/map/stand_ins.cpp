@@ -6,16 +6,40 @@
 #include "eager/results.h"
 
 namespace fb {
+namespace {
 
-StandIns::StandIns(Trial& trial, const Rows& rows, const Share& share, int owner)
+// Stand-ins of earlier trials, each on a storage of its own. Making one costs more than recording an op on it.
+// Guarded by the GIL.
+std::vector<py::object>& spare_tensors = *new std::vector<py::object>;
+constexpr size_t kMostSpares = 256, kSparesToTry = 4;
+
+py::object take_spare(PyObject* like) {
+  const at::Tensor& model = THPVariable_Unpack(like);
+  for (size_t tried = 1; tried <= std::min(kSparesToTry, spare_tensors.size()); ++tried) {
+    const auto spare = spare_tensors.end() - tried;
+    const at::Tensor& tensor = THPVariable_Unpack(spare->ptr());
+    if (Py_TYPE(spare->ptr()) == Py_TYPE(like) && tensor.key_set() == model.key_set() &&
+        tensor.dtype() == model.dtype() && tensor.device() == model.device() && tensor.storage().unique() &&
+        tensor.use_count() == 1 && (tensor.is_inference() || tensor.getIntrusivePtr()->version_counter().unique())) {
+      py::object found = std::move(*spare);
+      return spare_tensors.erase(spare), found;
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+StandIns::StandIns(Trial& trial, Rows& rows, const Share& share, int owner)
     : facts(share.kind->nodes),
-      real(rows.nodes(share.rows[0])),
+      real(facts.size()),
       objects(facts.size()),
       trial_(trial),
       rows_(rows),
       row_(share.rows[0]),
       owner_(owner),
       bindings_(facts.size()) {
+  for (size_t node = 0; node < facts.size(); ++node) real[node] = rows.nodes(row_)[node].object.ptr();
   for (size_t node = 0; node < facts.size(); ++node) {
     if (facts[node].anchor == int(node)) make_memory(node);
   }
@@ -24,7 +48,7 @@ StandIns::StandIns(Trial& trial, const Rows& rows, const Share& share, int owner
       continue;
     const at::Tensor& grad = THPVariable_Unpack(real[node]).grad();
     if (!grad.defined()) continue;
-    const int found = find_real(owned(THPVariable_Wrap(grad)).ptr());
+    const int found = find_real(wrapped(grad).ptr());
     TORCH_CHECK(found != kNone, "a gradient was replaced while its row was read");
     THPVariable_Unpack(objects[node].ptr()).mutable_grad() = THPVariable_Unpack(objects[found].ptr());
   }
@@ -32,17 +56,24 @@ StandIns::StandIns(Trial& trial, const Rows& rows, const Share& share, int owner
 
 // For the tensors that overlap the anchor.
 void StandIns::make_memory(int anchor) {
-  int64_t begin = 0, end = 0;
+  int64_t begin = 0, end = 0, members = 0;
   for (size_t node = anchor; node < facts.size(); ++node) {
     if (facts[node].anchor != anchor) continue;
     const at::Tensor& tensor = THPVariable_Unpack(real[node]);
     if (facts[node].delta % tensor.itemsize() || tensor.itemsize() != THPVariable_Unpack(real[anchor]).itemsize()) {
       throw Refusal{"a row holds overlapping tensors whose elements differ in size"};
     }
+    ++members;
     begin = std::min(begin, facts[node].delta);
     end = std::max<int64_t>(end, facts[node].delta + span(strided(tensor)) * tensor.itemsize());
   }
   const bool counter = facts[anchor].counter;
+  if (!counter && members == 1 && (objects[anchor] = take_spare(real[anchor]))) {
+    const c10::Storage& storage = THPVariable_Unpack(objects[anchor].ptr()).storage();
+    storage.set_nbytes(end);
+    dress(anchor, 0);
+    return trial_.add({storage, Trial::Memory::kRow, owner_, true, false, false, anchor});
+  }
   c10::Storage storage = unborn_storage(end - begin, THPVariable_Unpack(real[anchor]).device());
   if (counter) {
     storage.set_data_ptr_noswap(storage.allocator()->allocate(end));
@@ -51,28 +82,33 @@ void StandIns::make_memory(int anchor) {
     hide_memory(storage);
   }
   for (size_t node = anchor; node < facts.size(); ++node) {
-    if (facts[node].anchor == anchor) objects[node] = make_tensor(node, storage, facts[node].delta - begin);
+    if (facts[node].anchor == anchor) make_tensor(node, storage), dress(node, facts[node].delta - begin);
   }
   trial_.add({std::move(storage), Trial::Memory::kRow, owner_, !counter, counter, false, anchor, -begin});
 }
 
-py::object StandIns::make_tensor(int node, const c10::Storage& storage, int64_t begin) {
+void StandIns::make_tensor(int node, const c10::Storage& storage) {
   const at::Tensor& model = THPVariable_Unpack(real[node]);
   auto impl = c10::make_intrusive<c10::TensorImpl>(c10::Storage(storage), model.key_set(), model.dtype());
   if (impl->key_set() != model.key_set()) throw Refusal{"a row holds a tensor of the other side of inference mode"};
+  objects[node] = owned(THPVariable_Wrap(at::Tensor(std::move(impl)), Py_TYPE(real[node])));
+}
+
+void StandIns::dress(int node, int64_t begin) {
+  const at::Tensor& model = THPVariable_Unpack(real[node]);
+  c10::TensorImpl* const impl = THPVariable_Unpack(objects[node].ptr()).unsafeGetTensorImpl();
   impl->set_sizes_and_strides(model.sizes(), model.strides(), begin / model.itemsize());
-  if (model.requires_grad()) impl->set_requires_grad(true);
-  bindings_[node] = {storage.unsafeGetStorageImpl(), impl->storage_offset()};
-  const py::object object = owned(THPVariable_Wrap(at::Tensor(std::move(impl)), Py_TYPE(real[node])));
-  trial_.stand_ins.push_back(object.ptr());
+  if (model.requires_grad() != impl->requires_grad()) impl->set_requires_grad(model.requires_grad());
+  if (!impl->is_inference()) const_cast<c10::VariableVersion&>(impl->version_counter()).set_version(0);
+  bindings_[node] = {impl->unsafe_storage().unsafeGetStorageImpl(), impl->storage_offset()};
+  trial_.stand_ins.push_back(objects[node].ptr());
   if (PyObject* const attributes = attributes_of(real[node])) {
-    const py::object traps = object.attr("__dict__");
+    const py::object traps = objects[node].attr("__dict__");
     for (py::handle name : owned(PyDict_Keys(attributes))) {
       const py::object trap = trap_for_attribute(name);
       traps[trap] = trap;
     }
   }
-  return object;
 }
 
 py::object StandIns::substitute(PyObject* value) {
@@ -100,14 +136,22 @@ py::object StandIns::arguments() {
   return tuple_of(reinterpret_cast<PyObject*>(&PyTuple_Type), items);
 }
 
+void keep_spares(std::vector<py::object> spares) {
+  spares.resize(std::min(spares.size(), kMostSpares));
+  // The next trial is likely to ask for them in the same order.
+  spare_tensors.insert(spare_tensors.end(), spares.rbegin(), spares.rend());
+  if (spare_tensors.size() > 2 * kMostSpares)
+    spare_tensors.erase(spare_tensors.begin(), spare_tensors.end() - kMostSpares);
+}
+
 int StandIns::find(PyObject* stand_in) const {
   const auto found = std::ranges::find(objects, stand_in, [](const py::object& object) { return object.ptr(); });
   return found == objects.end() ? kNone : found - objects.begin();
 }
 
 int StandIns::find_real(PyObject* value) const {
-  PyObject* const* const found = std::find(real, real + facts.size(), value);
-  return found == real + facts.size() ? kNone : found - real;
+  const auto found = std::ranges::find(real, value);
+  return found == real.end() ? kNone : found - real.begin();
 }
 
 bool StandIns::is_rebound(int node) const {
@@ -117,7 +161,7 @@ bool StandIns::is_rebound(int node) const {
          !Forms::equal(strided(now), strided(model));
 }
 
-bool StandIns::release() {
+bool StandIns::release(std::vector<py::object>& spares) {
   bool all_gone = true;
   for (size_t node = 0; node < objects.size(); ++node) {
     if (!objects[node]) continue;
@@ -130,8 +174,13 @@ bool StandIns::release() {
     }
   }
   for (size_t node = 0; node < objects.size(); ++node) {
+    const bool reusable = objects[node] && !facts[node].counter && !is_rebound(node);
     const py::object object = std::move(objects[node]);
-    if (!object || object.ref_count() == 1) continue;
+    if (!object) continue;
+    if (object.ref_count() == 1) {
+      if (reusable && is_bare(object.ptr())) spares.push_back(object);
+      continue;
+    }
     all_gone = false;
     const at::Tensor &kept = THPVariable_Unpack(object.ptr()), &model = THPVariable_Unpack(real[node]);
     kept.unsafeGetTensorImpl()->shallow_copy_from(model.getIntrusivePtr());

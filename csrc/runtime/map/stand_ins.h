@@ -9,9 +9,11 @@ namespace fb {
 // Makes a dict key that fails the trial when it is looked up, from the name of an attribute.
 inline py::handle trap_for_attribute;
 
+void keep_spares(std::vector<py::object> spares);
+
 class StandIns {
  public:
-  StandIns(Trial& trial, const Rows& rows, const Share& share, int owner);
+  StandIns(Trial& trial, Rows& rows, const Share& share, int owner);
 
   // The row, as a tuple with an item for each column.
   py::object arguments();
@@ -21,10 +23,10 @@ class StandIns {
   bool is_rebound(int node) const;  // by `.data =`, or by a view op in place
 
   // Returns false if the function has kept one. Such a tensor becomes a view of the real one.
-  bool release();
+  bool release(std::vector<py::object>& spares);
 
   const std::vector<NodeFacts>& facts;
-  PyObject* const* const real;
+  std::vector<PyObject*> real;      // by node
   std::vector<py::object> objects;  // by node
 
  private:
@@ -34,7 +36,8 @@ class StandIns {
   };
 
   void make_memory(int anchor);
-  py::object make_tensor(int node, const c10::Storage& storage, int64_t begin);
+  void make_tensor(int node, const c10::Storage& storage);
+  void dress(int node, int64_t begin);
   py::object substitute(PyObject* value);
 
   Trial& trial_;

@@ -22,6 +22,12 @@ inline Word mixed(Word hash, Word word) {
 
 inline py::object borrowed(PyObject* object) { return py::reinterpret_borrow<py::object>(object); }
 
+// The Python object of a tensor, or None.
+inline py::object wrapped(const at::Tensor& tensor) {
+  PyObject* const known = tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
+  return known ? borrowed(known) : owned(THPVariable_Wrap(tensor));
+}
+
 class Atoms {
  public:
   // Adds words that are equal only for values that behave alike. False for what is no atom.
@@ -76,5 +82,12 @@ inline PyObject* attributes_of(PyObject* tensor) {
   PyObject** const slot = _PyObject_GetDictPtr(tensor);
   return slot && *slot && PyDict_GET_SIZE(*slot) ? *slot : nullptr;
 }
+
+inline bool has_hooks(PyObject* tensor) {
+  const auto* const variable = reinterpret_cast<THPVariable*>(tensor);
+  return variable->backward_hooks || variable->post_accumulate_grad_hooks;
+}
+
+inline bool is_bare(PyObject* tensor) { return !attributes_of(tensor) && !has_hooks(tensor); }
 
 }  // namespace fb
