@@ -1,87 +1,151 @@
-"""Writes the manual's table of optimizers: agreement with eager, launches, what is unfused and why, and speed-up."""
+"""Writes the manual's tables of optimizers: agreement with plain PyTorch, speed-up, and what is left unfused."""
 
 from __future__ import annotations
 
 import argparse
 import logging
 import multiprocessing
+import re
+import statistics
 import sys
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import measure
 import torch
-from optimizer_zoo import ZOO, Run, Wrap, train
+from optimizer_zoo import WAYS, ZOO, Run, train
 from tabulate import tabulate
+from workloads import TINY
 
 import foreach_backend as fb
 
-WAYS: dict[str, Wrap] = {"fuse()": fb.fuse(), "compiled": partial(torch.compile, backend="foreach")}
-INTRODUCTION = """# Optimizers
+DOCS = Path(__file__).parent.parent / "docs"
+STEPS = 40
+EAGER = """# Optimizers
 
-Each optimizer is unmodified: `torch.optim` with `foreach=False` unless marked, and the `torch-optimizer` package.
-`python benchmarks/optimizer_table.py` writes this page. Measured on {hardware}.
+Each optimizer is unmodified, with its own defaults: `torch.optim` (`foreach=False` unless marked), `torch-optimizer`
+and `pytorch_optimizer`. `python benchmarks/optimizer_table.py` writes this page. Measured on {hardware}.
+[Another table](optimizers-compiled.md) covers `torch.compile`.
 
-- **Agrees**: {steps} float64 steps with a scheduler match the same steps unfused, within `assert_close`'s defaults.
-  For the compiled way, unfused means Dynamo with its `eager` backend; see [numerics](numerics.md#dynamo).
-- **Launches**: of one late float32 step with {few} tensors and, under `fuse()`, with {many}.
-- **Unfused**: ops of that step left to PyTorch, with the commonest. "Alone" means that the op's result was needed
-  before a second tensor reached the same op.
-- **Speed-up**: over the same optimizer in eager, on the larger list for `fuse()` and the smaller when compiled.
+{summary}
 
-The tensors have 40 to 900 elements, so these figures show the cost per call, not that of memory. An optimizer that
-reads a value on the host for every tensor cannot batch, and `fuse()` slows it. One that Dynamo cannot trace, or
-retraces until it gives up, is slower compiled with any backend; use `fuse()` for it.
+The parameters are the 148 tensors of a transformer of width 2, in float64. So the figures show the host's cost, which
+is also what bounds a step on a GPU, and not that of memory.
+
+- **fuse** and **independent**: speed-up over the plain step, of `fuse(optimizer)` without and with `independent=True`.
+- **Agrees**: after {steps} steps with a scheduler, both ways' parameters, state and groups match the plain run's within
+  1e-7. "Rounding" means that they differ by no more than ten times what a plain run does whose gradients are off in the
+  last bit.
+- **Calls**: fused launches and ops left to PyTorch, in one late step under `fuse(optimizer)`.
+- **Why not**: why `independent=True` ran that step on every parameter.
 """
-FEW, MANY, STEPS = 6, 60, 3
+COMPILED = """# Optimizers under torch.compile
+
+Each optimizer of `torch.optim` (with `foreach=False` unless marked) and `torch-optimizer`, unmodified.
+`python benchmarks/optimizer_table.py --compiled` writes this page. Measured on {hardware}.
+
+- **Agrees**: 3 float64 steps with a scheduler match Dynamo with its `eager` backend, within 1e-7; see
+  [numerics](numerics.md#dynamo).
+- **Launches** and **unfused**: of one late float32 step, with the commonest ops left to PyTorch.
+- **Speed-up**: over the same optimizer in eager, on 6 tensors of 40 to 900 elements.
+
+An optimizer that Dynamo cannot trace, or retraces until it gives up, is slower compiled with any backend. Use
+[`fuse(optimizer)`](optimizers.md) for it.
+"""
 
 
-def shapes(count: int) -> list[tuple[int, ...]]:
-    return [(32 + index % 5, 24) if index % 2 else (40 + index % 3,) for index in range(count)]
+def distance(got: list[torch.Tensor], want: list[torch.Tensor]) -> float:
+    """Relative for large values and absolute for small ones. Infinite if the structure or a NaN differs."""
+    if [(x.shape, x.dtype) for x in got] != [(x.shape, x.dtype) for x in want]:
+        return torch.inf
+    a, b = (torch.cat([x.double().flatten() for x in xs]) for xs in (got, want))
+    gaps = ((a - b).abs() / (1 + b.abs())).nan_to_num(torch.inf)
+    return float(gaps.masked_fill((a == b) | (a.isnan() & b.isnan()), 0).max())
 
 
-def settled(name: str, wrap: Wrap, count: int) -> tuple[Run, Any]:
-    run = Run(name, wrap, shapes(count), "cpu", torch.float32)
-    run.scheduler = None
-    for _ in range(7):  # past any warm-up phase of the optimizer's own
-        run.advance()
+def trained(name: str, way: str, nudge: float = 0) -> Run:
+    run = Run(name, WAYS[way], TINY, "cpu", torch.float64)
+    for _ in range(STEPS):
+        run.advance(nudge)
+    return run
+
+
+def report_on_a_step(run: Run) -> Any:
     run.new_gradients()
     with fb.explain() as report, torch.set_grad_enabled(run.second_order):
         run.step()
-    return run, report
+    return report
 
 
-def why(report: Any) -> str:
-    counts: Counter[str] = Counter()
-    for entry, count in report._unfused.items():
-        counts[f"`{entry.op}`" + " alone" * entry.reason.startswith("no other tensor")] += count
-    firm = sorted(counts, key=lambda name: (name.endswith("alone"), -counts[name]))
-    return ", ".join(firm[:3])
-
-
-def row(name: str, way: str) -> dict[str, Any]:
-    wrap, compiled = WAYS[way], way == "compiled"
-    results = []
-    for candidate in (wrap, partial(torch.compile, backend="eager") if compiled else lambda step: step):
-        torch.compiler.reset()
-        results.append(train(name, candidate, shapes(4), STEPS, dtype=torch.float64))
-    agrees = all(torch.allclose(a, b, rtol=1e-7, atol=1e-7, equal_nan=True) for a, b in zip(*results, strict=True))
-    torch.compiler.reset()
-    runs = [settled(name, wrap, count) for count in ([FEW] if compiled else [FEW, MANY])]
-    (run, report), plain = runs[-1], settled(name, lambda step: step, FEW if compiled else MANY)[0]
-    times = measure.interleaved({"plain": plain.repeatable_step, "ours": run.repeatable_step}, "cpu", 11)
+def eager_row(name: str) -> dict[str, Any]:
+    runs = {way: trained(name, way) for way in ("plain", "fuse", "independent")}
+    want = runs["plain"].values()
+    worst = max(distance(runs[way].values(), want) for way in ("fuse", "independent"))
+    agrees = "yes"
+    if worst > 1e-7:
+        nudges = (
+            torch.finfo(dtype).eps for dtype in (torch.float64, torch.float32) if any(x.dtype == dtype for x in want)
+        )
+        own = max(distance(trained(name, "plain", nudge).values(), want) for nudge in nudges)
+        agrees = "rounding" if worst <= 10 * own < torch.inf else f"NO ({worst:.0e})"
+    fused, independent = (report_on_a_step(runs[way]) for way in ("fuse", "independent"))
+    why = re.search("every parameter, since (.*)", str(independent))
+    times = measure.interleaved({way: run.repeatable_step for way, run in runs.items()}, "cpu", 9)
     return {
-        "optimizer": name.removesuffix(" (torch-optimizer)"),
+        "optimizer": name.partition(" (")[0],
         "from": ZOO[name].source,
-        "agrees": "yes" if agrees else "NO",
-        "launches": " / ".join(str(counted.launches) for _, counted in runs),
+        "agrees": agrees,
+        "fuse": times["plain"] / times["fuse"],
+        "independent": times["plain"] / times["independent"],
+        "calls": fused.launches + fused.unfused_ops,
+        "why not": why[1] if why else "",
+    }
+
+
+def summary(rows: list[dict[str, Any]]) -> str:
+    lines = []
+    for way in ("fuse", "independent"):
+        figures = [row[way] for row in rows]
+        slower = sum(figure < 0.9 for figure in figures)
+        lines.append(
+            {
+                "of " + str(len(rows)): way,
+                "median": statistics.median(figures),
+                "lowest": min(figures),
+                "under 0.9": slower,
+            }
+        )
+    return str(tabulate(lines, "keys", "github", floatfmt=".2f"))
+
+
+def compiled_row(name: str) -> dict[str, Any]:
+    shapes = [(32 + index % 5, 24) if index % 2 else (40 + index % 3,) for index in range(6)]
+    results = []
+    for way in ("compiled", "Dynamo alone"):
+        torch.compiler.reset()
+        results.append(train(name, WAYS[way], shapes[:4], 3, dtype=torch.float64))
+    torch.compiler.reset()
+    runs = {way: Run(name, WAYS[way], shapes, "cpu", torch.float32) for way in ("plain", "compiled")}
+    for run in runs.values():
+        run.scheduler = None
+        for _ in range(7):  # past any warm-up phase of the optimizer's own
+            run.advance()
+    report = report_on_a_step(runs["compiled"])
+    unfused: Counter[str] = Counter()
+    for op, count in re.findall(r"unfused: (\S+) x(\d+)", str(report)):
+        unfused[f"`{op}`"] += int(count)
+    times = measure.interleaved({way: run.repeatable_step for way, run in runs.items()}, "cpu", 11)
+    return {
+        "optimizer": name.partition(" (")[0],
+        "from": ZOO[name].source,
+        "agrees": "yes" if distance(*results) <= 1e-7 else "NO",
+        "launches": report.launches,
         "unfused": report.unfused_ops,
-        "why": why(report) or ("" if report.launches else "Dynamo runs no graph"),
-        "speed-up": times["plain"] / times["ours"],
+        "why": ", ".join(op for op, _ in unfused.most_common(3)) or ("" if report.launches else "Dynamo runs no graph"),
+        "speed-up": times["plain"] / times["compiled"],
     }
 
 
@@ -94,23 +158,26 @@ def _set_up_worker() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path(__file__).parent.parent / "docs/optimizers.md")
-    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    parser.add_argument("--out", type=Path, help="default: the page in docs/")
+    parser.add_argument("--compiled", action="store_true", help="measure torch.compile instead")
     parser.add_argument("--jobs", type=int, default=1, help="optimizers measured at once, on a thread each")
-    parser.add_argument("names", nargs="*", default=list(ZOO))
+    parser.add_argument("names", nargs="*")
     args = parser.parse_args()
     if unknown := [name for name in args.names if name not in ZOO]:
         parser.error(f"no optimizer is called {unknown[0]!r}; choose from {list(ZOO)}")
+    names = args.names or [
+        name for name, entry in ZOO.items() if not args.compiled or entry.source != "pytorch_optimizer"
+    ]
     _set_up_worker()
-    parts = [INTRODUCTION.format(hardware=measure.hardware("cpu"), steps=STEPS, few=FEW, many=MANY)]
+    rows = []
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn"), _set_up_worker) as pool:
-        for way in args.ways:
-            rows = []
-            for result in pool.map(partial(row, way=way), args.names):
-                rows.append(result)
-                print(way, *result.values(), sep=" | ", file=sys.stderr)
-            parts += [f"## {way}\n", tabulate(rows, "keys", "github", floatfmt=".2f") + "\n"]
-    args.out.write_text("\n".join(parts))
+        for row in pool.map(compiled_row if args.compiled else eager_row, names):
+            rows.append(row)
+            print(*row.values(), sep=" | ", file=sys.stderr)
+    facts = {"hardware": measure.hardware("cpu"), "steps": STEPS}
+    introduction = COMPILED.format(**facts) if args.compiled else EAGER.format(**facts, summary=summary(rows))
+    out = args.out or DOCS / ("optimizers-compiled.md" if args.compiled else "optimizers.md")
+    out.write_text(f"{introduction}\n{tabulate(rows, 'keys', 'github', floatfmt='.2f')}\n")
 
 
 if __name__ == "__main__":

@@ -30,15 +30,15 @@ def resnet50() -> Shapes:
     return [*(shape for layer in layers for shape in layer), (1000, channels), (1000,)]
 
 
-def gpt2() -> Shapes:
-    width = 768
+def transformer(width: int, vocabulary: int) -> Shapes:
     norm: Shapes = [(width,), (width,)]
 
     def linear(inputs: int, outputs: int) -> Shapes:
         return [(inputs * width, outputs * width), (outputs * width,)]
 
     layer = [*norm, *linear(1, 3), *linear(1, 1), *norm, *linear(1, 4), *linear(4, 1)]
-    return [(50257, width), (1024, width), *layer * 12, *norm]
+    return [(vocabulary, width), (1024, width), *layer * 12, *norm]
 
 
-WORKLOADS = {"small": small(), "dcgan": dcgan(), "resnet50": resnet50(), "gpt2": gpt2()}
+TINY = transformer(2, 5)  # 148 tensors in 9 shapes, so small that only the host's work is left
+WORKLOADS = {"small": small(), "dcgan": dcgan(), "resnet50": resnet50(), "gpt2": transformer(768, 50257)}

@@ -2,29 +2,32 @@
 
 import pytest
 import torch
-from support import assert_same, fused
+from support import assert_same
 
 import foreach_backend as fb
 
 zoo = pytest.importorskip("optimizer_zoo", reason="it needs the torch-optimizer package")
-ZOO, train = zoo.ZOO, zoo.train
+WAYS, train = zoo.WAYS, zoo.train
+ZOO = {name: entry for name, entry in zoo.ZOO.items() if entry.source != "pytorch_optimizer"}
 SHAPES = [(8, 6), (8,), (5, 8), (5,)]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", ZOO)
 def test_trajectory_under_fuse(name, device):
-    with fb.explain() as report:
-        got = train(name, fb.fuse(), SHAPES, 20, device, torch.float64)
-    assert_same(got, train(name, lambda step: step, SHAPES, 20, device, torch.float64), exact=False)
-    assert report.launches > 0 or not ZOO[name].batches, str(report)
+    shapes = [(8, 6), (8,)] * 4
+    want = train(name, WAYS["plain"], shapes, 12, device, torch.float64)
+    for way in ("fuse", "independent"):
+        with fb.explain() as report:
+            assert_same(train(name, WAYS[way], shapes, 12, device, torch.float64), want, exact=False)
+        assert report.launches > 0 or not ZOO[name].batches, str(report)
 
 
 @pytest.mark.parametrize("name", ["AdamW", "AdamW foreach", "SGD", "NAdam foreach", "AveragedModel EMA"])
 def test_trajectory_when_compiled(name, device):
     with fb.explain() as report:
-        got = train(name, lambda step: fused("compile", step), SHAPES, 5, device)
-    assert_same(got, train(name, lambda step: step, SHAPES, 5, device), exact=False)
+        got = train(name, WAYS["compiled"], SHAPES, 5, device)
+    assert_same(got, train(name, WAYS["plain"], SHAPES, 5, device), exact=False)
     assert report.launches > 0
 
 

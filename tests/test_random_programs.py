@@ -15,6 +15,16 @@ EXAMPLES = int(os.environ.get("RANDOM_PROGRAMS", 20))
 SEED = int(os.environ.get("RANDOM_SEED", 1))
 
 
+def seeded(test):
+    options = {
+        "deadline": None,
+        "database": None,
+        "suppress_health_check": list(HealthCheck),
+        "phases": [Phase.generate],
+    }
+    return seed(SEED)(settings(max_examples=EXAMPLES, **options)(test))
+
+
 def _low(x):
     return x.min() if x.numel() else x.new_ones(())
 
@@ -148,14 +158,7 @@ def outcome(run, program, rows, device):
 def test_random_programs(way, any_device):
     launches = []
 
-    @seed(SEED)
-    @settings(
-        max_examples=EXAMPLES,
-        deadline=None,
-        database=None,
-        suppress_health_check=list(HealthCheck),
-        phases=[Phase.generate],
-    )
+    @seeded
     @given(programs(STATEMENTS | READS if way == "eager" else STATEMENTS), inputs())
     def run(program, rows):
         torch.compiler.reset()

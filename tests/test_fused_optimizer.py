@@ -1,0 +1,290 @@
+"""`fuse(optimizer)`, with and without the promise of independence, against the plain optimizer."""
+
+import copy
+import gc
+import pickle
+import random
+import types
+import weakref
+from collections import deque
+
+import numpy
+import pytest
+import torch
+from support import assert_same, tensors
+from torch.optim import AdamW, lr_scheduler
+
+import foreach_backend as fb
+
+SHAPES = [(4, 3), (5,), ()] * 8
+
+
+@pytest.fixture(params=[False, True], ids=["block", "independent"])
+def wrap(request):
+    return lambda optimizer: fb.fuse(optimizer, independent=request.param)
+
+
+def independent(optimizer):
+    return fb.fuse(optimizer, independent=True)
+
+
+def parameters(device="cpu"):
+    return [torch.nn.Parameter(p) for p in tensors(SHAPES, device)]
+
+
+def train(optimizer, steps=8, before=lambda step: None):
+    results = []
+    for step in range(steps):
+        for p in (ps := [p for group in optimizer.param_groups for p in group["params"]]):
+            p.grad = torch.randn_like(p)
+        before(step)
+        results.append(optimizer.step())
+    return ps, [p.grad for p in ps], _plain(optimizer.state_dict()), results
+
+
+def _plain(held):
+    if isinstance(held, dict):
+        return [(key, _plain(held[key])) for key in sorted(held, key=str)]
+    return [_plain(x) for x in held] if isinstance(held, (list, deque)) else held
+
+
+def compare(run, wrap, why=None):
+    """`why` is part of the reason for a step on every parameter, if there must be one."""
+    outcomes = []
+    for candidate in (lambda optimizer: optimizer, wrap):
+        torch.manual_seed(0), random.seed(0), numpy.random.seed(0)
+        with fb.explain() as report:
+            outcomes.append((run(candidate), torch.rand(1), random.random(), numpy.random.rand()))
+    assert_same(*outcomes)
+    assert report.launches > 0
+    assert why in str(report) if why else "every parameter" not in str(report), str(report)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("scheduler_first", [False, True])
+def test_with_a_scheduler(wrap, scheduler_first):
+    def run(wrap):
+        optimizer = torch.optim.SGD(parameters(), momentum=0.9)
+        scheduler = lr_scheduler.OneCycleLR(optimizer if scheduler_first else wrap(optimizer), 0.1, 20)
+        assert wrap(optimizer) is optimizer
+        return train(optimizer, before=lambda step: step and scheduler.step())
+
+    compare(run, wrap)
+
+
+@pytest.mark.parametrize("foreach", [False, True])
+def test_stock_adamw_is_exact(wrap, foreach, device):
+    compare(lambda wrap: train(wrap(AdamW(parameters(device), foreach=foreach, amsgrad=True))), wrap)
+
+
+def test_hooks_and_the_closure_run_once_and_see_everything(wrap):
+    def run(wrap):
+        optimizer, seen = AdamW(ps := parameters()), []
+        look = lambda optimizer, *_: seen.append([p.tolist() for p in optimizer.param_groups[0]["params"]])
+        optimizer.register_step_pre_hook(look)
+        wrap(optimizer).register_step_post_hook(look)
+
+        def closure():
+            optimizer.zero_grad()
+            look(optimizer)
+            (loss := sum((p * p).sum() for p in ps)).backward()
+            return loss.detach()
+
+        return [optimizer.step(closure=closure) for _ in range(5)], seen
+
+    compare(run, wrap)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_is_plain_and_a_checkpoint_loads(wrap, duplicate):
+    def run(wrap):
+        train(optimizer := wrap(AdamW(parameters())), 3)
+        other = duplicate(optimizer)
+        with fb.explain() as report:
+            train(other, 2)
+        assert report.launches == 0
+        optimizer.load_state_dict(duplicate(other.state_dict()))
+        return train(optimizer), train(other)
+
+    compare(run, wrap)
+
+
+def test_a_dropped_one_is_freed(wrap):
+    train(optimizer := wrap(AdamW(ps := parameters())))
+    watched = [weakref.ref(x) for x in (optimizer, ps[0], optimizer.state[ps[0]]["exp_avg"].untyped_storage())]
+    del optimizer, ps
+    gc.collect()
+    assert [ref() for ref in watched] == [None] * 3
+
+
+def test_what_fuse_refuses():
+    for wrong in ([], torch.nn.ReLU(), AdamW):
+        with pytest.raises(TypeError, match=type(wrong).__name__):
+            fb.fuse(wrong)
+    with pytest.raises(TypeError, match="foreach_map"):
+        fb.fuse(print, independent=True)
+
+
+class Custom(torch.optim.Optimizer):
+    """Steps each parameter by `rate(self, position, p, state)`."""
+
+    def __init__(self, ps, rate, begin=lambda self: None):
+        super().__init__(ps, {})
+        self.rate, self.begin, self.count, self.settings = rate, begin, 0, types.SimpleNamespace(rate=0.5)
+
+    def step(self, closure=None):
+        self.count += 1
+        self.begin(self)
+        loss = closure() if closure else None
+        for group in self.param_groups:
+            for position, p in enumerate(group["params"]):
+                if p.grad is not None:
+                    p.sub_(p.grad * self.rate(self, position, p, self.state[p]))
+        return loss
+
+
+def _queue(self, position, p, state):
+    state.setdefault("queue", deque(maxlen=3)).append(p.grad.clone())
+    state.setdefault("nested", [[], [torch.zeros(p.shape)]])[1][0].add_(p)
+    return state["queue"][0]
+
+
+def _counters(self, position, p, state):
+    state["int"] = state.get("int", 0) + 1
+    state.setdefault("tensor", torch.tensor(0.0)).add_(1)
+    state.setdefault("product", torch.tensor(1.0)).mul_(0.9)
+    return state["product"] * p.grad / (state["int"] + state["tensor"].item())
+
+
+def _count_in_state(self):
+    self.state["steps"] = self.state.get("steps", 0) + 1
+    self.state.setdefault("k", torch.zeros(1)).add_(1)
+    self.param_groups[0]["step"] = self.count
+
+
+KEPT = {
+    "containers in the state": (_queue,),
+    "counters": (_counters,),
+    "counters under names": (lambda self, *_: self.state["steps"] / self.state["k"].item(), _count_in_state),
+    "an object's setting": (lambda self, *_: self.settings.rate / self.count,),
+    "state that is dropped": (lambda self, position, p, state: self.count % 3 or len(self.state.pop(p)),),
+}
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_a_kept_promise(name):
+    def run(wrap):
+        def meddle(step):
+            optimizer.settings.rate += 1
+            ps[step].grad = None if step == 4 else ps[step].grad
+
+        optimizer = wrap(Custom(ps := parameters(), *KEPT[name]))
+        return train(optimizer, before=meddle), optimizer.count
+
+    compare(run, independent)
+
+
+def _tally(self, position, p, state):
+    self.tally = getattr(self, "tally", 0) + 1
+    return 1
+
+
+def _remember(self, position, p, state):
+    rate = getattr(self, "last", p.grad).sum().sign()
+    self.last = p.grad
+    return rate
+
+
+def _total(self):
+    self.total = torch.zeros(())
+    for p in self.param_groups[0]["params"]:
+        self.total.add_(p.grad.amax() if p.dim() else p.grad)
+
+
+BROKEN = {
+    "position": ("position", lambda self, position, p, state: 0.9**position),
+    "one position": ("position", lambda self, position, p, state: 2 if position == 13 else 3),
+    "their number": ("position", lambda self, *_: 1 / len(self.param_groups[0]["params"])),
+    "a tally": ("position", _tally),
+    "a neighbour": ("several rows", _remember),
+    "a total": ("several rows", lambda self, *_: self.total, _total),
+    "one tensor in every state": (
+        "several",
+        lambda self, i, p, state: state.setdefault(self.count, self.one),
+        lambda self: setattr(self, "one", torch.ones(())),
+    ),
+    "all the state": ("all parameters", lambda self, *_: sum(1 for _ in self.state)),
+    "ids": ("hashes", lambda self, position, p, state: vars(self).setdefault("ids", {}).setdefault(id(p), position)),
+    "a list by position": ("`rates`", lambda self, position, p, state: self.rates[position]),
+    "a host read": ("host", lambda self, position, p, state: p.grad.flatten()[0].item()),
+    "Python's generator": ("random", lambda *_: random.random()),
+    "NumPy's generator": ("random", lambda *_: numpy.random.rand()),
+}
+
+
+@pytest.mark.parametrize("name", BROKEN)
+@pytest.mark.parametrize("after", [0, 5], ids=["at once", "later"])
+def test_a_broken_promise_costs_no_value(name, after):
+    why, rate, *begin = BROKEN[name]
+
+    def run(wrap):
+        def counted(self):
+            _count_in_state(self)
+            return self.count > after and begin and begin[0](self)
+
+        optimizer = Custom(parameters(), lambda self, *row: rate(self, *row) if self.count > after else 0, counted)
+        optimizer.rates = [random.random() for _ in SHAPES]
+        return train(wrap(optimizer), 10), optimizer.count, getattr(optimizer, "tally", None)
+
+    compare(run, independent, why)
+
+
+def test_a_failing_trial_is_not_paid_for_at_every_step(capsys):
+    optimizer = independent(Custom(parameters(), lambda *_: random.random(), lambda self: print("begun")))
+    train(optimizer, 100)
+    assert optimizer.count == 100 and 100 < capsys.readouterr().out.count("begun") <= 105
+
+
+def test_a_step_that_works_before_its_closure():
+    def run(wrap):
+        shift = lambda self: [p.add_(1) for p in self.param_groups[0]["params"]]
+        optimizer = wrap(Custom(ps := parameters(), lambda *_: 0.5, shift))
+        train(optimizer, 1)
+        return [optimizer.step(lambda: ps[9].tolist()) for _ in range(4)], ps
+
+    compare(run, independent, "before it calls the closure")
+
+
+def test_a_parameter_listed_twice_or_tied_to_another():
+    def run(wrap):
+        ps = parameters()
+        ps[3].data = ps[0].data
+        return train(wrap(AdamW(ps)))
+
+    compare(run, independent, "overlaps")
+
+
+class Wrapper(torch.optim.Optimizer):
+    """As trainers make them: it has no state of its own."""
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return getattr(vars(self)["inner"], name)
+
+    def step(self):
+        return self.inner.step()
+
+
+def test_a_wrapper_passes_the_promise_on():
+    visits = []
+
+    def run(wrap):
+        optimizer = wrap(Wrapper(Custom(parameters(), lambda *_: visits.append(0) or 0.5)))
+        train(optimizer, 3)
+        visits.clear()
+        return train(optimizer, 2)
+
+    compare(run, independent)
+    assert len(visits) == 2 * 4
