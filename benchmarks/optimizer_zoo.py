@@ -84,8 +84,8 @@ def _pytorch_optimizer() -> dict[str, Entry]:
     def muon_groups(ps: list[torch.nn.Parameter]) -> list[dict[str, Any]]:
         return [{"params": [p for p in ps if (p.dim() > 1) == use], "use_muon": use} for use in (True, False)]
 
-    # These step inside backward, take a model or a second forward pass, or need a process group.
-    unfit = ("AdaLOMO", "AdamMini", "BSAM", "DeMo", "DistributedMuon", "LOMO")
+    # These step inside backward, take a model, LoRA pairs or a second forward pass, or need a process group.
+    unfit = ("AdaLOMO", "AdamMini", "BSAM", "DeMo", "DistributedMuon", "LOMO", "LoRARite")
     makers: dict[str, Callable[..., Any]] = {}
     for kind in map(library.load_optimizer, library.get_supported_optimizers()):
         if kind.__module__.startswith(library.__name__) and kind.__name__ not in unfit:
@@ -94,6 +94,7 @@ def _pytorch_optimizer() -> dict[str, Entry]:
         makers[name] = lambda ps, kind=makers[name]: kind(muon_groups(ps))
     for name in ("Lookahead", "OrthoGrad", "ScheduleFreeWrapper", "TRAC"):
         makers[name] = lambda ps, name=name: getattr(library, name)(torch.optim.AdamW(ps))
+    makers["FAdam"] = lambda ps: library.FAdam(ps, momentum_dtype=ps[0].dtype, fim_dtype=ps[0].dtype)
     makers["Ranger21"] = partial(makers["Ranger21"], num_iterations=1000)
     makers["SpectralSphere"] = lambda ps: library.SpectralSphere([p for p in ps if p.dim() == 2])
     return {f"{name} (pytorch_optimizer)": Entry(make, "pytorch_optimizer") for name, make in sorted(makers.items())}

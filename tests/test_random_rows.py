@@ -124,7 +124,8 @@ def test_random_optimizers(any_device):
         st.sampled_from([torch.float32, torch.float64]),
         st.sets(st.tuples(st.integers(0, 7), st.integers(0, 23)), max_size=3),
     )
-    def run(*drawn):
+    def run(phases, shapes, dtype, absent):
+        drawn = phases, shapes, dtype, absent
         want = outcome(lambda optimizer: optimizer, *drawn)
         with fb.explain() as report:
             assert_same(outcome(lambda optimizer: fb.fuse(optimizer, independent=True), *drawn), want)

@@ -7,7 +7,7 @@ import functools
 import numbers
 from collections import defaultdict
 from collections.abc import Hashable
-from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
+from types import BuiltinFunctionType, FunctionType, MethodType, NoneType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -134,9 +134,5 @@ class Survey:
 
 def _is_plain_object(value: Any) -> bool:
     """All its state is in its `__dict__`."""
-    bases = type(value).__mro__[:-1]
-    return (
-        bool(bases)
-        and all("__module__" in vars(x) and not vars(x).get("__slots__") for x in bases)
-        and hasattr(value, "__dict__")
-    )
+    bases = [base for base in type(value).__mro__[:-1] if base is not SimpleNamespace]
+    return all("__module__" in vars(x) and not vars(x).get("__slots__") for x in bases) and hasattr(value, "__dict__")

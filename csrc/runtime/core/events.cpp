@@ -34,7 +34,8 @@ bool is_torch_wrapper(PyCodeObject* code) {
     Py_INCREF(code);
     // Nothing here may run Python, or signal handlers as `str` does: the trace may be locked.
     const std::string file = pybind11::reinterpret_steal<pybind11::bytes>(PyUnicode_EncodeFSDefault(code->co_filename));
-    for (const char* name : {"torch/_tensor.py", "torch/functional.py", "torch/_ops.py", "torch/nn/functional.py"}) {
+    for (const char* name : {"torch/_tensor.py", "torch/functional.py", "torch/_ops.py", "torch/nn/functional.py",
+                             "mapping/trials.py", "optimizers/views.py"}) {
       entry->second |= file.ends_with(name);
     }
   }

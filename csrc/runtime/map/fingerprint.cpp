@@ -54,9 +54,11 @@ class Fingerprinter {
     const c10::Storage& storage = trace_.buffers[place.buffer].storage;
     const Trial::Memory* const memory = trial_.find(storage);
     Word& constant = constants_[place.buffer];
-    // A storage that only the trace holds is a frozen copy.
+    // A storage that only the trace holds is a frozen copy. Torch makes some small ones where no trial sees that.
     if (!constant && !(memory && memory->symbolic)) {
-      constant = memory || storage.unique() ? hash_of_contents(storage) : word_of(storage.unsafeGetStorageImpl());
+      const bool small = storage.device().is_cpu() && storage.nbytes() <= 16;
+      constant =
+          memory || small || storage.unique() ? hash_of_contents(storage) : word_of(storage.unsafeGetStorageImpl());
     }
     add(print, memory && memory->symbolic ? name_of(*memory) : constant);
     add(print, place.begin);

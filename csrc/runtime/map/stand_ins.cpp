@@ -89,8 +89,9 @@ void StandIns::make_memory(int anchor) {
 
 void StandIns::make_tensor(int node, const c10::Storage& storage) {
   const at::Tensor& model = THPVariable_Unpack(real[node]);
+  const c10::InferenceMode mode(model.is_inference());
   auto impl = c10::make_intrusive<c10::TensorImpl>(c10::Storage(storage), model.key_set(), model.dtype());
-  if (impl->key_set() != model.key_set()) throw Refusal{"a row holds a tensor of the other side of inference mode"};
+  if (impl->key_set() != model.key_set()) throw Refusal{"a row holds a tensor with unusual dispatch keys"};
   objects[node] = owned(THPVariable_Wrap(at::Tensor(std::move(impl)), Py_TYPE(real[node])));
 }
 
@@ -98,7 +99,10 @@ void StandIns::dress(int node, int64_t begin) {
   const at::Tensor& model = THPVariable_Unpack(real[node]);
   c10::TensorImpl* const impl = THPVariable_Unpack(objects[node].ptr()).unsafeGetTensorImpl();
   impl->set_sizes_and_strides(model.sizes(), model.strides(), begin / model.itemsize());
-  if (model.requires_grad() != impl->requires_grad()) impl->set_requires_grad(model.requires_grad());
+  if (model.requires_grad() != impl->requires_grad()) {
+    const c10::InferenceMode mode(model.is_inference());
+    impl->set_requires_grad(model.requires_grad());
+  }
   if (!impl->is_inference()) const_cast<c10::VariableVersion&>(impl->version_counter()).set_version(0);
   bindings_[node] = {impl->unsafe_storage().unsafeGetStorageImpl(), impl->storage_offset()};
   trial_.stand_ins.push_back(objects[node].ptr());
