@@ -92,7 +92,7 @@ def eager_row(name: str) -> dict[str, Any]:
         own = max(distance(trained(name, "plain", nudge).values(), want) for nudge in nudges)
         agrees = "rounding" if worst <= 10 * own < torch.inf else f"NO ({worst:.0e})"
     fused, independent = (report_on_a_step(runs[way]) for way in ("fuse", "independent"))
-    why = re.search("every parameter, since (.*)", str(independent))
+    why = re.search(r"every parameter, since (.*) \(.* bytes", str(independent))
     times = measure.interleaved({way: run.repeatable_step for way, run in runs.items()}, "cpu", 9)
     return {
         "optimizer": name.partition(" (")[0],
@@ -135,7 +135,7 @@ def compiled_row(name: str) -> dict[str, Any]:
             run.advance()
     report = report_on_a_step(runs["compiled"])
     unfused: Counter[str] = Counter()
-    for op, count in re.findall(r"unfused: (\S+) x(\d+)", str(report)):
+    for op, count in re.findall(r"(?:unfused:|,) (\S+) x(\d+)", str(report)):
         unfused[f"`{op}`"] += int(count)
     times = measure.interleaved({way: run.repeatable_step for way, run in runs.items()}, "cpu", 11)
     return {

@@ -1,18 +1,23 @@
-"""`python -m foreach_backend check`."""
+"""`python -m foreach_backend`."""
 
 import argparse
 import sys
 
-from .selfcheck import check, parse_device
+from . import installation, selfcheck
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m foreach_backend")
-    command = parser.add_subparsers(dest="command", required=True).add_parser(
-        "check", help="compare fused kernels with eager PyTorch on this machine"
-    )
-    command.add_argument("--device", type=parse_device, help="cpu, cuda or cuda:N (default: every device)")
-    return 0 if check(parser.parse_args().device) else 1
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("build", help="build the native runtime into the cache, and run the probes")
+    commands.add_parser("info", help="show versions, devices, features and the cache")
+    check = commands.add_parser("check", help="compare fused kernels with eager PyTorch on this machine")
+    check.add_argument("--device", type=selfcheck.parse_device, help="cpu, cuda or cuda:N (default: every device)")
+    args = parser.parse_args()
+    if args.command == "info":
+        installation.info()
+        return 0
+    return 0 if (installation.build() if args.command == "build" else selfcheck.check(args.device)) else 1
 
 
 if __name__ == "__main__":

@@ -14,16 +14,25 @@ from . import config, report
 from .features import Feature
 from .private import probes
 
+_RESTS = ("eager", "inductor")
+
 
 def backend(module: GraphModule, example_inputs: Sequence[Any], **settings: Any) -> Callable[..., Any]:
-    """What `torch.compile(backend="foreach")` calls."""
-    if settings:
-        warnings.warn(f"the foreach backend ignores torch.compile's {' and '.join(settings)}", stacklevel=2)
+    """What `torch.compile(backend="foreach")` calls. `options={"rest": "inductor"}` gives Inductor the rest."""
+    options = dict(settings.pop("options", None) or {})
+    if (rest := options.pop("rest", "eager")) not in _RESTS:
+        raise ValueError(f"the foreach backend's option `rest` must be one of {_RESTS}, not {rest!r}")
+    if ignored := [*settings, *(f"options[{name!r}]" for name in options)]:
+        warnings.warn(f"the foreach backend ignores torch.compile's {' and '.join(ignored)}", stacklevel=2)
     if reason := GRAPHS.why_off():
         return _plain(module, reason)
     WHOLE_OPS.why_off()
+    with report.timed("planning"):
+        return _fused(module, example_inputs) if rest == "eager" else _beside_inductor(module, example_inputs)
 
-    # These import private API, which the features have now vouched for.
+
+# These two import private API, which the features have vouched for by then.
+def _fused(module: GraphModule, example_inputs: Sequence[Any] | None) -> Callable[..., Any]:
     from .passes.packing import packed
     from .passes.rewrite import rewrite
     from .passes.walk import lower
@@ -36,6 +45,22 @@ def backend(module: GraphModule, example_inputs: Sequence[Any], **settings: Any)
             with torch.no_grad():
                 return gradients.differentiate(module, halves, lambda half: packed(rewrite(lower(half, None))))
     return packed(rewrite(lowering))
+
+
+def _beside_inductor(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    from .passes import seams
+    from .private.inductor import compile_graph
+
+    def ours(piece: GraphModule) -> Callable[..., Any]:
+        return _fused(piece, example_inputs if piece is module else None)
+
+    def inductor(piece: GraphModule) -> Callable[..., Any]:
+        if seams.reads_a_tensor_as_a_number(piece):
+            return ours(piece)
+        # Dynamo traces a piece again, so that it guards what Inductor assumes of the tensors that cross a seam.
+        return compile_graph(module, example_inputs) if piece is module else torch.compile(piece.forward)
+
+    return seams.stitch(module, ours, inductor)
 
 
 def _plain(module: GraphModule, reason: str) -> Callable[..., Any]:

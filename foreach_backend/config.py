@@ -24,6 +24,16 @@ def print_source() -> bool:
     return _flag("FOREACH_BACKEND_PRINT_SOURCE")
 
 
+def cache_bytes() -> int:
+    text = os.environ.get("FOREACH_BACKEND_CACHE_MB") or "1024"
+    if not text.isdecimal():
+        raise ValueError(f"FOREACH_BACKEND_CACHE_MB must be a whole number of megabytes, not {text!r}")
+    return int(text) << 20
+
+
 def cache_dir() -> Path:
     chosen = os.environ.get("FOREACH_BACKEND_CACHE_DIR")
-    return Path(chosen).expanduser().absolute() if chosen else user_cache_path("foreach_backend")
+    try:
+        return Path(chosen).expanduser().absolute() if chosen else user_cache_path("foreach_backend")
+    except RuntimeError:  # there is no home folder, and a relative path says so
+        return Path("~")

@@ -26,14 +26,15 @@ class Feature:
             fall_back(self._failure)
         return self._failure
 
-    def check(self) -> bool:
-        return self._failure is None
+    def check(self) -> str | None:
+        """Why it is off, without a word to the user."""
+        return self._failure
 
     @functools.cached_property
     def _failure(self) -> str | None:
         try:
             self._prepare()
-            cache.fetch(f"probe-{toolchain.build_key(self.name, _sources())}", self._pass_probe)
+            cache.fetch_bytes(f"probe-{toolchain.build_key(self.name, _sources())}", self._pass_probe)
         except BuildError as error:
             return str(error)
         except Exception as error:
@@ -41,10 +42,9 @@ class Feature:
             return f"{self.name} is off, because torch {torch.__version__} fails its probe ({cause})"
         return None
 
-    def _pass_probe(self, folder: Path) -> Path:
+    def _pass_probe(self) -> bytes:
         self._probe()
-        (folder / "passed").write_text(self.name)
-        return folder / "passed"
+        return self.name.encode()
 
 
 @functools.cache

@@ -8,7 +8,6 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -36,7 +35,7 @@ _kernels: defaultdict[tuple[Body, torch.device], list[Kernel]] = defaultdict(lis
 _ids = itertools.count()
 
 
-def target_of(device: torch.device) -> Target:
+def target_of(device: torch.device) -> Target[Any]:
     return CudaTarget.of(device) if device.type == "cuda" else CpuTarget()
 
 
@@ -45,7 +44,9 @@ def obtain(requests: Sequence[Request]) -> list[Kernel | BuildError]:
     missing = list(dict.fromkeys(request for request in requests if _find(request) is None))
     errors: dict[Request, BuildError] = {}
     jobs = [partial(_compile, request) for request in missing]
-    for request, built in zip(missing, runtime.load().side_by_side(jobs, torch.get_num_threads()) if jobs else ()):
+    with report.timed("building"):
+        products = runtime.load().side_by_side(jobs, torch.get_num_threads()) if jobs else ()
+    for request, built in zip(missing, products):
         if error := built if isinstance(built, BuildError) else _load(request, *built):
             fall_back(str(error))
             errors[request] = error
@@ -67,7 +68,7 @@ def _find(request: Request) -> Kernel | None:
     return min(able, key=lambda kernel: sum(kernel.stores), default=None)
 
 
-def _compile(request: Request) -> tuple[Path, bool] | BuildError:
+def _compile(request: Request) -> tuple[Any, bool] | BuildError:
     try:
         target = target_of(request.device)
         source = target.source(request.body.storing(request.stores)[0])
@@ -78,7 +79,7 @@ def _compile(request: Request) -> tuple[Path, bool] | BuildError:
         return error
 
 
-def _load(request: Request, path: Path, built: bool) -> BuildError | None:
+def _load(request: Request, code: Any, built: bool) -> BuildError | None:
     body, kept = request.body.storing(request.stores)
     loaded = body.loaded
     operands = [(o.dtype, int(o.role), at in loaded, o.result is not None) for at, o in enumerate(body.operands)]
@@ -86,7 +87,7 @@ def _load(request: Request, path: Path, built: bool) -> BuildError | None:
     sizes = len(body.indices(Code.NUMBER)), Statements(body).partial_bytes
     native = runtime.load().Kernel(number, name, request.device, operands, *sizes, body.has_loop)
     try:
-        target_of(request.device).load(native, path, body)
+        target_of(request.device).load(native, code, body)
     except RuntimeError as error:
         return BuildError(f"a kernel cannot be loaded: {error}")
     dtypes = sorted({str(operand.dtype).removeprefix("torch.") for operand in body.operands})

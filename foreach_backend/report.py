@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import linecache
 import textwrap
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from .findings import Event, Findings, Line
 from .jit import runtime
 
 
@@ -18,6 +19,7 @@ class Unfused(NamedTuple):
     reason: str
     file: str = ""
     line: int = 0
+    size: int = 0  # the bytes of one call's operands
 
 
 class Report:
@@ -28,7 +30,8 @@ class Report:
         self._launches: Counter[int] = Counter()  # these three by kernel
         self._tensors: Counter[int] = Counter()
         self._ops: Counter[int] = Counter()
-        self._unfused: Counter[Unfused] = Counter()
+        self._findings = Findings()
+        self._seconds = dict.fromkeys(("recording", "planning", "building"), 0.0)
         self._built = 0
 
     @property
@@ -47,7 +50,7 @@ class Report:
     def unfused_ops(self) -> int:
         """Tensor computations left to PyTorch."""
         _collect()
-        return self._unfused.total()
+        return self._findings.unfused_ops
 
     @property
     def kernels_built(self) -> int:
@@ -61,21 +64,20 @@ class Report:
     def __str__(self) -> str:
         lines = [
             f"launches: {self.launches}, fused ops: {self.fused_ops}, "
-            f"unfused ops: {self.unfused_ops}, kernels built: {self.kernels_built}"
+            f"unfused ops: {self.unfused_ops}, kernels built: {self.kernels_built}",
+            "time: " + ", ".join(f"{name} {seconds * 1000:.1f} ms" for name, seconds in self._seconds.items()),
+            *self._findings.lines(),
         ]
         for kernel, launches in self._launches.items():
             lines.append(f"fused: launches {launches}, tensors {self._tensors[kernel]}, ops {self._ops[kernel]}")
             lines += textwrap.wrap(_kernel_labels[kernel], 100, initial_indent="  ", subsequent_indent="    ")
-        for (op, reason, file, line), count in self._unfused.most_common():
-            lines.append(f"unfused: {op} x{count}: {reason}")
-            if file:
-                lines.append(f"  {file}:{line}: {linecache.getline(file, line).strip()}")
         return "\n".join(lines)
 
 
 _open: list[Report] = []
 _kernel_labels: dict[int, str] = {}
 _lock = threading.RLock()
+_inner = threading.local()
 
 
 @contextmanager
@@ -113,7 +115,24 @@ def note_unfused(counts: Mapping[Unfused, int]) -> None:
     if _open:
         with _lock:
             for report in _audience(threading.get_ident()):
-                report._unfused.update(counts)
+                for (op, reason, file, line, size), count in counts.items():
+                    report._findings.add_unfused(op, reason, Line(file, line), Line(), count, count * size)
+
+
+@contextmanager
+def timed(activity: str) -> Iterator[None]:
+    """Adds the time inside to the open reports, less that of other such blocks inside."""
+    if not _open:
+        yield
+        return
+    start, before = time.perf_counter(), getattr(_inner, "seconds", 0.0)
+    try:
+        yield
+    finally:
+        whole = time.perf_counter() - start
+        own, _inner.seconds = whole - (getattr(_inner, "seconds", 0.0) - before), before + whole
+        for report in _audience(threading.get_ident()):
+            report._seconds[activity] += own
 
 
 def _audience(thread: int) -> list[Report]:
@@ -124,11 +143,17 @@ def _audience(thread: int) -> list[Report]:
 def _collect() -> None:
     native = runtime.loaded()
     with _lock:
-        for thread, kernel, op, reason, code, line, calls, tensors, ops in native.drain_events() if native else ():
+        for thread, kernel, op, reason, site, cause, calls, tensors, ops, size in (
+            native.drain_events() if native else ()
+        ):
             for report in _audience(thread):
-                if kernel < 0:
-                    report._unfused[Unfused(op, reason, code.co_filename if code else "", line)] += ops
-                else:
+                if kernel >= 0:
                     report._launches[kernel] += calls
                     report._tensors[kernel] += tensors
                     report._ops[kernel] += ops
+                elif kernel == ~Event.UNFUSED:
+                    report._findings.add_unfused(op, reason, Line(*site), Line(*cause), ops, size)
+                elif kernel == ~Event.EARLY:
+                    report._findings.add_early(Line(*cause), calls, ops, size)
+                else:
+                    report._seconds["recording"] += ops / 1e9

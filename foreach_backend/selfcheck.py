@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import platform
 from collections.abc import Callable
-from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import torch
 
-from . import config
 from .compiler import backend
-from .errors import BuildError
 from .fusing import fuse
-from .jit import cuda, toolchain
+from .installation import describe_machine, devices
 from .report import explain
 
 Tensors = list[torch.Tensor]
@@ -63,27 +59,16 @@ _CASES = [
 
 
 def parse_device(text: str) -> torch.device:
-    present = {str(device): device for device in _devices()}
+    present = {str(device): device for device in devices()}
     if device := present.get("cuda:0" if text == "cuda" else text):
         return device
     raise argparse.ArgumentTypeError(f"there is no device {text!r} here; choose from {', '.join(present)}")
 
 
-def check(device: torch.device | None) -> bool:
-    devices = [device] if device else _devices()
-    print(f"foreach_backend {version('foreach-backend')}, torch {torch.__version__}")
-    print(f"Python {platform.python_version()} on {platform.platform()}")
-    print(f"cache: {config.cache_dir()}")
-    try:
-        print(f"compiler: {toolchain.compiler_version(toolchain.compiler()).splitlines()[0]}")
-        for gpu in (device for device in devices if device.type == "cuda"):
-            name = torch.cuda.get_device_name(gpu)
-            print(f"{gpu}: {name}, driver {cuda.driver_version()}, NVRTC {cuda.nvrtc_version()}")
-    except BuildError as error:
-        print(f"FAILED: {error}")
-        return False
+def check(chosen: torch.device | None) -> bool:
+    describe_machine()
     failures = 0
-    for device in devices:
+    for device in [chosen] if chosen else devices():
         for case in _CASES:
             for way, wrap in (("fuse", fuse()), ("compile", torch.compile(backend=backend, dynamic=False))):
                 problem = _compare(case, wrap, device)
@@ -91,11 +76,6 @@ def check(device: torch.device | None) -> bool:
                 print(f"{device} {way} {case.loop.__name__.strip('_')} {case.dtype}: {problem or 'ok'}", flush=True)
     print(f"{failures} checks FAILED" if failures else "all checks passed")
     return not failures
-
-
-def _devices() -> list[torch.device]:
-    count = 0 if torch.version.hip else torch.cuda.device_count()
-    return [torch.device("cpu"), *(torch.device("cuda", index) for index in range(count))]
 
 
 def _inputs(dtype: torch.dtype, device: torch.device) -> list[Tensors]:

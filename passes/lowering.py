@@ -12,6 +12,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ..plan import Op, Program
+from ..private import fx
 from ..report import Unfused
 from .calls import Call, name_of
 from .memory import Anchor, Memory, Region
@@ -97,4 +98,6 @@ class Lowering:
         frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
         file, line = frames[-1] if frames else ("", 0)
         op = name_of(node) or getattr(node.target, "__name__", str(node.target))
-        self.unfused[Unfused(op, reason, file, int(line))] += times
+        tensors = [x for source in node.all_input_nodes for x in fx.tensors_in(self.values.get(source))]
+        size = sum((fx.hint(x.numel()) or 0) * x.itemsize for x in tensors)
+        self.unfused[Unfused(op, reason, file, int(line), size // max(times, 1))] += times

@@ -15,7 +15,8 @@ import foreach_backend as fb
 from foreach_backend import signature
 from foreach_backend.codegen import cuda
 from foreach_backend.errors import BuildError
-from foreach_backend.jit.cuda import CudaTarget, run_nvrtc
+from foreach_backend.jit import nvrtc
+from foreach_backend.jit.cuda import CudaTarget
 from foreach_backend.passes import fuse_graph
 
 pytestmark = pytest.mark.skipif(not cuda_double.HAS_NVRTC, reason="only torch's CUDA builds bring NVRTC")
@@ -47,7 +48,7 @@ def test_every_op_compiles(dtype):
     # No op's source depends on the architecture, so they take turns.
     for turn, source in enumerate(sources, DTYPES.index(dtype)):
         target = CudaTarget(ARCHITECTURES[turn % len(ARCHITECTURES)], large_tables=False)
-        assert target.compile(source)[0].read_bytes().startswith(b"\x7fELF")
+        assert target.compile(source)[0].startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -55,10 +56,10 @@ def test_every_op_compiles(dtype):
 def test_adamw_has_no_spills_no_local_table_and_wide_accesses(dtype, architecture):
     (source,) = cuda_sources(adamw, *adamw_inputs([(4,)], dtype=dtype)())
     options, _ = CudaTarget(architecture, large_tables=True).options()
-    _, log = run_nvrtc(source, [*options, "--ptxas-options=-v"], "CUBIN")
+    _, log = nvrtc.run(source, [*options, "--ptxas-options=-v"], "CUBIN")
     frames = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", log)
     assert len(frames) >= 2 and set(frames) == {("0", "0", "0")}, log
-    ptx = run_nvrtc(source, options, "PTX")[0].decode()
+    ptx = nvrtc.run(source, options, "PTX")[0].decode()
     assert ".local" not in ptx
     for entry in ptx.split(".entry")[1:]:
         wide = re.findall(r"(ld|st)\.global(?:\.\w+)*?\.(?:v4\.[ubf]32|v2\.[ub]64)", entry)
@@ -71,7 +72,7 @@ def test_adamw_has_no_spills_no_local_table_and_wide_accesses(dtype, architectur
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_a_norm_has_four_wide_loads_in_flight(dtype):
     (source,) = cuda_sources(lambda xs: [x.norm() for x in xs], tensors([(4,)], dtype=dtype))
-    ptx = run_nvrtc(source, CudaTarget(90, large_tables=False).options()[0], "PTX")[0].decode()
+    ptx = nvrtc.run(source, CudaTarget(90, large_tables=False).options()[0], "PTX")[0].decode()
     straight_runs = re.split(r"\bbra\b|\$L__BB\w+:", ptx)
     assert max(len(re.findall(r"ld\.global(?:\.\w+)*?\.(?:v4\.[ubf]32|v2\.[ub]64)", run)) for run in straight_runs) >= 4
 
@@ -82,16 +83,16 @@ def test_a_norm_has_four_wide_loads_in_flight(dtype):
     + [(88, "compute_86"), (110, "compute_100"), (990, "compute_120")],
 )
 def test_the_target_is_one_that_the_gpu_can_load(gpu, target):
-    with mock.patch("foreach_backend.jit.cuda._nvrtc", return_value=[75, 80, 86, 87, 90, 100, 101, 120]):
+    with mock.patch("foreach_backend.jit.nvrtc.architectures", return_value=[75, 80, 86, 87, 90, 100, 101, 120]):
         options, product = CudaTarget(gpu, large_tables=False).options()
     assert (options[-1], product) == (f"--gpu-architecture={target}", "CUBIN" if "sm" in target else "PTX")
 
 
 def test_an_empty_log_leaves_python_s_own_bytes_alone():
-    _, log = run_nvrtc('extern "C" __global__ void kernel() {}', [], "PTX")
+    _, log = nvrtc.run('extern "C" __global__ void kernel() {}', [], "PTX")
     assert log.strip("\0") == "" and bytes([32])[0] == b" "[0] == 32
 
 
 def test_a_compile_error_is_a_build_error():
     with pytest.raises(BuildError, match="undefined"):
-        run_nvrtc("__global__ void kernel() { nonsense(); }", [], "PTX")
+        nvrtc.run("__global__ void kernel() { nonsense(); }", [], "PTX")

@@ -83,7 +83,8 @@ def _prepare() -> None:
     from . import planner
     from .shortcuts import shortcuts
 
-    native = runtime.load()
+    with report.timed("building"):
+        native = runtime.load()
     native.prepare_eager(planner, list(escapes.guarded_functions()), escapes.dlpack_tables(), list(shortcuts()))
     inductor.wrap_compiled_calls(_unrecorded)
     os.register_at_fork(before=native.flush)

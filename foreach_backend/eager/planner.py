@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import kernels
+from .. import kernels, report
 from ..errors import BuildError, Unfusable, fall_back
 from ..executable import Step, Task
 from ..jit import cuda
@@ -28,6 +28,7 @@ _ENUMS: dict[str, Sequence[object]] = {
 }
 
 
+@report.timed("planning")
 def describe_call(
     binding: Binding, types: list[tuple[int, torch.dtype, torch.device]], values: list[Any]
 ) -> Signature | Unfusable:
@@ -66,6 +67,7 @@ class Plan(NamedTuple):
     stages: list[Stage]
 
 
+@report.timed("planning")
 def plan_component(
     places: list[tuple[torch.dtype, object, bool, int, int, bool, bool]],
     ops: list[tuple[Signature, list[list[int]], int]],
@@ -88,6 +90,7 @@ class Schedule(NamedTuple):
     steps: list[Step]
 
 
+@report.timed("planning")
 def schedule(entries: list[tuple[Plan, bool]]) -> Schedule:
     """Each entry is a plan, and whether it is known to be part of a loop."""
     plans = [entry[0] for entry in entries]

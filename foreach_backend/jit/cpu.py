@@ -25,7 +25,7 @@ _INSTRUCTIONS = {
 
 
 @dataclass(frozen=True)
-class CpuTarget(Target):
+class CpuTarget(Target[Path]):
     def source(self, body: Body) -> str:
         return cpu.source(body)
 
@@ -35,14 +35,16 @@ class CpuTarget(Target):
 
         def build(folder: Path) -> Path:
             (folder / "kernel.cpp").write_text(source)
-            sleef = ["-L", str(toolchain.TORCH / "lib"), "-ltorch_cpu"] if "_tile(t" in source else []
+            sleef = (
+                ["-L", str(toolchain.TORCH_LIBRARIES), "-Wl,--no-as-needed", "-ltorch_cpu"]
+                if "_tile(t" in source
+                else []
+            )
             headers = ["-I", str(toolchain.SOURCES / "kernel")]
             toolchain.run([*compiler, *flags, *headers, "kernel.cpp", *sleef, "-o", "kernel.so"], folder)
             return folder / "kernel.so"
 
-        return cache.fetch(
-            f"cpu-{toolchain.kernel_key(source, toolchain.compiler_version(compiler), *flags)}.so", build
-        )
+        return cache.fetch(f"cpu-{toolchain.kernel_key(source, *flags)}.so", build)
 
-    def load(self, native: Any, path: Path, body: Body) -> None:
-        native.load_cpu(str(path))
+    def load(self, native: Any, code: Path, body: Body) -> None:
+        native.load_cpu(str(code))

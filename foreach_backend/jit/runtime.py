@@ -41,7 +41,8 @@ def load() -> Any:
 def _try_to_load() -> str | None:
     global _module
     try:
-        path, _ = cache.fetch(f"runtime-{_key()}.so", _build)
+        cache.pinned.add(name := _entry_name())
+        path, _ = cache.fetch(name, _build)
         spec = importlib.util.spec_from_file_location("foreach_runtime", path)
         assert spec and spec.loader
         module = importlib.util.module_from_spec(spec)
@@ -61,7 +62,6 @@ def _flags() -> list[str]:
         "-O2",
         "-DNDEBUG",
         "-fPIC",
-        "-fopenmp",
         "-fno-plt",
         "-fvisibility=hidden",
         "-fvisibility-inlines-hidden",
@@ -69,25 +69,35 @@ def _flags() -> list[str]:
     ]
 
 
-def _key() -> str:
+def is_built() -> bool:
+    return cache.find(_entry_name()) is not None
+
+
+def _entry_name() -> str:
+    """The compiler is no part of it: there may be none where the entry is used."""
     python = sysconfig.get_config_var("SOABI")
     table = (toolchain.SOURCES / "kernel/cuda_table.h").read_text()
-    torch_headers = (toolchain.TORCH / "include" / name for name in ("c10/core/TensorImpl.h", "c10/core/DispatchKey.h"))
-    own = (toolchain.sources_digest("runtime"), toolchain.compiler_version(toolchain.compiler()), *_flags())
-    return toolchain.build_key(
-        python, table, shared_header.text(), cache.digest(path.read_bytes() for path in torch_headers), *own
-    )
+    # A torch built from source can change its classes and keep its version.
+    headers = [toolchain.TORCH_HEADERS / "c10/core" / name for name in ("TensorImpl.h", "DispatchKey.h")]
+    if missing := [path for path in headers if not path.exists()]:
+        raise BuildError(f"torch's header {missing[0]} is missing; install a torch that has its headers")
+    own = (toolchain.sources_digest("runtime"), shared_header.text(), *_flags())
+    return f"runtime-{toolchain.build_key(python, table, cache.digest(map(Path.read_bytes, headers)), *own)}.so"
 
 
 def _build(folder: Path) -> Path:
+    toolchain.compiler_version(toolchain.compiler())
     python_headers = Path(sysconfig.get_path("include"))
     if not (python_headers / "Python.h").exists():
         raise BuildError(f"Python's headers are not in {python_headers}; install them (python3-dev on Debian)")
     print(
         f"foreach_backend: building the runtime for torch {torch.__version__}, once (about a minute)", file=sys.stderr
     )
+    links = {"csrc": toolchain.SOURCES, "python": python_headers}
+    links |= {"torch/include": toolchain.TORCH_HEADERS, "torch/lib": toolchain.TORCH_LIBRARIES}
+    (folder / "torch").mkdir()
     # Links keep every path of the user's out of the build file.
-    for name, target in {"csrc": toolchain.SOURCES, "torch": toolchain.TORCH, "python": python_headers}.items():
+    for name, target in links.items():
         (folder / name).symlink_to(target)
     (folder / "shared.h").write_text(shared_header.text())
     includes = ["-Icsrc/runtime", "-I.", "-isystem", "torch/include", "-isystem", "python"]
@@ -96,7 +106,6 @@ def _build(folder: Path) -> Path:
     with (folder / "build.ninja").open("w") as file:
         writer = ninja.Writer(file)
         writer.rule("compile", f"{compiler} {shlex.join([*_flags(), *includes])} -c $in -o $out")
-        # No -fopenmp here: the symbols resolve to the OpenMP library that torch brought.
         writer.rule("link", f"{compiler} -shared $in -Ltorch/lib {shlex.join(_LIBRARIES)} -o $out")
         for unit in _UNITS:
             sources = sorted(path for name in unit for path in (folder / "csrc/runtime" / name).glob("*.cpp"))

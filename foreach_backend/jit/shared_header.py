@@ -8,6 +8,7 @@ import torch
 
 from ..dtypes import C_TYPES, keeps_bits
 from ..effects import Access
+from ..findings import Event
 from ..ir import Role
 from ..ops.context import Kind, Part
 from ..ops.table import Layout, ShapeRule
@@ -15,7 +16,7 @@ from ..plan.dependencies import MAX_FAN_OUT
 from ..plan.folds import MIN_RUN
 from ..private.escapes import Escape
 
-_ENUMS: tuple[type[IntEnum], ...] = (Access, Escape, Kind, Layout, Part, Role, ShapeRule)
+_ENUMS: tuple[type[IntEnum], ...] = (Access, Escape, Event, Kind, Layout, Part, Role, ShapeRule)
 
 
 def text() -> str:

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from ..ir import Body
 
+Code = TypeVar("Code")
 
-class Target(ABC):
+
+class Target(ABC, Generic[Code]):
     @abstractmethod
     def source(self, body: Body) -> str: ...
 
     @abstractmethod
-    def compile(self, source: str) -> tuple[Path, bool]:
-        """The cache entry, and whether this call built it."""
+    def compile(self, source: str) -> tuple[Code, bool]:
+        """The compiled code, and whether this call built it."""
 
     @abstractmethod
-    def load(self, native: Any, path: Path, body: Body) -> None:
+    def load(self, native: Any, code: Code, body: Body) -> None:
         """Gives the runtime's kernel its code, and the device's way to launch it."""

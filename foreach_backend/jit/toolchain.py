@@ -17,7 +17,9 @@ from ..errors import BuildError
 from .cache import digest
 
 SOURCES = Path(__file__).parent.parent / "csrc"
-TORCH = Path(torch.__file__).parent
+TORCH_LIBRARIES = Path(torch.__file__).parent / "lib"
+# In a wheel they lie in the package. Conda links the libraries there from its prefix, and leaves the headers behind.
+TORCH_HEADERS = (TORCH_LIBRARIES / "libc10.so").resolve().parent.parent / "include"
 
 
 def compiler() -> tuple[str, ...]:
@@ -49,6 +51,7 @@ def kernel_key(*parts: str) -> str:
 
 
 def run(command: Sequence[str | Path], folder: Path) -> None:
+    compiler_version(compiler())
     # In a session of its own, Ctrl-C does not reach the compiler and pass for a failed build.
     output: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
     done = subprocess.run(command, cwd=folder, start_new_session=True, **output)

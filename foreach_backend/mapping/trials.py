@@ -46,8 +46,7 @@ def record(mapping: Any, body: Callable[[list[tuple[Any, ...]]], list[Any]]) -> 
     except Exception as error:
         raised = Failure(f"it raised {type(error).__name__}: {str(error).partition(chr(10))[0][:200]}")
     if failure := mapping.failure():
-        reason, code, line = failure
-        raised = Failure(reason, code.co_filename if code else "", line)
+        raised = Failure(failure[0], *failure[1])
     # `gauss` draws two at a time, and NumPy loads its generators when they are first named.
     if _shared_random.gauss_next is not spare_normal or _watch_numpy():
         _shared_random.gauss_next = spare_normal

@@ -48,14 +48,16 @@ class Survey:
                 raise Unfollowable(f"a parameter group is of type {type(group).__name__}")
             self._add_namespace(group, frozenset(("params",)))
         self.around.add_method(step, type(optimizer))
-        if self.around.refusal:
-            raise Unfollowable(self.around.refusal)
+        if refusal := self.around.refusal():
+            raise Unfollowable(refusal)
 
     def _hide(self, namespace: dict[Any, Any], name: Any) -> None:
         self.hidden.append((namespace, name, Tripwire(f"it uses `{name}`, which cannot be followed")))
 
     def _add_optimizer(self, optimizer: Optimizer) -> None:
         self._optimizers.append(optimizer)
+        if any(vars(base).get("__slots__") for base in type(optimizer).__mro__):
+            raise Unfollowable("it keeps attributes in slots")
         namespace = vars(optimizer)
         if "state" in namespace:
             self._add_table(namespace)
@@ -97,7 +99,7 @@ class Survey:
             return self._follow_optimizer(value)
         elif kind in _CALLABLES or (kind is MethodType and any(value.__self__ is x for x in self._optimizers)):
             function = getattr(value, "__func__", value)
-            self.switches.append(getattr(function, "__code__", kind))
+            self.switches.append(getattr(function, "__code__", None) or id(function))
             self.around.add(function)
         elif isinstance(value, enum.Enum):
             self.switches.append(value)

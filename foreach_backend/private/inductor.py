@@ -1,4 +1,4 @@
-"""Inductor's kernels read raw memory, and a function that it compiled can be called without Dynamo."""
+"""Inductor: as a backend, and as code that reads raw memory and can be called without Dynamo."""
 
 from __future__ import annotations
 
@@ -12,6 +12,13 @@ from typing import Any
 
 MODULE = "torch._inductor.output_code"
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def compile_graph(module: Any, example_inputs: Any) -> Any:
+    """From inside a Dynamo backend, on the graph that it was given."""
+    from torch._dynamo import lookup_backend
+
+    return lookup_backend("inductor")(module, example_inputs)
 
 
 def wrap_compiled_calls(decorator: Decorator) -> None:

@@ -58,7 +58,7 @@ class HostTarget(CudaTarget):
 @functools.cache
 def driver():
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
-    torch_flags = ["-isystem", toolchain.TORCH / "include", "-L", toolchain.TORCH / "lib", "-lc10", abi]
+    torch_flags = ["-isystem", toolchain.TORCH_HEADERS, "-L", toolchain.TORCH_LIBRARIES, "-lc10", abi]
     path, _ = _build("double-driver", '#include "driver.cpp"', *torch_flags)
     library = ctypes.CDLL(str(path))
     library.double_settings.restype = ctypes.POINTER(Settings)

@@ -2,6 +2,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include <chrono>
 #include <map>
 #include <mutex>
 #include <string_view>
@@ -14,19 +15,25 @@ namespace fb::events {
 namespace {
 
 std::mutex mutex;
-std::map<std::tuple<unsigned long, int, const char*, const char*, void*, int>, Tally> tallies;
+std::map<std::tuple<unsigned long, int, const char*, const char*, void*, int, void*, int>, Tally> tallies;
 
 void add(const Tally& event) {
   const std::lock_guard lock(mutex);
-  const auto key = std::tuple(event.thread, event.kernel, event.op, event.reason, event.site.code, event.site.line);
+  const auto key = std::tuple(event.thread, event.kernel, event.op, event.reason, event.site.code, event.site.line,
+                              event.cause.code, event.cause.line);
   if (const auto [found, fresh] = tallies.try_emplace(key, event); !fresh) {
     found->second.calls += event.calls;
     found->second.tensors += event.tensors;
     found->second.ops += event.ops;
+    found->second.bytes += event.bytes;
   }
 }
 
-// True for the Python halves of tensor methods and functions, which are no place to send a user.
+thread_local int64_t inner_time = 0;  // of the stopwatches that have ended
+
+int64_t now() { return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count(); }
+
+// True for this package and the Python halves of tensor methods and functions, which are no place to send a user.
 bool is_torch_wrapper(PyCodeObject* code) {
   static std::unordered_map<PyCodeObject*, bool> known;  // guarded by the GIL
   const auto [entry, fresh] = known.try_emplace(code, false);
@@ -34,8 +41,10 @@ bool is_torch_wrapper(PyCodeObject* code) {
     Py_INCREF(code);
     // Nothing here may run Python, or signal handlers as `str` does: the trace may be locked.
     const std::string file = pybind11::reinterpret_steal<pybind11::bytes>(PyUnicode_EncodeFSDefault(code->co_filename));
-    for (const char* name : {"torch/_tensor.py", "torch/functional.py", "torch/_ops.py", "torch/nn/functional.py",
-                             "mapping/trials.py", "optimizers/views.py"}) {
+    for (const char* name :
+         {"torch/_tensor.py", "torch/_tensor_str.py", "torch/functional.py", "torch/_ops.py", "torch/nn/functional.py",
+          "torch/serialization.py", "torch/optim/optimizer.py", "foreach_backend/mapping/trials.py",
+          "foreach_backend/optimizers/views.py", "foreach_backend/eager/block.py"}) {
       entry->second |= file.ends_with(name);
     }
   }
@@ -58,11 +67,26 @@ Site find_site() {
 }
 
 void launched(int kernel, int64_t launches, int64_t tensors, int64_t ops) {
-  if (listening) add({PyThread_get_thread_ident(), kernel, "", "", {}, launches, tensors, ops});
+  if (listening) add({PyThread_get_thread_ident(), kernel, "", "", {}, {}, launches, tensors, ops});
 }
 
-void left_unfused(const char* op, const char* reason, Site site, int64_t ops) {
-  if (listening) add({PyThread_get_thread_ident(), -1, op, reason, site, 1, 0, ops});
+void left_unfused(const char* op, const char* reason, Site site, int64_t ops, int64_t bytes, Site cause) {
+  if (listening) add({PyThread_get_thread_ident(), ~int(Event::Unfused), op, reason, site, cause, 1, 0, ops, bytes});
+}
+
+void ran_early(Site cause, int64_t ops, int64_t bytes) {
+  if (listening) add({PyThread_get_thread_ident(), ~int(Event::Early), "", "", {}, cause, 1, 0, ops, bytes});
+}
+
+int64_t Stopwatch::begin() {
+  inner_before_ = inner_time;
+  return now();
+}
+
+void Stopwatch::end() {
+  const int64_t whole = now() - start_, own = whole - (inner_time - inner_before_);
+  inner_time = inner_before_ + whole;
+  if (counts_) add({PyThread_get_thread_ident(), ~int(Event::RecordingTime), "", "", {}, {}, 1, 0, own});
 }
 
 std::vector<Tally> drain() {

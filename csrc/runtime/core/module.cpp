@@ -22,9 +22,8 @@ std::shared_ptr<Kernel> make_kernel(int id, std::string name, py::handle device,
 py::list drain_events() {
   py::list rows;
   for (const events::Tally& tally : events::drain()) {
-    const py::handle code = tally.site.code ? static_cast<PyObject*>(tally.site.code) : Py_None;
-    rows.append(py::make_tuple(tally.thread, tally.kernel, tally.op, tally.reason, code, tally.site.line, tally.calls,
-                               tally.tensors, tally.ops));
+    rows.append(py::make_tuple(tally.thread, tally.kernel, tally.op, tally.reason, to_python(tally.site),
+                               to_python(tally.cause), tally.calls, tally.tensors, tally.ops, tally.bytes));
   }
   return rows;
 }

@@ -8,6 +8,7 @@
 #include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/autograd/python_variable.h>
 
+#include "core/events.h"
 #include "core/layout.h"
 #include "core/number.h"
 
@@ -37,6 +38,12 @@ inline py::object owned(PyObject* made) {
 }
 
 inline py::object to_python(at::Tensor&& tensor) { return owned(THPVariable_Wrap(std::move(tensor))); }
+
+// A file's name and a line number, which are empty and 0 if it is unknown.
+inline py::tuple to_python(events::Site site) {
+  const py::handle code = static_cast<PyObject*>(site.code);
+  return py::make_tuple(code ? py::object(code.attr("co_filename")) : py::str(), site.line);
+}
 
 inline int to_int(py::handle value) { return value.cast<int>(); }
 

@@ -26,9 +26,26 @@ bool under_other_mode() {
          (c10::GradMode::is_enabled() && !at::SavedTensorDefaultHooks::get_tls_state().stack.empty());
 }
 
-void count_unfused(const char* name, const char* reason) {
+int64_t bytes_in(const at::Tensor& tensor) { return is_ordinary(tensor) ? tensor.nbytes() : 0; }
+
+int64_t bytes_in(c10::ArrayRef<c10::IValue> values) {
+  int64_t bytes = 0;
+  for_each_tensor(values, [&](const at::Tensor& tensor) { bytes += bytes_in(tensor); });
+  return bytes;
+}
+
+int64_t bytes_in(c10::ArrayRef<Argument> args) {
+  int64_t bytes = 0;
+  for (const Argument& arg : args) bytes += arg.tensor ? bytes_in(*arg.tensor) : 0;
+  return bytes;
+}
+
+template <class Operands>
+void count_unfused(const char* name, const char* reason, const Operands& operands, int64_t ops = 1) {
   if (trial) trial->fail(name, reason);
-  events::left_unfused(name, reason, events::current_site());
+  if (!events::listening) return;
+  const events::Site cause = reason == kAlone ? Trace::get().forecast.cause() : events::Site();
+  events::left_unfused(name, reason, events::current_site(), ops, bytes_in(operands), cause);
 }
 
 void settle_arguments(const Operator& op, c10::ArrayRef<Argument> args) {
@@ -129,7 +146,7 @@ class BoxedCall {
     if (name.compare(0, 10, "profiler::") != 0 && name.compare(0, 6, "prim::") != 0) {
       const TraceLock lock;
       Trace::get().settle_all();
-      if (events::listening) count_unfused(keep_text(name), "it is not an ATen op");
+      if (events::listening) count_unfused(keep_text(name), "it is not an ATen op", arguments());
     }
     run_plainly();
   }
@@ -145,7 +162,7 @@ class BoxedCall {
         return run_on_shards(op);
     }
     settle_everything();
-    if (op.counted) count_unfused(op.name, "a dispatch mode, a transform or a tensor subclass handles it");
+    if (op.counted) count_unfused(op.name, "a dispatch mode, a transform or a tensor subclass handles it", arguments());
     run_plainly();
   }
 
@@ -203,7 +220,7 @@ class BoxedCall {
     } else if (op.access != Access::Metadata) {
       for_each_tensor(arguments(), [&](const at::Tensor& tensor) { settle_tensor(tensor, op.access); });
     }
-    if (op.counted) count_unfused(op.name, "it has no fused form");
+    if (op.counted) count_unfused(op.name, "it has no fused form", arguments());
   }
 
   void bind(const Operator& op, Arguments& bound) const {
@@ -286,7 +303,7 @@ class BoxedCall {
       }
     }
     if (!any) {
-      for (size_t item = 0; item < count; ++item) count_unfused(op.name, reason);
+      if (count) count_unfused(op.name, reason, arguments(), count);
       for_each_tensor(arguments(), [](const at::Tensor& tensor) { settle_tensor(tensor, Access::ReadWrite); });
       return false;
     }
@@ -296,7 +313,7 @@ class BoxedCall {
       at::Tensor result;
       reason = verdicts[item].second ? verdicts[item].second : record(*verdicts[item].first, args, result);
       if (reason) {
-        count_unfused(op.name, reason);
+        count_unfused(op.name, reason, c10::ArrayRef<Argument>(args));
         settle_arguments(op, args);
         settle_if_it_waits(op);
         charge(Ledger::kReplay);
@@ -346,7 +363,7 @@ bool record_or_settle(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<
   const char* reason = nullptr;
   if (const Signature* signature = identify(op, args, options, reason)) reason = record(*signature, args, result);
   if (!reason) return true;
-  count_unfused(op.name, reason);
+  count_unfused(op.name, reason, args);
   settle_arguments(op, args);
   return false;
 }

@@ -16,7 +16,7 @@ void replay_all(Trace& trace, c10::ArrayRef<int> ops, const char* reason) {
   for (int op : ops) {
     replay(trace, op, reason);
     charge(Ledger::kReplay * trace.ops[op].rows());
-    if (reason == kAlone) trace.forecast.ran_alone(trace.ops[op].context);
+    if (reason == kAlone) trace.forecast.ran_alone(trace.ops[op].context, trace.cause);
     trace.retire(op);
   }
 }
@@ -128,7 +128,13 @@ void run_phase(Trace& trace, const std::vector<int>& selected, std::exception_pt
     if (!reason) continue;
     for (const Component* component : assignment.followers[plan]) replay_all(trace, component->ops, reason);
   }
-  for (int op : selected) trace.retire(op);
+  int64_t ops = 0, bytes = 0;
+  for (int op : selected) {
+    if (trace.cause.code && trace.ops[op].pending)
+      ops += trace.calls_in(trace.ops[op]), bytes += trace.bytes_in(trace.ops[op]);
+    trace.retire(op);
+  }
+  if (ops) events::ran_early(trace.cause, ops, bytes);
 }
 
 void execute(Trace& trace, std::vector<int>& selected) {
@@ -149,6 +155,8 @@ void execute(Trace& trace, std::vector<int>& selected) {
 }  // namespace
 
 void flush(Trace& trace, std::vector<int>& selected) {
+  const events::Stopwatch running(/*counts=*/false);
+  trace.cause = trace.is_closing ? events::Site() : events::current_site();
   const BareDispatch bare;
   try {
     const c10::MultiStreamGuard streams(trace.streams);

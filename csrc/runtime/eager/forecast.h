@@ -7,6 +7,8 @@
 #include <atomic>
 #include <cstdint>
 
+#include "core/events.h"
+
 namespace fb {
 
 inline const char* const kAlone = "no other tensor had the same chain of ops pending";
@@ -28,8 +30,12 @@ class Forecast {
 
   void recorded(Context context) { ++entry(context).recorded; }
 
-  void ran_alone(Context context) {
+  // What needed the latest call's forerunners.
+  events::Site cause() { return entry(context_).cause; }
+
+  void ran_alone(Context context, events::Site cause) {
     ++entry(context).alone;
+    entry(context).cause = cause;
     credit_.store(std::min(credit_ + kCreditPerOp, kMaxCredit), std::memory_order_relaxed);
   }
 
@@ -44,6 +50,7 @@ class Forecast {
     Context context = 0;
     uint64_t epoch = 0;
     int64_t recorded = 0, alone = 0;
+    events::Site cause;
   };
 
   Entry& entry(Context context) {

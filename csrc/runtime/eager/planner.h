@@ -19,6 +19,7 @@ inline py::handle planner;
 // run only on the main thread, so `work` gets a thread of its own. Finalizers wait until the collector is back on.
 template <class Work>
 auto ask_python(Work work, c10::ArrayRef<c10::Stream> streams = {}) {
+  const events::Stopwatch planning(/*counts=*/false);
   std::optional<py::gil_scoped_release> released;
   if (PyGILState_Check()) released.emplace();
   const auto ask = [&] {

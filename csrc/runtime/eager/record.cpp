@@ -251,6 +251,7 @@ const Signature* identify(Operator& op, c10::ArrayRef<Argument> args, c10::Array
 }
 
 const char* record(const Signature& signature, c10::ArrayRef<Argument> args, at::Tensor& result) {
+  const events::Stopwatch recording;
   return signature.reason ? signature.reason : Recorder(signature, args).record(result);
 }
 

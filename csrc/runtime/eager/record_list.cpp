@@ -201,6 +201,7 @@ class ListRecorder {
 bool record_list(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options, size_t width,
                  std::vector<at::Tensor>& results) {
   if (width < 2 || trial || !Trace::get().takes_columns) return false;
+  const events::Stopwatch recording;
   c10::SmallVector<Argument, kMaxArguments> first;
   for (const Argument& arg : args) first.push_back(arg.item(0));
   const char* reason = nullptr;

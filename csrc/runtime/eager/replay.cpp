@@ -76,7 +76,9 @@ struct Replay {
 void replay(Trace& trace, int index, const char* reason) {
   const Op& op = trace.ops[index];
   for (size_t row = 0; row < op.rows(); ++row) Replay{trace, op, row}.run();
-  events::left_unfused(op.signature->op->name, reason, op.site, trace.calls_in(op));
+  if (!events::listening) return;
+  const events::Site cause = reason == kAlone ? trace.cause : events::Site();
+  events::left_unfused(op.signature->op->name, reason, op.site, trace.calls_in(op), trace.bytes_in(op), cause);
 }
 
 }  // namespace fb

@@ -102,6 +102,8 @@ void Trace::select_by_address(Selection& selection, const c10::Storage& storage,
 }
 
 void Trace::settle_thread() {
+  is_closing = true;
+  const auto reset = c10::make_scope_exit([&] { is_closing = false; });
   const auto foreign = [](const Op& op) { return op.pending && op.thread != TraceLock::thread(); };
   if (std::none_of(ops.begin(), ops.end(), foreign)) return settle_all();
   Selection selection(*this);

@@ -157,6 +157,19 @@ void Trace::clear() {
   if (!for_trials_) busy_ = false;
 }
 
+int64_t Trace::bytes_in(const Op& op) const {
+  int64_t bytes = 0;
+  const auto count = [&](int at) {
+    const Place& place = places[at];
+    const int column = buffers[place.buffer].column;
+    const int64_t elements = column != kNone && !for_trials_ ? columns[column].elements : place.form->count * op.rows();
+    bytes += elements * c10::elementSize(place.dtype);
+  };
+  for_each_input(op, count);
+  if (op.signature->destination < 0) count(op.output);
+  return bytes;
+}
+
 void Trace::freeze(const c10::Storage& storage) {
   const int found = find_buffer(storage);
   if (found == kNone) return;

@@ -199,6 +199,8 @@ class Trace {
 
   size_t calls_in(const Op& op) const { return op.signature->folded ? list(op.operands[1]).size() : op.rows(); }
 
+  int64_t bytes_in(const Op& op) const;  // of all its operands
+
   c10::ArrayRef<int> list(int index) const { return {lists.data() + index + 1, size_t(lists[index])}; }
   Buffer& buffer_of(int place) { return buffers[places[place].buffer]; }
 
@@ -216,6 +218,8 @@ class Trace {
   bool takes_columns = true;  // until a list is used item by item
   bool has_joins = false;     // iterations may be tied together
   int fold_steps = 0;
+  bool is_closing = false;  // what runs now would have run at the end of its block
+  events::Site cause;       // otherwise, and if a report is open: the line that needs it
 
  private:
   struct Use {

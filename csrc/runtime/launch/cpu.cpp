@@ -2,6 +2,7 @@
 #include <ATen/Parallel.h>
 #include <dlfcn.h>
 #include <pthread.h>
+#include <torch/csrc/stable/c/shim.h>
 
 #include <atomic>
 #include <cstdio>
@@ -35,6 +36,14 @@ bool was_forked() {
 
 bool forked = was_forked();
 [[maybe_unused]] const int fork_watch = pthread_atfork(nullptr, nullptr, [] { forked = true; });
+
+// Through torch's library, which has the pool. Its inline form would need this compiler's OpenMP to be torch's.
+template <class Work>
+void on_threads(int64_t threads, Work work) {
+  if (threads == 1) return work(0, 1);
+  const auto call = [](int64_t first, int64_t end, void* given) { (*static_cast<Work*>(given))(first, end); };
+  TORCH_CHECK(torch_parallel_for(0, threads, 1, call, &work) == 0, "foreach_backend: a kernel's thread failed");
+}
 
 int64_t chunks_in(int64_t count) { return (count + kPiece - 1) / kPiece; }
 
@@ -131,7 +140,7 @@ class CpuLaunch {
     const int64_t threads = std::clamp<int64_t>(work / kThreadWork, 1, forked ? 1 : at::get_num_threads());
     const int64_t slices = threads * (work / threads / kSliceWork + 1), size = (work + slices - 1) / slices;
     std::atomic<int64_t> next{threads};
-    at::parallel_for(0, threads, 1, [&](int64_t first, int64_t end) {
+    on_threads(threads, [&](int64_t first, int64_t end) {
       Worker worker(batch_);
       for (; first < end; ++first) {
         for (int64_t slice = first; slice < slices; slice = next++) run_slice(worker, slice * size, (slice + 1) * size);

@@ -80,6 +80,7 @@ class Commit {
     if (selected.empty()) return;
     const py::gil_scoped_release released;
     const TraceLock lock;
+    trace_.is_closing = true;
     flush(trace_, selected);
   }
 

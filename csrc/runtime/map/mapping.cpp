@@ -53,8 +53,7 @@ py::tuple read_table(const py::dict& table, const py::list& parameters) {
 py::object failure_of(const Mapping& mapping) {
   const Trial& trial = mapping.trial;
   if (trial.reason.empty()) return py::none();
-  const py::handle code = trial.site.code ? static_cast<PyObject*>(trial.site.code) : Py_None;
-  return py::make_tuple(trial.reason, code, trial.site.line);
+  return py::make_tuple(trial.reason, to_python(trial.site));
 }
 
 // The fingerprint of each class and of the kept tensors, or None if two of its rows differ. Then the distinct outlines.
@@ -112,6 +111,7 @@ py::list Mapping::run_body(const py::object& body, std::vector<StandIns>& stand_
 
 void Mapping::record(const py::object& body) {
   if (!trial.reason.empty()) return;
+  const events::Stopwatch recording;
   // A finalizer would take the trial's tensors and rules for its own.
   const CollectorPause pause;
   for (py::handle object : rows->of_optimizer ? rows->reachable : py::list()) {
@@ -173,6 +173,7 @@ void bind_map(py::module_& module) {
           const py::gil_scoped_release released;
           settle_everything();
         }
+        const events::Stopwatch recording;
         const CollectorPause pause;
         return std::make_shared<Rows>(columns, std::move(groups), reachable, compares);
       }));
