@@ -51,8 +51,8 @@ def _map(function: Callable[..., Any], columns: list[list[Any]], shared: dict[st
     for value in shared.values():
         around.add(value, around.attributes)
         given += [Saved(value, value.copy())] if type(value) in CONTAINERS else []
-    if around.refusal:
-        return Failure(around.refusal)
+    if refusal := around.refusal():
+        return Failure(refusal)
     mapping = native.Mapping(native.Rows(columns, None, around.reachable, around.compares), False)
     try:
         failure = trials.record(mapping, lambda rows: [function(*row, **shared) for row in rows])
@@ -61,6 +61,8 @@ def _map(function: Callable[..., Any], columns: list[list[Any]], shared: dict[st
         raise
     if not failure and (around.took_something() or any(map(Saved.has_changed, given))):
         failure = Failure("it changes a container that all rows share")
+    if not failure and (around.feedback() or (mapping.kept_stand_ins and around.changed_a_table())):
+        failure = Failure("it changes a variable or a container that later rows or code would read")
     if failure:
         around.restore()
         return failure

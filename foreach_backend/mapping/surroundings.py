@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-import dis
 import functools
-import itertools
 import operator
 import random
+import sys
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType, NoneType
+from collections.abc import Hashable, Iterable, Iterator
+from types import BuiltinFunctionType, CellType, FunctionType, MemberDescriptorType, MethodType, ModuleType, NoneType
 from typing import Any, NamedTuple
 
 import torch
 
+from ..private import aten
+from .bytecode import Use, use_of
+
 CONTAINERS = frozenset((list, dict, set, deque, defaultdict, OrderedDict))
 ATOMS = frozenset((NoneType, bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, range))
-_INERT = ATOMS | {ModuleType, type(torch.Tensor.add)}
-_DEPTH = 4
+_INERT = ATOMS | {type(torch.Tensor.add)}
+# These keep nothing that a trial could change.
+_LIBRARIES = frozenset(("torch", "numpy", "foreach_backend", *sys.stdlib_module_names)) - {"__main__", "test"}
+_DEPTH = 6
 _MOST_FOLLOWED = 32  # items of one container
 _UNSET = object()
 
@@ -41,7 +45,28 @@ class Saved(NamedTuple):
     def restore(self) -> None:
         if self.has_changed():
             self.container.clear()
-            (self.container.extend if isinstance(self.container, (list, deque)) else self.container.update)(self.copy)
+            if isinstance(self.container, dict):
+                for key, value in self.copy.items():
+                    self.container[key] = value
+            else:
+                (self.container.update if isinstance(self.container, set) else self.container.extend)(self.copy)
+
+
+class _Variable(NamedTuple):
+    holder: Any  # a namespace, a cell, a class, or an object with slots
+    name: str
+    value: Any
+
+    def now(self) -> Any:
+        return _read(self.holder, self.name)
+
+    def restore(self) -> None:
+        holder, name, value = self
+        if type(holder) is dict:
+            holder.pop(name) if value is _UNSET else holder.update({name: value})
+        else:
+            name = "cell_contents" if type(holder) is CellType else name
+            delattr(holder, name) if value is _UNSET else setattr(holder, name, value)
 
 
 class Surroundings:
@@ -49,143 +74,167 @@ class Surroundings:
         self.reachable: list[Any] = []  # tensors and containers
         self.compares = False  # some code may compare two objects by `is`
         self.attributes: tuple[str, ...] = ()  # that some code names
-        self.refusal: str | None = None
-        self.containers: list[Saved] = []
-        self._variables: list[tuple[Any, str, Any]] = []  # a cell, a class or a namespace; a name; its value
+        self._uses: list[Use] = []
+        self._containers: list[tuple[Saved, str]] = []  # each with the name that led to it
+        self._variables: list[_Variable] = []
         self._generators: list[tuple[Any, Any]] = []
-        self._seen: set[tuple[int, int]] = set()
+        self._seen: set[Hashable] = set()
+        self._has_iterator = self._is_partial = False
 
-    def add(self, value: Any, names: tuple[str, ...] = (), depth: int = _DEPTH) -> None:
+    def add(self, value: Any, names: tuple[str, ...] = (), depth: int = _DEPTH, via: str = "") -> None:
         """Of an object, only the attributes in `names` are followed."""
         kind = type(value)
         if kind in _INERT:
             return
         if isinstance(value, torch.Tensor):
             return self.reachable.append(value)
-        if depth <= 0 or (visit := (id(value), 0 if kind in CONTAINERS else id(names))) in self._seen:
-            return
-        self._seen.add(visit)
-        if kind is FunctionType:
+        if depth <= 0:
+            self._is_partial |= kind is not FunctionType
+        elif kind is FunctionType:
             self._add_function(value, (), depth)
-        elif kind is MethodType and type(value.__func__) is FunctionType:
-            self._add_function(value.__func__, (value.__self__,), depth)
-        elif kind is BuiltinFunctionType:
-            self.add(value.__self__, (), depth)
-        elif kind is functools.partial:
-            self._add_items((value.func, *value.args, *value.keywords.values()), names, depth + 1)
-        elif kind in CONTAINERS:
-            self.reachable.append(value)
-            self.containers.append(Saved(value, value.copy()))
-            self._add_items(value.values() if isinstance(value, dict) else value, names, depth)
-        elif kind is tuple:
-            self._add_items(value, names, depth)
-        elif isinstance(value, Iterator):
-            self.refusal = "it may advance an iterator"
-        elif isinstance(value, random.Random):
-            self._generators.append((value, value.gauss_next))  # type: ignore[attr-defined]
-        else:
-            self._add_object(value, names, depth)
+        elif self._is_new(value, names):
+            self._add_other(value, names, depth, via)
 
     def add_method(self, function: Any, owner: type) -> None:
         if type(function) is FunctionType:
             self._add_function(function, (owner,), _DEPTH)
 
+    def refusal(self) -> str | None:
+        if self._has_iterator:
+            return "it may advance an iterator"
+        return "it may compare a row's tensor with another by `is`" if self.compares and self._is_partial else None
+
     def took_something(self) -> bool:
         """What is taken out of a container is meant for one row."""
-        if not (self.containers or self._generators):
+        if not (self._containers or self._generators):
             return False
-        shrunk = any(len(saved.container) < len(saved.copy) for saved in self.containers)
+        shrunk = any(len(saved.container) < len(saved.copy) for saved, _ in self._containers)
         return shrunk or any(generator.gauss_next is not spare for generator, spare in self._generators)
 
+    def feedback(self) -> dict[Hashable, Any]:
+        """The new values of what has changed, and is read too. The rest only counts or collects."""
+        found: dict[Hashable, Any] = {}
+        for at, variable in enumerate(self._variables):
+            if (now := variable.now()) is not variable.value and self._reads(variable.name):
+                found[variable.name, at] = now
+        for at, (saved, name) in enumerate(self._containers):
+            if saved.has_changed() and self._reads(name) > 1:
+                found[name, ~at] = saved.container
+        return found
+
+    def changed_a_table(self) -> bool:
+        return any(isinstance(saved.container, dict) and saved.has_changed() for saved, _ in self._containers)
+
     def is_current(self) -> bool:
-        if self._generators or any(map(Saved.has_changed, self.containers)):
+        if self._generators or any(saved.has_changed() for saved, _ in self._containers):
             return False
-        return all(_read(holder, name) is value for holder, name, value in self._variables)
+        for holder, name, value in self._variables:
+            if (holder.get(name, _UNSET) if type(holder) is dict else _read(holder, name)) is not value:
+                return False
+        return True
 
     def restore(self) -> None:
-        for saved in self.containers:
+        for saved, _ in self._containers:
             saved.restore()
         for generator, spare in self._generators:
             generator.gauss_next = spare
-        for holder, name, value in self._variables:
-            if _read(holder, name) is value:
-                continue
-            if type(holder) is dict:
-                holder.pop(name) if value is _UNSET else holder.update({name: value})
-            else:
-                delattr(holder, name) if value is _UNSET else setattr(holder, name, value)
+        for variable in self._variables:
+            if variable.now() is not variable.value:
+                variable.restore()
 
-    def _add_items(self, items: Any, names: tuple[str, ...], depth: int) -> None:
+    def _reads(self, name: str) -> int:
+        return sum(use.reads[name] for use in self._uses)
+
+    def _is_new(self, value: Any, context: Any) -> bool:
+        visit = id(value), id(context)
+        return visit not in self._seen and not self._seen.add(visit)  # type: ignore[func-returns-value]
+
+    def _add_other(self, value: Any, names: tuple[str, ...], depth: int, via: str) -> None:
+        kind = type(value)
+        if kind is ModuleType:
+            if not _is_library(value.__name__):
+                self._add_variables(vars(value), vars(value).keys() & names, names, depth)
+        elif kind is MethodType and type(value.__func__) is FunctionType:
+            self._add_function(value.__func__, (value.__self__,), depth)
+        elif kind is BuiltinFunctionType:
+            self.add(value.__self__, (), depth, via)
+        elif kind is functools.partial:
+            self._add_items((value.func, *value.args, *value.keywords.values()), names, depth + 1, via)
+        elif isinstance(value, (list, dict, set, deque)):
+            self.reachable.append(value)
+            copy = (
+                dict(value.items()) if isinstance(value, dict) else set(value) if isinstance(value, set) else [*value]
+            )
+            self._containers.append((Saved(value, copy), via))
+            self._add_items(copy.values() if isinstance(copy, dict) else copy, names, depth, via)
+        elif isinstance(value, tuple):
+            self._add_items(value, names, depth, via)
+        elif isinstance(value, Iterator):
+            self._has_iterator = True
+        elif isinstance(value, random.Random):
+            self._generators.append((value, value.gauss_next))  # type: ignore[attr-defined]
+        else:
+            self._add_object(value, names, depth)
+
+    def _add_items(self, items: Any, names: tuple[str, ...], depth: int, via: str = "") -> None:
         if len(items) > _MOST_FOLLOWED:
+            self._is_partial |= not (_INERT | {torch.Tensor, torch.nn.Parameter}).issuperset(map(type, items))
             return self.reachable.extend(items)
         for item in items:
-            self.add(item, names, depth - 1)
+            self.add(item, names, depth - 1, via)
 
     def _add_variables(self, holder: Any, chosen: Iterable[str], names: tuple[str, ...], depth: int) -> None:
         for name in chosen:
-            self._variables.append((holder, name, value := _read(holder, name)))
+            self._variables.append(_Variable(holder, name, value := _read(holder, name)))
             if type(value) not in _INERT and value is not _UNSET:
-                self.add(value, names, depth - 1)
+                self.add(value, names, depth - 1, name)
 
     def _add_function(self, function: FunctionType, bound: tuple[Any, ...], depth: int) -> None:
-        while type(inner := getattr(function, "__wrapped__", None)) is FunctionType and _is_torch(function.__globals__):
-            function = inner
-        if _is_torch(function.__globals__):
+        if not self._is_new(function, bound[0] if bound else None):
             return
-        use = _use_of(function.__code__)
-        self.compares |= use.compares
-        self.attributes += use.attributes
-        self._add_variables(function.__globals__, use.globals, use.attributes, depth)
-        for cell in function.__closure__ or ():
-            self._add_variables(cell, ("cell_contents",), use.attributes, depth)
-        defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
-        self._add_items((*defaults, *bound), use.attributes, depth)
-        if type(inner) is FunctionType and depth > 1:
-            self._add_function(inner, bound, depth - 1)
+        if not _is_library(function.__globals__.get("__name__")):
+            self._uses.append(use := use_of(function.__code__))
+            self.compares |= use.compares
+            self.attributes += use.attributes
+            self._add_variables(function.__globals__, use.globals, use.attributes, depth)
+            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+                self._add_variables(cell, (name,), use.attributes, depth)
+            if given := (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values(), *bound):
+                self._add_items(given, use.attributes, depth)
+        if type(inner := getattr(function, "__wrapped__", None)) is FunctionType:
+            self._add_function(inner, bound, depth)
 
     def _add_object(self, value: Any, names: tuple[str, ...], depth: int) -> None:
         is_class = isinstance(value, type)
         if not is_class and type(namespace := getattr(value, "__dict__", None)) is dict:
             self._add_variables(namespace, names, names, depth)
-        for owner in value.__mro__[:-1] if is_class else type(value).__mro__[:-1]:
+        if isinstance(value, torch.nn.Module):
+            self._is_partial = True  # its methods and indices lead to parameters too
+            for members in aten.members_of(value):
+                self._add_variables(members, members.keys() & names, names, depth)
+        for owner in value.__mro__ if is_class else type(value).__mro__:
             namespace = vars(owner)
-            for name in namespace.keys() & {*names, "__call__"}:
-                member = getattr(namespace[name], "__func__", namespace[name])
+            for name in () if _is_library(owner.__module__) else namespace.keys() & {*names, "__call__"}:
+                member = namespace[name]
+                member = member.fget if type(member) is property else getattr(member, "__func__", member)
                 if type(member) is FunctionType:
                     self._add_function(member, (value,), depth)
-                else:
+                elif type(member) is not MemberDescriptorType:
                     self._add_variables(owner, (name,), names, depth)
+                elif not is_class:
+                    self._add_variables(value, (name,), names, depth)
 
 
 def _read(holder: Any, name: str) -> Any:
-    if type(holder) is not CellType:
-        return (holder if type(holder) is dict else vars(holder)).get(name, _UNSET)
+    if type(holder) is dict:
+        return holder.get(name, _UNSET)
+    if isinstance(holder, type):
+        return vars(holder).get(name, _UNSET)
     try:
-        return holder.cell_contents
-    except ValueError:
+        return holder.cell_contents if type(holder) is CellType else getattr(holder, name)
+    except (AttributeError, ValueError):
         return _UNSET
 
 
-def _is_torch(namespace: Mapping[str, Any]) -> bool:
-    """Torch's own functions keep nothing that a trial could change."""
-    return str(namespace.get("__name__")).startswith(("torch.", "foreach_backend."))
-
-
-class _Use(NamedTuple):
-    globals: tuple[str, ...]
-    attributes: tuple[str, ...]
-    compares: bool
-
-
-@functools.lru_cache(1024)
-def _use_of(code: CodeType) -> _Use:
-    instructions = list(dis.get_instructions(code))
-    inner = [_use_of(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    global_names = {x.argval for x in instructions if x.opname.endswith("_GLOBAL")}
-    attributes = {x.argval for x in instructions if x.opname.endswith(("_ATTR", "_METHOD")) and type(x.argval) is str}
-    compares = any(b.opname == "IS_OP" and a.opname != "LOAD_CONST" for a, b in itertools.pairwise(instructions))
-    return _Use(
-        tuple(global_names.union(*(use.globals for use in inner))),
-        tuple(attributes.union(*(use.attributes for use in inner))),
-        compares or any(use.compares for use in inner),
-    )
+def _is_library(module: object) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES

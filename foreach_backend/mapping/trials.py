@@ -99,6 +99,8 @@ def _prepare() -> None:
         native.add_tripwire(function, _RANDOM, False)
     for function in (torch.Generator.manual_seed, torch.Generator.seed):
         native.add_tripwire(function, "it seeds a generator", False)
+    for name, descriptor in aten.tensor_properties().items():
+        native.add_property_tripwire(descriptor, f"it uses `{name}`", name.lstrip("_") == "grad")
     # A stand-in does not lie where its row's tensor does.
     for name in ("storage_offset", "as_strided", "as_strided_", "as_strided_scatter", "as_strided_copy", "is_set_to"):
         for function in filter(None, (aten.native_function(name, method) for method in (True, False))):

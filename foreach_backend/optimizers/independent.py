@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from ..jit import runtime
 from ..mapping import trials
 from ..mapping.surroundings import ATOMS
 from ..mapping.trials import Failure
-from ..private import optim
+from ..private import aten, optim
 from .scene import Scene, frozen
 from .survey import Survey, Unfollowable
 
@@ -31,7 +32,7 @@ class Call:
         self.closure: Any = next(filter(callable, given), None)
         self.has_plain_arguments = all(type(x) in ATOMS or x is self.closure for x in given)
         self.result: Any = None
-        self.losses: list[Any] = []  # of the closure, if it has run
+        self.losses: list[Callable[[], Any]] = []  # gives or raises what the closure did, if it has run
 
     def run(self, closure: Callable[..., Any] | None = None) -> None:
         if self.closure is None:
@@ -41,7 +42,7 @@ class Call:
 
         def replay(*args: Any, **kwargs: Any) -> Any:
             if ready:
-                return ready.pop()
+                return ready.pop()()
             runtime.loaded().fail_trial("it calls the closure more than once")
             return self.closure(*args, **kwargs)
 
@@ -141,8 +142,10 @@ class Stepper:
             self._rest = 0
             return few.commit()
         # A few parameters cannot show all that depends on their number. So a new kind of step is recorded whole too.
-        expected = few.effects(call)
-        few.drop()
+        try:
+            expected = few.effects(call)
+        finally:
+            few.drop()
         whole = _attempt(call, scene, native.Mapping(rows, True))
         if whole.effects(call) == expected:
             if len(self._audited) > _MOST_AUDITED:
@@ -160,7 +163,9 @@ def _attempt(call: Call, scene: Scene, mapping: Any) -> _Attempt:
             raise _Dropped(failure or Failure("it takes items out of a container that all parameters share"))
         fingerprints, outlines = mapping.compare_shares()
         changed = frozenset((where, type(value)) for where, value in scene.changes().items())
-        return _Attempt(mapping, scene, fingerprints, (frozenset(outlines), changed, *scene.survey.switches))
+        return _Attempt(
+            mapping, scene, fingerprints, (frozenset(outlines), changed, mapping.sizes(), *scene.survey.switches)
+        )
     except BaseException:
         mapping.drop()
         scene.restore()
@@ -172,12 +177,15 @@ def _run_closure(call: Call, scene: Scene) -> None:
     native = runtime.loaded()
     reached: list[tuple[tuple[Any, ...], dict[str, Any], bool]] = []
 
+    modes = []
+
     def stop(*args: Any, **kwargs: Any) -> None:
-        if ATOMS.issuperset(map(type, (*args, *kwargs.values()))):
+        if ATOMS.issuperset(map(type, (*args, *kwargs.values()))) and aten.dispatch_state() == modes[0]:
             reached.append((args, kwargs, torch.is_grad_enabled()))
         raise _ReachedClosure
 
     def begin(rows: list[Any]) -> list[Any]:
+        modes.append(aten.dispatch_state())
         try:
             scene.show_nothing(lambda: call.run(stop))
         except _ReachedClosure:
@@ -192,5 +200,11 @@ def _run_closure(call: Call, scene: Scene) -> None:
     finally:
         scene.restore()
     args, kwargs, grad_enabled = reached[0]
-    with torch.set_grad_enabled(grad_enabled):
-        call.losses.append(call.closure(*args, **kwargs))
+    outcome: Future[Any] = Future()
+    call.losses.append(outcome.result)
+    try:
+        with torch.set_grad_enabled(grad_enabled):
+            outcome.set_result(call.closure(*args, **kwargs))
+    except Exception as error:  # the step may catch it
+        outcome.set_exception(error)
+        raise _Dropped(Failure("its closure raised an error")) from None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import operator
+import sys
 from collections import deque
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -15,7 +16,7 @@ from ..jit import runtime
 from ..mapping.surroundings import ATOMS, Saved
 from ..private import optim
 from .survey import Survey
-from .views import ABSENT, Table, Tripwire
+from .views import ABSENT, Parameters, Table, Tripwire
 
 _MOST_COMPARED = 256  # elements of a tensor
 
@@ -54,7 +55,7 @@ class Scene:
     def show(self, rows: list[tuple[Any, ...]], groups: list[int], call: Callable[[], None]) -> list[Any]:
         """Makes the call while the optimizer holds only these rows. Gives each one's states, or None if they stay."""
         parameters, *states = list(zip(*rows)) or [()] * len(self.columns)
-        shown: list[list[Any]] = [[] for _ in self.survey.groups]
+        shown = [Parameters(size) for size in self.survey.sizes]
         for group, parameter in zip(groups, parameters):
             shown[group].append(parameter)
         tables = [
@@ -73,12 +74,12 @@ class Scene:
         self._with_swaps([early] * len(self.survey.groups), [early] * len(self.survey.tables), call)
 
     def _with_swaps(self, parameters: list[Any], tables: list[Any], call: Callable[[], None]) -> None:
-        lists = self._native.Snapshot([x for x in (self.survey.groups, *parameters) if type(x) is list])
+        lists = self._native.Snapshot([x for x in (self.survey.groups, *parameters) if type(x) is not Tripwire])
         swaps = [(group, "params", shown) for group, shown in zip(self.survey.groups, parameters)]
         swaps += [(holder, "state", table) for holders, table in zip(self.survey.tables, tables) for holder in holders]
         swaps += self.survey.hidden
         originals = [holder[name] for holder, name, _ in swaps]
-        replaced = False
+        replaced, holders = False, self._holders_of_tripwires()
         try:
             for holder, name, value in swaps:
                 holder[name] = value
@@ -87,8 +88,12 @@ class Scene:
             for (holder, name, value), original in zip(swaps, originals):
                 replaced |= holder.get(name) is not value
                 holder[name] = original
-        if replaced or lists.changes():
-            self._native.fail_trial("it changes the groups, or replaces something that cannot be followed")
+            value = None  # it is counted below
+        if replaced or lists.changes() or holders != self._holders_of_tripwires():
+            self._native.fail_trial("it changes the groups, or moves something that cannot be followed")
+
+    def _holders_of_tripwires(self) -> list[int]:
+        return [sys.getrefcount(swap[2]) for swap in self.survey.hidden]
 
     def keep(self, results: list[Any]) -> None:
         """Writes the tables' new entries, once the trial is committed."""
@@ -115,7 +120,7 @@ class Scene:
 
     def changes(self) -> dict[Hashable, Any]:
         """The new values, by where they are."""
-        found: dict[Hashable, Any] = {}
+        found = self.survey.around.feedback()
         for at, (now, before) in self._changed():
             if isinstance(now, dict):
                 names = (x for x in now.keys() | before.keys() if now.get(x, ABSENT) is not before.get(x, ABSENT))

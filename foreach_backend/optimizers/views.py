@@ -1,7 +1,9 @@
-"""What a step finds in a trial in place of the optimizer's `state`, and of attributes that it must not use."""
+"""What a step finds in a trial in place of its `state`, its lists of parameters, and what it must not use."""
 
 from __future__ import annotations
 
+import dis
+import sys
 from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any, NoReturn
 
@@ -11,6 +13,8 @@ from ..jit import runtime
 from ..mapping.trials import fail
 
 ABSENT: Any = ...
+_GET_ITER = dis.opmap["GET_ITER"]
+_POSITIONS = "it uses a parameter's position in its group"
 
 
 class Tripwire:
@@ -102,3 +106,26 @@ class Table(MutableMapping[Any, Any]):
         if self.written:
             fail("it counts the parameters that have state")
         return self._count + len(self._others)
+
+
+class Parameters(list[Any]):
+    """The few parameters of a group that are shown. Among them are its first and its last."""
+
+    def __init__(self, whole: int) -> None:
+        self.whole = whole
+
+    def __len__(self) -> int:
+        return self.whole
+
+    def __getitem__(self, index: Any) -> Any:
+        if index not in (0, -1) and list.__len__(self) < self.whole:
+            fail(_POSITIONS)
+        return list.__getitem__(self, index)
+
+    def __iter__(self) -> Iterator[Any]:
+        caller = sys._getframe(1)
+        in_a_plain_loop = caller.f_code.co_code[caller.f_lasti] == _GET_ITER
+        counts = not in_a_plain_loop and not {"enumerate", "zip"}.isdisjoint(caller.f_code.co_names)
+        if counts and list.__len__(self) < self.whole:
+            fail(_POSITIONS)
+        return list.__iter__(self)

@@ -53,3 +53,21 @@ def dynamo_is_watching() -> bool:
 
 def version(tensor: torch.Tensor) -> int:
     return tensor._version
+
+
+def members_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
+    """Where a module keeps the attributes that are not in its `__dict__`."""
+    return tuple(vars(module).get(name, {}) for name in ("_parameters", "_buffers", "_modules"))
+
+
+def tensor_properties() -> dict[str, Any]:
+    """The native properties that tell a stand-in from its tensor, and `grad`."""
+    names = ("grad", "_grad", "_base", "_version", "_backward_hooks", "grad_dtype", "_cdata")
+    return {name: vars(torch._C.TensorBase)[name] for name in names if name in vars(torch._C.TensorBase)}
+
+
+def dispatch_state() -> object:
+    """Compares equal while autocast, inference mode and all other modes stay the same."""
+    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    casts = map(torch.get_autocast_dtype, ("cpu", "cuda"))
+    return *keys, *casts, torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()

@@ -157,7 +157,8 @@ struct Shortcut : Hook {
       TORCH_INTERNAL_ASSERT(overload.op->python, overload.op->name, " has no row");
       const auto& arguments = overload.op->handle.schema().arguments();
       for (const Operator::Parameter& parameter : overload.op->parameters) {
-        Overload::Parameter& own = overload.parameters.emplace_back(nullptr, parameter.fallback, false);
+        Overload::Parameter& own =
+            overload.parameters.emplace_back(Overload::Parameter{nullptr, parameter.fallback, false});
         if (parameter.index < 0) continue;
         const c10::Argument& argument = arguments[parameter.index];
         own.by_position = !argument.kwarg_only();

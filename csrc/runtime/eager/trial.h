@@ -27,6 +27,7 @@ class Trial {
   struct SharedRead {
     c10::Storage storage;
     int64_t begin, end;
+    bool written = false;
   };
 
   explicit Trial(Trace& trace) : trace(trace) {}

@@ -28,6 +28,7 @@ class Commit {
     py::list results(rows_.size());
     for (size_t share = 0; share < mapping_.shares.size(); ++share) {
       outcome_ = &mapping_.outcomes[share];
+      node_count_ = mapping_.shares[share].kind->nodes.size();
       const std::vector<int>& members = mapping_.shares[share].rows;
       for (member_ = 0; member_ < members.size(); ++member_) {
         if (member_ + 3 * kRowsAhead < members.size()) prefetch_versions(&members[member_]);
@@ -111,6 +112,13 @@ class Commit {
     return make(outcome_->result);
   }
 
+  c10::VariableVersion counter_for(const TensorRecipe& recipe) const {
+    if (recipe.counter == kNone) return c10::VariableVersion(uint32_t(recipe.version));
+    const py::object& holder =
+        recipe.counter < node_count_ ? nodes_[recipe.counter].object : tensors_[recipe.counter - node_count_];
+    return THPVariable_Unpack(holder.ptr()).getIntrusivePtr()->version_counter();
+  }
+
   py::object make_tensor(const TensorRecipe& recipe) const {
     const Trial::Memory& memory = mapping_.trial.memories[recipe.memory];
     const at::Tensor* const anchor = memory.node == kNone ? nullptr : &tensor_at(nodes_, memory.node);
@@ -119,16 +127,14 @@ class Commit {
     std::optional<c10::InferenceMode> mode;
     if (recipe.is_inference != c10::InferenceMode::is_enabled()) mode.emplace(recipe.is_inference);
     at::Tensor tensor;
-    if (recipe.is_view) {
-      const c10::AutoGradMode no_grad(false);
-      tensor = anchor->as_strided(recipe.geometry.sizes, recipe.geometry.strides, offset);
+    if (recipe.base != kNone) {
+      const c10::AutoGradMode mode_then(recipe.made_with_grad);
+      tensor = tensor_at(nodes_, recipe.base).as_strided(recipe.geometry.sizes, recipe.geometry.strides, offset);
     } else {
       tensor = tensor_on(anchor ? nodes_[memory.node].storage : made_[recipe.memory][member_], recipe.dtype,
                          recipe.geometry, offset);
       if (!recipe.is_inference) {
-        tensor.getIntrusivePtr()->set_version_counter(recipe.shares_version
-                                                          ? anchor->getIntrusivePtr()->version_counter()
-                                                          : c10::VariableVersion(uint32_t(recipe.version)));
+        tensor.getIntrusivePtr()->set_version_counter(counter_for(recipe));
       }
       if (recipe.requires_grad) tensor.set_requires_grad(true);
     }
@@ -175,6 +181,7 @@ class Commit {
   // Of the row whose outcome is being repeated.
   const Outcome* outcome_ = nullptr;
   size_t member_ = 0;
+  int node_count_ = 0;
   const Node* nodes_ = nullptr;
   std::vector<py::object> tensors_;
 };

@@ -87,9 +87,11 @@ Mapping::~Mapping() {
   if (is_spent_) keep_spares(std::move(spares_));
   spare_traces.push_back(std::move(trace));
   for (const Trial::Memory& memory : trial.memories) {
-    if (!memory.symbolic || memory.storage.use_count() <= 1u + memory.spares) continue;
-    hide_memory(memory.storage,
-                "This tensor has no value: it comes from a recording that foreach_backend has dropped.");
+    if (memory.has_value || memory.storage.use_count() <= 1u + memory.spares) continue;
+    hide_memory(
+        memory.storage,
+        "This tensor has no value: it was made for foreach_map or independent=True in a recording that was dropped, "
+        "and kept where that could not be undone. Return it, or keep it in its row.");
   }
 }
 
@@ -136,7 +138,8 @@ void Mapping::record(const py::object& body) {
             read_outcome(trial, stand_ins[share], share, rows->atoms, PyList_GET_ITEM(results.ptr(), share)));
       }
     }
-    if (!release() && rows->of_optimizer) throw Refusal{"it keeps a parameter or its state in another place"};
+    kept_stand_ins = !release();
+    if (kept_stand_ins && rows->of_optimizer) throw Refusal{"it keeps a parameter or its state in another place"};
     check_nothing_is_kept();
     check_rows_are_apart(*this);
   } catch (const Refusal& why) {
@@ -182,6 +185,13 @@ void bind_map(py::module_& module) {
       .def("record", &Mapping::record)
       .def("drop", &Mapping::drop)
       .def("size", [](const Mapping& mapping) { return mapping.shares.size(); })
+      .def_readonly("kept_stand_ins", &Mapping::kept_stand_ins)
+      .def("sizes",
+           [](const Mapping& mapping) {
+             Word hash = 0;
+             for (const Share& share : mapping.shares) hash = mixed(hash, share.rows.size());
+             return hash;
+           })
       .def("commit", &Mapping::commit)
       .def("failure", &failure_of)
       .def("compare_shares", &compare_shares)
@@ -198,6 +208,7 @@ void bind_map(py::module_& module) {
   });
   module.def("set_attribute_trap", [](py::object make) { trap_for_attribute = make.release(); });
   module.def("add_tripwire", &add_tripwire);
+  module.def("add_property_tripwire", &add_property_tripwire);
 }
 
 }  // namespace fb

@@ -23,6 +23,7 @@ class Mapping {
   std::vector<Share> shares;
   std::unique_ptr<Trace> trace;
   Trial trial;
+  bool kept_stand_ins = false;
   std::vector<Outcome> outcomes;  // by share
 
  private:

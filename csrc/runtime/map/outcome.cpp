@@ -90,6 +90,27 @@ class OutcomeReader {
     return note(Recipe::kTensor), note(index), Recipe{Recipe::kTensor, index};
   }
 
+  template <class Test>
+  int node_where(Test test) const {
+    for (size_t node = 0; node < stand_ins_.facts.size(); ++node) {
+      if (stand_ins_.facts[node].anchor != kNone && test(THPVariable_Unpack(stand_ins_.objects[node].ptr())))
+        return node;
+    }
+    return kNone;
+  }
+
+  int find_counter(const at::Tensor& tensor) const {
+    const auto shares = [&](const at::Tensor& other) {
+      const auto &a = tensor.getIntrusivePtr()->version_counter(), &b = other.getIntrusivePtr()->version_counter();
+      return std::memcmp(&a, &b, sizeof(a)) == 0;
+    };
+    if (const int node = node_where(shares); node != kNone) return node;
+    for (size_t at = 0; at < described_.size(); ++at) {
+      if (described_[at] && shares(THPVariable_Unpack(described_[at]))) return stand_ins_.facts.size() + at;
+    }
+    return kNone;
+  }
+
   void describe(PyObject* object, const at::Tensor& tensor, py::object type, bool data_only) {
     Trial::Memory* const memory = trial_.find(tensor);
     if (!memory || memory->origin == Trial::Memory::kKept || !is_ordinary(tensor)) {
@@ -97,27 +118,33 @@ class OutcomeReader {
     }
     if (memory->owner != kNone && memory->owner != owner_) throw Refusal{"it gives one tensor to several rows"};
     memory->owner = owner_;
-    const bool of_row = memory->origin == Trial::Memory::kRow, inference = tensor.is_inference();
-    const bool is_view = !data_only && of_row && tensor.is_view();
-    if (is_view && tensor.dtype() != THPVariable_Unpack(stand_ins_.real[memory->node]).dtype()) {
-      throw Refusal{"it gives a view of a row's tensor as another dtype"};
+    const bool inference = tensor.is_inference(), tracked = !data_only && !inference;
+    const int base = tracked && tensor.is_view()
+                         ? node_where([&](const at::Tensor& x) { return x.is_same(tensor._base()); })
+                         : kNone;
+    using torch::autograd::CreationMeta;
+    const CreationMeta how = base == kNone ? CreationMeta::DEFAULT
+                                           : torch::autograd::impl::get_view_autograd_meta(tensor)->get_creation_meta();
+    if (base != kNone && (tensor.dtype() != tensor._base().dtype() || stand_ins_.is_rebound(base) ||
+                          (how != CreationMeta::DEFAULT && how != CreationMeta::NO_GRAD_MODE))) {
+      throw Refusal{"it gives a view of a row's tensor that cannot be made again"};
     }
-    const bool shares_version =
-        !data_only && of_row && !inference && !tensor.getIntrusivePtr()->version_counter().unique();
+    const int counter = tracked ? find_counter(tensor) : kNone;
     described_.push_back(object);
     const TensorRecipe& made =
         outcome_.tensors.emplace_back(TensorRecipe{int(memory - trial_.memories.data()),
                                                    tensor.scalar_type(),
                                                    {DimVector(tensor.sizes()), DimVector(tensor.strides())},
                                                    first_byte(tensor),
-                                                   inference || data_only ? 0 : tensor._version(),
-                                                   is_view,
-                                                   shares_version,
+                                                   tracked ? tensor._version() : 0,
+                                                   base,
+                                                   counter,
+                                                   how == CreationMeta::DEFAULT,
                                                    inference,
                                                    !data_only && tensor.requires_grad(),
                                                    std::move(type)});
-    outcome_.words.append({Word(made.dtype), Word(made.begin), Word(made.version), made.is_view, made.shares_version,
-                           made.requires_grad, word_of(made.type.ptr())});
+    outcome_.words.append({Word(made.dtype), Word(made.begin), Word(made.version), Word(base), Word(counter),
+                           made.made_with_grad, made.requires_grad, word_of(made.type.ptr())});
     outcome_.words.append(made.geometry.sizes.begin(), made.geometry.sizes.end());
     outcome_.words.append(made.geometry.strides.begin(), made.geometry.strides.end());
   }

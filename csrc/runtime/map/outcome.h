@@ -23,7 +23,9 @@ struct TensorRecipe {
   Geometry geometry;
   int64_t begin;  // in bytes
   int64_t version;
-  bool is_view, shares_version, is_inference, requires_grad;
+  int base;     // the node that it is a view of to autograd, if any
+  int counter;  // the node whose version counter it shares, or past the nodes an earlier recipe, if any
+  bool made_with_grad, is_inference, requires_grad;
   py::object type;
 };
 

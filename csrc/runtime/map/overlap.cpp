@@ -79,8 +79,11 @@ std::vector<NodeUse> memory_uses(const Mapping& mapping) {
   for (const Trial::Memory& memory : mapping.trial.memories) {
     if (memory.origin != Trial::Memory::kRow) continue;
     const int buffer = trace.find_buffer(memory.storage);
-    const bool written = memory.changed || (buffer != kNone && trace.buffers[buffer].write_count > 0);
-    const NodeUse& use = uses.emplace_back(&mapping.shares[memory.owner], memory.node, written, &memory);
+    // What reads a tensor by another way must see it as it is after `.data =` or `.grad =`.
+    const auto rebinds = [](const Edit& edit) { return edit.kind >= Edit::kGrad; };
+    const bool written = memory.changed || std::ranges::any_of(mapping.outcomes[memory.owner].edits, rebinds) ||
+                         (buffer != kNone && trace.buffers[buffer].write_count > 0);
+    const NodeUse& use = uses.emplace_back(NodeUse{&mapping.shares[memory.owner], memory.node, written, &memory});
     size_t width = buffer == kNone ? 0 : widest[buffer];
     for (const TensorRecipe& recipe : mapping.outcomes[memory.owner].tensors) {
       if (&mapping.trial.memories[recipe.memory] == &memory) width = std::max(width, c10::elementSize(recipe.dtype));
@@ -98,12 +101,16 @@ bool memory_is_apart(const Mapping& mapping) {
   const Trial& trial = mapping.trial;
   const std::vector<NodeUse> uses = memory_uses(mapping);
   std::vector<Trial::SharedRead> shared = trial.shared_reads;
+  bool kept_has_changed = false;
   for (const Trial::Memory& memory : trial.memories) {
-    if (memory.origin == Trial::Memory::kKept) shared.push_back({memory.storage, 0, int64_t(memory.storage.nbytes())});
+    if (memory.origin != Trial::Memory::kKept) continue;
+    shared.push_back({memory.storage, 0, int64_t(memory.storage.nbytes()), memory.changed});
+    kept_has_changed |= memory.changed;
   }
   const auto storage_of_node = [](const Node& node) { return node.storage.unsafeGetStorageImpl(); };
-  if (auto written =
-          mapping.rows->has_foreign_memory ? std::nullopt : distinct_writes(*mapping.rows, uses, storage_of_node)) {
+  if (auto written = mapping.rows->has_foreign_memory || kept_has_changed
+                         ? std::nullopt
+                         : distinct_writes(*mapping.rows, uses, storage_of_node)) {
     const auto is_clear = [&](const Trial::SharedRead& read) {
       return read.storage.resizable() && !written->contains(read.storage.unsafeGetStorageImpl());
     };
@@ -111,7 +118,8 @@ bool memory_is_apart(const Mapping& mapping) {
   }
   std::vector<Extent> extents;
   for (const Trial::SharedRead& read : shared) {
-    extents.push_back({word_of(read.storage.data()) + read.begin, word_of(read.storage.data()) + read.end, 0, false});
+    extents.push_back(
+        {word_of(read.storage.data()) + read.begin, word_of(read.storage.data()) + read.end, 0, read.written});
   }
   for (const NodeUse& use : uses) {
     all_rows(*mapping.rows, use, [&](const Node& node) {

@@ -37,7 +37,9 @@ class Snapshot {
   template <class Visit>
   static void for_each_entry(PyObject* container, Visit visit) {
     if (PyDict_Check(container) && PyDict_GET_SIZE(container) == 0) return;
-    const Container kind = PySet_CheckExact(container) ? Container::Deque : container_kind(container);
+    const Container kind = PySet_CheckExact(container) ? Container::Deque
+                           : PyList_Check(container)   ? Container::List
+                                                       : container_kind(container);
     TORCH_CHECK_TYPE(kind != Container::None, "not a plain container");
     for_each_item(container, kind, [&](PyObject* key, PyObject* item) {
       if (key) visit(key);

@@ -182,7 +182,9 @@ bool StandIns::release(std::vector<py::object>& spares) {
     const py::object object = std::move(objects[node]);
     if (!object) continue;
     if (object.ref_count() == 1) {
-      if (reusable && is_bare(object.ptr())) spares.push_back(object);
+      const auto* const watchers = reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object.ptr()) +
+                                                                Py_TYPE(object.ptr())->tp_weaklistoffset);
+      if (reusable && is_bare(object.ptr()) && !*watchers) spares.push_back(object);
       continue;
     }
     all_gone = false;

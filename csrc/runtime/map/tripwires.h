@@ -8,6 +8,9 @@ namespace fb {
 // With `on_stand_ins`, the function takes one argument, and trips only if that is a stand-in.
 void add_tripwire(py::handle function, const std::string& reason, bool on_stand_ins);
 
+// With `is_grad`, only setting it on a shared tensor trips.
+void add_property_tripwire(py::handle descriptor, const std::string& reason, bool is_grad);
+
 // These need the GIL.
 void arm_tripwires();
 void disarm_tripwires();
