@@ -9,7 +9,7 @@ READY := $(VENV)/.ready
 TORCH_VERSIONS ?= 2.11.0 2.12.0 2.13.0 2.14.1
 WHEELS ?= wheels
 
-.PHONY: demo test test-versions lint bench bench-quick docs gpu-wheels gpu-check
+.PHONY: demo test test-recipes test-versions lint bench bench-quick docs gpu-wheels gpu-check
 
 demo: $(READY)
 	$(RUN) python examples/demo.py
@@ -17,6 +17,10 @@ demo: $(READY)
 test: $(READY)
 	$(RUN) python -m foreach_backend check --device cpu
 	$(RUN) python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+test-recipes: $(READY)
+	$(RUN) python -m pip install --quiet --requirement examples/trainers/requirements.txt
+	$(RUN) python -m pytest tests/recipes $(ARGS)
 
 test-versions:
 	set -e; for version in $(TORCH_VERSIONS); do $(MAKE) test TORCH=$$version; done

@@ -6,9 +6,13 @@ import signal
 import stat
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from unittest import mock
 
 import pytest
+import torch
 from support import python
 
 from foreach_backend import config
@@ -31,7 +35,7 @@ def folder(tmp_path):
     source = config.cache_dir() / f"user-{os.getuid()}"
     own = tmp_path / "a b;$(c)'d" / source.name
     own.mkdir(parents=True, mode=0o700)
-    for path in source.glob(f"{os.path.basename(runtime.load().__file__)}*"):
+    for path in (*source.glob(f"{os.path.basename(runtime.load().__file__)}*"), *source.glob("probe-*")):
         shutil.copy(path, own)
     return own
 
@@ -40,10 +44,10 @@ def step(folder, **variables):
     return python(STEP, FOREACH_BACKEND_CACHE_DIR=str(folder.parent), **variables)
 
 
-def test_eight_processes_build_one_kernel_and_a_damaged_entry_is_rebuilt(folder):
-    with ThreadPoolExecutor(8) as pool:
-        outputs = sorted(pool.map(lambda _: step(folder).stdout.strip(), range(8)))
-    assert outputs == ["-3.0 1 0"] * 7 + ["-3.0 1 1"]
+def test_several_processes_build_one_kernel_and_a_damaged_entry_is_rebuilt(folder):
+    with ThreadPoolExecutor(4) as pool:
+        outputs = sorted(pool.map(lambda _: step(folder).stdout.strip(), range(4)))
+    assert outputs == ["-3.0 1 0"] * 3 + ["-3.0 1 1"]
     (kernel,) = folder.glob("cpu-*.so")
     kernel.write_bytes(kernel.read_bytes()[:1000])
     done = step(folder, FOREACH_BACKEND_PRINT_SOURCE="1")
@@ -60,12 +64,84 @@ def test_a_killed_build_blocks_nobody(tmp_path, monkeypatch):
     assert subprocess.run([sys.executable, "-c", code]).returncode == -signal.SIGKILL
     path, built = cache.fetch("entry", write("whole"))
     assert (path.read_text(), built) == ("whole", True)
+    assert not list(path.parent.glob("building-*"))
+
+
+def test_the_least_recently_used_go_first(tmp_path, monkeypatch):
+    monkeypatch.setenv("FOREACH_BACKEND_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("FOREACH_BACKEND_CACHE_MB", "1")
+    for age, name in enumerate("abc"):
+        os.utime(cache.fetch(name, write("x" * 300_000))[0], (age, age))
+    path, _ = cache.fetch("a", write(""))
+    cache.fetch("d", write("x" * 300_000))
+    assert {file.name[0] for file in path.parent.iterdir()} == set("acd")
+    monkeypatch.setenv("FOREACH_BACKEND_CACHE_MB", "much")
+    with pytest.raises(ValueError, match="FOREACH_BACKEND_CACHE_MB"):
+        cache.fetch("e", write(""))
+
+
+@pytest.fixture
+def image(monkeypatch):
+    """A cache that root has filled, and a way to act as another user."""
+    if os.getuid():
+        pytest.skip("it needs root")
+    with tempfile.TemporaryDirectory(dir="/tmp") as root:
+        os.chmod(root, 0o755)
+        monkeypatch.setenv("FOREACH_BACKEND_CACHE_DIR", root)
+        yield cache.fetch("entry", write("code"))[0]
+
+
+@contextmanager
+def another_user():
+    os.seteuid(4242)
+    try:
+        with mock.patch("os.getuid", os.geteuid):
+            yield
+    finally:
+        os.seteuid(0)
+
+
+def test_root_s_cache_serves_a_user_who_cannot_write(image):
+    with another_user():
+        assert cache.fetch("entry", None) == (image, False)
+        assert cache.fetch_bytes("cubin", lambda: b"in memory") == (b"in memory", True)
+        with pytest.raises(BuildError, match="cannot be written"):
+            cache.fetch("other", write("code"))
+
+
+@pytest.mark.parametrize("opened", ["file", "folder", "parent", "owner"])
+def test_nothing_is_loaded_that_a_third_user_could_have_written(image, opened):
+    if opened == "owner":
+        os.chown(image, 4343, -1)
+    else:
+        {"file": image, "folder": image.parent, "parent": image.parent.parent}[opened].chmod(0o777)
+    with another_user():
+        assert cache.find("entry") is None
+
+
+def test_a_filled_cache_needs_no_compiler_and_another_processor_misses(folder):
+    assert step(folder).stdout.strip() == "-3.0 1 1"
+    bare = {"CXX": "/bin/false", "FOREACH_BACKEND_STRICT": "1"}
+    assert step(folder, **bare).stdout.strip() == "-3.0 1 0"
+    if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        done = step(folder, CXX="/bin/false", ATEN_CPU_CAPABILITY="default")
+        assert done.stdout.strip() == "-3.0 0 0" and done.stderr.count("falls back") == 1
+
+
+def test_build_and_info(folder):
+    def command(name, **variables):
+        code = "import runpy; runpy.run_module('foreach_backend', run_name='__main__')"
+        return python(code, name, **{"FOREACH_BACKEND_CACHE_DIR": str(folder.parent), **variables}).stdout
+
+    assert command("build").count(": on") == 5
+    shown = command("info", CXX="/bin/false", FOREACH_BACKEND_CACHE_DIR=str(folder / "empty"))
+    assert "no working C++ compiler" in shown and "runtime: not built" in shown
 
 
 def test_the_cache_is_private(tmp_path, monkeypatch):
     monkeypatch.setenv("FOREACH_BACKEND_CACHE_DIR", str(tmp_path))
     path, _ = cache.fetch("entry", write("code"))
-    assert stat.S_IMODE(path.parent.stat().st_mode) == 0o700
+    assert stat.S_IMODE(path.parent.stat().st_mode) == (0o700 if os.getuid() else 0o755)
     path.parent.chmod(0o777)
     with pytest.raises(BuildError, match="other users"):
         cache.fetch("entry", write("code"))

@@ -137,7 +137,7 @@ class Custom(torch.optim.Optimizer):
         self.begin(self)
         loss = closure() if closure else None
         for group in self.param_groups:
-            for position, p in enumerate(group["params"]):
+            for position, p in enumerate([p for p in group["params"]]):
                 if p.grad is not None:
                     p.sub_(p.grad * self.rate(self, position, p, self.state[p]))
         return loss
@@ -166,6 +166,7 @@ KEPT = {
     "containers in the state": (_queue,),
     "counters": (_counters,),
     "counters under names": (lambda self, *_: self.state["steps"] / self.state["k"].item(), _count_in_state),
+    "the length of the group": (lambda self, *_: 1 / len(self.param_groups[0]["params"]),),
     "an object's setting": (lambda self, *_: self.settings.rate / self.count,),
     "state that is dropped": (lambda self, position, p, state: self.count % 3 or len(self.state.pop(p)),),
 }
@@ -204,7 +205,7 @@ def _total(self):
 BROKEN = {
     "position": ("position", lambda self, position, p, state: 0.9**position),
     "one position": ("position", lambda self, position, p, state: 2 if position == 13 else 3),
-    "their number": ("position", lambda self, *_: 1 / len(self.param_groups[0]["params"])),
+    "their number": ("position", lambda self, *_: 1 / sum(1 for _ in self.param_groups[0]["params"])),
     "a tally": ("position", _tally),
     "a neighbour": ("several rows", _remember),
     "a total": ("several rows", lambda self, *_: self.total, _total),
@@ -243,6 +244,70 @@ def test_a_failing_trial_is_not_paid_for_at_every_step(capsys):
     optimizer = independent(Custom(parameters(), lambda *_: random.random(), lambda self: print("begun")))
     train(optimizer, 100)
     assert optimizer.count == 100 and 100 < capsys.readouterr().out.count("begun") <= 105
+
+
+class Staggered(torch.optim.Optimizer):
+    def step(self):
+        self.count = getattr(self, "count", 0) + 1
+        for position, p in enumerate(self.param_groups[0]["params"]):
+            p.sub_(p.grad * (2 if position + self.count == 18 else 3))
+
+
+def test_a_position_that_matters_only_in_a_later_step():
+    compare(lambda wrap: train(wrap(Staggered(parameters(), {}))), independent, "position")
+
+
+def test_a_count_of_missing_gradients():
+    def run(wrap):
+        count = lambda self: setattr(self, "missing", sum(p.grad is None for p in self.param_groups[0]["params"]))
+        optimizer, seen = wrap(Custom(ps := parameters(), lambda *_: 0.5, count)), []
+
+        def drop(step):
+            seen.append(getattr(optimizer, "missing", None))
+            for p in ps[: 3 * max(step - 2, 1) : 3]:
+                p.grad = None
+
+        return train(optimizer, before=drop), seen
+
+    compare(run, independent, "position")
+
+
+def test_gradients_in_a_small_buffer_of_the_optimizer_s_own():
+    class Flat(Custom):
+        def step(self):
+            super().step()
+            self.flat.zero_()
+
+    def run(wrap):
+        optimizer = wrap(Flat(ps := tensors([(3,)] * 12), lambda *_: 0.5))
+        optimizer.flat = torch.randn(12, 3)
+        for p, gradient in zip(ps, optimizer.flat):
+            p.grad = gradient
+        return optimizer.step(), ps
+
+    compare(run, independent, "overlaps")
+
+
+def test_a_closure_keeps_the_modes_and_the_handlers_around_it():
+    class Careful(Custom):
+        def step(self, closure):
+            try:
+                with torch.autocast("cpu", enabled=self.casts):
+                    return closure(), super().step()
+            except KeyError:
+                return "caught", super().step()
+
+    def run(wrap):
+        results = []
+        for casts, closure in ((True, lambda: torch.is_autocast_enabled("cpu")), (False, lambda: {}[0])):
+            optimizer = wrap(Careful(ps := parameters(), lambda *_: 0.5))
+            optimizer.casts = casts
+            for p in ps:
+                p.grad = torch.ones_like(p)
+            results.append((optimizer.step(closure), ps))
+        return results
+
+    compare(run, independent, "closure")
 
 
 def test_a_step_that_works_before_its_closure():

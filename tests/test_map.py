@@ -2,6 +2,7 @@
 
 import collections
 import enum
+import functools
 import itertools
 import random
 import threading
@@ -151,6 +152,51 @@ def test_a_dropped_record_leaves_the_surroundings_as_they_were():
     compare(run, "keeps a tensor of one row")
 
 
+def test_a_function_that_reads_back_what_it_changes():
+    def run(each):
+        flat, offset, by_name = torch.randn(1000), 0, {}
+
+        def unflatten(p):
+            nonlocal offset
+            offset += p.numel()
+            p.copy_(flat[offset - p.numel() : offset].view_as(p))
+
+        each(unflatten, ps := tensors(SHAPES))
+        each(lambda name, p: by_name.update({name: p}), "abc", ps[:3])
+        return ps, by_name["b"] is ps[1]
+
+    compare(run, "later rows")
+
+
+def test_accumulators_and_scratch_space_outside_the_rows():
+    def run(each):
+        module, scratch = torch.nn.BatchNorm1d(3), functools.cache(torch.zeros)
+        module.weight.grad = torch.ones(3)
+
+        def accumulate(p):
+            module.running_mean = module.running_mean + p
+
+        def steal(p):
+            gradient, module.weight.grad = module.weight.grad, None
+            return p if gradient is None else p.add_(gradient)
+
+        steps = (accumulate, steal, lambda p: p.add_(scratch(p.shape).copy_(p)))
+        return [each(step, tensors([(3,)] * 4)) for step in steps], module.running_mean
+
+    compare(run, "row by row")
+
+
+def test_returned_views_are_what_autograd_expects():
+    def run(each):
+        ps = [torch.nn.Parameter(p) for p in tensors([(4, 2)] * 3)]
+        with torch.enable_grad():
+            results = each(lambda p: (p.data.view(-1), p.detach()[1], (y := p.data * 2), y.t()), ps)
+            [view.mul_(2) for result in results for view in result]
+        return results, ps
+
+    compare(run)
+
+
 @pytest.mark.parametrize("source", ["iterator", "pop", "generator", "argument"])
 def test_values_that_are_handed_out_row_by_row(source):
     def run(each):
@@ -184,7 +230,12 @@ def test_a_row_that_is_singled_out_by_is():
         special = ps[4]
         return each(lambda p: p * (0 if p is special else 2), ps)
 
+    def run_on_a_model(each):
+        model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(3)))
+        return each(lambda p: p * (0 if p is model[1].weight else 2), model.parameters())
+
     compare(run, "`is`")
+    compare(run_on_a_model, "`is`")
 
 
 def test_values_that_only_look_equal_are_of_different_classes():

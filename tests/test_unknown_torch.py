@@ -73,7 +73,8 @@ def test_a_missing_name_turns_the_pass_off():
     ("change", "variables", "cause"),
     [("del torch._C._pickle_save", {}, "_pickle_save"), ("", {"CXX": "no-such-compiler"}, "C++ compiler")],
 )
-def test_strict_mode_raises(change, variables, cause):
+def test_strict_mode_raises(change, variables, cause, unprobed):
+    variables = variables and {**variables, "FOREACH_BACKEND_CACHE_DIR": unprobed + "-empty"}
     error, values = run(change, EAGER, FOREACH_BACKEND_STRICT="1", **variables)
     assert cause in error and "FOREACH_BACKEND_STRICT" in error and values == "1.0 0"
 
