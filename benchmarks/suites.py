@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 import tracemalloc
 from collections.abc import Iterator
@@ -14,9 +15,10 @@ import dcgan
 import first_call
 import measure
 import torch
+import whole
 from contenders import CONTENDERS, OURS, agrees, prepare, random_lists
 from loops import LOOPS, adamw
-from workloads import WORKLOADS, small
+from workloads import TINY, WORKLOADS, small
 
 import foreach_backend as fb
 
@@ -82,10 +84,59 @@ def steps(settings: Settings) -> Rows:
                     }
 
 
+def optimizers(settings: Settings) -> Rows:
+    """Stock optimizers, as speed-ups over their own `fused=True`."""
+    kinds = {"AdamW": torch.optim.AdamW, "SGD": partial(torch.optim.SGD, momentum=0.9)}
+    ways: dict[str, tuple[dict[str, bool], Any]] = {
+        "fused=True": ({"fused": True}, None),
+        "loop": ({"foreach": False}, None),
+        "foreach": ({"foreach": True}, None),
+        "fuse(), loop": ({"foreach": False}, False),
+        "fuse(), foreach": ({"foreach": True}, False),
+        "independent": ({}, True),
+    }
+    for (name, kind), workload in itertools.product(kinds.items(), ("tiny", "small", "resnet50")):
+        ready, want = {}, None
+        for way, (options, independent) in ways.items():
+            ps, gs = random_lists(2, {"tiny": TINY, **WORKLOADS}[workload], torch.float32, settings.device)
+            for p, g in zip(ps, gs):
+                p.grad = g
+            optimizer = kind(ps, lr=1e-3, weight_decay=0.01, **options)
+            ready[way] = (optimizer if independent is None else fb.fuse(optimizer, independent=independent)).step
+            for _ in range(3):
+                ready[way]()
+            assert agrees([ps], want := want or [ps]), f"wrong values from {way}"
+        times = measure.interleaved(ready, settings.device, settings.rounds)
+        peer = times.pop("fused=True")
+        row = {"optimizer": name, "workload": workload, "fused=True ms": peer * 1e3}
+        yield row | {way: peer / seconds for way, seconds in times.items()}
+
+
+def whole_step(settings: Settings) -> Rows:
+    """One compiled function for the forward pass, the gradients and AdamW of an MLP with 48 parameters."""
+    if settings.inductor == "none":
+        return
+    first = {name: whole.first_call(name, settings.device) for name in whole.CONTENDERS}
+    made = {name: whole.prepare(name, settings.device) for name in whole.CONTENDERS}
+    for step, parameters in made.values():
+        step()
+        torch.testing.assert_close(parameters, made["eager"][1], rtol=1e-3, atol=1e-3)
+    times = measure.interleaved({name: step for name, (step, _) in made.items()}, settings.device, 3 * settings.rounds)
+    for name, seconds in times.items():
+        yield {"contender": name, "first call s": first[name], "step ms": seconds * 1e3}
+
+
 def first_calls(settings: Settings) -> Rows:
     """The first call of the AdamW loop on `small`, in a fresh process."""
     for name in [*OURS, *settings.inductors("adamw", "small", torch.float32)[:1]]:
         yield {"contender": name, **first_call.cold_and_warm(name, "adamw", "small", settings.device)}
+
+
+def _mapped_clamp(xs: list[torch.Tensor], limit: Any) -> None:
+    if isinstance(limit, float):
+        fb.foreach_map(torch.Tensor.clamp_min_, xs, min=limit)
+    else:
+        fb.foreach_map(torch.Tensor.clamp_min_, xs, limit)
 
 
 def clamp_grid(settings: Settings) -> Rows:
@@ -103,6 +154,7 @@ def clamp_grid(settings: Settings) -> Rows:
 
                 functions = {"loop": loop, "foreach": torch._foreach_clamp_min_}
                 functions |= {name: CONTENDERS[name][1](loop) for name in OURS}
+                functions["foreach_map"] = _mapped_clamp
                 want = torch._foreach_clamp_min(xs, limit)
                 for function in functions.values():
                     got = [x.clone() for x in xs]
@@ -196,4 +248,6 @@ def overhead(settings: Settings) -> Rows:
     yield {"code": f"{count} AdamW steps", "growth MB": (resident[1] - resident[0]) / 1e6}
 
 
-SUITES = {suite.__name__: suite for suite in (steps, first_calls, clamp_grid, gan, scaling, overhead)}
+SUITES = {
+    suite.__name__: suite for suite in (optimizers, steps, whole_step, first_calls, clamp_grid, gan, scaling, overhead)
+}

@@ -58,7 +58,7 @@ def _beside_inductor(module: GraphModule, example_inputs: Sequence[Any]) -> Call
         if seams.reads_a_tensor_as_a_number(piece):
             return ours(piece)
         # Dynamo traces a piece again, so that it guards what Inductor assumes of the tensors that cross a seam.
-        return compile_graph(module, example_inputs) if piece is module else torch.compile(piece.forward)
+        return compile_graph(module, example_inputs) if piece is module else torch.compile(piece)
 
     return seams.stitch(module, ours, inductor)
 

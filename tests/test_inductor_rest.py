@@ -62,7 +62,7 @@ def test_order_aliasing_and_modes_hold_across_the_seams(function):
     def backend(module, example_inputs):
         ours = lambda piece: pieces.append("ours") or fb.passes.fuse_graph(piece)
         return seams.stitch(
-            module, ours, lambda piece: pieces.append("rest") or torch.compile(piece.forward, backend="aot_eager")
+            module, ours, lambda piece: pieces.append("rest") or torch.compile(piece, backend="aot_eager")
         )
 
     def run(step):

@@ -65,7 +65,7 @@ class _Recording(Block):
             return
         reason = why_off()
         if reason:
-            caller = traceback.extract_stack(limit=2)[0]
+            caller = next(frame for frame in traceback.extract_stack(limit=3)[::-1] if frame.filename != __file__)
             report.note_unfused({report.Unfused("fuse()", reason, caller.filename, caller.lineno or 0): 1})
         if native := runtime.loaded():
             opened = native.open_blocks()

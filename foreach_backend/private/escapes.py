@@ -67,7 +67,7 @@ def _escapes() -> Iterator[tuple[Escape, str]]:
     optional = {
         _WITH_CUDA: cuda,
         "_CUDAGreenContext.*_context": cuda and release < "2.14",  # later ones record an event, which is guarded
-        "_gds_*_storage": hasattr(torch._C, "_gds_register_buffer"),
+        "_gds_*_storage": inspect.isbuiltin(getattr(torch._C, "_gds_register_buffer", None)),  # or it is a stub
         "_nccl_all_* _nccl_broadcast _nccl_reduce*": cuda and distributed and torch.distributed.is_nccl_available(),
         "_acceleratorGraph.[!_]*": hasattr(torch.accelerator, "Graph"),
         " ".join(f"_distributed_c10d.{name}" for name in _IN_C10D.split()): distributed,

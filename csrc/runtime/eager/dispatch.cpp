@@ -364,6 +364,9 @@ bool record_or_settle(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<
   if (const Signature* signature = identify(op, args, options, reason)) reason = record(*signature, args, result);
   if (!reason) return true;
   count_unfused(op.name, reason, args);
+  Trace& trace = Trace::get();
+  if (reason == kAlone) trace.blamed = trace.forecast.cause();
+  const auto forgive = c10::make_scope_exit([&] { trace.blamed = {}; });
   settle_arguments(op, args);
   return false;
 }

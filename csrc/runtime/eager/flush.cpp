@@ -156,7 +156,7 @@ void execute(Trace& trace, std::vector<int>& selected) {
 
 void flush(Trace& trace, std::vector<int>& selected) {
   const events::Stopwatch running(/*counts=*/false);
-  trace.cause = trace.is_closing ? events::Site() : events::current_site();
+  trace.cause = trace.is_closing ? events::Site() : trace.blamed.code ? trace.blamed : events::current_site();
   const BareDispatch bare;
   try {
     const c10::MultiStreamGuard streams(trace.streams);

@@ -218,6 +218,7 @@ class Trace {
   bool takes_columns = true;  // until a list is used item by item
   bool has_joins = false;     // iterations may be tied together
   int fold_steps = 0;
+  events::Site blamed;      // while an op runs at once because that line is expected to need it
   bool is_closing = false;  // what runs now would have run at the end of its block
   events::Site cause;       // otherwise, and if a report is open: the line that needs it
 
