@@ -49,7 +49,7 @@ def _fused(module: GraphModule, example_inputs: Sequence[Any] | None) -> Callabl
 
 def _beside_inductor(module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     from .passes import seams
-    from .private.inductor import compile_graph
+    from .private.inductor import compile_graph, compile_piece
 
     def ours(piece: GraphModule) -> Callable[..., Any]:
         return _fused(piece, example_inputs if piece is module else None)
@@ -57,8 +57,7 @@ def _beside_inductor(module: GraphModule, example_inputs: Sequence[Any]) -> Call
     def inductor(piece: GraphModule) -> Callable[..., Any]:
         if seams.reads_a_tensor_as_a_number(piece):
             return ours(piece)
-        # Dynamo traces a piece again, so that it guards what Inductor assumes of the tensors that cross a seam.
-        return compile_graph(module, example_inputs) if piece is module else torch.compile(piece)
+        return compile_graph(module, example_inputs) if piece is module else compile_piece(piece)
 
     return seams.stitch(module, ours, inductor)
 

@@ -15,6 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from ..ops import lookup
 from ..private import fx
 from .calls import CASTS, name_of
+from .effects import reshapes
 
 Compile = Callable[[GraphModule], Callable[..., Any]]
 
@@ -27,8 +28,12 @@ _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 def stitch(module: GraphModule, for_loops: Compile, for_the_rest: Compile) -> Callable[..., Any]:
     """A function that does what `module` does, by calling its pieces in turn."""
     values = fx.example_values(module, [])
-    nodes = [node for node in module.graph.nodes if node.op.startswith("call_")]
-    loops = list(_loops(nodes, values))
+    floats = _floats_of_inputs(module, values)
+    nodes = [node for node in module.graph.nodes if node.op.startswith("call_") and node not in floats]
+    # After a change of shape in place, the fake tensors no longer tell what crosses a seam.
+    loops = (
+        [] if any(reshapes(node, name_of(node)) and name_of(node) for node in nodes) else list(_loops(nodes, values))
+    )
     cuts = [0, *itertools.chain.from_iterable(loops), len(nodes)]
     pieces = [
         (nodes[begin:end], at % 2 == 1) for at, (begin, end) in enumerate(itertools.pairwise(cuts)) if begin < end
@@ -43,7 +48,7 @@ def stitch(module: GraphModule, for_loops: Compile, for_the_rest: Compile) -> Ca
     held = {str(node.target): operator.attrgetter(str(node.target))(module) for node in copies if node.op == "get_attr"}
     grad_enabled = torch.is_grad_enabled()
     for at, (piece, is_loop) in enumerate(pieces):
-        part, inputs, outputs = _extract(module, piece)
+        part, inputs, outputs = _extract(module, piece, floats)
         with torch.set_grad_enabled(grad_enabled):
             computes = any(_computes(node, values) for node in piece)
             held[f"piece_{at}"] = for_loops(part) if is_loop else for_the_rest(part) if computes else part.forward
@@ -53,7 +58,8 @@ def stitch(module: GraphModule, for_loops: Compile, for_the_rest: Compile) -> Ca
         )
         for node in piece:
             grad_enabled = bool(node.args[0]) if node.target is fx.SET_GRAD_ENABLED else grad_enabled
-    graph.node_copy(module.graph.output_node(), copies.__getitem__)
+    for node in (*_needed(floats, [module.graph.output_node()]), module.graph.output_node()):
+        copies[node] = graph.node_copy(node, copies.__getitem__)
     return GraphModule(held, graph, "StitchedGraph").forward
 
 
@@ -129,15 +135,40 @@ def _input_behind(node: Node, values: dict[Node, Any]) -> Node | None:
     return None if node.op.startswith("call_") else node
 
 
-def _extract(module: GraphModule, piece: list[Node]) -> tuple[GraphModule, list[Node], list[Node]]:
-    members, graph = set(piece), Graph()
-    outside = dict.fromkeys(x for node in piece for x in node.all_input_nodes if x not in members)
+def _floats_of_inputs(module: GraphModule, values: dict[Node, Any]) -> dict[Node, None]:
+    """Dynamo passes a float that changes as a tensor. Inductor takes no float, so each piece works it out again."""
+    found: dict[Node, None] = {}
+    for node in module.graph.nodes:
+        known = all(x in found or x.op == "placeholder" for x in node.all_input_nodes)
+        wrapped = all(fx.holds_a_python_number(x) for x in node.all_input_nodes if fx.tensors_in(values.get(x)))
+        if node.op.startswith("call_") and isinstance(values.get(node), torch.SymFloat) and known and wrapped:
+            found[node] = None
+    return found
+
+
+def _needed(floats: dict[Node, None], users: list[Node]) -> list[Node]:
+    wanted = set(users)
+    for node in reversed(floats):
+        if not wanted.isdisjoint(node.users):
+            wanted.add(node)
+    return [node for node in floats if node in wanted]
+
+
+def _extract(
+    module: GraphModule, piece: list[Node], floats: dict[Node, None]
+) -> tuple[GraphModule, list[Node], list[Node]]:
+    own, graph = [*_needed(floats, piece), *piece], Graph()
+    members = set(own)
+    sizes = [
+        x for x in module.graph.find_nodes(op="placeholder") if isinstance(x.meta.get("example_value"), torch.SymInt)
+    ]
+    outside = dict.fromkeys((*sizes, *(x for node in own for x in node.all_input_nodes if x not in members)))
     inputs = [node for node in outside if node.op != "get_attr"]
     outputs = [node for node in piece if not members.issuperset(node.users)]
     copies = {node: graph.placeholder(f"input_{at}") for at, node in enumerate(inputs)}
     for node, copy in copies.items():
         copy.meta = {"example_value": node.meta.get("example_value")}
-    for node in (*(x for x in outside if x.op == "get_attr"), *piece):
+    for node in (*(x for x in outside if x.op == "get_attr"), *own):
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(map(copies.__getitem__, outputs)))
     return GraphModule(module, graph), inputs, outputs

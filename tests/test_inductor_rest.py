@@ -9,6 +9,7 @@ from torch._inductor import metrics
 
 import foreach_backend as fb
 from foreach_backend.passes import seams
+from foreach_backend.private.inductor import compile_piece
 
 with_inductor = partial(torch.compile, backend="foreach", options={"rest": "inductor"})
 
@@ -61,9 +62,7 @@ def test_order_aliasing_and_modes_hold_across_the_seams(function):
 
     def backend(module, example_inputs):
         ours = lambda piece: pieces.append("ours") or fb.passes.fuse_graph(piece)
-        return seams.stitch(
-            module, ours, lambda piece: pieces.append("rest") or torch.compile(piece, backend="aot_eager")
-        )
+        return seams.stitch(module, ours, lambda piece: pieces.append("rest") or compile_piece(piece, "aot_eager"))
 
     def run(step):
         ps, x = inputs()

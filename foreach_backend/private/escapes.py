@@ -56,19 +56,20 @@ _IN_C10D = """
     Backend.all* Backend._all* Backend.broadcast Backend.reduce* Backend._reduce* Backend.gather Backend.scatter
     Backend.send Backend.recv* Backend.barrier _SymmetricMemory.barrier _SymmetricMemory.*_signal
     Reducer.__init__ Reducer.*rebuil* Reducer.prepare_for_backward Reducer._delay_all_reduce
-    _verify_params_across_processes _broadcast_coalesced _hash_tensors
+    _verify_params_across_processes _broadcast_coalesced
 """
 
 
 def _escapes() -> Iterator[tuple[Escape, str]]:
     yield from _IN_EVERY_BUILD.items()
     cuda, distributed = torch.backends.cuda.is_built(), torch.distributed.is_available()
+    nccl = cuda and distributed and torch.distributed.is_nccl_available()
     release = TorchVersion(".".join(torch.__version__.split(".")[:2]))
     optional = {
         _WITH_CUDA: cuda,
         "_CUDAGreenContext.*_context": cuda and release < "2.14",  # later ones record an event, which is guarded
         "_gds_*_storage": inspect.isbuiltin(getattr(torch._C, "_gds_register_buffer", None)),  # or it is a stub
-        "_nccl_all_* _nccl_broadcast _nccl_reduce*": cuda and distributed and torch.distributed.is_nccl_available(),
+        "_nccl_all_* _nccl_broadcast _nccl_reduce* _distributed_c10d._hash_tensors": nccl,
         "_acceleratorGraph.[!_]*": hasattr(torch.accelerator, "Graph"),
         " ".join(f"_distributed_c10d.{name}" for name in _IN_C10D.split()): distributed,
         "_distributed_rpc._invoke_*": distributed and hasattr(torch._C, "_rpc_init"),

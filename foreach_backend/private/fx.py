@@ -102,3 +102,7 @@ def is_mutable_operator(target: Any) -> bool:
 
 def is_scalar_overload(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload) and target._schema.overload_name == "Scalar"
+
+
+def holds_a_python_number(placeholder: Node) -> bool:
+    return bool(getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False))

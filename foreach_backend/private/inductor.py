@@ -21,6 +21,21 @@ def compile_graph(module: Any, example_inputs: Any) -> Any:
     return lookup_backend("inductor")(module, example_inputs)
 
 
+def compile_piece(module: Any, backend: str = "inductor") -> Any:
+    """The same for a part of that graph, on the fake tensors and symbols that Dynamo traced it with."""
+    from torch._dynamo import lookup_backend
+    from torch._guards import TracingContext
+
+    examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
+    context = TracingContext.get()
+    outer = context.fake_mode
+    context.fake_mode = next((x.fake_mode for x in examples if hasattr(x, "fake_mode")), outer)
+    try:
+        return lookup_backend(backend)(module, examples)
+    finally:
+        context.fake_mode = outer
+
+
 def wrap_compiled_calls(decorator: Decorator) -> None:
     """Now if Inductor is loaded, and otherwise as it loads: importing it takes seconds."""
     if module := sys.modules.get(MODULE):
