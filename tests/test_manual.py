@@ -24,7 +24,7 @@ def test_snippets(page, tmp_path):
     script = tmp_path / "train.py"
     script.write_text("\n".join(textwrap.dedent(code) for language, code in blocks if language == "python"))
     printed = python("import runpy; runpy.run_path('train.py')", cwd=tmp_path).stdout
-    steady = lambda text: re.sub(r"kernels built: \d+|\S*train.py:\d+", "", text)
+    steady = lambda text: re.sub(r"kernels built: \d+|[\d.]+ ms|\S*train.py:\d+", "", text)
     for language, text in blocks:
         assert language == "python" or steady(text) in steady(printed)
 

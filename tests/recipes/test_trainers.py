@@ -21,6 +21,6 @@ def test_a_run_and_its_resumption(recipe, independent, tmp_path, monkeypatch):
     for folder, resume in (("fused", False), ("fused", True), ("plain", True)):
         with fb.explain() as report:
             got = train(partial(fb.fuse, independent=independent), tmp_path / folder, resume).state_dict()
-        assert_same(got, want)
+        assert_same(got, want, exact=False)  # `sqrt` and norms may differ in the last bit
         steps, tensors = 4 if resume else 8, 40
         assert report.fused_ops >= steps * tensors * 8 and "every parameter" not in str(report), str(report)

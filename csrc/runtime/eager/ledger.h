@@ -11,7 +11,8 @@ inline const char* const kResting =
 
 class Ledger {
  public:
-  static constexpr int64_t kBoxedCall = 300, kQuickCall = 80, kBoxedRecord = 300, kReplay = 1100, kFlush = 800;
+  static constexpr int64_t kBoxedCall = 300, kQuickCall = 80, kBoxedRecord = 300, kReplay = 1100, kFlush = 800,
+                           kDeclined = 400, kResult = 250, kDissolve = 600;
   // A twentieth of a call that a Python handler serves, beside which the recorder costs nothing.
   static constexpr int64_t kHandledCall = -1500;
 

@@ -1,4 +1,5 @@
 // Gives each tensor and each list its place in the trace. No step here takes time that grows with a buffer's views.
+#include "eager/block.h"
 #include "eager/trace.h"
 
 namespace fb {
@@ -166,6 +167,7 @@ void Trace::dissolve_columns() {
       }
       op.output = again(wide.output);
       append(op);
+      charge(Ledger::kDissolve);
     }
   }
 }

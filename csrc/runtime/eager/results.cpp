@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include "core/tensors.h"
+#include "eager/block.h"
 #include "launch/driver.h"
 
 namespace fb {
@@ -42,6 +43,7 @@ void* placeholder(size_t bytes, c10::Device device) {
 }  // namespace
 
 at::Tensor unborn_tensor(const Form& form, c10::ScalarType dtype, c10::Device device) {
+  charge(Ledger::kResult);
   const size_t bytes = form.span * c10::elementSize(dtype);
   c10::Allocator* const allocator = c10::GetAllocator(device.type());
   c10::DataPtr data(bytes ? placeholder(bytes, device) : nullptr, device);

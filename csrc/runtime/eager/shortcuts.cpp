@@ -197,7 +197,7 @@ struct Shortcut : Hook {
       if (!recorded && overload.op->waits) Trace::get().settle_streams();
     }
     if (!recorded) {
-      charge(2 * Ledger::kQuickCall);
+      charge(Ledger::kDeclined);
       const NotRecording plain;
       return proceed(call);
     }
