@@ -3,7 +3,8 @@ PYTHON ?= python3
 TORCH ?=
 ARGS ?=
 VENV := .venv$(if $(TORCH),-$(TORCH))
-RUN := PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
+# Tests start many interpreters, and each would compile torch's Python again.
+RUN := PYTHONDONTWRITEBYTECODE= PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
 READY := $(VENV)/.ready
 
 TORCH_VERSIONS ?= 2.11.0 2.12.0 2.13.0 2.14.1

@@ -82,7 +82,18 @@ def main() -> int:
                     pool.submit(check.run, tool, *command, tool, *pytest, "-k", f"eager and ({SANITISED})")
             else:
                 check.note("compute-sanitizer", False, "It is not on the PATH. It comes with the CUDA toolkit.")
-        bench = (python, "benchmarks/run.py", "--device", "cuda", "--suites", "steps", "--loops", "adamw", "--no-chart")
+        bench = (
+            python,
+            "benchmarks/run.py",
+            "--device",
+            "cuda",
+            "--suites",
+            "steps",
+            "optimizers",
+            "--loops",
+            "adamw",
+            "--no-chart",
+        )
         rows = ("--workloads", "small", "gpt2", "--dtypes", "float32", "--out", site)
         check.run("Benchmark", *bench, *rows, "--inductor", "all")
     print(f"wrote {result}")

@@ -85,7 +85,8 @@ def _prepare() -> None:
 
     with report.timed("building"):
         native = runtime.load()
-    native.prepare_eager(planner, list(escapes.guarded_functions()), escapes.dlpack_tables(), list(shortcuts()))
+    guarded, grad = list(escapes.guarded_functions()), aten.tensor_properties()["grad"]
+    native.prepare_eager(planner, guarded, escapes.dlpack_tables(), list(shortcuts()), grad)
     inductor.wrap_compiled_calls(_unrecorded)
     os.register_at_fork(before=native.flush)
     atexit.register(native.close_all_blocks)

@@ -9,10 +9,11 @@ import torch
 
 from ..jit import runtime
 from . import trials
-from .surroundings import CONTAINERS, Saved, Surroundings
+from .surroundings import CONTAINERS, INERT, Saved, Surroundings
 from .trials import Failure
 
 Result = TypeVar("Result")
+_NOTHING = Surroundings()
 
 
 def foreach_map(function: Callable[..., Result], /, *lists: Iterable[Any], **shared: Any) -> list[Result]:
@@ -45,9 +46,9 @@ def _map(function: Callable[..., Any], columns: list[list[Any]], shared: dict[st
     native = runtime.loaded()
     if native.in_trial():  # the outer trial records these rows as part of one of its own
         return None
-    around = Surroundings()
-    around.add(function)
-    given = []
+    around, given = _NOTHING, []
+    if shared or type(function) not in INERT:
+        (around := Surroundings()).add(function)
     for value in shared.values():
         around.add(value, around.attributes)
         given += [Saved(value, value.copy())] if type(value) in CONTAINERS else []
@@ -59,10 +60,11 @@ def _map(function: Callable[..., Any], columns: list[list[Any]], shared: dict[st
     except BaseException:
         around.restore()
         raise
-    if not failure and (around.took_something() or any(map(Saved.has_changed, given))):
-        failure = Failure("it changes a container that all rows share")
-    if not failure and (around.feedback() or (mapping.kept_stand_ins and around.changed_a_table())):
-        failure = Failure("it changes a variable or a container that later rows or code would read")
+    if not failure and around is not _NOTHING:
+        if around.took_something() or any(map(Saved.has_changed, given)):
+            failure = Failure("it changes a container that all rows share")
+        elif around.feedback() or (mapping.kept_stand_ins and around.changed_a_table()):
+            failure = Failure("it changes a variable or a container that later rows or code would read")
     if failure:
         around.restore()
         return failure

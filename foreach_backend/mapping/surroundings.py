@@ -18,7 +18,7 @@ from .bytecode import Use, use_of
 
 CONTAINERS = frozenset((list, dict, set, deque, defaultdict, OrderedDict))
 ATOMS = frozenset((NoneType, bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, range))
-_INERT = ATOMS | {type(torch.Tensor.add)}
+INERT = ATOMS | {type(torch.Tensor.add)}
 # These keep nothing that a trial could change.
 _LIBRARIES = frozenset(("torch", "numpy", "foreach_backend", *sys.stdlib_module_names)) - {"__main__", "test"}
 _DEPTH = 6
@@ -84,7 +84,7 @@ class Surroundings:
     def add(self, value: Any, names: tuple[str, ...] = (), depth: int = _DEPTH, via: str = "") -> None:
         """Of an object, only the attributes in `names` are followed."""
         kind = type(value)
-        if kind in _INERT:
+        if kind in INERT:
             return
         if isinstance(value, torch.Tensor):
             return self.reachable.append(value)
@@ -178,7 +178,7 @@ class Surroundings:
 
     def _add_items(self, items: Any, names: tuple[str, ...], depth: int, via: str = "") -> None:
         if len(items) > _MOST_FOLLOWED:
-            self._is_partial |= not (_INERT | {torch.Tensor, torch.nn.Parameter}).issuperset(map(type, items))
+            self._is_partial |= not (INERT | {torch.Tensor, torch.nn.Parameter}).issuperset(map(type, items))
             return self.reachable.extend(items)
         for item in items:
             self.add(item, names, depth - 1, via)
@@ -186,7 +186,7 @@ class Surroundings:
     def _add_variables(self, holder: Any, chosen: Iterable[str], names: tuple[str, ...], depth: int) -> None:
         for name in chosen:
             self._variables.append(_Variable(holder, name, value := _read(holder, name)))
-            if type(value) not in _INERT and value is not _UNSET:
+            if type(value) not in INERT and value is not _UNSET:
                 self.add(value, names, depth - 1, name)
 
     def _add_function(self, function: FunctionType, bound: tuple[Any, ...], depth: int) -> None:

@@ -127,19 +127,20 @@ void settle_everything() {
 }
 
 void bind_eager(py::module_& module) {
-  module.def("prepare_eager",
-             [](py::object python_planner, py::handle guarded, py::handle dlpack_tables, py::handle shortcuts) {
-               if (planner) return;
-               for (py::handle entry : guarded) {
-                 const auto [function, kind] = entry.cast<std::pair<py::object, int>>();
-                 add_guard(function.ptr(), Escape(kind));
-               }
-               for (py::handle table : dlpack_tables) add_dlpack_guards(table.cast<py::capsule>().get_pointer());
-               for (py::handle entry : shortcuts) add_shortcut(entry);
-               if (open_count > 0) arm_guards();
-               register_kernels();
-               planner = python_planner.release();
-             });
+  module.def("prepare_eager", [](py::object python_planner, py::handle guarded, py::handle dlpack_tables,
+                                 py::handle shortcuts, py::handle grad) {
+    if (planner) return;
+    for (py::handle entry : guarded) {
+      const auto [function, kind] = entry.cast<std::pair<py::object, int>>();
+      add_guard(function.ptr(), Escape(kind));
+    }
+    for (py::handle table : dlpack_tables) add_dlpack_guards(table.cast<py::capsule>().get_pointer());
+    for (py::handle entry : shortcuts) add_shortcut(entry);
+    add_grad_shortcut(grad);
+    if (open_count > 0) arm_guards();
+    register_kernels();
+    planner = python_planner.release();
+  });
   module.def("open_block", [](py::handle owner, bool record, std::optional<int64_t> site) {
     open_block(owner.ptr(), record, Ledger(site.value_or(0), site.has_value()));
   });

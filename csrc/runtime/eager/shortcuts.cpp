@@ -226,6 +226,20 @@ struct Shortcut : Hook {
 
 using Shortcuts = Hooks<Shortcut, 256>;
 
+PyGetSetDef* grad_property = nullptr;
+getter original_grad = nullptr;
+
+// Optimizers ask each parameter for it several times. For a leaf there is nothing to warn of.
+PyObject* get_grad(PyObject* object, void* closure) {
+  const c10::TensorImpl* const impl = THPVariable_Unpack(object).unsafeGetTensorImpl();
+  const auto* const meta = impl ? static_cast<torch::autograd::AutogradMeta*>(impl->autograd_meta()) : nullptr;
+  if (THPVariable_CheckExact(object) && meta && !meta->is_view_ && !meta->grad_fn_ && meta->grad_.defined() &&
+      !at::impl::torch_function_mode_enabled()) {
+    if (PyObject* const known = meta->grad_.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj()) return Py_NewRef(known);
+  }
+  return original_grad(object, closure);
+}
+
 }  // namespace
 
 void add_shortcut(py::handle entry) {
@@ -240,7 +254,20 @@ void add_shortcut(py::handle entry) {
   shortcut->is_method = PyObject_TypeCheck(function.ptr(), &PyMethodDescr_Type);
 }
 
-void arm_shortcuts() { Shortcuts::arm(); }
-void disarm_shortcuts() { Shortcuts::disarm(); }
+void add_grad_shortcut(py::handle descriptor) {
+  TORCH_CHECK_TYPE(Py_IS_TYPE(descriptor.ptr(), &PyGetSetDescr_Type), "`grad` is not a native property");
+  grad_property = reinterpret_cast<PyGetSetDescrObject*>(descriptor.ptr())->d_getset;
+  original_grad = grad_property->get;
+}
+
+void arm_shortcuts() {
+  Shortcuts::arm();
+  if (grad_property) grad_property->get = get_grad;
+}
+
+void disarm_shortcuts() {
+  Shortcuts::disarm();
+  if (grad_property) grad_property->get = original_grad;
+}
 
 }  // namespace fb

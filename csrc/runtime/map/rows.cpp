@@ -19,7 +19,7 @@ class Rows::Reader {
     key_[0] = group;
     seen_.clear();
     for (PyObject** items : columns_) {
-      if (row + 3 * kRowsAhead < count_) prefetch(items + row);
+      if (prefetches_ && row + 3 * kRowsAhead < count_) prefetch(items + row);
       walk(items[row], 0);
     }
     rows_.starts_.push_back(rows_.nodes_.size());
@@ -193,6 +193,7 @@ class Rows::Reader {
 
   Rows& rows_;
   const size_t count_;
+  const bool prefetches_ = rows_.of_optimizer || count_ > 256;  // fewer tensors are in the cache anyway
   c10::SmallVector<PyObject**, 8> columns_;
   ska::flat_hash_set<PyObject*> reachable_;
   ska::flat_hash_map<Word, int> by_hash_;
