@@ -34,6 +34,9 @@ def why_no_trial() -> Failure | None:
         return Failure(reason)
     if aten.dynamo_is_watching():
         return Failure("it was called from a compiled function")
+    # Comparing records may wait for the device, and a captured graph runs no Python in any case.
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return Failure("a CUDA graph is being captured")
     return None
 
 

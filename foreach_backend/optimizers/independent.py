@@ -177,7 +177,7 @@ def _run_closure(call: Call, scene: Scene) -> None:
     native = runtime.loaded()
     reached: list[tuple[tuple[Any, ...], dict[str, Any], bool]] = []
 
-    modes = []
+    modes: list[object] = []
 
     def stop(*args: Any, **kwargs: Any) -> None:
         if ATOMS.issuperset(map(type, (*args, *kwargs.values()))) and aten.dispatch_state() == modes[0]:
