@@ -40,7 +40,8 @@ def cuda_sources(loop, *inputs):
     return found
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+# One dtype of each kind. The tests that use the driver's double compile them all, for sm_90.
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32, torch.bool, torch.complex64], ids=str)
 def test_every_op_compiles(dtype):
     sources = cuda_sources(run_chained, list(legal_cases(dtype, "cpu")), [operands(dtype, "cpu", 4)])
     if dtype.is_floating_point:

@@ -95,7 +95,7 @@ class Drawn(torch.optim.Optimizer):
         self.steps += 1
         shared = {"scale": self.scale, "total": torch.zeros(()), "items": []}
         for group in self.param_groups:
-            for position, p in enumerate(group["params"]):
+            for position, p in enumerate([p for p in group["params"]]):
                 if p.grad is not None:
                     shared.update(own=self.state[p], position=position, size=len(group["params"]))
                     p.copy_(execute(self.phases[self.steps > 4], [p, p.grad, p.clone()], shared))
