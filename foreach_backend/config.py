@@ -24,11 +24,20 @@ def print_source() -> bool:
     return _flag("FOREACH_BACKEND_PRINT_SOURCE")
 
 
-def cache_bytes() -> int:
-    text = os.environ.get("FOREACH_BACKEND_CACHE_MB") or "1024"
+def _bytes(name: str, megabytes: int) -> int:
+    text = os.environ.get(name) or str(megabytes)
     if not text.isdecimal():
-        raise ValueError(f"FOREACH_BACKEND_CACHE_MB must be a whole number of megabytes, not {text!r}")
-    return int(text) << 20
+        raise ValueError(f"{name} must be a whole number of megabytes, not {text!r}")
+    return min(int(text), 1 << 36) << 20
+
+
+def cache_bytes() -> int:
+    return _bytes("FOREACH_BACKEND_CACHE_MB", 1024)
+
+
+def memory_allowance() -> int:
+    """How far the peak may lie above the plain loop's."""
+    return _bytes("FOREACH_BACKEND_MEMORY_MB", 64)
 
 
 def cache_dir() -> Path:

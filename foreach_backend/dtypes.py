@@ -17,6 +17,8 @@ C_TYPES = {
     torch.int16: CType("i16", "i16"),
     torch.int32: CType("i32", "i32"),
     torch.int64: CType("i64", "i64"),
+    torch.float8_e4m3fn: CType("float", "E4M3"),
+    torch.float8_e5m2: CType("float", "E5M2"),
     torch.float16: CType("float", "Half"),
     torch.bfloat16: CType("float", "BFloat16"),
     torch.float32: CType("float", "float"),
@@ -25,6 +27,7 @@ C_TYPES = {
     torch.complex128: CType("Complex<double>", "Complex<double>"),
 }
 HALVES = (torch.float16, torch.bfloat16)
+FLOAT8S = (torch.float8_e4m3fn, torch.float8_e5m2)  # only copied and cast, as in ATen
 NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
@@ -40,4 +43,4 @@ def opmath(dtype: torch.dtype) -> torch.dtype:
 
 def keeps_bits(dtype: torch.dtype) -> bool:
     """True if any bit pattern survives a load and a store, so that `view(dtype)` can stay in a register."""
-    return dtype in C_TYPES and dtype not in (torch.bool, torch.float16) and not dtype.is_complex
+    return dtype in C_TYPES and dtype not in (torch.bool, torch.float16, *FLOAT8S) and not dtype.is_complex

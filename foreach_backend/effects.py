@@ -25,13 +25,13 @@ _VIEWS = frozenset(
     requires_grad_ retain_grad data set_data size stride numel dim is_complex is_floating_point is_signed is_conj
     is_neg is_leaf is_same_size is_set_to is_pinned is_contiguous is_nonzero item result_type promote_types output_nr
     _version _has_compatible_shallow_copy_type broadcast_tensors view_as_real view_as_complex
-    linalg_norm frobenius_norm""".split()
+    linalg_norm frobenius_norm matmul""".split()
 )
 ALLOCATIONS = frozenset(
     """empty empty_like empty_strided empty_permuted new_empty new_empty_strided scalar_tensor zeros ones full
     new_zeros new_ones new_full""".split()
 )
-_RANDOM_LIKE = frozenset(("rand_like", "randn_like"))
+_RANDOM_LIKE = frozenset(("rand_like", "randn_like", "randint_like"))
 HOST_READS = frozenset(("_local_scalar_dense", "equal", "allclose"))
 BOOKKEEPING = frozenset(("set_", "resize_", "resize_as_", "record_stream"))
 # They raise by the values that they find, and programs count on that coming before the writes that follow.
@@ -56,7 +56,8 @@ def access_of(name: str, overload: Any) -> Access:
         return Access.EVERYTHING
     if schema.is_mutable or hides_a_write(name) or _REACHES_PAST_ITS_VIEW.search(name):
         return Access.READ_WRITE
-    return Access.METADATA if name in ALLOCATIONS or name in _RANDOM_LIKE else Access.READ
+    only_shape = name in _RANDOM_LIKE and "Tensor" not in schema.overload_name
+    return Access.METADATA if name in ALLOCATIONS or only_shape else Access.READ
 
 
 def is_view(schema: torch.FunctionSchema) -> bool:

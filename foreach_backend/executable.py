@@ -5,6 +5,16 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from .ops.context import Part
+from .plan.program import Rows
+
+
+class Binding(NamedTuple):
+    """Of one operand of a kernel."""
+
+    places: tuple[int, ...]  # none if it is an unwanted result
+    stored: bool
+    like: int | None = None  # the place that gives the sizes and strides instead
+    scratch: int | None = None  # which of the plan's temporaries it lies in
 
 
 class Task(NamedTuple):
@@ -12,11 +22,12 @@ class Task(NamedTuple):
 
     plan: int
     ops: list[int]
-    operands: list[tuple[tuple[int, ...], bool]]  # the places, none if unwanted, and whether they are written
+    operands: list[Binding]
     numbers: list[tuple[int, int, Part]]  # the op, the operand's position and the part
-    frees: list[int]  # temporaries that no later step needs
+    rows: Rows | None
+    frees: tuple[int, ...] = ()  # the temporaries that no later step needs
 
 
 class Step(NamedTuple):
-    kernel: Any  # None for ops that PyTorch runs
+    kernel: Any
     tasks: list[Task]

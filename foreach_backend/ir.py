@@ -1,57 +1,60 @@
-"""The body: a typed SSA program for one tensor, free of shapes, addresses and scalar values."""
+"""The body: a typed SSA program for one tensor, free of shapes, addresses and scalar values.
+
+A body runs over two logical axes, each of which stands for any number of a tensor's dimensions and gets its extent at
+launch. A reduction removes the REDUCED axis, or both.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from enum import Enum, IntEnum
+from enum import IntEnum, IntFlag
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-
-class Role(IntEnum):
-    """How a kernel reaches an operand."""
-
-    ARRAY = 0  # one value per element
-    UNIFORM = 1  # a 0-dim tensor
-    HOST = 2  # a 0-dim CPU tensor beside CUDA operands, passed by value
-    STACK = 3  # 0-dim tensors read as the elements of one array
-    LIST = 4  # 0-dim tensors read in order by a fold
+from .opcodes import Accumulator, Opcode
 
 
-class Code(Enum):
-    """What an instruction does, and so what its `detail` holds."""
+class Axes(IntFlag):
+    """Those along which an operand or a value varies."""
 
-    LOAD = "load"  # operand index
-    NUMBER = "number"  # index of a Python number passed at launch
-    EXPR = "expr"  # C++ expression over {0}, {1}, ...
-    MATH = "math"  # function of the C math library, which the CPU applies to whole tiles
-    REDUCE = "reduce"  # accumulator of csrc/kernel/reduce.h
-    COUNT = "count"  # nothing: the value is the number of elements
-    FOLD = "fold"  # C++ expression over the running value {0} and the next item {1}
-    NONZERO = "nonzero"  # nothing: passes a divisor on, and fails the launch if it is zero
+    NONE = 0
+    KEPT = 1
+    REDUCED = 2
+    ALL = 3
 
 
-class Phase(IntEnum):
-    """When a value is computed."""
+class Map(IntEnum):
+    """How a position on an operand's axes leads to its value."""
 
-    BEFORE = 0  # once per tensor
-    ELEMENT = 1
-    AFTER = 2  # once per tensor, from its reductions
+    STRIDED = 0  # by strides given at launch, which covers broadcasts and views. Along KEPT alone it is contiguous.
+    HOST = 1  # a 0-dim CPU tensor beside CUDA operands, passed by value
+    LISTED = 2  # by a table of 0-dim tensors: one for each element or, with no axes, the items of a fold
+    INDEXED = 3  # by strides, except along one dimension, where another operand gives the position
+    POSITION = 4  # the value is the offset that the strides give
+
+
+class Reduction(NamedTuple):
+    accumulator: Accumulator
+    removes: Axes = Axes.ALL
 
 
 class Instr(NamedTuple):
-    code: Code
+    opcode: Opcode
     dtype: torch.dtype
     args: tuple[int, ...] = ()
-    detail: str | int = ""
+    detail: Any = None
 
 
 class Operand(NamedTuple):
     dtype: torch.dtype
-    role: Role
+    axes: Axes
+    map: Map = Map.STRIDED
     result: int | None = None  # the value to store there, if any
+    index: int | None = None  # of an INDEXED one: the operand that holds the positions,
+    dim: int | None = None  # the number that names the dimension,
+    by_vector: bool = False  # and whether there is one position for each slice
 
 
 @dataclass(frozen=True)
@@ -61,44 +64,89 @@ class Body:
 
     @property
     def has_loop(self) -> bool:
-        return any(operand.role in (Role.ARRAY, Role.STACK) for operand in self.operands)
+        return any(operand.axes for operand in self.operands)
 
-    def indices(self, code: Code) -> list[int]:
-        return [index for index, instr in enumerate(self.instrs) if instr.code is code]
+    @property
+    def is_product(self) -> bool:
+        return self.instrs[-1].opcode is Opcode.PRODUCT
+
+    @cached_property
+    def has_rows(self) -> bool:
+        """False if nothing tells the axes apart, so that the elements may be visited in any order."""
+        return Axes.KEPT in self.axes or any(operand.axes == Axes.KEPT for operand in self.operands)
+
+    def indices(self, opcode: Opcode) -> list[int]:
+        return [index for index, instr in enumerate(self.instrs) if instr.opcode is opcode]
 
     @cached_property
     def loaded(self) -> set[int]:
-        return {int(self.instrs[index].detail) for index in self.indices(Code.LOAD)}
+        loads = {self.instrs[index].detail for index in self.indices(Opcode.LOAD)}
+        return loads | {operand.index for operand in self.operands if operand.index is not None}
 
-    def phases(self) -> list[Phase]:
-        phases: list[Phase] = []
+    @cached_property
+    def axes(self) -> list[Axes]:
+        """Of each value."""
+        found: list[Axes] = []
         for instr in self.instrs:
-            if instr.code is Code.LOAD:
-                varies = self.operands[int(instr.detail)].role in (Role.ARRAY, Role.STACK)
-                phases.append(Phase.ELEMENT if varies else Phase.BEFORE)
-            elif instr.code is Code.REDUCE:
-                phases.append(Phase.AFTER)
+            if instr.opcode is Opcode.LOAD:
+                found.append(self.operands[instr.detail].axes)
+            elif instr.opcode is Opcode.REDUCE:
+                found.append(Axes.ALL ^ instr.detail.removes)
             else:
-                inputs = {phases[arg] for arg in instr.args}
-                assert not {Phase.ELEMENT, Phase.AFTER} <= inputs, "a reduction feeds its own loop"
-                phases.append(max(inputs, default=Phase.BEFORE))
-        return phases
+                found.append(max((found[arg] for arg in instr.args), default=Axes.NONE))
+        return found
+
+    @cached_property
+    def rounds(self) -> list[int]:
+        """For each value, how many passes over the elements must have ended before it is known."""
+        found: list[int] = []
+        for instr in self.instrs:
+            found.append(max((found[arg] for arg in instr.args), default=0) + (instr.opcode is Opcode.REDUCE))
+        return found
 
     def outline(self) -> Body:
         """This body as it looks when every operand is 0-dim."""
-        flat = (o._replace(role=Role.UNIFORM) if o.role is Role.ARRAY else o for o in self.operands)
+        flat = (o._replace(axes=Axes.NONE) if o.map is Map.STRIDED and o.axes == Axes.ALL else o for o in self.operands)
         return replace(self, operands=tuple(flat))
 
     def storing(self, stores: tuple[bool, ...]) -> tuple[Body, list[int]]:
         """Keep only the chosen stores. Also returns the indices of the operands that remain."""
-        loaded = self.loaded
-        kept = [index for index, stored in enumerate(stores) if stored or index in loaded]
-        operands = (self.operands[i] if stores[i] else self.operands[i]._replace(result=None) for i in kept)
-        instrs = (
-            instr._replace(detail=kept.index(int(instr.detail))) if instr.code is Code.LOAD else instr
-            for instr in self.instrs
+        kept = [index for index, stored in enumerate(stores) if stored or index in self.loaded]
+        operands = (
+            operand._replace(
+                result=operand.result if stores[at] else None,
+                index=None if operand.index is None else kept.index(operand.index),
+            )
+            for at, operand in enumerate(self.operands)
+            if at in kept
         )
+        instrs = (x._replace(detail=kept.index(x.detail)) if x.opcode is Opcode.LOAD else x for x in self.instrs)
         return Body(tuple(operands), tuple(instrs)), kept
+
+    def __str__(self) -> str:
+        def typed(dtype: torch.dtype, axes: Axes) -> str:
+            names = (name for name in ("kept", "reduced") if axes & Axes[name.upper()])
+            return f"{str(dtype).removeprefix('torch.')}[{', '.join(names)}]"
+
+        lines = []
+        for at, operand in enumerate(self.operands):
+            by = "" if operand.index is None else f" by x{operand.index} along number {operand.dim}"
+            lines.append(f"x{at}: {typed(operand.dtype, operand.axes)} {operand.map.name.lower()}{by}")
+        for index, (opcode, dtype, args, detail) in enumerate(self.instrs):
+            words = [opcode.name.lower(), *_describe(opcode, detail), *(f"v{arg}" for arg in args)]
+            lines.append(f"v{index}: {typed(dtype, self.axes[index])} = {' '.join(words)}")
+        stores = (
+            f"x{at} <- v{operand.result}" for at, operand in enumerate(self.operands) if operand.result is not None
+        )
+        return "\n".join([*lines, *stores])
+
+
+def _describe(opcode: Opcode, detail: Any) -> list[str]:
+    if isinstance(detail, Reduction):
+        return [detail.accumulator.name.lower(), f"over {str(detail.removes.name).lower()}"]
+    if opcode is Opcode.LOAD:
+        return [f"x{detail}"]
+    return [] if detail is None else [str(getattr(detail, "name", detail)).lower()]
 
 
 class Request(NamedTuple):

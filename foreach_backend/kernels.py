@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
+import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,11 +16,14 @@ import torch
 from . import config, report
 from .codegen.statements import Statements
 from .errors import BuildError, fall_back
-from .ir import Body, Code, Request
+from .ir import Body, Request
 from .jit import runtime
 from .jit.cpu import CpuTarget
 from .jit.cuda import CudaTarget
+from .jit.products import ProductTarget
 from .jit.target import Target
+from .opcodes import Opcode
+from .verifier import verify
 
 _NAMED_OPS = 4
 
@@ -68,12 +72,18 @@ def _find(request: Request) -> Kernel | None:
     return min(able, key=lambda kernel: sum(kernel.stores), default=None)
 
 
+def _target_for(request: Request) -> Target[Any]:
+    return ProductTarget() if request.body.is_product else target_of(request.device)
+
+
 def _compile(request: Request) -> tuple[Any, bool] | BuildError:
     try:
-        target = target_of(request.device)
-        source = target.source(request.body.storing(request.stores)[0])
+        target, (body, _) = _target_for(request), request.body.storing(request.stores)
+        verify(body)
+        source = target.source(body)
         if config.print_source():
-            print(f"// {name_of(request.ops)}, for {request.device}\n{source}", file=sys.stderr)
+            listing = textwrap.indent(f"{name_of(request.ops)}, for {request.device}\n{body}", "// ")
+            print(f"{listing}\n{source}", file=sys.stderr)
         return target.compile(source)
     except BuildError as error:
         return error
@@ -81,13 +91,12 @@ def _compile(request: Request) -> tuple[Any, bool] | BuildError:
 
 def _load(request: Request, code: Any, built: bool) -> BuildError | None:
     body, kept = request.body.storing(request.stores)
-    loaded = body.loaded
-    operands = [(o.dtype, int(o.role), at in loaded, o.result is not None) for at, o in enumerate(body.operands)]
+    code_facts = Statements(body)
     number, name = next(_ids), f"foreach_backend::{name_of(request.ops)}"
-    sizes = len(body.indices(Code.NUMBER)), Statements(body).partial_bytes
-    native = runtime.load().Kernel(number, name, request.device, operands, *sizes, body.has_loop)
+    sizes = len(body.indices(Opcode.NUMBER)), code_facts.partial_bytes, code_facts.passes * body.has_rows
+    native = runtime.load().Kernel(number, name, request.device, body.operands, body.loaded, *sizes)
     try:
-        target_of(request.device).load(native, code, body)
+        _target_for(request).load(native, code, body)
     except RuntimeError as error:
         return BuildError(f"a kernel cannot be loaded: {error}")
     dtypes = sorted({str(operand.dtype).removeprefix("torch.") for operand in body.operands})

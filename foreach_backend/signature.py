@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,9 +11,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .dtypes import C_TYPES, is_integral, opmath
+from .dtypes import C_TYPES, FLOAT8S, is_integral
 from .errors import Unfusable
-from .ir import Code, Instr
+from .ir import Instr
+from .opcodes import Opcode
 from .ops import Layout, Row, ShapeRule
 from .ops.context import Arg, ArgType, Context, Kind, Slot
 from .ops.table import Promotion
@@ -61,6 +63,15 @@ class Signature:
     def reduces(self) -> bool:
         return self.shape in (ShapeRule.REDUCE, ShapeRule.DOT)
 
+    @functools.cached_property
+    def draws(self) -> bool:
+        return any(instr.opcode is Opcode.DRAW for instr in self.instrs)
+
+    @property
+    def rank(self) -> int:
+        """Of a product's matrices."""
+        return self.row.ranks[0] if self.shape is ShapeRule.PRODUCT else 0
+
     @property
     def fold(self) -> Signature | None:
         """A run of this call as `total = op(total, item)`, if it can be one op on (total, items)."""
@@ -68,12 +79,13 @@ class Signature:
             return None
         total, item, *rest = self.args
         uniform = total == item and total.kind is Kind.SCALAR and total.dtype == self.dtype
+        uniform &= not self.row.name.startswith("logical") or self.dtype == torch.bool
         return _fold(self.row, item, self.destination) if uniform and all(x.kind is Kind.ONE for x in rest) else None
 
     def judge_number(self, position: int, number: complex) -> None:
         """Raise what PyTorch raises, if anything, for a number outside its slot's range."""
         assert self.probe is not None
-        _run_probe(self.probe, self.args, len(self.row.operands), {position: number})
+        _run_probe(self.probe, self.args, self.row, {position: number})
 
 
 def describe(
@@ -88,29 +100,34 @@ def describe(
     )
     if isinstance(options.get("dim"), int) and row.shape is ShapeRule.REDUCE:
         chosen["dim"] = 0
+    if row.name in ("any", "all") and options.get("dim") in ([], ()):
+        raise Unfusable("it reduces over no dimension")
     options = _own_options(row, options, device)
 
     def call(values: list[Any], out: torch.Tensor | None) -> Any:
         return probe(values, out, chosen)
 
     for dtype in (*(arg.dtype for arg in args), options.get("dtype") or torch.bool):
-        if dtype not in C_TYPES or (dtype.is_complex and not row.complex):
+        if dtype not in C_TYPES or (dtype.is_complex and not row.complex) or (dtype in FLOAT8S and not row.float8):
             raise Unfusable(f"{dtype} is not supported for this op")
     try:
-        expected = _run_probe(call, args, len(operands), {})
+        expected = _run_probe(call, args, row, {})
     except Exception as error:
         raise Unfusable(f"PyTorch refuses it: {str(error).partition(chr(10))[0]}", refused=True) from None
 
     common = _promote(row, operands)
     if common not in C_TYPES:
         raise Unfusable(f"{common} is not supported")
-    c = Context(common, device, row.shape, row.layout)
+    c = Context(common, device, row.layout)
     given = [Arg(position, arg) if arg.kind else None for position, arg in enumerate(operands)]
     value = row.lower(c, *given, **options).to(c.result)
+    writes_part = row.shape in (ShapeRule.SCATTER, ShapeRule.PLACE)
+    c.require(not writes_part or destination == 0, "only its in-place form is fused")
     if destination is None:
         c.require(expected is not None and expected.dtype == c.result, "PyTorch promotes this call in its own way")
     else:
-        c.require(c.shape is ShapeRule.BROADCAST, "it reduces into a given tensor")
+        in_place = destination == 0 and row.shape >= ShapeRule.PRODUCT
+        c.require(row.shape is ShapeRule.BROADCAST or in_place, "it is not elementwise, and writes into a given tensor")
         value = value.to(args[destination].dtype)
     return Signature(
         row=row,
@@ -121,8 +138,8 @@ def describe(
         instrs=tuple(c.instrs),
         result=value.index,
         slots=tuple(c.slots),
-        shape=c.shape,
-        layout=c.layout if c.shape is ShapeRule.BROADCAST else Layout.CONTIGUOUS,
+        shape=row.shape,
+        layout=c.layout if row.shape is ShapeRule.BROADCAST else Layout.CONTIGUOUS,
         layout_inputs=_layout_inputs(row, operands, c),
         min_numel=c.min_numel,
         divisor=c.divisor,
@@ -136,11 +153,8 @@ def describe(
 @functools.cache
 def _fold(row: Row, item: ArgType, destination: int | None) -> Signature:
     assert row.fold is not None
-    step = row.fold
-    if opmath(item.dtype) != item.dtype:
-        step = f"round_{C_TYPES[item.dtype].stored}({step})"
-    loads = (Instr(Code.LOAD, item.dtype, detail=position) for position in (0, 1))
-    instrs = (*loads, Instr(Code.FOLD, item.dtype, (0, 1), step))
+    loads = (Instr(Opcode.LOAD, item.dtype, detail=position) for position in (0, 1))
+    instrs = (*loads, Instr(Opcode.FOLD, item.dtype, (0, 1), row.fold))
     return Signature(row, (item, item._replace(kind=Kind.LIST)), destination, item.dtype, item.device, instrs, 2)
 
 
@@ -200,20 +214,21 @@ def _layout_inputs(row: Row, operands: Sequence[ArgType], c: Context) -> tuple[L
     )
 
 
-def _stand_in(arg: ArgType) -> Any:
+def _stand_in(arg: ArgType, rank: int = 1) -> Any:
     if arg.kind is Kind.ABSENT:
         return None
     if arg.is_number:
         return torch.ones((), dtype=arg.dtype, device="cpu").item()
     # A graph of fake CUDA tensors can be rewritten on a machine that has no GPU.
     device = arg.device if torch.cuda.is_available() else torch.device("cpu")
-    return torch.ones(() if arg.kind in (Kind.SCALAR, Kind.LIST) else (2,), dtype=arg.dtype, device=device)
+    return torch.ones(() if arg.kind in (Kind.SCALAR, Kind.LIST) else (2,) * rank, dtype=arg.dtype, device=device)
 
 
-def _run_probe(probe: Callable[..., Any], args: Sequence[ArgType], count: int, numbers: Mapping[int, complex]) -> Any:
+def _run_probe(probe: Callable[..., Any], args: Sequence[ArgType], row: Row, numbers: Mapping[int, complex]) -> Any:
     """PyTorch itself is the judge of which calls are legal and what dtype they give."""
     with aten.plain_pytorch(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        values = [[_stand_in(arg)] if arg.kind is Kind.LIST else _stand_in(arg) for arg in args]
+        count, ranks = len(row.operands), itertools.chain(row.ranks, itertools.repeat(1))
+        values = [[_stand_in(arg)] if arg.kind is Kind.LIST else _stand_in(arg, rank) for arg, rank in zip(args, ranks)]
         values = [numbers.get(position, value) for position, value in enumerate(values)]
         return probe(values[:count], values[count] if len(values) > count else None)

@@ -14,6 +14,7 @@ from ..errors import Unfusable
 from ..ops import ROWS, Row, ShapeRule, Variant, lookup, scalar_overload
 from ..ops.table import REQUIRED
 from ..private import fx
+from .memory import Window
 
 _BINARY = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "floordiv": "floor_divide", "mod": "remainder"}
 _BINARY |= {"pow": "pow", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"}
@@ -23,6 +24,7 @@ _OTHERS = {
     "abs": "abs",
     "invert": "bitwise_not",
     "pos": "positive",
+    "matmul": "matmul",
     **{name: name for name in "lt le gt ge eq ne".split()},
 }
 _DUNDERS = {
@@ -34,6 +36,7 @@ _OPERATORS: dict[Any, str] = {getattr(operator, dunder): name for dunder, name i
 _REFLECTED = {"sub": "rsub", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 _REFLECTED |= {name: name for name in ("add", "mul", "eq", "ne", "bitwise_and", "bitwise_or", "bitwise_xor")}
 _KEYWORDS = {"input": "self", "x": "self", "scalars": "value", "axis": "dim", "keepdims": "keepdim"}
+_KEYWORDS |= {"batch1": "mat1", "batch2": "mat2"}
 CASTS = frozenset("to type type_as float double half bfloat16 long int short char byte bool".split())
 
 Key = int | str  # of a positional or a keyword argument
@@ -106,6 +109,8 @@ def read_calls(node: Node, name: str, values: dict[Node, Any]) -> tuple[list[Cal
         return [_assignment(node, values)], False
     if node.target is torch.nn.functional.relu and name.startswith("relu"):
         return [_method_call(name, args[0])], False
+    if name == "matmul" and len(args) == 2 and not node.kwargs:
+        return [_matrix_product(*args, values)], False
     if name == "fma":
         return _product_and_sum(*args), False
     if node.target in _OPERATORS and not is_tensor(args[0]):
@@ -211,6 +216,13 @@ def _cast(node: Node, values: dict[Node, Any]) -> Call:
     options = {"dtype": result.dtype, "memory_format": node.kwargs.get("memory_format", torch.preserve_format)}
     spelling = Spelling("to", 1, ((0, False),), tuple((name, name) for name in options))
     return Call(ROWS["_to_copy"], [node.args[0]], options, None, spelling)
+
+
+def _matrix_product(a: Any, b: Any, values: dict[Node, Any]) -> Call:
+    first, second = (Window.of(values[x]).sizes for x in (a, b))
+    if len(first) not in (2, 3) or len(first) != len(second) or first[:-2] != second[:-2]:
+        raise Unfusable("only products of matrices, or of equal batches of them, are batched")
+    return _method_call("mm" if len(first) == 2 else "bmm", a, b)
 
 
 def _reflected_division(tensor: Any, number: Any) -> list[Call]:

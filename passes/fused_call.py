@@ -9,21 +9,23 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import has_side_effect
 
-from ..executable import Step, Task
+from ..executable import Binding, Step, Task
 from ..ir import Request
 from ..jit import runtime
 from ..kernels import Kernel
-from ..ops import Layout, ShapeRule
+from ..ops import Layout
 from ..ops.context import Slot
+from ..plan.program import Rows
 from ..signature import LayoutInput
 
 
 class Derivation(NamedTuple):
-    """One op of a member, as far as the sizes and strides of its result go."""
+    """The sizes and strides of a result or a view: spelled out, or else as an elementwise op gives them."""
 
-    shape: ShapeRule
-    layout: Layout
-    operands: list[int | None]  # places, or None for a number
+    sizes: list[tuple[int | None, int]] | None  # each a place and one of its dimensions, or None and the size
+    strides: tuple[int, ...] | None = None  # contiguous, if there are sizes and no strides
+    layout: Layout = Layout.CONTIGUOUS
+    operands: tuple[int | None, ...] = ()  # places, or None for a number
     layout_inputs: tuple[LayoutInput, ...] = ()
 
 
@@ -37,7 +39,8 @@ class Number(NamedTuple):
 class Member(NamedTuple):
     """A place is the index of an argument, or `~n` for the new tensor that derivation n describes."""
 
-    operands: list[tuple[int, ...]]  # places, and none for an unwanted result
+    operands: list[Binding]
+    rows: Rows | None
     derivations: list[Derivation]
     numbers: list[Number]
 
@@ -56,9 +59,9 @@ class FusedCall:
             Task(
                 plan=index,
                 ops=[],
-                operands=[(member.operands[at], kernel.stores[at]) for at in kernel.kept],
+                operands=[member.operands[at]._replace(stored=kernel.stores[at]) for at in kernel.kept],
                 numbers=[(at, number.slot.position, number.slot.part) for at, number in enumerate(member.numbers)],
-                frees=[],
+                rows=member.rows,
             )
             for index, member in enumerate(self.members)
         ]

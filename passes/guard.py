@@ -16,6 +16,7 @@ from ..fusing import fuse
 from ..jit import runtime
 from ..report import Unfused
 from .fused_call import FusedCall
+from .waves import Demand
 
 
 class Assumption(NamedTuple):
@@ -48,6 +49,7 @@ class Guard:
     calls: list[FusedCall]
     unfused: Counter[Unfused]
     not_static: str | None
+    demand: Demand | None
     _check: Callable[[tuple[object, ...]], str | None] | None = field(default=None, init=False)
     _failure: str | None = field(default=None, init=False)
 
@@ -60,10 +62,21 @@ class Guard:
             fusable = {Unfused(kernels.name_of(call.request.ops), failure): call.ops for call in self.calls}
             report.note_unfused(self.unfused + Counter(fusable))
             raise Bypass(failure, lambda: self.original(*inputs[: self.arity]))
-        if reason := self.not_static or (self._check and self._check(inputs)):
+        if reason := self.not_static or (self._check and (self._check(inputs) or self._lacks_room(inputs))):
             raise Bypass(reason, lambda: fuse()(self.original)(*inputs[: self.arity]))
         if self.unfused:
             report.note_unfused(self.unfused)
+
+    def _lacks_room(self, inputs: tuple[object, ...]) -> str | None:
+        """The graph's waves are fixed, and those of `fuse()` are not."""
+        if self.demand is None:
+            return None
+        peak, extra, planned, input_bytes, device = self.demand
+        scale = sum(x.nbytes for x in inputs if isinstance(x, torch.Tensor)) / input_bytes if input_bytes else 1
+        allowance = config.memory_allowance()
+        if extra * scale > allowance and (scale > 1 or allowance < planned):
+            return "its temporaries have outgrown the memory allowance"
+        return None if runtime.load().can_allocate(min(int(peak * scale), 2 * allowance), device) else "memory is short"
 
     def _prepare(self) -> str | None:
         if self.calls and not (self._check or self._failure):

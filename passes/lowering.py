@@ -58,6 +58,8 @@ class Lowering:
         self.storages: dict[int, list[Anchor]] = {}  # by fake storage
         self.replaced: dict[Node, Node] = {}  # nodes with the very value of an earlier one
         self.size_sources: dict[Node, Node] = {}  # size queries that can ask an input instead
+        self.constant_views: set[Node] = set()  # such as `view_as`, with sizes that need no second tensor
+        self.dimensions: dict[int, int] = {}  # by the place of an indexing op's result
         self.writes: Counter[Region] = Counter()
         self.barrier: int | None = None  # the last op that nothing may be moved across
         self.grad_mode = self.memory.token()
@@ -74,8 +76,17 @@ class Lowering:
             example.is_conj() or example.is_neg()
         )
         if node and as_stored:
-            self.holders.setdefault(ref.place, ref)
+            self.hold(ref)
         return ref
+
+    def hold(self, ref: Ref) -> None:
+        if self.holders.setdefault(ref.place, ref) is ref:
+            self.program.places[ref.place].twin = self.memory.twin_of(ref.place, may_lead=True)
+
+    def needs_for(self, place: int) -> tuple[int, ...]:
+        """The plain ops that must run before a kernel can be handed the place."""
+        twin = self.program.places[place].twin
+        return self.holders[place].needs + (() if twin is None else self.holders[twin].needs)
 
     def add_op(self, op: Op, origin: Fused | Plain, after: Iterable[int]) -> None:
         op.after = (*after, *(() if self.barrier is None else (self.barrier,)))

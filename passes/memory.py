@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..dtypes import keeps_bits
-from ..plan import Place
+from ..plan import Arrangement, Place
 from ..private.fx import hint, storage_id, symbolic
 
 
@@ -21,7 +21,9 @@ class Region:
 
     fused: bool = False  # a fused op allocates it
     exact: bool = True  # views lie where the fake tensors say, relative to each other
+    sure: bool = True  # and have the strides that they say
     places: list[int] = field(default_factory=list)
+    size: int = 0  # in bytes, by the sizes that the graph was traced with
 
 
 class Anchor(NamedTuple):
@@ -59,6 +61,18 @@ class Window(NamedTuple):
             expected *= step[1]
         return not left or 0 in self.sizes
 
+    def is_row_major(self) -> bool:
+        """Contiguous, but for repeats."""
+        return self.without_repeats().is_contiguous()
+
+    def without_repeats(self) -> Window:
+        return self._replace(sizes=tuple(size if stride != 0 else 1 for size, stride in zip(self.sizes, self.strides)))
+
+    def order(self) -> Hashable:
+        """Equal for equal sizes that are laid out alike."""
+        steps = (stride for size, stride in zip(self.sizes, self.strides) if size != 1 and 0 not in self.sizes)
+        return self.sizes, *steps
+
     def byte_range(self) -> tuple[int, int] | None:
         """None if it depends on symbols."""
         numbers = [value for value in (self.offset, *self.sizes, *self.strides) if isinstance(value, int)]
@@ -75,7 +89,10 @@ class Memory:
         self.views: dict[int, Window] = {}
         self.regions: dict[int, Region] = {}
         self.all_contiguous = True  # so far; otherwise a result's fake strides may differ from its real ones
+        self.kept: set[Region] = set()  # the graph's outputs lie there
         self._known: dict[Hashable, int] = {}
+        self._anchors: dict[int, Anchor] = {}
+        self._twins: dict[Hashable, int] = {}
 
     def token(self) -> int:
         """A place that stands for hidden state, such as the random generator's."""
@@ -85,8 +102,27 @@ class Memory:
         view, dtype = Window.of(tensor), dtype or tensor.dtype
         key = anchor, view, keeps_bits(dtype) or dtype
         if key not in self._known:
-            self._known[key] = self._add(anchor.region, view, dtype, tensor.device)
+            at = self._known[key] = self._add(anchor.region, view, dtype, tensor.device)
+            self._anchors[at] = anchor
+            self.places[at].arrangement = _arrangement(view, anchor.region.sure and anchor.number >= 0)
+            anchor.region.size = anchor.region.size or hint(tensor.untyped_storage().nbytes()) or 0
         return self._known[key]
+
+    def twin_of(self, at: int, may_lead: bool = False) -> int | None:
+        """The first place with the same elements that a kernel can be handed. With `may_lead`, this one can be."""
+        place = self.places[at]
+        if place.scalar or (place.arrangement.order is None and not place.arrangement.expanded):
+            return None
+        key = (
+            self._anchors[at],
+            self.views[at].byte_range(),
+            keeps_bits(place.dtype) or place.dtype,
+            place.dtype.itemsize,
+        )
+        return self._twins.setdefault(key, at) if may_lead and not place.arrangement.expanded else self._twins.get(key)
+
+    def is_sure(self, at: int) -> bool:
+        return self.regions[at].sure and self._anchors[at].number >= 0
 
     def may_overlap(self, a: int, b: int) -> bool:
         region = self.regions[a]
@@ -98,20 +134,19 @@ class Memory:
     def finish(self, outputs: Iterable[int]) -> None:
         """Cuts each region into segments at the ends of its views."""
         count = 0
+        self.kept = {self.regions[at] for at in outputs}
         for region in dict.fromkeys(self.regions.values()):
             ranges = [self.views[place].byte_range() for place in region.places]
-            known = [found for found in ranges if found and found[0] < found[1]]
-            if not region.exact or len(known) < len(ranges):
+            known = [found for found in ranges if found]
+            if not region.exact or len(known) < len(ranges) or all(begin == end for begin, end in known):
                 known = [(0, 1)] * len(ranges)
             cuts = {cut: count + index for index, cut in enumerate(sorted({end for found in known for end in found}))}
             count += len(cuts)
             for at, (begin, end) in zip(region.places, known):
                 place = self.places[at]
                 place.segments = range(cuts[begin], cuts[end])
-                place.temporary = region.fused and len(region.places) == 1
-                place.live = not place.temporary
-        for at in outputs:
-            self.places[at].live = True
+                place.fresh = region.places[0] if region.fused else None
+                place.live = not region.fused or region in self.kept
 
     def _add(self, region: Region, view: Window, dtype: torch.dtype, device: torch.device | None) -> int:
         at = len(self.places)
@@ -120,6 +155,17 @@ class Memory:
         self.all_contiguous = self.all_contiguous and view.is_contiguous()
         region.places.append(at)
         return at
+
+
+def _arrangement(view: Window, sure: bool) -> Arrangement:
+    """Views are aligned only where their sizes and strides are constants."""
+    fixed, dense = sure and view.byte_range() is not None, view.is_dense()
+    return Arrangement(
+        ones=tuple(size == 1 for size in view.sizes),
+        order=view.order() if fixed and dense else None,
+        contiguous=sure and view.is_contiguous(),
+        expanded=fixed and not dense and view.without_repeats().is_dense(),
+    )
 
 
 def anchor_inputs(tensors: Sequence[torch.Tensor]) -> list[Anchor]:

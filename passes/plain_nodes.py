@@ -16,6 +16,12 @@ from .effects import Effect
 from .lowering import Lowering, NotStatic, Plain, Ref
 from .memory import Anchor, Region, Window
 
+_LIKE_ANOTHER = ("view_as", "reshape_as", "expand_as")
+
+
+def _is_fixed(ref: Ref) -> bool:
+    return all(isinstance(size, int) for size in ref.example.shape)
+
 
 class PlainNodes:
     def __init__(self, lowering: Lowering) -> None:
@@ -26,7 +32,7 @@ class PlainNodes:
         self.input_of_size = {Window.of(ref.example).sizes: node for node, ref in lowering.inputs.items()}
 
     def may_alias(self, node: Node, name: str | None, operand: Ref) -> bool:
-        sure = self.lowering.memory.all_contiguous or operand.anchor.region in self.input_regions
+        sure = self.lowering.memory.is_sure(operand.place) or operand.anchor.region in self.input_regions
         return effects.may_return_its_operand(node, name, sure)
 
     def is_view(self, node: Node, name: str | None, operands: list[Ref]) -> bool:
@@ -55,6 +61,9 @@ class PlainNodes:
         if isinstance(source, Node):
             lowering.size_sources[node] = source
             inputs, operands = inputs[1:], []
+        if name in _LIKE_ANOTHER and len(operands) == 2 and node.op == "call_method" and _is_fixed(operands[1]):
+            lowering.constant_views.add(node)
+            inputs, operands = inputs[:1], operands[:1]
         after = lowering.needs_of(inputs).union(*(ref.needs for ref in operands))
         unsure = bool(operands) and self.may_alias(node, name, operands[0])
         view = not unsure and self.is_view(node, name, operands)
@@ -97,21 +106,21 @@ class PlainNodes:
         return earlier is not node
 
     def _add_alias(self, node: Node, name: str | None, operands: list[Ref], needs: set[int]) -> bool:
-        """A view of a place that some tensor holds already is made only if PyTorch or the caller is to see it."""
+        """A view of a place that some tensor holds already, or of a whole temporary, is made only if it is seen."""
         lowering, base = self.lowering, operands[0]
         example = lowering.values[node]
         if not isinstance(example, torch.Tensor) or example.requires_grad or len(operands) > 1:
             return False
         place = lowering.memory.place(base.anchor, example)
-        if place not in lowering.holders:
-            return False
-        if place != base.place and base.anchor.region not in self.input_regions:
+        of_temporary = base.anchor.region.fused and lowering.memory.twin_of(place) == base.anchor.region.places[0]
+        is_held = place in lowering.holders and (place == base.place or base.anchor.region in self.input_regions)
+        is_plain = example.dtype == lowering.program.places[place].dtype and not (example.is_conj() or example.is_neg())
+        if not (is_held or (of_temporary and (is_plain or place in lowering.holders))):
             return False
         own_counter = node.target is fx.GET_DATA or name == "data"
-        lowering.needs[node] = tuple(needs)
-        lowering.refs[node] = [
-            Ref(example, base.anchor, place, node, tuple(needs), None if own_counter else base.counter)
-        ]
+        ref = Ref(example, base.anchor, place, node, tuple(needs), None if own_counter else base.counter)
+        lowering.needs[node], lowering.refs[node] = ref.needs, [ref]
+        lowering.hold(ref)
         return True
 
     def _add_results(self, node: Node, operands: list[Ref], may_alias: bool = False) -> list[int]:
@@ -125,12 +134,13 @@ class PlainNodes:
         by_storage = {fx.storage_id(ref.example): ref.anchor for ref in reversed(operands)}
         for example in fx.tensors_in(value):
             storage = fx.storage_id(example)
+            sure = lowering.memory.all_contiguous and Window.of(example).is_contiguous()
             anchor = by_identity.get(id(example)) or by_storage.get(storage)
             if may_alias:
                 anchor = Anchor(operands[0].anchor.region, ~needs[0])
                 anchor.region.exact = False
             elif anchor is None:
-                anchor, *others = set(lowering.storages.setdefault(storage, [Anchor(Region())]))
+                anchor, *others = set(lowering.storages.setdefault(storage, [Anchor(Region(sure=sure))]))
                 if others:
                     raise NotStatic(f"{node.name} returns a view of several inputs")
                 fresh.append(lowering.memory.place(anchor, example))

@@ -10,20 +10,19 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from ..ir import Role
 from ..kernels import name_of
-from ..ops import Layout, ShapeRule
-from ..ops.context import Kind
-from ..plan import Stage, plan
-from ..plan.groups import Group, group_stages
-from .fused_call import Derivation, FusedCall, Member, Number, launch
+from ..plan import Stage
+from ..plan.groups import Group
+from .fused_call import FusedCall, Member, Number, launch
 from .guard import Assumption, Guard, admit
 from .lowering import Fused, Lowering, Plain, Ref
+from .members import MemberWriter
 from .memory import Anchor, Region, Window
+from .waves import Demand, schedule
 
 
 def rewrite(lowering: Lowering) -> GraphModule:
-    return _Rewrite(lowering).run(group_stages((None, stage) for stage in plan(lowering.program)))
+    return _Rewrite(lowering).run(*schedule(lowering))
 
 
 class _Rewrite:
@@ -34,7 +33,7 @@ class _Rewrite:
         self.copies: dict[Node, Node] = {}
         self.tensors: dict[Ref, Node] = {}
 
-    def run(self, groups: list[Group[None]]) -> GraphModule:
+    def run(self, groups: list[Group[None]], demand: Demand | None) -> GraphModule:
         lowering, module = self.lowering, self.lowering.module
         nodes = list(module.graph.nodes)
         placeholders, attributes = ([node for node in nodes if node.op == op] for op in ("placeholder", "get_attr"))
@@ -42,7 +41,7 @@ class _Rewrite:
             self._copy(node)
         inputs = [*placeholders, *(node for node in attributes if node in lowering.inputs)]
         assumptions = list(_assumptions(lowering, inputs))
-        guard = Guard(module.forward, len(placeholders), assumptions, [], lowering.unfused, lowering.not_static)
+        guard = Guard(module.forward, len(placeholders), assumptions, [], lowering.unfused, lowering.not_static, demand)
         admission = self.graph.call_function(admit, (self._attach("guard", guard), *map(self.copies.get, inputs)))
         for node in nodes if lowering.not_static else ():
             if node.op.startswith("call_"):
@@ -64,6 +63,10 @@ class _Rewrite:
     def _copy(self, node: Node) -> Node:
         if node.op in ("get_attr", "call_module"):
             self.attributes[str(node.target)] = operator.attrgetter(str(node.target))(self.lowering.module)
+        if node in self.lowering.constant_views:
+            arguments = self._value(node.all_input_nodes[0]), tuple(self.lowering.values[node].shape)
+            self.copies[node] = self.graph.call_method(str(node.target).removesuffix("_as"), arguments)
+            return self.copies[node]
         source = self.lowering.size_sources.get(node)
         self.copies[node] = self.graph.node_copy(
             node, lambda x: self._value(source if source and x is node.args[0] else x)
@@ -124,45 +127,13 @@ class _Rewrite:
         return call
 
     def _member(self, stage: Stage, arguments: dict[Node, int], results: list[Ref]) -> Member:
-        assert stage.body is not None
-        holders = self.lowering.holders
+        def argument(ref: Ref) -> int:
+            return arguments.setdefault(self._tensor(ref), len(arguments))
 
-        def argument(place: int) -> int:
-            return arguments.setdefault(self._tensor(holders[place]), len(arguments))
-
-        fresh = [
-            places[0]
-            for places, stored in zip(stage.operands, stage.stores)
-            if stored and not self._exists(holders[places[0]])
-        ]
-        derivations: list[Derivation] = []
-        made: dict[int, int] = {}  # place: the derivation that creates it
-        for op in stage.spliced if fresh else ():
-            signature = op.signature
-            assert signature is not None
-            if signature.destination is not None:
-                continue
-            if signature.shape is ShapeRule.STACK:
-                derivations.append(Derivation(ShapeRule.STACK, Layout.CONTIGUOUS, [None] * len(op.operands[0])))
-            elif signature.reduces or signature.args[-1].kind is Kind.LIST:
-                derivations.append(Derivation(ShapeRule.REDUCE, Layout.CONTIGUOUS, []))
-            else:
-                inputs = [None if not at else ~made[at[0]] if at[0] in made else argument(at[0]) for at in op.operands]
-                derivations.append(Derivation(signature.shape, signature.layout, inputs, signature.layout_inputs))
-            made[op.output] = len(derivations) - 1
-
-        operands: list[tuple[int, ...]] = []
-        for at, places in enumerate(stage.operands):
-            if stage.body.operands[at].role in (Role.STACK, Role.LIST):
-                operands.append(tuple(map(argument, places)))
-            elif not stage.uses(at):
-                operands.append(())
-            elif places[0] in fresh:
-                operands.append((~made[places[0]],))
-                results.append(holders[places[0]])
-            else:
-                operands.append((argument(places[0]),))
-        return Member(operands, derivations, list(self._numbers(stage, arguments)))
+        writer = MemberWriter(self.lowering, stage, argument, self._exists)
+        member = writer.member(list(self._numbers(stage, arguments)))
+        results += writer.results
+        return member
 
     def _numbers(self, stage: Stage, arguments: dict[Node, int]) -> Iterator[Number]:
         for index, slot in stage.numbers:

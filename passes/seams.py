@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from ..ops import lookup
+from ..ops import ShapeRule, lookup
 from ..private import fx
 from .calls import CASTS, name_of
 from .effects import reshapes
@@ -70,7 +70,9 @@ def reads_a_tensor_as_a_number(module: GraphModule) -> bool:
 
 def _has_row(node: Node) -> bool:
     name = name_of(node)
-    return name is not None and (name in CASTS or name in ("norm", "setitem") or lookup(name) is not None)
+    variant = lookup(name) if name else None
+    # Products and indexing are a model's as often as a loop's, and Inductor has its own ways with them.
+    return name in (*CASTS, "norm", "setitem") or (variant is not None and variant.row.shape < ShapeRule.PRODUCT)
 
 
 def _computes(node: Node, values: dict[Node, Any]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -11,6 +12,9 @@ from ..dtypes import HALVES, NUMBER_DTYPES, is_integral
 from ..errors import Unfusable
 from ..ops import ShapeRule
 from ..ops.context import ArgType, Kind
+from ..ops.products import most_work
+from ..plan.spaces import SHORT_ROW
+from ..private import fx
 from ..signature import Signature, describe
 from .calls import Call
 from .memory import Window
@@ -27,6 +31,8 @@ class Typer:
     def signature(self, call: Call, operands: Sequence[Any]) -> Signature:
         """`operands` are the call's as fake tensors, symbols and constants."""
         types = [_type_of(operand) for operand in operands]
+        if call.row.shape.is_indexed and type(call.operands[1]) is not int:
+            raise Unfusable("its dimension changes from call to call")
         unit = call.row.unit
         if (
             unit
@@ -75,22 +81,53 @@ def _type_of(value: Any) -> ArgType:
 
 
 def _check_values(signature: Signature, operands: Sequence[Any]) -> None:
-    if signature.shape is ShapeRule.REDUCE_DIMS:
-        raise Unfusable("reductions over some dimensions are not fused")
+    if signature.shape is ShapeRule.PRODUCT:
+        _check_product(signature, [x for x in operands if isinstance(x, torch.Tensor)])
+    if signature.shape.is_indexed:
+        _check_indexing(signature, *operands)
     for slot in signature.slots:
         number = operands[slot.position]
         if type(number) in NUMBER_DTYPES and not slot.admits(number):
             raise Unfusable("a number is outside the range of its dtype")
     if signature.min_numel:
-        least = 1
-        for size in Window.of(operands[0]).sizes:
-            least *= size if isinstance(size, int) else 2 * bool(size.is_positive)  # type: ignore[attr-defined]
-        if least < signature.min_numel:
+        sizes = Window.of(operands[0]).sizes
+        least = [size if isinstance(size, int) else 2 * bool(size.is_positive) for size in sizes]  # type: ignore[attr-defined]
+        if min(math.prod(least), _extent(signature, least)) < signature.min_numel:
             raise Unfusable("it has too few elements")
     if signature.destination is not None:
-        _check_destination(
-            signature.destination, [Window.of(x) if isinstance(x, torch.Tensor) else None for x in operands]
-        )
+        views = [Window.of(x) if isinstance(x, torch.Tensor) else None for x in operands]
+        _check_destination(signature.destination, views if signature.shape is ShapeRule.BROADCAST else views[:1])
+
+
+def _extent(signature: Signature, sizes: Sequence[int]) -> int:
+    """Of the axis that a reduction removes."""
+    return math.prod([sizes[dim] for dim in signature.dims] if signature.dims and sizes else sizes)
+
+
+def _hints(tensor: torch.Tensor) -> list[int]:
+    return [SHORT_ROW + 1 if (size := fx.hint(x)) is None else size for x in tensor.shape]
+
+
+def has_short_rows(signature: Signature, reduced: torch.Tensor) -> bool:
+    """Only speed depends on it, so the sizes that were traced will do."""
+    return _extent(signature, _hints(reduced)) <= SHORT_ROW
+
+
+def _check_product(signature: Signature, tensors: list[torch.Tensor]) -> None:
+    a, b = tensors[-2:]
+    if not 0 < math.prod(_hints(a)) * _hints(b)[-1] <= most_work(signature.device.type == "cuda"):
+        raise Unfusable("batching gains nothing at this size")
+
+
+def _check_indexing(signature: Signature, own: torch.Tensor, dim: Any, index: torch.Tensor, source: Any = None) -> None:
+    if index.dim() != (1 if signature.shape.takes_vector else own.dim()):
+        raise Unfusable("the sizes do not match")
+    visited = list(Window.of(own if signature.shape.takes_vector else index).sizes)
+    visited[dim] = Window.of(index).sizes[0 if signature.shape.takes_vector else dim]
+    if isinstance(source, torch.Tensor) and list(Window.of(source).sizes) != visited:
+        raise Unfusable("its source does not have the size of its index")
+    if signature.destination is not None and own.is_cuda and torch.are_deterministic_algorithms_enabled():
+        raise Unfusable("it must be deterministic")
 
 
 def _check_destination(destination: int, views: list[Window | None]) -> None:

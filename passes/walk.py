@@ -14,6 +14,7 @@ from ..private import fx
 from . import effects
 from .calls import CASTS, name_of, read_calls
 from .fusable_nodes import FusableNodes
+from .joins import split_joins
 from .lowering import Lowering, NotStatic
 from .memory import anchor_inputs
 from .plain_nodes import PlainNodes
@@ -21,9 +22,9 @@ from .plain_nodes import PlainNodes
 
 def lower(module: GraphModule, example_inputs: Sequence[Any] | None) -> Lowering:
     values = fx.example_values(module, example_inputs)
-    lowering = Lowering(module, values)
+    lowering = Lowering(*split_joins(module, values))
     try:
-        _walk(lowering, list(module.graph.nodes))
+        _walk(lowering, list(lowering.module.graph.nodes))
     except NotStatic as reason:
         lowering = Lowering(module, values)
         lowering.not_static = str(reason)

@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import foreach_backend as fb
-from foreach_backend.ir import Role
+from foreach_backend.ir import Map
 from foreach_backend.passes import fuse_graph
 from foreach_backend.passes.fused_call import launch
 from foreach_backend.passes.guard import admit
@@ -125,8 +125,8 @@ def test_cuda_graphs_are_rewritten_per_device_without_a_gpu():
         with values[0].fake_mode:
             node.meta["val"] = torch.empty(5, device=node.meta["val"].device)
     calls = fused_calls(fuse_graph(torch.fx.GraphModule({}, graph)))
-    roles = {str(call.request.device): call.request.body.operands[1].role for call in calls}
-    assert roles == {"cpu": Role.UNIFORM, "cuda:0": Role.HOST, "cuda:1": Role.HOST}
+    maps = {str(call.request.device): call.request.body.operands[1].map for call in calls}
+    assert maps == {"cpu": Map.STRIDED, "cuda:0": Map.HOST, "cuda:1": Map.HOST}
     assert [len(call.members) for call in calls] == [2, 2, 2]
 
 

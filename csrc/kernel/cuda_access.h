@@ -4,9 +4,16 @@
 
 #include "types.h"
 
+#ifndef FB_ASSERT
+#define FB_ASSERT assert  // NVRTC has it without a header
+#endif
+
 namespace fb {
 
 constexpr int kWarp = 32;
+
+// 64-bit division is slow.
+FB_INLINE Word quotient(Word a, Word b) { return (a | b) >> 32 ? a / b : u32(a) / u32(b); }
 
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Lanes {
@@ -38,7 +45,7 @@ struct StridedCursor : DenseCursor<N> {
 #pragma unroll 1
     for (int dim = 0; dim < int(layout[0]); ++dim) {
       const Word size = layout[1 + dim];
-      const Word outer = (rest | size) >> 32 ? rest / size : u32(rest) / u32(size);  // 64-bit division is slow
+      const Word outer = rest < size ? 0 : quotient(rest, size);
       const i64 position = rest - outer * size;
       rest = outer;
 #pragma unroll
@@ -170,21 +177,74 @@ FB_INLINE void store(const ShiftedCursor<N>& at, int operand, const Lanes<T, N>&
   }
 }
 
-template <class T, int N, int kOperands>
-FB_INLINE Lanes<T, N> load(const StridedCursor<N, kOperands>& at, int operand) {
-  const Word address = at.data[operand] + at.offsets[operand] * sizeof(T);
-  const i64 stride = at.stride(operand, 0);
+template <class T, int N>
+FB_INLINE Lanes<T, N> load_run(Word address, i64 stride) {
   if (N > 1 && stride == 1 && address % alignof(Lanes<T, N>) == 0) return load_aligned<Lanes<T, N>>(address);
   return load_each<T, N>(address, stride);
 }
 
-template <class T, int N, int kOperands>
-FB_INLINE void store(const StridedCursor<N, kOperands>& at, int operand, const Lanes<T, N>& lanes) {
-  const Word address = at.data[operand] + at.offsets[operand] * sizeof(T);
-  const i64 stride = at.stride(operand, 0);
+template <class T, int N>
+FB_INLINE void store_run(Word address, i64 stride, const Lanes<T, N>& lanes) {
   if (N > 1 && stride == 1 && address % alignof(Lanes<T, N>) == 0) return store_aligned(address, lanes);
   store_each(address, stride, lanes);
 }
+
+template <class T, int N, int kOperands>
+FB_INLINE Lanes<T, N> load(const StridedCursor<N, kOperands>& at, int operand) {
+  return load_run<T, N>(at.data[operand] + at.offsets[operand] * sizeof(T), at.stride(operand, 0));
+}
+
+template <class T, int N, int kOperands>
+FB_INLINE void store(const StridedCursor<N, kOperands>& at, int operand, const Lanes<T, N>& lanes) {
+  store_run(at.data[operand] + at.offsets[operand] * sizeof(T), at.stride(operand, 0), lanes);
+}
+
+// N neighbouring elements of an operand whose position along one dimension another operand gives.
+template <class Index, int N, int kOperands>
+struct IndexedCursor {
+  const StridedCursor<N, kOperands>& at;
+  int index;
+
+  FB_INLINE bool is_row() const { return N == 1 || at.stride(index, 0) == 0; }
+
+  // Like ATen, it ends the launch at an index that is out of range.
+  template <class T>
+  FB_INLINE Word address(int operand, int lane) const {
+    const Word* const along = at.layout + 1 + int(at.layout[0]) * (1 + kOperands) + 2 * operand;
+    const i64 position =
+        *global<Index>(at.data[index] + (at.offsets[index] + lane * at.stride(index, 0)) * sizeof(Index));
+    FB_ASSERT(Word(position) < along[1] && "index out of bounds");
+    return at.data[operand] + (at.offsets[operand] + lane * at.stride(operand, 0) + position * along[0]) * sizeof(T);
+  }
+};
+
+template <class Index, int N, int kOperands>
+FB_INLINE IndexedCursor<Index, N, kOperands> indexed(const StridedCursor<N, kOperands>& at, int index) {
+  return {at, index};
+}
+
+template <class T, class Index, int N, int kOperands>
+FB_INLINE Lanes<T, N> load(const IndexedCursor<Index, N, kOperands>& cursor, int operand) {
+  if (cursor.is_row()) return load_run<T, N>(cursor.template address<T>(operand, 0), cursor.at.stride(operand, 0));
+  Lanes<T, N> lanes;
+#pragma unroll
+  for (int i = 0; i < N; ++i) lanes[i] = *global<T>(cursor.template address<T>(operand, i));
+  return lanes;
+}
+
+template <class T, class Index, int N, int kOperands>
+FB_INLINE void store(const IndexedCursor<Index, N, kOperands>& cursor, int operand, const Lanes<T, N>& lanes) {
+  if (cursor.is_row()) return store_run(cursor.template address<T>(operand, 0), cursor.at.stride(operand, 0), lanes);
+#pragma unroll
+  for (int i = 0; i < N; ++i) *global<T>(cursor.template address<T>(operand, i)) = lanes.values[i];
+}
+
+// An operand of the kept axis.
+template <class T>
+struct Contiguous {
+  Word address;
+  FB_INLINE T& operator[](i64 i) const { return *global<T>(address + i * sizeof(T)); }
+};
 
 template <class T, int N>
 FB_INLINE Lanes<T, N> blank(const DenseCursor<N>&, int) {

@@ -3,13 +3,9 @@
 
 #define FB_CUDA_SOURCE
 
-#include "cuda_access.h"
-#include "cuda_table.h"
-#include "reduce.h"
+#include "cuda_rows.h"
 
 namespace fb {
-
-using table::kThreads;
 
 // One block's elements. `fetch` loads the operands at a cursor, and returns the rest of the work on them.
 template <class Body>
@@ -21,7 +17,13 @@ struct Chunk {
 
   template <class Fetch>
   FB_INLINE void for_each(Fetch fetch) const {
-    if (layout < table::kDense) return for_each_strided(fetch);
+    if (Body::kIndexed || layout < table::kDense) return for_each_strided(fetch);
+    if constexpr (!Body::kIndexed) for_each_dense(fetch);
+  }
+
+ private:
+  template <class Fetch>
+  FB_INLINE void for_each_dense(Fetch fetch) const {
     // Chunks move up by the elements that come before the first aligned one.
     const int head = layout & table::kHeadMask;
     const i64 from = begin ? begin + head : 0, end = minimum(begin + size + head, count);
@@ -46,26 +48,10 @@ struct Chunk {
     }
   }
 
- private:
-  template <int kDepth, class Fetch>
-  FB_INLINE auto fetch_ahead(Fetch fetch, i64 index) const {
-    auto work = fetch(DenseCursor<kLanes>{data, extra, index});
-    if constexpr (kDepth == 1) {
-      return work;
-    } else {
-      return [work, later = fetch_ahead<kDepth - 1>(fetch, index + kStep)]() mutable { work(), later(); };
-    }
-  }
-
   template <class Fetch>
   FB_INLINE void for_each_aligned(Fetch fetch, i64 first, i64 last) const {
-    i64 i = first + threadIdx.x * kLanes;
-    if constexpr (Body::kDepth > 1) {
-#pragma unroll 1
-      for (; i + (Body::kDepth - 1) * kStep < last; i += Body::kDepth * kStep) fetch_ahead<Body::kDepth>(fetch, i)();
-    }
-#pragma unroll 1
-    for (; i < last; i += kStep) fetch_ahead<1>(fetch, i)();
+    const auto fetch_at = [&](i64 index) { return fetch(DenseCursor<kLanes>{data, extra, index}); };
+    walk<Body::kDepth>(fetch_at, first + threadIdx.x * kLanes, last, kStep);
   }
 
   template <class Fetch>
@@ -84,20 +70,6 @@ struct Chunk {
       }
     }
   }
-};
-
-// A Partial as whole words, which can be shuffled and read past the cache.
-template <class Partial>
-struct Packed {
-  static constexpr int kWords = (sizeof(Partial) + 3) / 4;
-  u32 words[kWords];
-
-  static FB_INLINE Packed of(const Partial& partial) {
-    Packed packed = {};
-    FB_LIBM(memcpy)(packed.words, &partial, sizeof(Partial));
-    return packed;
-  }
-  FB_INLINE Partial partial() const { return bit_cast<Partial>(words); }
 };
 
 // Leaves the whole block's result in thread 0.
@@ -155,12 +127,10 @@ FB_INLINE void run_table(const Word* words) {
   const auto links_of = [&](int member) {
     return bit_cast<table::Links>(Word(records[member * kWidth + table::kLinks]));
   };
-  typename Body::Partial partial;
-
   if constexpr (!Body::kLoops) {  // 0-dim work takes one thread per tensor
     const int member = blockIdx.x * kThreads + threadIdx.x;
     if (member >= members) return;
-    Body::finish(records + member * kWidth + table::kRecordWords, extra + links_of(member).numbers, extra, 1, partial);
+    Body::finish(records + member * kWidth + table::kRecordWords, extra + links_of(member).numbers, extra, 1, {});
   } else {
     int member = 0;
     for (int last = members - 1; member < last;) {
@@ -172,17 +142,23 @@ FB_INLINE void run_table(const Word* words) {
       }
     }
     const table::Links links = links_of(member);
-    const Word* const data = records + member * kWidth + table::kRecordWords;
+    const Word *const data = records + member * kWidth + table::kRecordWords, *const numbers = extra + links.numbers;
     const u32 first_block = member == 0 ? 0 : links_of(member - 1).end_block;
     const i64 count = records[member * kWidth + table::kCount], size = words[table::kChunk];
-    const Chunk<Body> chunk{data, extra, links.layout, (blockIdx.x - first_block) * size, size, count};
-    Body::run(data, extra + links.numbers, extra, count, chunk, partial);
-
-    if constexpr (Body::kReduces) {
-      merge_block(partial);
-      const bool whole = links.end_block - first_block == 1;
-      if (!whole && !merge_tensor(partial, words, member, first_block, links.end_block)) return;
-      if (threadIdx.x == 0) Body::finish(data, extra + links.numbers, extra, count, partial);
+    if constexpr (Body::kRows) {
+      u32* const scratch = reinterpret_cast<u32*>(words[table::kScratch]) + count;
+      const Team<Body> team(data, extra, extra + links.layout, blockIdx.x - first_block, scratch);
+      Body::run(data, numbers, extra, team.rows.reduced, team);
+    } else {
+      typename Body::Partial partial;
+      const Chunk<Body> chunk{data, extra, links.layout, (blockIdx.x - first_block) * size, size, count};
+      Body::run(data, numbers, extra, count, chunk, partial);
+      if constexpr (Body::kReduces) {
+        merge_block(partial);
+        const bool whole = links.end_block - first_block == 1;
+        if (!whole && !merge_tensor(partial, words, member, first_block, links.end_block)) return;
+        if (threadIdx.x == 0) Body::finish(data, numbers, extra, count, partial);
+      }
     }
   }
 }

@@ -19,9 +19,20 @@ struct Links {
   unsigned short layout;
 };
 
-// Links::layout is the offset of a layout: ndim, the sizes, then each operand's strides. Or it is kDense, plus how many
+// Links::layout is the offset of a layout: ndim, the sizes, each operand's strides and, in a kernel with an indexed
+// operand, each one's stride and size along the indexed dimension. Or it is kDense, plus how many
 // elements come before the first aligned one, plus kShifted if some operand is misaligned even there.
 constexpr unsigned short kDense = 0x8000, kShifted = 0x100, kHeadMask = 0xff;
+
+// For a kernel with rows, Links::layout is the offset of one of these, which a layout follows. The record's count is
+// then where the tensor's scratch begins, in 32-bit words.
+struct Rows {
+  long long results, reduced, inner;  // result k has the elements (k / inner * reduced + r) * inner + k % inner
+  long long length;                   // of a segment: the share of the reduced axis that one block takes
+  unsigned int segments;
+  unsigned short team;  // threads for each result
+  unsigned short wide;  // all operands are dense, and every row is aligned
+};
 
 constexpr int kThreads = 256;
 

@@ -39,6 +39,8 @@ FB_INLINE float infinity() { return bit_cast<float>(0x7f800000u); }
 enum class Bool : u8 {};
 enum class Half : u16 {};
 enum class BFloat16 : u16 {};
+enum class E4M3 : u8 {};
+enum class E5M2 : u8 {};
 
 template <class T>
 FB_INLINE T decode(T stored) {
@@ -125,6 +127,49 @@ FB_INLINE float round_Half(float value) {
 }
 
 #endif
+
+// The 8-bit floats, as branch-free arithmetic. E4M3 has no infinity, and what is too large for it becomes NaN.
+template <int kFraction, int kBias, int kLargest, bool kHasInfinity>
+struct Float8 {
+  static constexpr i32 kShift = 23 - kFraction, kRebias = (127 - kBias) << 23, kLeastNormal = kRebias + (1 << 23);
+  static constexpr i32 kMost = (kLargest << kShift) + kRebias, kInfinity = 0x7f800000, kNan = 0x7fc00000;
+
+  static FB_INLINE float decode(u32 bits) {
+    const i32 magnitude = bits & 0x7f;
+    const i32 subnormal = bit_cast<i32>(float(magnitude) * bit_cast<float>(kLeastNormal - (kFraction << 23)));
+    const i32 finite = magnitude < (1 << kFraction) ? subnormal : (magnitude << kShift) + kRebias;
+    const i32 special = kHasInfinity && magnitude == kLargest + 1 ? kInfinity : kNan;
+    return bit_cast<float>(u32(magnitude > kLargest ? special : finite) | (bits & 0x80) << 24);
+  }
+
+  static FB_INLINE u32 encode(float value) {
+    const i32 magnitude = bit_cast<i32>(value) & 0x7fffffff;
+    const float shifter = bit_cast<float>(kLeastNormal + (kShift << 23));
+    const i32 subnormal = bit_cast<i32>(bit_cast<float>(magnitude) + shifter) & 0x7f;
+    const i32 finite = magnitude < kLeastNormal ? subnormal : (magnitude - kRebias) >> kShift;
+    const i32 special = magnitude == kInfinity ? kLargest + 1 : 0x7f;
+    return u32(magnitude >= kInfinity ? special : finite) | (bit_cast<u32>(value) >> 24 & 0x80);
+  }
+
+  static FB_INLINE float round(float value) {
+    const i32 exponent = bit_cast<i32>(value) & kInfinity;
+    const i32 floored = exponent < kLeastNormal ? kLeastNormal : exponent;
+    const float shifter = bit_cast<float>((floored > 0x47800000 ? 0x47800000 : floored) + (kShift << 23));
+    const float rounded = (FB_LIBM(fabsf)(value) + shifter) - shifter;
+    const float beyond = bit_cast<float>(kHasInfinity ? i32(kInfinity) : i32(kNan));
+    return FB_LIBM(copysignf)(rounded > bit_cast<float>(i32(kMost)) ? beyond : rounded, value);
+  }
+};
+
+#define FB_FLOAT8(Name, ...)                                                               \
+  FB_INLINE float decode(Name stored) { return Float8<__VA_ARGS__>::decode(u32(stored)); } \
+  FB_INLINE float round_##Name(float value) { return Float8<__VA_ARGS__>::round(value); }  \
+  template <>                                                                              \
+  FB_INLINE Name encode<Name, float>(float value) {                                        \
+    return Name(Float8<__VA_ARGS__>::encode(value));                                       \
+  }
+FB_FLOAT8(E4M3, 3, 7, 0x7e, false)
+FB_FLOAT8(E5M2, 2, 15, 0x7b, true)
 
 template <class T>
 struct alignas(2 * sizeof(T)) Complex {

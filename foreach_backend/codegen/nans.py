@@ -7,20 +7,21 @@ from dataclasses import replace
 import torch
 
 from ..dtypes import is_integral
-from ..ir import Body, Code
+from ..ir import Body
+from ..opcodes import Opcode
 
-_ROUND = "round_BFloat16({0})"
+_OPAQUE = (Opcode.LOAD, Opcode.BITCAST, Opcode.MATH, Opcode.REDUCE, Opcode.FOLD)
 
 
 def drop_needless_checks(body: Body) -> Body:
     """Arithmetic gives one of its operands' NaNs, or the default one, so clear low bits stay clear."""
     clear: list[bool] = []
     instrs = list(body.instrs)
-    for index, (code, dtype, args, detail) in enumerate(instrs):
+    for index, (opcode, dtype, args, _) in enumerate(instrs):
         operands_clear = all(clear[arg] for arg in args)
-        if detail == _ROUND and operands_clear:
-            instrs[index] = instrs[index]._replace(detail="round_clear_BFloat16({0})")
-        computed = code is Code.EXPR and operands_clear and "bit_cast" not in str(detail) and dtype != torch.float16
+        if opcode is Opcode.CAST and dtype == torch.bfloat16 and operands_clear:
+            instrs[index] = instrs[index]._replace(detail=True)
         # The runtime passes any NaN among the numbers as the default one.
-        clear.append(computed or code is Code.NUMBER or dtype == torch.bfloat16 or is_integral(dtype))
+        computed = opcode not in _OPAQUE and operands_clear and dtype != torch.float16
+        clear.append(computed or dtype == torch.bfloat16 or is_integral(dtype))
     return replace(body, instrs=tuple(instrs))

@@ -130,7 +130,10 @@ RECORDING = Feature("fuse()", _prepare, _probe)
 def why_off() -> str | None:
     if sys.is_finalizing():  # planning needs threads and modules that are gone
         return "Python is shutting down"
-    return config.DISABLED_REASON if config.disabled() else RECORDING.why_off()
+    if reason := config.DISABLED_REASON if config.disabled() else RECORDING.why_off():
+        return reason
+    runtime.loaded().set_allowance(config.memory_allowance())
+    return None
 
 
 def block_at(site: int) -> Block:

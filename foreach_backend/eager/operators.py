@@ -23,7 +23,9 @@ class Parameter(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Binding:
+class Match:
+    """An operator's arguments, matched to a row."""
+
     overload: Any
     row: Row
     parameters: list[Parameter]  # the row's operands, then `out=`
@@ -52,7 +54,7 @@ class Facts(NamedTuple):
     counted: bool
     waits: bool
     random: bool
-    binding: Binding | None
+    binding: Match | None
 
 
 def classify(qualified_name: str, overload_name: str) -> Facts:
@@ -65,7 +67,7 @@ def classify(qualified_name: str, overload_name: str) -> Facts:
     return Facts(name, access, counted, waits, effects.is_random(overload), binding)
 
 
-def _bind(name: str, overload: Any, schema: torch.FunctionSchema) -> Binding | None:
+def _bind(name: str, overload: Any, schema: torch.FunctionSchema) -> Match | None:
     inputs = [at for at, argument in enumerate(schema.arguments) if not argument.is_out]
     outputs = [at for at, argument in enumerate(schema.arguments) if argument.is_out]
     variant = lookup(name, any(argument.name == "other" for argument in schema.arguments))
@@ -85,9 +87,11 @@ def _bind(name: str, overload: Any, schema: torch.FunctionSchema) -> Binding | N
         if listed and not variant.foreach and variant.row.shape is not ShapeRule.STACK:
             return None
         parameters.append(Parameter(inputs[position], None, "Tensor" in str(argument.type), listed and variant.foreach))
+    if outputs and variant.row.shape >= ShapeRule.PRODUCT:
+        return None
     destination = len(parameters) if outputs else 0 if variant.in_place else None
     options = inputs[len(parameters) :]
     parameters += [Parameter(at, None, True) for at in outputs]
     numbers = [parameter for parameter in parameters if not parameter.takes_tensor]
     row = scalar_overload(variant, numbers[0].per_item) if numbers else variant.row
-    return Binding(overload, row, parameters, options, destination, variant.foreach)
+    return Match(overload, row, parameters, options, destination, variant.foreach)

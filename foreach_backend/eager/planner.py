@@ -9,15 +9,16 @@ import torch
 
 from .. import kernels, report
 from ..errors import BuildError, Unfusable, fall_back
-from ..executable import Step, Task
+from ..executable import Binding, Step, Task
+from ..ir import Map
 from ..jit import cuda
 from ..ops import ShapeRule
 from ..ops.context import ArgType, Kind
-from ..plan import Op, Place, Program, Stage, plan
+from ..plan import Arrangement, Place, Program, Stage, plan
 from ..plan.groups import Group, group_stages
 from ..private import aten
 from ..signature import Signature, describe
-from .operators import Binding, classify
+from .operators import Match, classify
 
 __all__ = ["classify", "describe_call", "plan_component", "schedule"]
 
@@ -30,7 +31,7 @@ _ENUMS: dict[str, Sequence[object]] = {
 
 @report.timed("planning")
 def describe_call(
-    binding: Binding, types: list[tuple[int, torch.dtype, torch.device]], values: list[Any]
+    binding: Match, types: list[tuple[int, torch.dtype, torch.device]], values: list[Any]
 ) -> Signature | Unfusable:
     arguments = aten.schema(binding.overload).arguments
     options = {}
@@ -69,25 +70,39 @@ class Plan(NamedTuple):
 
 @report.timed("planning")
 def plan_component(
-    places: list[tuple[torch.dtype, object, bool, int, int, bool, bool]],
-    ops: list[tuple[Signature, list[list[int]], int]],
+    places: list[tuple[torch.dtype, object, bool, int, int, int | None, bool]],
+    details: list[tuple[int, int, int, int | None, bool, bool]],
+    ops: list[tuple[Signature, list[list[int]], int, bool]],
 ) -> Plan:
+    """There are no details unless the component has rows or views."""
     program = Program()
-    for dtype, domain, scalar, first, end, temporary, live in places:
-        program.places.append(Place(dtype, domain, scalar, range(first, end), temporary, live))
-    for signature, operands, output in ops:
-        if signature.shape is ShapeRule.REDUCE_DIMS:
-            program.places[output].temporary = False
-            program.ops.append(Op(reads=tuple(operands[0]), writes=(output,)))
-        else:
-            program.ops.append(program.call(signature, tuple(map(tuple, operands[: len(signature.args)])), output))
+    made = {output for signature, _, output, _ in ops if signature.destination is None}
+    for dtype, domain, scalar, first, end, fresh, live in places:
+        fresh = fresh if fresh in made else None  # an empty view of a result is in a component of its own
+        program.places.append(Place(dtype, domain, scalar, range(first, end), fresh, live or fresh is None))
+    for place, (twin, rank, ones, order, contiguous, expanded) in zip(program.places, details):
+        place.twin = twin
+        place.arrangement = Arrangement(
+            tuple(bool(ones >> dim & 1) for dim in range(rank)), order, contiguous, expanded
+        )
+    for signature, operands, output, short in ops:
+        program.ops.append(program.call(signature, tuple(map(tuple, operands[: len(signature.args)])), output, short))
     return Plan(program, plan(program))
+
+
+class Scratch(NamedTuple):
+    """The temporaries that a plan stores."""
+
+    places: list[int]
+    crowds: list[list[int]]  # those that are held at once, at each step that adds one
+    sorted_by: int | None  # a place: rows in which its shape is equal should be neighbours
 
 
 class Schedule(NamedTuple):
     fused: list[bool]  # per plan
     failures: list[str | None]  # per plan: why its kernels could not be built
     steps: list[Step]
+    scratch: list[Scratch]  # per plan
 
 
 @report.timed("planning")
@@ -96,41 +111,66 @@ def schedule(entries: list[tuple[Plan, bool]]) -> Schedule:
     plans = [entry[0] for entry in entries]
     fused = [False] * len(plans)
     for group in _groups(plans, range(len(plans))):
-        if group.body and (len(group.members) > 1 or entries[group.members[0][0]][1]):
+        if len(group.members) > 1 or entries[group.members[0][0]][1]:
             for owner, _ in group.members:
                 fused[owner] = True
 
     groups = _groups(plans, [owner for owner, chosen in enumerate(fused) if chosen])
-    built = iter(kernels.obtain([group.request() for group in groups if group.body]))
-    chosen = [next(built) if group.body else None for group in groups]
+    chosen = kernels.obtain([group.request() for group in groups])
     failures: list[str | None] = [None] * len(plans)
     for group, kernel in zip(groups, chosen, strict=True):
         for owner, _ in group.members if isinstance(kernel, BuildError) else ():
             fused[owner], failures[owner] = False, str(kernel)
 
     steps = []
-    needed_later: set[tuple[int, int]] = set()
-    for group, kernel in reversed(list(zip(groups, chosen, strict=True))):
-        members = [(owner, stage) for owner, stage in group.members if fused[owner]]
-        if members:
+    slots: list[dict[int, int]] = [{} for _ in plans]  # place: its number among the plan's temporaries
+    for group, kernel in zip(groups, chosen, strict=True):
+        if members := [(owner, stage) for owner, stage in group.members if fused[owner]]:
             assert not isinstance(kernel, BuildError)
-            tasks = [_task(owner, plans[owner].program, stage, kernel, needed_later) for owner, stage in members[::-1]]
-            steps.append(Step(kernel and kernel.native, tasks[::-1]))
-    return Schedule(fused, failures, steps[::-1])
+            tasks = [_task(owner, plans[owner].program, stage, kernel, slots[owner]) for owner, stage in members]
+            steps.append(Step(kernel.native, tasks))
+    scratch = [Scratch(list(own), [], _first_factor(plan.program)) for own, plan in zip(slots, plans)]
+    _follow_lifetimes(steps, scratch)
+    return Schedule(fused, failures, steps, scratch)
 
 
 def _groups(plans: list[Plan], owners: Sequence[int]) -> list[Group[int]]:
     return group_stages((owner, stage) for owner in owners for stage in plans[owner].stages)
 
 
-def _task(
-    owner: int, program: Program, stage: Stage, kernel: kernels.Kernel | None, needed_later: set[tuple[int, int]]
-) -> Task:
-    if kernel is None:
-        operands, used = [], set(program.ops[stage.ops[0]].reads)
-    else:
-        operands = [(stage.operands[at] if stage.uses(at) else (), kernel.stores[at]) for at in kernel.kept]
-        used = {place for places, _ in operands for place in places}
-    frees = [place for place in used if not program.places[place].live and (owner, place) not in needed_later]
-    needed_later.update((owner, place) for place in used)
-    return Task(owner, stage.ops, operands, [(op, slot.position, slot.part) for op, slot in stage.numbers], frees)
+def _task(owner: int, program: Program, stage: Stage, kernel: kernels.Kernel, slots: dict[int, int]) -> Task:
+    operands = []
+    for at in kernel.kept:
+        (memory, like), place = stage.operands[at][0], program.places[stage.operands[at][0].memory]
+        if not stage.uses(at):
+            operands.append(Binding((), kernel.stores[at]))
+        elif stage.body and stage.body.operands[at].map is Map.POSITION:
+            operands.append(Binding((), False, memory))
+        else:
+            slot = None if place.live or place.fresh is None else slots.setdefault(place.fresh, len(slots))
+            operands.append(Binding((memory,), kernel.stores[at], like, slot))
+    return Task(owner, stage.ops, operands, [(op, slot.position, slot.part) for op, slot in stage.numbers], stage.rows)
+
+
+def _first_factor(program: Program) -> int | None:
+    products = (op for op in program.ops if op.signature and op.signature.shape is ShapeRule.PRODUCT)
+    return next((op.operands[len(op.operands) > 2][0] for op in products), None)
+
+
+def _follow_lifetimes(steps: list[Step], scratch: list[Scratch]) -> None:
+    """Gives each temporary to the last task that uses it to free, and notes which are held together."""
+    uses = [
+        [(task.plan, x.scratch) for task in step.tasks for x in task.operands if x.scratch is not None]
+        for step in steps
+    ]
+    last = {use: number for number, own in enumerate(uses) for use in own}
+    held: list[set[int]] = [set() for _ in scratch]
+    for number, step in enumerate(steps):
+        for plan_number, slot in uses[number]:
+            held[plan_number].add(slot)
+        for at, task in enumerate(step.tasks):
+            own, crowds = held[task.plan], scratch[task.plan].crowds
+            if own and not any(own.issubset(crowd) for crowd in crowds):
+                crowds.append(sorted(own))
+            step.tasks[at] = task._replace(frees=tuple(slot for slot in own if last[task.plan, slot] == number))
+            own.difference_update(step.tasks[at].frees)

@@ -76,7 +76,7 @@ def is_built() -> bool:
 def _entry_name() -> str:
     """The compiler is no part of it: there may be none where the entry is used."""
     python = sysconfig.get_config_var("SOABI")
-    table = (toolchain.SOURCES / "kernel/cuda_table.h").read_text()
+    table = "".join((toolchain.SOURCES / "kernel" / name).read_text() for name in ("cuda_table.h", "cpu_piece.h"))
     # A torch built from source can change its classes and keep its version.
     headers = [toolchain.TORCH_HEADERS / "c10/core" / name for name in ("TensorImpl.h", "DispatchKey.h")]
     if missing := [path for path in headers if not path.exists()]:

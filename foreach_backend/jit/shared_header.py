@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from enum import IntEnum
+from enum import Enum
 
 import torch
 
 from ..dtypes import C_TYPES, keeps_bits
 from ..effects import Access
 from ..findings import Event
-from ..ir import Role
+from ..ir import Axes, Map
 from ..ops.context import Kind, Part
+from ..ops.products import most_work
 from ..ops.table import Layout, ShapeRule
 from ..plan.dependencies import MAX_FAN_OUT
 from ..plan.folds import MIN_RUN
+from ..plan.spaces import SHORT_ROW
 from ..private.escapes import Escape
 
-_ENUMS: tuple[type[IntEnum], ...] = (Access, Escape, Event, Kind, Layout, Part, Role, ShapeRule)
+_ENUMS: tuple[type[Enum], ...] = (Access, Axes, Escape, Event, Kind, Layout, Map, Part, ShapeRule)
 
 
 def text() -> str:
@@ -25,16 +27,19 @@ def text() -> str:
         "#pragma once",
         "#include <c10/core/ScalarType.h>",
         "namespace fb {",
-        *(f"enum class {kind.__name__} : uint8_t {{ {', '.join(map(_entry, kind))} }};" for kind in _ENUMS),
+        *map(_enum, _ENUMS),
         f"constexpr int kMaxFanOut = {MAX_FAN_OUT}, kMinFold = {MIN_RUN};",
+        f"constexpr int64_t kShortRow = {SHORT_ROW};",
+        f"constexpr int64_t most_product_work(bool cuda) {{ return cuda ? {most_work(True)} : {most_work(False)}; }}",
         f"constexpr bool keeps_bits(c10::ScalarType dtype) {{ return {kept}; }}",
         "}",
     ]
     return "\n".join(lines) + "\n"
 
 
-def _entry(member: IntEnum) -> str:
-    return f"{member.name.title().replace('_', '')} = {member.value}"
+def _enum(kind: type[Enum]) -> str:
+    entries = (f"{name.title().replace('_', '')} = {member.value}" for name, member in kind.__members__.items())
+    return f"enum class {kind.__name__} : uint8_t {{ {', '.join(entries)} }};"
 
 
 _ATEN_NAMES = {

@@ -1,6 +1,6 @@
 """The op table. Importing a module of rows registers them."""
 
-from . import arithmetic, copies, elementary, logic, reductions
+from . import arithmetic, copies, elementary, indexing, logic, products, reductions
 from .overloads import scalar_overload
 from .table import ROWS, Layout, Row, ShapeRule, Variant, lookup
 
@@ -13,8 +13,10 @@ __all__ = [
     "arithmetic",
     "copies",
     "elementary",
+    "indexing",
     "logic",
     "lookup",
+    "products",
     "reductions",
     "scalar_overload",
 ]

@@ -8,6 +8,7 @@ import torch
 
 from ..builder import Value
 from ..dtypes import HALVES, opmath
+from ..opcodes import Opcode
 from .context import Arg, Context, Kind
 from .table import Layout, Promotion, op
 
@@ -21,10 +22,10 @@ def _right_factor(c: Context, other: Arg) -> Value:
 
 def _add(c: Context, self: Arg, other: Arg, alpha: Arg, negate: bool) -> Value:
     scale = c.wide(alpha) if c.cuda else c(alpha)
-    return c.call("fma", c.by_value(other), -scale if negate else scale, c.by_value(self))
+    return c.apply(Opcode.FMA, c.by_value(other), -scale if negate else scale, c.by_value(self))
 
 
-@op("add", unpromoted=("alpha",), complex=True, fold="{0} + {1}")
+@op("add", unpromoted=("alpha",), complex=True, fold=Opcode.ADD)
 def add(c: Context, self: Arg, other: Arg, alpha: Arg = ONE) -> Value:
     return _add(c, self, other, alpha, negate=False)
 
@@ -40,7 +41,7 @@ def rsub(c: Context, self: Arg, other: Arg, alpha: Arg = ONE) -> Value:
     return _add(c, other, self, alpha, negate=True)
 
 
-@op("mul", "multiply", complex=True, fold="{0} * {1}")
+@op("mul", "multiply", complex=True, fold=Opcode.MUL)
 def mul(c: Context, self: Arg, other: Arg) -> Value:
     return c.by_value(self) * _right_factor(c, other)
 
@@ -60,47 +61,47 @@ def div(c: Context, self: Arg, other: Arg, *, rounding_mode: str | None = None) 
 
 def _trunc_divide(c: Context, self: Arg, other: Arg) -> Value:
     if c.integral:
-        return c.call("trunc_divide", c(self), c.nonzero(other))
+        return c.apply(Opcode.TRUNC_DIVIDE, c(self), c.nonzero(other))
     if c.on_host(other):
-        return c.call("trunc", c(self) * (1 / c.wide(other)))
+        return c.apply(Opcode.TRUNC, c(self) * (1 / c.wide(other)))
     quotient = c(self) / _right_factor(c, other)
     lone = not c.cuda and other.type.kind is not Kind.ARRAY
     c.require(c.dtype not in HALVES or not lone, "ATen rounds this half-precision division by position")
-    return c.call("trunc", c.round(quotient))
+    return c.apply(Opcode.TRUNC, c.round(quotient))
 
 
 @op("floor_divide")
 def floor_divide(c: Context, self: Arg, other: Arg) -> Value:
     if c.integral:
-        return c.call("floor_divide", c(self), c.nonzero(other))
+        return c.apply(Opcode.FLOOR_DIVIDE, c(self), c.nonzero(other))
     a, b = c(self), _right_factor(c, other)
-    rest = c.call("fmod", a, b)
+    rest = c.apply(Opcode.FMOD, a, b)
     divide: Callable[[Value], Value] = (lambda x: x * (1 / b)) if c.on_host(other) else (lambda x: x / b)
-    return c.call("floor_quotient", divide(a - rest), divide(a), rest, b)
+    return c.apply(Opcode.FLOOR_QUOTIENT, divide(a - rest), divide(a), rest, b)
 
 
 @op("remainder")
 def remainder(c: Context, self: Arg, other: Arg) -> Value:
-    return c.call("remainder", c(self), c.nonzero(other) if c.integral else c(other))
+    return c.apply(Opcode.REMAINDER, c(self), c.nonzero(other) if c.integral else c(other))
 
 
 @op("fmod")
 def fmod(c: Context, self: Arg, other: Arg) -> Value:
-    return c.call("fmod", c(self), c.nonzero(other) if c.integral else c(other))
+    return c.apply(Opcode.FMOD, c(self), c.nonzero(other) if c.integral else c(other))
 
 
 @op("addcmul", unpromoted=("value",), complex=True)
 def addcmul(c: Context, self: Arg, tensor1: Arg, tensor2: Arg, value: Arg = ONE) -> Value:
     base, a, b, scale = c(self), c(tensor1), c(tensor2), c.wide(value)
     if c.cuda:
-        return c.where(scale.equals(1), c.call("fma", a, b, base), c.call("fma", scale, a * b, base))
-    return c.call("fma", scale * a, b, base)
+        return c.where(scale.equals(1), c.apply(Opcode.FMA, a, b, base), c.apply(Opcode.FMA, scale, a * b, base))
+    return c.apply(Opcode.FMA, scale * a, b, base)
 
 
 @op("addcdiv", unpromoted=("value",), complex=True)
 def addcdiv(c: Context, self: Arg, tensor1: Arg, tensor2: Arg, value: Arg = ONE) -> Value:
     base, a, b, scale = c(self), c(tensor1), c(tensor2), c.wide(value)
-    return c.call("fma", scale, a / b, base) if c.cuda else base + scale * a / b
+    return c.apply(Opcode.FMA, scale, a / b, base) if c.cuda else base + scale * a / b
 
 
 @op("lerp", promotion=Promotion.SELF, complex=True)
@@ -109,7 +110,7 @@ def lerp(c: Context, self: Arg, end: Arg, weight: Arg) -> Value:
     start, stop = c(self), c(end)
     share = c.wide(weight) if weight.type.is_number else c(weight)
     near = abs(share) < 0.5
-    return c.call("fma", c.where(near, share, share - 1), stop - start, c.where(near, start, stop))
+    return c.apply(Opcode.FMA, c.where(near, share, share - 1), stop - start, c.where(near, start, stop))
 
 
 @op("pow")
@@ -118,10 +119,10 @@ def pow(c: Context, self: Arg, exponent: Arg) -> Value:
     if self.type.is_number:
         c.layout = Layout.CONTIGUOUS
     if not (exponent.type.is_number or (c.on_host(exponent) and not c.integral)):
-        return c.call("int_pow", c(self), c(exponent)) if c.integral else c.math("pow", c(self), c(exponent))
+        return c.apply(Opcode.INT_POW, c(self), c(exponent)) if c.integral else c.math("pow", c(self), c(exponent))
     c.layout_order = [0] if exponent.type.is_number else None
     if c.integral:
-        return c.call("int_pow", c(self), c.read(exponent, torch.int64, low=0)).to(c.dtype)
+        return c.apply(Opcode.INT_POW, c(self), c.read(exponent, torch.int64, low=0)).to(c.dtype)
     x, rounded = c(self), c(exponent)
     exact = c.read(exponent, torch.float64) if exponent.type.is_number else rounded.to(torch.float64)
     if c.cuda:
@@ -164,7 +165,7 @@ def absolute(c: Context, self: Arg) -> Value:
 def sign(c: Context, self: Arg) -> Value:
     x = c(self)
     if not c.dtype.is_complex:
-        return c.call("sign", x)
+        return c.apply(Opcode.SIGN, x)
     length = abs(x)
     return c.where(length.equals(0), 0, c.complex(x.real / length, x.imag / length))
 
@@ -176,4 +177,4 @@ def reciprocal(c: Context, self: Arg) -> Value:
 
 @op("copysign", promotion=Promotion.FLOAT)
 def copysign(c: Context, self: Arg, other: Arg) -> Value:
-    return c.call("copysign", c(self), c(other))
+    return c.apply(Opcode.COPYSIGN, c(self), c(other))

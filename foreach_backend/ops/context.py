@@ -11,8 +11,8 @@ import torch
 from ..builder import Builder, Value
 from ..dtypes import is_integral, opmath
 from ..errors import Unfusable
-from ..ir import Code
-from .table import Layout, ShapeRule
+from ..opcodes import Opcode
+from .table import Layout
 
 
 class Kind(IntEnum):
@@ -76,14 +76,13 @@ def _limits(dtype: torch.dtype) -> tuple[float, float]:
 class Context(Builder):
     """Builds one op's instructions. Here a LOAD's detail is the operand's position in the row."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device, shape: ShapeRule, layout: Layout) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device, layout: Layout) -> None:
         super().__init__()
         self.dtype = dtype  # after type promotion
         self.cuda = device.type == "cuda"
         self.slots: list[Slot] = []
         # A row may change what follows.
         self.result = dtype
-        self.shape = shape
         self.layout = layout
         self.layout_order: list[int] | None = None  # the operands that decide strides, by priority
         self.min_numel = 0  # PyTorch raises or warns below this
@@ -116,7 +115,7 @@ class Context(Builder):
 
     def read(self, arg: Arg, dtype: torch.dtype, low: float = -math.inf) -> Value:
         if not arg.type.is_number:
-            return self.emit(Code.LOAD, arg.type.dtype, detail=arg.position).to(dtype)
+            return self.emit(Opcode.LOAD, arg.type.dtype, detail=arg.position).to(dtype)
         if arg.type.dtype.is_complex:
             return self.complex(*(self._number(arg, part, dtype, low) for part in (Part.REAL, Part.IMAG))).to(dtype)
         # An int that meets floats travels as a float, so 0 and 0.1 share a kernel.
@@ -127,14 +126,14 @@ class Context(Builder):
         least, most = _limits(dtype)
         self.slots.append(Slot(arg.position, part, max(low, least), most, not is_integral(dtype)))
         carrier = torch.int64 if part is Part.INTEGER else torch.float64
-        return self.emit(Code.NUMBER, carrier, detail=len(self.slots) - 1)
+        return self.emit(Opcode.NUMBER, carrier, detail=len(self.slots) - 1)
 
     def nonzero(self, arg: Arg) -> Value:
         """An integer divisor. Only the CPU raises on zero."""
         if self.cuda:
             return self(arg)
         self.divisor = arg.position
-        return self.emit(Code.NONZERO, self.dtype, self(arg))
+        return self.emit(Opcode.NONZERO, self.dtype, self(arg))
 
     def require(self, condition: object, reason: str) -> None:
         if not condition:

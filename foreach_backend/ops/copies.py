@@ -47,7 +47,7 @@ def full_like(
     return fill(c, self, fill_value)
 
 
-@op("_to_copy", "clone", **_LIKE_SELF)
+@op("_to_copy", "clone", float8=True, **_LIKE_SELF)
 def to_copy(
     c: Context, self: Arg, *, dtype: torch.dtype | None = None, memory_format: torch.memory_format | None = None
 ) -> Value:
@@ -55,7 +55,7 @@ def to_copy(
     return c.read(self, c.dtype)
 
 
-@op("copy", **_LIKE_SELF)
+@op("copy", float8=True, **_LIKE_SELF)
 def copy(c: Context, self: Arg, src: Arg) -> Value:
     c.require(src.type.device == self.type.device, "it copies between devices")
     return c.read(src, c.dtype)

@@ -8,6 +8,7 @@ import torch
 
 from ..builder import Value
 from ..dtypes import HALVES
+from ..opcodes import Opcode
 from .context import Arg, Context
 from .table import Promotion, op
 
@@ -19,8 +20,8 @@ def _transcendental(name: str, *aliases: str) -> None:
     op(name, *aliases, promotion=Promotion.FLOAT)(lambda c, self: c.math(name, c(self)))
 
 
-def _rounding(name: str, function: str, *aliases: str) -> None:
-    op(name, *aliases)(lambda c, self: c(self) if c.integral else c.call(function, c(self)))
+def _rounding(name: str, opcode: Opcode, *aliases: str) -> None:
+    op(name, *aliases)(lambda c, self: c(self) if c.integral else c.apply(opcode, c(self)))
 
 
 for _name in ("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "lgamma"):
@@ -29,25 +30,25 @@ for _name in ("sin", "cos", "tan", "sinh", "cosh", "tanh"):
     _transcendental(_name)
     _transcendental(f"a{_name}", f"arc{_name}")
 
-_rounding("ceil", "ceil")
-_rounding("floor", "floor")
-_rounding("round", "rint")
-_rounding("trunc", "trunc", "fix")
+_rounding("ceil", Opcode.CEIL)
+_rounding("floor", Opcode.FLOOR)
+_rounding("round", Opcode.RINT)
+_rounding("trunc", Opcode.TRUNC, "fix")
 
 
 @op("frac")
 def frac(c: Context, self: Arg) -> Value:
-    return c(self) - c.call("trunc", c(self))
+    return c(self) - c.apply(Opcode.TRUNC, c(self))
 
 
 @op("sqrt", promotion=Promotion.FLOAT)
 def sqrt(c: Context, self: Arg) -> Value:
-    return c.call("sqrt", c(self))
+    return c.apply(Opcode.SQRT, c(self))
 
 
 @op("rsqrt", promotion=Promotion.FLOAT)
 def rsqrt(c: Context, self: Arg) -> Value:
-    return c.call("rsqrt", c(self))
+    return c.apply(Opcode.RSQRT, c(self))
 
 
 @op("sigmoid", promotion=Promotion.FLOAT)
@@ -80,7 +81,7 @@ def nan_to_num(
     if c.integral:
         return x
     most = torch.finfo(c.dtype).max
-    x = c.where(c.expr("{0} != {0}", x, dtype=torch.bool), c(nan) if nan else 0, x)
+    x = c.where(x.differs(x), c(nan) if nan else 0, x)
     finite_above = c.where(x.equals(torch.inf), c(posinf) if posinf else most, x)
     return c.where(x.equals(-torch.inf), c(neginf) if neginf else -most, finite_above)
 
@@ -89,7 +90,7 @@ def nan_to_num(
 def tanh_backward(c: Context, grad_output: Arg, output: Arg) -> Value:
     if c.cuda and c.dtype in HALVES:
         return c(grad_output) * c.round(1 - c.round(c(output) * c(output)))
-    return c(grad_output) * c.call("fma", -c(output), c(output), 1)
+    return c(grad_output) * c.apply(Opcode.FMA, -c(output), c(output), 1)
 
 
 @op("sigmoid_backward")

@@ -2,79 +2,81 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable
+
 import torch
 
 from ..builder import Value
+from ..opcodes import Opcode
 from .context import Arg, Context
 from .table import Layout, Promotion, op
 
 
-def _comparison(name: str, symbol: str, *aliases: str, complex: bool = False) -> None:
+def _comparison(name: str, test: Callable[[Value, Value], Value], *aliases: str, complex: bool = False) -> None:
     @op(name, *aliases, complex=complex)
     def compare(c: Context, self: Arg, other: Arg) -> Value:
         c.result = torch.bool
-        return c.expr(f"{{0}} {symbol} {{1}}", c(self), c(other), dtype=torch.bool)
+        return test(c(self), c(other))
 
 
-def _logical_and_bitwise(name: str, symbol: str) -> None:
-    template = f"{{0}} {symbol} {{1}}"
-
-    @op(f"logical_{name}", fold=f"({{0}} != 0) {symbol} ({{1}} != 0)")
+def _logical_and_bitwise(name: str, opcode: Opcode) -> None:
+    @op(f"logical_{name}", fold=opcode)
     def logical(c: Context, self: Arg, other: Arg) -> Value:
         c.result = torch.bool
-        return c.expr(template, c(self).to(torch.bool), c(other).to(torch.bool))
+        return c.apply(opcode, c(self).to(torch.bool), c(other).to(torch.bool))
 
-    @op(f"bitwise_{name}", f"__{name}__", fold=template)
+    @op(f"bitwise_{name}", f"__{name}__", fold=opcode)
     def bitwise(c: Context, self: Arg, other: Arg) -> Value:
         c.layout_order = [1, 0] if self.type.is_number else None
-        return c.expr(template, c(self), c(other))
+        return c.apply(opcode, c(self), c(other))
 
 
-def _predicate(name: str, template: str) -> None:
+def _predicate(name: str, test: Callable[[Value], Value]) -> None:
     @op(name)
-    def test(c: Context, self: Arg) -> Value:
+    def predicate(c: Context, self: Arg) -> Value:
         c.result = torch.bool
         if c.integral and name in ("isfinite", "isinf"):
             c.layout = Layout.PRESERVE
-        return c.expr(template, c(self), dtype=torch.bool)
+        return test(c(self))
 
 
-_comparison("eq", "==", complex=True)
-_comparison("ne", "!=", "not_equal", complex=True)
-_comparison("lt", "<", "less")
-_comparison("le", "<=", "less_equal")
-_comparison("gt", ">", "greater")
-_comparison("ge", ">=", "greater_equal")
-_logical_and_bitwise("and", "&")
-_logical_and_bitwise("or", "|")
-_logical_and_bitwise("xor", "^")
-_predicate("logical_not", "{0} == 0")
-_predicate("isnan", "{0} != {0}")
-_predicate("isinf", "fb::abs(double({0})) == infinity()")
-_predicate("isfinite", "{0} - {0} == 0")
+_comparison("eq", Value.equals, complex=True)
+_comparison("ne", Value.differs, "not_equal", complex=True)
+_comparison("lt", operator.lt, "less")
+_comparison("le", operator.le, "less_equal")
+_comparison("gt", operator.gt, "greater")
+_comparison("ge", operator.ge, "greater_equal")
+_logical_and_bitwise("and", Opcode.AND)
+_logical_and_bitwise("or", Opcode.OR)
+_logical_and_bitwise("xor", Opcode.XOR)
+_predicate("logical_not", lambda x: x.equals(0))
+_predicate("isnan", lambda x: x.differs(x))
+_predicate("isinf", lambda x: abs(x if x.dtype.is_floating_point else x.to(torch.float64)).equals(torch.inf))
+_predicate("isfinite", lambda x: (x - x).equals(0))
 
 
 @op("bitwise_not")
 def bitwise_not(c: Context, self: Arg) -> Value:
-    return c.expr("!{0}" if c.dtype == torch.bool else "~{0}", c(self))
+    return c(self).equals(0) if c.dtype == torch.bool else c.apply(Opcode.NOT, c(self))
 
 
 @op("bitwise_left_shift", "__lshift__")
 def left_shift(c: Context, self: Arg, other: Arg) -> Value:
-    return c.call("left_shift", c(self), c(other))
+    return c.apply(Opcode.LEFT_SHIFT, c(self), c(other))
 
 
 @op("bitwise_right_shift", "__rshift__")
 def right_shift(c: Context, self: Arg, other: Arg) -> Value:
-    return c.call("right_shift", c(self), c(other))
+    return c.apply(Opcode.RIGHT_SHIFT, c(self), c(other))
 
 
-@op("maximum", fold="fb::maximum({0}, {1})")
+@op("maximum", fold=Opcode.MAXIMUM)
 def maximum(c: Context, self: Arg, other: Arg) -> Value:
     return clamp_min(c, self, other)
 
 
-@op("minimum", fold="fb::minimum({0}, {1})")
+@op("minimum", fold=Opcode.MINIMUM)
 def minimum(c: Context, self: Arg, other: Arg) -> Value:
     return clamp_max(c, self, other)
 
@@ -83,8 +85,8 @@ def minimum(c: Context, self: Arg, other: Arg) -> Value:
 def clamp(c: Context, self: Arg, min: Arg | None = None, max: Arg | None = None) -> Value:
     c.layout_order = [arg.position for arg in (self, min, max) if arg and arg.type.is_tensor]
     x = c(self)
-    x = c.call("maximum", x, c(min)) if min else x
-    return c.call("minimum", x, c(max)) if max else x
+    x = c.apply(Opcode.MAXIMUM, x, c(min)) if min else x
+    return c.apply(Opcode.MINIMUM, x, c(max)) if max else x
 
 
 @op("clamp_min")
@@ -99,7 +101,7 @@ def clamp_max(c: Context, self: Arg, max: Arg) -> Value:
 
 @op("relu")
 def relu(c: Context, self: Arg) -> Value:
-    return c.call("maximum", c(self), 0)
+    return c.apply(Opcode.MAXIMUM, c(self), 0)
 
 
 @op("threshold_backward", unpromoted=("threshold",))

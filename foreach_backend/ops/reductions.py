@@ -1,4 +1,4 @@
-"""Reductions of a whole tensor to a 0-dim one."""
+"""Reductions over any dimensions. The planner decides which axes they remove."""
 
 from __future__ import annotations
 
@@ -9,42 +9,41 @@ import torch
 
 from ..builder import Value
 from ..dtypes import opmath
-from ..ir import Code
+from ..ir import Reduction
+from ..opcodes import Accumulator, Opcode
 from .context import Arg, Context
 from .table import ShapeRule, op
 
 Dims = int | Sequence[int] | None
 
 
-def _begin(c: Context, dim: Dims, keepdim: bool, dtype: torch.dtype | None = None) -> None:
+def _begin(c: Context, dtype: torch.dtype | None) -> None:
     c.dtype = c.result = dtype or c.dtype
-    if dim is not None or keepdim:
-        c.shape = ShapeRule.REDUCE_DIMS
 
 
-def _reduce(c: Context, accumulator: str, value: Value) -> Value:
-    return c.emit(Code.REDUCE, value.dtype, value, detail=accumulator)
+def _reduce(c: Context, accumulator: Accumulator, value: Value) -> Value:
+    return c.emit(Opcode.REDUCE, value.dtype, value, detail=Reduction(accumulator))
 
 
 def _count(c: Context, like: Value) -> Value:
-    return c.emit(Code.COUNT, torch.int64).to(like.dtype)
+    return c.emit(Opcode.COUNT, torch.int64).to(like.dtype)
 
 
 def _sum(c: Context, value: Value) -> Value:
     if value.dtype.is_complex:
         return c.complex(_sum(c, value.real), _sum(c, value.imag))
-    return _reduce(c, "Sum", value)
+    return _reduce(c, Accumulator.SUM, value)
 
 
 @op("sum", shape=ShapeRule.REDUCE, complex=True)
 def total(c: Context, self: Arg, *, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Value:
-    _begin(c, dim, keepdim, dtype or (torch.int64 if c.integral else None))
+    _begin(c, dtype or (torch.int64 if c.integral else None))
     return _sum(c, c(self).to(torch.int64) if c.integral else c(self))
 
 
 @op("mean", shape=ShapeRule.REDUCE)
 def mean(c: Context, self: Arg, *, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None) -> Value:
-    _begin(c, dim, keepdim, dtype)
+    _begin(c, dtype)
     x = c.wide(self)
     return _sum(c, x) / _count(c, x)
 
@@ -65,36 +64,43 @@ def norm(
     keepdim: bool = False,
     dtype: torch.dtype | None = None,
 ) -> Value:
-    _begin(c, dim, keepdim, dtype)
+    _begin(c, dtype)
     c.result = c.dtype.to_real()
     x = c(self)
     if ord in (2, None, "fro"):
         # ATen gives a lone element's magnitude, whose square may overflow or vanish.
-        lone = c.emit(Code.COUNT, torch.int64).equals(1)
+        lone = c.emit(Opcode.COUNT, torch.int64).equals(1)
         square = x.real * x.real + x.imag * x.imag if x.dtype.is_complex else x * x
         summed = _sum(c, c.where(lone, abs(x), square))
-        return c.where(lone, summed, c.call("sqrt", summed))
+        return c.where(lone, summed, c.apply(Opcode.SQRT, summed))
     if ord == 1:
         return _sum(c, abs(x))
-    c.require(ord in (math.inf, -math.inf), "only the 1, 2 and infinity norms are fused")
+    c.require(isinstance(ord, (int, float)) and ord == ord, "this order of norm is not fused")
+    assert isinstance(ord, (int, float))
+    if ord == 0:
+        return _sum(c, x.differs(0).to(opmath(c.result)))
+    if math.isfinite(ord):
+        c.require(ord > 0, "norms of negative order are not fused")
+        size, lone = abs(x), c.emit(Opcode.COUNT, torch.int64).equals(1)
+        summed = _sum(c, c.where(lone, size, c.math("pow", size, c.constant(ord, size.dtype))))
+        return c.where(lone, summed, c.math("pow", summed, c.constant(1 / ord, size.dtype)))
     c.min_numel = 1
-    return _reduce(c, "Max" if ord == math.inf else "Min", abs(x))
+    return _reduce(c, Accumulator.MAX if ord == math.inf else Accumulator.MIN, abs(x))
 
 
 @op("powsum", shape=ShapeRule.REDUCE)
 def powsum(c: Context, self: Arg, *, ord: float = 2, dtype: torch.dtype | None = None) -> Value:
-    _begin(c, None, False, dtype)
+    _begin(c, dtype)
     c.require(ord in (1, 2), "only sums of first and second powers are fused")
     return _sum(c, abs(c(self)) if ord == 1 else c(self) * c(self))
 
 
-def _extreme(name: str, accumulator: str) -> None:
+def _extreme(name: str, accumulator: Accumulator) -> None:
     def whole(c: Context, self: Arg) -> Value:
         c.min_numel = 1
         return _reduce(c, accumulator, c(self).to(torch.uint8) if c.dtype == torch.bool else c(self))
 
     def over_dims(c: Context, self: Arg, *, dim: Dims = None, keepdim: bool = False) -> Value:
-        _begin(c, dim, keepdim)
         return whole(c, self)
 
     op(name, shape=ShapeRule.REDUCE)(whole)
@@ -103,9 +109,9 @@ def _extreme(name: str, accumulator: str) -> None:
 
 def _truth(name: str, deciding: bool) -> None:
     @op(name, shape=ShapeRule.REDUCE)
-    def truth(c: Context, self: Arg) -> Value:
+    def truth(c: Context, self: Arg, *, dim: Dims = None, keepdim: bool = False) -> Value:
         c.result = torch.uint8 if c.dtype == torch.uint8 else torch.bool
-        found = _reduce(c, "Max", c.read(self, torch.bool).equals(int(deciding)).to(torch.uint8))
+        found = _reduce(c, Accumulator.MAX, c.read(self, torch.bool).equals(int(deciding)).to(torch.uint8))
         return found.equals(int(deciding))
 
 
@@ -120,17 +126,16 @@ def _spread(name: str, root: bool) -> None:
         keepdim: bool = False,
         correction: float | None = None,
     ) -> Value:
-        _begin(c, dim, keepdim)
         lost = float(unbiased if correction is None else correction)
         c.require(math.isfinite(lost), "the correction is not finite")
         c.min_numel = max(math.floor(lost), 0) + 1
-        squares = _reduce(c, "Deviation", c(self).to(torch.float64))
+        squares = _reduce(c, Accumulator.DEVIATION, c(self).to(torch.float64))
         variance = squares / (_count(c, squares) - lost)
-        return (c.call("sqrt", variance) if root else variance).to(opmath(c.dtype))
+        return (c.apply(Opcode.SQRT, variance) if root else variance).to(opmath(c.dtype))
 
 
-_extreme("max", "Max")
-_extreme("min", "Min")
+_extreme("max", Accumulator.MAX)
+_extreme("min", Accumulator.MIN)
 _truth("any", deciding=True)
 _truth("all", deciding=False)
 _spread("var", root=False)

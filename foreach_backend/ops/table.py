@@ -9,6 +9,7 @@ from enum import Enum, IntEnum
 from typing import Any, NamedTuple, TypeVar
 
 from ..builder import Value
+from ..opcodes import Opcode
 
 Lower = TypeVar("Lower", bound=Callable[..., Value])
 REQUIRED = inspect.Parameter.empty
@@ -21,7 +22,21 @@ class ShapeRule(IntEnum):
     REDUCE = 1
     DOT = 2
     STACK = 3
-    REDUCE_DIMS = 4  # never fused, but eager mode can defer it
+    PRODUCT = 4  # (addend,) a, b
+    # These take (tensor, dim, index), and the last two a source as well.
+    GATHER = 5
+    SELECT = 6
+    SCATTER = 7
+    PLACE = 8
+
+    @property
+    def takes_vector(self) -> bool:
+        """Its index picks whole slices."""
+        return self in (ShapeRule.SELECT, ShapeRule.PLACE)
+
+    @property
+    def is_indexed(self) -> bool:
+        return self >= ShapeRule.GATHER
 
 
 class Layout(IntEnum):
@@ -50,7 +65,9 @@ class Row:
     shape: ShapeRule = ShapeRule.BROADCAST
     layout: Layout = Layout.ITERATOR
     complex: bool = False
-    fold: str | None = None  # C++ for a running `total = op(total, item)`
+    fold: Opcode | None = None  # of a running `total = op(total, item)`
+    float8: bool = False
+    ranks: tuple[int, ...] = ()  # of stand-ins for its first operands, where vectors will not do
     operands: dict[str, Any] = field(default_factory=dict)  # name: default; passed at launch
     options: dict[str, Any] = field(default_factory=dict)  # name: default; part of the kernel
 

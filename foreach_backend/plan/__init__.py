@@ -1,16 +1,18 @@
-"""The planner: from a straight-line program to stages, each one body for one tensor. Both ways in use it."""
+"""The planner: from a straight-line program to stages, each one body for one tensor. Every way in uses it."""
 
 from .chains import find_chains
 from .dependencies import analyse
 from .folds import fuse_folds
-from .program import Op, Place, Program, Stage
+from .program import Arrangement, Op, Place, Program, Stage
+from .spaces import assign_spaces
 from .stages import build_stages
+from .views import align_views
 
-__all__ = ["Op", "Place", "Program", "Stage", "plan"]
+__all__ = ["Arrangement", "Op", "Place", "Program", "Stage", "plan"]
 
 
 def plan(program: Program) -> list[Stage]:
     """Stages in the order to run them. Stages with equal `time` are independent, unless both are plain."""
-    program = fuse_folds(program)
+    program = assign_spaces(fuse_folds(align_views(program)))
     links = analyse(program)
     return build_stages(program, links, find_chains(program, links))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from networkx.utils import UnionFind
 
 from ..ops.context import Kind
 from .dependencies import MAX_FAN_OUT, Links
-from .program import Op, Program, Time
+from .program import Op, Program, Space, Time
 
 # Bounds the build time and the operand count of one kernel.
 MAX_CHAIN = 96
@@ -24,14 +25,34 @@ class Chain:
 
 def find_chains(program: Program, links: list[Links]) -> list[Chain]:
     """Every op is in one chain, and a plain op is alone in its own. Sorted by time."""
-    levels = _earliest_levels(program.ops, links)
-    _postpone_array_work(program, links, levels)
+    while True:
+        levels = _earliest_levels(program.ops, links)
+        _postpone_array_work(program, links, levels)
+        sets = _connect(program, links, levels)
+        if not sum(_part_spaces(program.ops, links, members) for members in sets):
+            break
     chains = [Chain(Time(levels[i], -1), [i]) for i, op in enumerate(program.ops) if op.signature is None]
-    for members in _connect(program, links, levels):
+    for members in sets:
         for piece, start in enumerate(range(0, len(members), MAX_CHAIN)):
             chains.append(Chain(Time(levels[members[0]], piece), members[start : start + MAX_CHAIN]))
     chains.sort(key=lambda chain: (chain.time, chain.ops[0]))
     return _append_epilogues(program, links, chains)
+
+
+def space_of(ops: list[Op], members: Iterable[int]) -> Space | None:
+    return next(filter(None, (ops[index].space for index in members)), None)
+
+
+def _part_spaces(ops: list[Op], links: list[Links], members: list[int]) -> bool:
+    """A kernel has one set of axes. Cuts loose the ops that need another than the first, and says if there were any."""
+    first = space_of(ops, members)
+    others = {index: space for index in members if first and (space := ops[index].space) and not space.fits(first)}
+    for index in members if others else ():
+        for earlier in links[index].waits:
+            if index in others or earlier in others:
+                together = index in others and earlier in others and others[index].fits(others[earlier])
+                links[index].waits[earlier] &= together
+    return bool(others)
 
 
 def _gap(earlier: Op, fusable: bool) -> int:
@@ -41,15 +62,19 @@ def _gap(earlier: Op, fusable: bool) -> int:
 
 def _earliest_levels(ops: list[Op], links: list[Links]) -> list[int]:
     levels: list[int] = []
-    for link in links:
-        levels.append(max((levels[i] + _gap(ops[i], fusable) for i, fusable in link.waits.items()), default=0))
+    wave = floor = highest = 0
+    for op, link in zip(ops, links):
+        if op.wave > wave:
+            wave, floor = op.wave, highest + 1
+        levels.append(max([floor, *(levels[i] + _gap(ops[i], fusable) for i, fusable in link.waits.items())]))
+        highest = max(highest, levels[-1])
     return levels
 
 
 def _postpone_array_work(program: Program, links: list[Links], levels: list[int]) -> None:
     """Move work that nothing waits for into its tensor's last pass, to save a trip through memory."""
     latest = list(levels)
-    for family in _connect(program, links, [0] * len(levels)):
+    for family in _connect(program, links, [op.wave for op in program.ops]):
         horizon = max(levels[index] for index in family)
         for index in family:
             latest[index] = horizon
@@ -65,15 +90,15 @@ def _connect(program: Program, links: list[Links], levels: list[int]) -> list[li
     """The sets of fusable ops, each of one level, that belong to one tensor."""
     fusable_ops = [index for index, op in enumerate(program.ops) if op.signature is not None]
     sets = UnionFind(fusable_ops)
-    readers: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
+    readers: defaultdict[tuple[int, int, bool], list[int]] = defaultdict(list)
     for index in fusable_ops:
         op = program.ops[index]
         for earlier, fusable in links[index].waits.items():
             if fusable and levels[earlier] == levels[index]:
                 sets.union(earlier, index)
         for place in op.inputs():
-            if not op.scalar and program.places[place].domain == op.domain:
-                readers[place, levels[index]].append(index)
+            if not op.scalar and program.places[place].domain == op.domain and place not in op.in_memory:
+                readers[place, levels[index], op.per_row].append(index)
 
     def gather() -> dict[int, list[int]]:
         members = defaultdict(list)
@@ -82,10 +107,16 @@ def _connect(program: Program, links: list[Links], levels: list[int]) -> list[li
         return members
 
     members = gather()
-    rivals = [(place, {sets[index] for index in indices}) for (place, _), indices in readers.items()]
+    spaces = {root: space for root, own in members.items() if (space := space_of(program.ops, own))}
+    rivals = [(key[0], dict.fromkeys(sets[index] for index in indices)) for key, indices in readers.items()]
     for place, roots in rivals:
         if 1 < len(roots) <= MAX_FAN_OUT and not _are_iterations(program, place, (members[root] for root in roots)):
-            sets.union(*roots)
+            for a, b in itertools.combinations(roots, 2):
+                first, second = spaces.get(sets[a]), spaces.get(sets[b])
+                if not (first and second) or first.fits(second):
+                    sets.union(a, b)
+                    if space := first or second:
+                        spaces[sets[a]] = space
     return list(gather().values())
 
 
@@ -121,7 +152,8 @@ def _append_epilogues(program: Program, links: list[Links], chains: list[Chain])
 
 def _can_host(program: Program, host: Chain, guest: Chain) -> bool:
     hosts, guests = ([program.ops[index] for index in chain.ops] for chain in (host, guest))
-    devices = {op.signature.device for op in hosts if op.signature is not None and op.signature.reduces}
+    totals = (op.signature for op in hosts if program.places[op.output].scalar)
+    devices = {signature.device for signature in totals if signature is not None and signature.reduces}
     for op in guests:
         if op.signature is None or op.signature.device not in devices:
             return False

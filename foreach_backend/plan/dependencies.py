@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from ..ops.context import Kind
-from .program import Op, Program
+from .program import Op, Place, Program
 
 # A value with more users than this belongs to the loop, not to one of its iterations.
 MAX_FAN_OUT = 8
@@ -23,55 +22,58 @@ class Links:
 
 def analyse(program: Program) -> list[Links]:
     ops, places = program.ops, program.places
-    links = [Links() for _ in ops]
+    links, in_memory = [Links() for _ in ops], [frozenset(op.in_memory) for op in ops]
     writers: dict[int, tuple[int, int]] = {}  # segment: (op, place)
     readers: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
 
     for index, op in enumerate(ops):
         link = links[index]
 
-        def wait(earlier: int, fusable: bool, link: Links = link, index: int = index) -> None:
+        def wait(earlier: int, shared: int | None, reads: bool = False, link: Links = link, index: int = index) -> None:
+            """`shared` is the one place through which they meet, if there is one. `reads` is of the earlier op."""
             if earlier != index:
-                fusable = fusable and _same_loop(ops[earlier], ops[index])
+                fusable = shared not in in_memory[earlier] and shared not in in_memory[index]
+                fusable = fusable and shared is not None and _same_loop(ops[earlier], ops[index], shared, places, reads)
                 link.waits[earlier] = link.waits.get(earlier, True) and fusable
 
         for earlier in op.after:
-            wait(earlier, False)
-        listed = _listed_places(op)
+            wait(earlier, None)
         for place in dict.fromkeys(op.inputs()):
             found = {writers.get(segment) for segment in places[place].segments}
             link.sources[place] = None
             for writer, written in filter(None, found):
-                signature = ops[writer].signature
-                direct = written == place and len(found) == 1 and signature is not None
+                direct = written == place and len(found) == 1 and ops[writer].signature is not None
                 if direct:
                     link.sources[place] = writer
-                wait(writer, direct and signature is not None and not signature.reduces and place not in listed)
+                wait(writer, place if direct else None)
             for segment in places[place].segments:
                 readers[segment].append((index, place))
         for place in op.outputs():
             for segment in places[place].segments:
                 if segment in writers:
-                    wait(writers[segment][0], writers[segment][1] == place)
+                    wait(writers[segment][0], place if writers[segment][1] == place else None)
                 for reader, read in readers.pop(segment, ()):
                     links[reader].overwriters.setdefault(read, []).append(index)
-                    wait(reader, read == place and place not in _listed_places(ops[reader]))
+                    wait(reader, place if read == place else None, reads=True)
                 writers[segment] = index, place
 
     _detach_shared_values(links)
     return links
 
 
-def _same_loop(earlier: Op, later: Op) -> bool:
-    both_fusable = earlier.signature is not None and later.signature is not None
-    return both_fusable and (earlier.domain, earlier.scalar) == (later.domain, later.scalar) and not later.detached
-
-
-def _listed_places(op: Op) -> frozenset[int]:
-    """A list operand is read from memory."""
-    if op.signature is None or op.signature.args[-1].kind is not Kind.LIST:
-        return frozenset()
-    return frozenset(op.operands[-1])
+def _same_loop(earlier: Op, later: Op, shared: int, places: list[Place], reads: bool) -> bool:
+    if earlier.signature is None or later.signature is None or later.detached or earlier.wave != later.wave:
+        return False
+    first, second = earlier.rows_at(shared), later.rows_at(shared)
+    if first and second:
+        return first.fits(second)
+    if space := first or second:
+        # A row's result can be spread over the row again, and can replace what the row has read.
+        visitor = later if first else earlier
+        spread = space.short and visitor.domain == space.domain and space.aligns(places[shared])
+        return spread and bool(first or reads)
+    gives_total = earlier.signature.reduces and not reads
+    return (earlier.domain, earlier.scalar) == (later.domain, later.scalar) and not gives_total
 
 
 def _detach_shared_values(links: list[Links]) -> None:

@@ -73,7 +73,7 @@ def _find_runs(program: Program) -> list[_Run]:
             typed = places[item].dtype == op.signature.dtype
             if typed and settled(item, index) and (alone(total) if in_place else settled(total, index)):
                 run = touched[total]
-                vanishes = places[total].temporary and not places[total].live and reads[total] == 1
+                vanishes = places[total].fresh is not None and not places[total].live and reads[total] == 1
                 continues = run and run.signature is op.signature and program.ops[run.steps[0]].epoch == op.epoch
                 if run is None or not continues or not (in_place or vanishes):
                     run = _Run(op.signature, total, writer.get(total), [], [])

@@ -43,6 +43,7 @@ def group_stages(stages: Iterable[tuple[Owner, Stage]]) -> list[Group[Owner]]:
     for (time, device, body), group in list(fused.items()):
         if (
             body.has_loop
+            and not (body.has_rows or body.is_product)
             and (outline := body.outline()) != body
             and (guests := fused.pop((time, device, outline), None))
         ):

@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 
 from ..ir import Body
-from ..ops.context import Slot
+from ..ops import ShapeRule
+from ..ops.context import Kind, Slot
 from ..signature import Signature
+
+
+class Arrangement(NamedTuple):
+    """What the planner knows of a place's sizes and strides. It never learns their values."""
+
+    ones: tuple[bool, ...] = ()  # for each dimension, whether its size is 1
+    order: Hashable = None  # equal for equal sizes laid out alike with no gap. None if there may be gaps or repeats.
+    contiguous: bool = False
+    expanded: bool = False  # it has repeats, and no gaps
 
 
 @dataclass
@@ -21,8 +31,38 @@ class Place:
     domain: Hashable  # equal for equal shapes on one device
     scalar: bool  # 0-dim
     segments: range
-    temporary: bool = False  # made by a fusable op and overlapping nothing, so it may never exist
+    fresh: int | None = None  # if a fusable op allocates its memory: that op's output
     live: bool = True  # needed after the program
+    arrangement: Arrangement = Arrangement()
+    twin: int | None = None  # the first place with the very same elements, which may be itself
+    source: Source | None = None  # of a place that the planner has added
+    temporary: bool = False  # the planner finds that it may never exist
+
+
+class Source(NamedTuple):
+    """How to bind an operand, in the given program's places."""
+
+    memory: int
+    like: int | None = None  # the sizes and strides are this place's
+
+
+class Space(NamedTuple):
+    """What an op needs of its kernel's axes."""
+
+    domain: Hashable = None
+    reduced: tuple[bool, ...] = ()  # for each dimension. None of them for an op that needs a kernel without rows.
+    ones: tuple[bool, ...] = ()
+    short: bool = False  # a row can be visited several times in one kernel
+    place: int = -1  # one with that domain
+
+    def fits(self, other: Space) -> bool:
+        return self[:2] == other[:2]
+
+    def aligns(self, place: Place) -> bool:
+        """True if the place, broadcast to the domain, has one element for each row."""
+        ones = (True,) * (len(self.ones) - len(place.arrangement.ones)) + place.arrangement.ones
+        expected = tuple(reduced or one for reduced, one in zip(self.reduced, self.ones))
+        return bool(self.reduced) and place.arrangement.contiguous and not place.scalar and ones == expected
 
 
 @dataclass
@@ -39,7 +79,40 @@ class Op:
     after: tuple[int, ...] = ()  # plain ops whose Python results it takes
     covers: tuple[int, ...] | None = None  # the given ops that it stands for, if not just itself
     epoch: int = 0  # ops of different epochs have a barrier between them, which may touch any memory
+    wave: int = 0  # all of a wave runs before any of the next
     detached: bool = False  # never shares a kernel with what feeds it
+    short: bool = False  # of a reduction: see Space
+    space: Space | None = None
+    per_row: bool = False  # it works on the results of its space's reductions
+    given: Op | None = None  # as it was before its views were aligned
+
+    @property
+    def is_elementwise(self) -> bool:
+        signature = self.signature
+        return (
+            signature is not None and signature.shape is ShapeRule.BROADCAST and not (self.in_memory or signature.draws)
+        )
+
+    @property
+    def reduces_scalar(self) -> bool:
+        """A reduction of a 0-dim tensor loops over it as an array of one."""
+        return self.signature is not None and self.signature.reduces and self.signature.args[0].kind is Kind.SCALAR
+
+    @property
+    def in_memory(self) -> Collection[int]:
+        """The places that it does not reach element by element, so that no register can stand for them."""
+        if self.signature is None:
+            return ()
+        if self.signature.shape is ShapeRule.PRODUCT:
+            return (*self.inputs(), self.output)
+        if self.signature.shape.is_indexed:
+            return self.operands[0] + self.operands[2]
+        return self.operands[-1] if self.signature.args[-1].kind is Kind.LIST else ()
+
+    def rows_at(self, place: int) -> Space | None:
+        """Its space, if it sees one element of the place for each row."""
+        gives_rows = self.space is not None and bool(self.space.reduced) and place == self.output
+        return self.space if self.per_row or gives_rows else None
 
     def inputs(self) -> Iterator[int]:
         yield from self.reads
@@ -55,9 +128,14 @@ class Program:
     places: list[Place] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
 
-    def call(self, signature: Signature, operands: tuple[tuple[int, ...], ...], output: int) -> Op:
-        visited = self.places[operands[0][0] if signature.reduces else output]
-        return Op(signature, operands, output, visited.domain, visited.scalar and not signature.reduces)
+    def call(self, signature: Signature, operands: tuple[tuple[int, ...], ...], output: int, short: bool = False) -> Op:
+        position = _VISITED.get(signature.shape)
+        visited = self.places[output if position is None else (operands[position] or operands[2])[0]]
+        return Op(signature, operands, output, visited.domain, visited.scalar and not signature.reduces, short=short)
+
+
+# The operand whose elements an op visits, if those are not its result's. A scatter of a number visits its index.
+_VISITED = {ShapeRule.REDUCE: 0, ShapeRule.DOT: 0, ShapeRule.SCATTER: 3, ShapeRule.PLACE: 3}
 
 
 class Time(NamedTuple):
@@ -70,6 +148,13 @@ class NumberRef(NamedTuple):
     slot: Slot
 
 
+class Rows(NamedTuple):
+    """How a tensor's dimensions fall on a body's axes."""
+
+    like: int  # the place that has the sizes
+    reduced: int  # a bit for each dimension, from the first
+
+
 @dataclass
 class Stage:
     """One tensor's share of a kernel call or, without a body, one plain op."""
@@ -77,11 +162,12 @@ class Stage:
     time: Time
     ops: list[int]  # the given ops that are done once it has run
     body: Body | None = None
-    operands: list[tuple[int, ...]] = field(default_factory=list)  # places, in the body's order
+    operands: list[tuple[Source, ...]] = field(default_factory=list)  # in the body's order
+    rows: Rows | None = None
     stores: list[bool] = field(default_factory=list)
     numbers: list[NumberRef] = field(default_factory=list)
     device: torch.device = torch.device("cpu")
-    spliced: list[Op] = field(default_factory=list)  # the ops in the body, repeated ones included
+    spliced: list[Op] = field(default_factory=list)  # the given ops in the body, repeated ones included
     names: tuple[str, ...] = ()
 
     def uses(self, operand: int) -> bool:

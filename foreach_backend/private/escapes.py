@@ -43,7 +43,8 @@ _IN_EVERY_BUILD = {
         _aoti.AOTIModel*.*run _aoti.AOTIModel*.*_constant_buffer* _aoti.AOTIModel*.load_constants _aoti.unsafe_alloc_*
         PyTorchFileWriter.write_record _pickle_save _save_* Script[FM]*.*save* ScriptModuleSerializer.serialize
         Script[FM]*.__call__ LiteScriptModule.forward LiteScriptModule.run_method StaticModule.__call__
-        Graph._export_onnx
+        Graph._export_onnx _set_cublas_* _set_float32_matmul_precision _set_fp32_precision_setter
+        _set_blas_preferred_backend _set_mkldnn_enabled _set_deterministic_algorithms
     """,
 }
 _WITH_CUDA = """

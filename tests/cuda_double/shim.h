@@ -12,6 +12,7 @@ static Device* device;
 #define threadIdx (device->thread)
 #define blockIdx (device->block)
 #define FB_CHECK_ACCESS(pointer) device->check_access(pointer, sizeof(*(pointer)), alignof(decltype(*(pointer))))
+#define FB_ASSERT(condition) ((condition) ? void() : device->check_access(nullptr, 1, 1))
 
 inline void __syncthreads() { device->sync_block(); }
 inline void __syncwarp() { device->sync_warp(); }

@@ -43,12 +43,6 @@ DimVector row_major(size_t ndim) {
   return dims;
 }
 
-bool is_contiguous(Strided view) {
-  return element_count(view.sizes) == 0 || is_packed(view, row_major(view.sizes.size()));
-}
-
-bool is_dense(Strided view) { return element_count(view.sizes) == 0 || is_packed(view, by_stride(view)); }
-
 Geometry preserved(Strided view) {
   if (is_dense(view)) return {DimVector(view.sizes), DimVector(view.strides)};
   return {DimVector(view.sizes), DimVector(IntArrayRef(at::infer_dense_strides(view.sizes, view.strides)))};
@@ -89,6 +83,32 @@ Geometry iterated(IntArrayRef sizes, c10::ArrayRef<Geometry> inputs) {
 }
 
 }  // namespace
+
+bool is_contiguous(Strided view) {
+  return element_count(view.sizes) == 0 || is_packed(view, row_major(view.sizes.size()));
+}
+
+bool is_dense(Strided view) { return element_count(view.sizes) == 0 || is_packed(view, by_stride(view)); }
+
+std::optional<int64_t> stray_index(const void* data, int64_t itemsize, Strided view, int64_t bound) {
+  if (element_count(view.sizes) == 0) return {};
+  while (!view.sizes.empty() && (view.sizes.back() == 1 || view.strides.back() == 0)) {
+    view = {view.sizes.slice(0, view.sizes.size() - 1), view.strides.slice(0, view.sizes.size() - 1)};
+  }
+  const int64_t count = view.sizes.empty() || view.strides[0] == 0 ? 1 : view.sizes[0];
+  const int64_t step = count > 1 ? view.strides[0] * itemsize : 0;
+  for (int64_t at = 0; at < count; ++at) {
+    const void* const item = static_cast<const char*>(data) + at * step;
+    if (view.sizes.size() > 1) {
+      if (const auto stray = stray_index(item, itemsize, {view.sizes.slice(1), view.strides.slice(1)}, bound))
+        return stray;
+      continue;
+    }
+    const int64_t index = itemsize == 8 ? *static_cast<const int64_t*>(item) : *static_cast<const int32_t*>(item);
+    if (index < 0 || index >= bound) return index;
+  }
+  return {};
+}
 
 bool has_distinct_elements(Strided view) {
   if (element_count(view.sizes) == 0) return true;

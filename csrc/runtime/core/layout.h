@@ -4,6 +4,8 @@
 #include <c10/util/ArrayRef.h>
 #include <c10/util/DimVector.h>
 
+#include <optional>
+
 #include "shared.h"
 
 namespace fb {
@@ -57,6 +59,12 @@ inline bool is_canonical(Strided view) {
   }
   return expected != 0;
 }
+
+bool is_contiguous(Strided view);
+bool is_dense(Strided view);
+
+// An element of this int64 or int32 tensor on the CPU that lies outside 0 to `bound`, if there is one.
+std::optional<int64_t> stray_index(const void* data, int64_t itemsize, Strided view, int64_t bound);
 
 // False if two elements might share an address.
 bool has_distinct_elements(Strided view);

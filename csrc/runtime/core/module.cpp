@@ -2,6 +2,7 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "core/events.h"
+#include "core/memory.h"
 #include "core/python.h"
 #include "launch/driver.h"
 #include "launch/kernel.h"
@@ -9,14 +10,36 @@
 namespace fb {
 namespace {
 
-std::shared_ptr<Kernel> make_kernel(int id, std::string name, py::handle device, py::handle operands, int numbers,
-                                    int partial_bytes, bool loops) {
-  const auto to_operand = [](py::handle operand) {
-    const auto [dtype, role, loaded, stored] = operand.cast<std::tuple<py::object, int, bool, bool>>();
-    return Kernel::Operand{to_dtype(dtype), Role(role), loaded, stored};
-  };
-  return std::make_shared<Kernel>(
-      Kernel{id, std::move(name), to_device(device), to_vector(operands, to_operand), numbers, partial_bytes, loops});
+std::shared_ptr<Kernel> make_kernel(int id, std::string name, py::handle device, py::handle operands,
+                                    const py::set& loaded, int numbers, int partial_bytes, int passes) {
+  auto kernel =
+      std::make_shared<Kernel>(Kernel{id, std::move(name), to_device(device), {}, numbers, partial_bytes, passes});
+  for (py::handle given : operands) {
+    const auto position = [&](const char* field) { return given.attr(field).cast<std::optional<int>>().value_or(-1); };
+    const Kernel::Operand operand{to_dtype(given.attr("dtype")),
+                                  Axes(to_int(given.attr("axes"))),
+                                  Map(to_int(given.attr("map"))),
+                                  loaded.contains(kernel->operands.size()),
+                                  position("result") >= 0,
+                                  position("index"),
+                                  position("dim"),
+                                  given.attr("by_vector").cast<bool>()};
+    kernel->loops |= operand.axes != Axes::None;
+    kernel->indexes |= operand.map == Map::Indexed;
+    kernel->operands.push_back(operand);
+  }
+  for (const Kernel::Operand& operand : kernel->operands) {
+    if (operand.index >= 0) kernel->operands[operand.index].holds_positions = true;
+  }
+  return kernel;
+}
+
+bool can_allocate(size_t bytes, py::handle device) {
+  try {
+    return allocate(bytes, to_device(device)), true;
+  } catch (const Shortage&) {
+    return false;
+  }
 }
 
 py::list drain_events() {
@@ -39,7 +62,10 @@ void bind(py::module_& module) {
   py::class_<Kernel, std::shared_ptr<Kernel>>(module, "Kernel", py::module_local())
       .def(py::init(&make_kernel))
       .def("load_cpu", &Kernel::load_cpu)
-      .def("load_cuda", &Kernel::load_cuda);
+      .def("load_cuda", &Kernel::load_cuda)
+      .def("load_products", &Kernel::load_products);
+  module.def("set_allowance", [](size_t bytes) { allowance.store(bytes, std::memory_order_relaxed); });
+  module.def("can_allocate", &can_allocate);
   module.def("open_driver", &driver::open);
   module.def("listen", [](bool on) { events::listening = on; });
   module.def("drain_events", &drain_events);

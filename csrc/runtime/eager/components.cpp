@@ -137,7 +137,7 @@ class Splitter {
     members_.clear();
     keys_.clear();
     members_.reserve(uses + count);  // components point into these two
-    keys_.reserve(count + (uses + count) * (1 + sizeof(PlaceFacts) / sizeof(int)));
+    keys_.reserve(count + (uses + count) * (1 + (sizeof(PlaceFacts) + sizeof(PlaceDetails)) / sizeof(int)));
     for (int at = 0, begin = 0; at < count; ++at) {
       if (parents_[at] != at) continue;
       describe(c10::ArrayRef<int>(ops_).slice(begin, ends_[at] - begin));
@@ -148,7 +148,7 @@ class Splitter {
   void describe(c10::ArrayRef<int> ops) {
     const uint64_t component = ++stamp_;
     const size_t first_member = members_.size(), first_word = keys_.size();
-    bool joined = false;
+    bool joined = false, detailed = false;
     const auto mention = [&](int place) {
       PlaceState& state = places_[place];
       if (std::exchange(state.component, component) != component) {
@@ -160,7 +160,8 @@ class Splitter {
     for (int index : ops) {
       const Op& op = trace_->ops[index];
       joined |= op.joined;
-      keys_.push_back(op.signature->id);
+      detailed |= op.signature->shape == ShapeRule::Reduce && !trace_->places[op.output].form->sizes.empty();
+      keys_.push_back(2 * op.signature->id + op.is_short);
       for (int at = 0; at < kMaxArguments; ++at) {
         const Kind kind = op.signature->type.args[at].kind;
         if (kind == Kind::List) {
@@ -176,8 +177,8 @@ class Splitter {
     int shapes = 0, segments = 0;
     const auto describe_place = [&](const Place& place, int flags, int first_segment, int end_segment) {
       const Form& shape = *place.form->shape;
-      if (std::exchange(shape.stamp, component) != component) shape.number = shapes++;
-      for (int word : {int(place.dtype), shape.number, int(trace_->buffers[place.buffer].device.index()),
+      if (shape.as_shape.stamp != component) shape.as_shape = {component, shapes++};
+      for (int word : {int(place.dtype), shape.as_shape.number, int(trace_->buffers[place.buffer].device.index()),
                        flags + shape.sizes.empty() * PlaceFacts::kScalar, first_segment, end_segment}) {
         keys_.push_back(word);
       }
@@ -195,14 +196,51 @@ class Splitter {
       if (std::exchange(cluster.cluster_component, component) != component) {
         cluster.base = std::exchange(segments, segments + cluster.segments);
       }
-      const bool temporary = buffer.unborn && buffer.place_count == 1;
-      bool live = !temporary || buffer.uses > buffer_of(at).uses;
-      if (!live) trace_->for_each_storage(buffer, [&](const c10::Storage& held) { live |= !held.unique(); });
-      describe_place(place, temporary * PlaceFacts::kTemporary + live * PlaceFacts::kLive,
+      const PlaceState& made = places_[buffer.first_place];
+      const bool fresh = buffer.unborn && made.component == component;
+      const bool live = !fresh || buffer.uses > buffer_of(at).uses || !trace_->is_unseen(buffer);
+      describe_place(place, live * PlaceFacts::kLive + fresh * (1 + made.position) * PlaceFacts::kFreshUnit,
                      cluster.base + state.first_segment, cluster.base + state.end_segment);
+      detailed |= buffer.place_count > 1 && trace_->regions[place.region].place_count > 1;
     }
+    if (detailed) add_details(places, component);
     components_.push_back(
         {ops, places, c10::ArrayRef<int>(keys_).slice(first_word), trace_->ops[ops[0]].rows(), joined});
+  }
+
+  int twin_of(const Place& place, int twin, uint64_t component) const {
+    if (place.form->sizes.empty() || !(place.form->order || place.form->expanded)) return twin;
+    for (int at = trace_->regions[place.region].first_place; at != kNone; at = trace_->places[at].next) {
+      const Place& other = trace_->places[at];
+      if (places_[at].component == component && other.form->order && !other.form->sizes.empty() &&
+          other.begin == place.begin && other.end == place.end &&
+          dtype_class(other.dtype) == dtype_class(place.dtype)) {
+        twin = std::min(twin, places_[at].position);
+      }
+    }
+    return twin;
+  }
+
+  void add_details(c10::ArrayRef<int> places, uint64_t component) {
+    int orders = 0;
+    for (int position = 0; position < int(places.size()); ++position) {
+      PlaceDetails details{position, 0, 0, kNone, false, false};
+      if (places[position] >= 0) {
+        const Place& place = trace_->places[places[position]];
+        const Form& form = *place.form;
+        if (form.order && form.order->as_order.stamp != component) form.order->as_order = {component, orders++};
+        details = {twin_of(place, position, component),
+                   int(form.sizes.size()),
+                   0,
+                   form.order ? form.order->as_order.number : kNone,
+                   form.contiguous,
+                   form.expanded};
+        for (int dim = 0; dim < details.rank; ++dim) details.ones |= (form.sizes[dim] == 1) << dim;
+      }
+      for (int word : {details.twin, details.rank, details.ones, details.order, details.contiguous, details.expanded}) {
+        keys_.push_back(word);
+      }
+    }
   }
 
   const Trace* trace_ = nullptr;

@@ -5,6 +5,8 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/PyInterpreter.h>
 
+#include "core/memory.h"
+#include "eager/compositions.h"
 #include "eager/dtensor.h"
 #include "eager/plain.h"
 #include "eager/record.h"
@@ -76,10 +78,9 @@ class BoxedCall {
       lock.reset();
       return pass_on();
     }
-    if (!op.python && is_masked_fill()) {
+    if (is_composed(op)) {
       lock.reset();
-      arguments()[0].toTensor().masked_fill_(arguments()[1].toListRef()[0].toTensor(), arguments()[2].toTensor());
-      return stack_.resize(base_ + 1);
+      return give(op.composition->run(arguments()));
     }
     if (!op.python) {
       settle_unknown(op);
@@ -87,8 +88,9 @@ class BoxedCall {
       return;
     }
     settle_if_it_waits(op);
+    const bool may_repeat = !Trace::idle() && !trial && op.access <= Access::Read;
     lock.reset();
-    run_plainly();
+    may_repeat ? run_despite_shortage() : run_plainly();
   }
 
  private:
@@ -110,6 +112,20 @@ class BoxedCall {
     pass_on();
   }
 
+  // The memory that it lacks may be held by pending work.
+  void run_despite_shortage() {
+    const c10::SmallVector<c10::IValue, 8> kept(arguments().begin(), arguments().end());
+    try {
+      return run_plainly();
+    } catch (const c10::Error& error) {
+      if (!is_shortage(error)) throw;
+    }
+    settle_everything();
+    stack_.resize(base_);
+    stack_.insert(stack_.end(), kept.begin(), kept.end());
+    run_plainly();
+  }
+
   // Leaves to the usual path what may be recorded, and views.
   bool ran_in_trial(const Operator& op, std::optional<TraceLock>& lock) {
     const c10::FunctionSchema& schema = handle_.schema();
@@ -121,7 +137,7 @@ class BoxedCall {
     }
     if (op.access == Access::View) return false;
     if (op.access != Access::Metadata && any_tensor([](const at::Tensor& x) { return trial->is_symbolic(x); })) {
-      if (op.python || is_masked_fill()) return false;
+      if (op.python || is_composed(op)) return false;
       if (!op.counted && op.waits) trial->fail("it reads a tensor's value to the host");
       if (!op.composite) trial->fail(op.name, "it has no fused form");
       lock.reset();
@@ -193,17 +209,10 @@ class BoxedCall {
     (*getPyInterpreter())->dispatch(handle_, &stack_);
   }
 
-  // `x[mask] = number`, which ATen too turns into masked_fill_, but below the recorder.
-  bool is_masked_fill() const {
-    if (handle_.operator_name().name != "aten::index_put_") return false;
-    const auto indices = arguments()[1].toListRef();
-    if (indices.size() != 1 || !indices[0].isTensor() || arguments()[3].toBool()) return false;
-    const at::Tensor &self = arguments()[0].toTensor(), &mask = indices[0].toTensor(),
-                     &value = arguments()[2].toTensor();
-    const auto dense = [](const at::Tensor& tensor) { return tensor.defined() && is_ordinary(tensor); };
-    return dense(self) && dense(mask) && dense(value) && !needs_grad() && self.dim() > 0 &&
-           self.is_non_overlapping_and_dense() && mask.scalar_type() == c10::kBool && mask.sizes() == self.sizes() &&
-           mask.device() == self.device() && value.dim() == 0 && value.is_cpu() && value.dtype() == self.dtype();
+  bool is_composed(const Operator& op) const {
+    return op.composition && !keys_.has_any(c10::autocast_dispatch_keyset) &&
+           !any_tensor([](const at::Tensor& tensor) { return !is_ordinary(tensor); }) && !needs_grad() &&
+           op.composition->applies(arguments());
   }
 
   void settle_if_it_waits(const Operator& op) const {
@@ -220,6 +229,7 @@ class BoxedCall {
     } else if (op.access != Access::Metadata) {
       for_each_tensor(arguments(), [&](const at::Tensor& tensor) { settle_tensor(tensor, op.access); });
     }
+    if (!Trace::idle()) Trace::get().make_room();
     if (op.counted) count_unfused(op.name, "it has no fused form", arguments());
   }
 
@@ -368,6 +378,7 @@ bool record_or_settle(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<
   if (reason == kAlone) trace.blamed = trace.forecast.cause();
   const auto forgive = c10::make_scope_exit([&] { trace.blamed = {}; });
   settle_arguments(op, args);
+  if (!Trace::idle() && op.destination < 0) trace.make_room();
   return false;
 }
 

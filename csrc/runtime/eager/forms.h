@@ -15,9 +15,16 @@ struct Form : Geometry {
   bool canonical, distinct;
   const Form* collision;
 
-  // For numbering the shapes of one component.
-  mutable uint64_t stamp = 0;
-  mutable int number = 0;
+  const Form* order = nullptr;  // the same for forms without gaps that differ only in strides that are never taken
+  bool contiguous = false;
+  bool expanded = false;  // it has repeats, and no gaps
+
+  // For numbering the shapes of one component, and its orders.
+  struct Mark {
+    uint64_t stamp = 0;
+    int number = 0;
+  };
+  mutable Mark as_shape, as_order;
 };
 
 class Forms {
@@ -46,7 +53,7 @@ class Forms {
   static constexpr size_t kMaxForms = 1 << 14;
 
   const Form* add(Strided view, uint64_t hash) {
-    const Geometry plain = contiguous(view.sizes);
+    const Geometry plain = fb::contiguous(view.sizes);
     const Form* const shape = equal(plain, view) ? nullptr : of(plain);
     Form& form = forms_.emplace_back(Form{{DimVector(view.sizes), DimVector(view.strides)},
                                           shape,
@@ -56,7 +63,19 @@ class Forms {
                                           has_distinct_elements(view),
                                           index_[hash]});
     if (!shape) form.shape = &form;
-    return index_[hash] = &form;
+    index_[hash] = &form;
+    form.contiguous = is_contiguous(view);
+    Geometry bare = form;
+    for (size_t dim = 0; dim < bare.sizes.size(); ++dim) {
+      if (bare.sizes[dim] == 1 || form.count == 0) bare.strides[dim] = 0;
+    }
+    if (is_dense(view)) {
+      form.order = find(bare);
+    } else {
+      for (size_t dim = 0; dim < bare.sizes.size(); ++dim) bare.sizes[dim] = bare.strides[dim] ? bare.sizes[dim] : 1;
+      form.expanded = is_dense(bare);
+    }
+    return &form;
   }
 
   std::deque<Form> forms_;

@@ -5,6 +5,7 @@
 
 #include <unordered_set>
 
+#include "eager/compositions.h"
 #include "eager/planner.h"
 
 namespace fb {
@@ -51,6 +52,7 @@ void read_signature(Signature& signature, py::object found) {
   signature.layout = Layout(to_int(found.attr("layout")));
   signature.layout_inputs = to_vector(found.attr("layout_inputs"), to_layout_input);
   signature.min_numel = found.attr("min_numel").cast<int64_t>();
+  signature.rank = to_int(found.attr("rank"));
   signature.dims = found.attr("dims").cast<std::vector<int64_t>>();
   signature.keepdim = found.attr("keepdim").cast<bool>();
   signature.even_list = found.attr("even_list").cast<bool>();
@@ -133,6 +135,7 @@ Operator& operator_of(const c10::OperatorHandle& handle) {
   auto op = std::make_unique<Operator>(Operator{handle});
   op->composite = handle.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
   op->rebinds = name.name == "aten::_has_compatible_shallow_copy_type";
+  op->composition = composition_of(name);
   ask_python([&] {
     const py::object facts = planner.attr("classify")(name.name, name.overload_name);
     op->name = keep_text(facts.attr("name").cast<std::string>());

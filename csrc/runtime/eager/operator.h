@@ -50,6 +50,7 @@ struct Signature {
   Layout layout = Layout::Contiguous;
   std::vector<LayoutInput> layout_inputs;
   int64_t min_numel = 0;
+  int rank = 0;
   std::vector<int64_t> dims;
   bool keepdim = false, even_list = false;
   std::shared_ptr<const Signature> fold;  // a run of this call as one op on (total, items)
@@ -71,6 +72,8 @@ struct Operator {
   bool waits;  // on CUDA it may make the host wait for the stream
   bool random;
   bool rebinds;  // it is asked on the way to `tensor.data = other`
+
+  const struct Composition* composition = nullptr;
 
   // The rest is set if a row of the op table covers it.
   void* python = nullptr;

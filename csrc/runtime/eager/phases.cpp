@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "core/memory.h"
+
 namespace fb {
 namespace {
 
@@ -220,6 +222,54 @@ void gather_folds(Trace& trace, std::vector<int>& selected) {
 std::vector<std::vector<int>> split_into_phases(Trace& trace, const std::vector<int>& selected) {
   static Phaser& phaser = *new Phaser;
   return phaser.split(trace, selected);
+}
+
+std::vector<std::vector<int>> split_to_fit(const Trace& trace, const std::vector<int>& selected,
+                                           const std::vector<std::vector<int>>& phases) {
+  struct Life {
+    size_t phase, bytes;
+    int uses;  // still to come
+    bool crosses = false;
+  };
+  ska::flat_hash_map<int, Life> lives;  // of temporaries, by buffer
+  size_t total = 0;
+  for (size_t phase = 0; phase < phases.size(); ++phase) {
+    for (int index : phases[phase]) {
+      const Op& op = trace.ops[index];
+      const auto see = [&](int place) {
+        const auto life = lives.find(trace.places[place].buffer);
+        if (life != lives.end() && life->second.phase < phase && !std::exchange(life->second.crosses, true))
+          total += life->second.bytes;
+      };
+      if (phase > 0 && !lives.empty()) trace.for_each_input(op, see);
+      const Place& output = trace.places[op.output];
+      const Buffer& buffer = trace.buffers[output.buffer];
+      if (phase + 1 < phases.size() && !op.width && op.signature->destination < 0 && !output.form->sizes.empty() &&
+          trace.is_unseen(buffer)) {
+        lives[output.buffer] = {phase, buffer.storage.nbytes(), buffer.uses};
+      }
+    }
+  }
+  const size_t most = allowance / 4;
+  if (total <= most) return {};
+
+  std::vector<std::vector<int>> windows(1);
+  size_t held = 0, peak = 0, freed = 0;  // in the order of the program
+  for (int index : selected) {
+    const Op& op = trace.ops[index];
+    const auto use = [&](int place, bool makes) {
+      const auto life = lives.find(trace.places[place].buffer);
+      if (life == lives.end() || !life->second.crosses) return;
+      if (makes && freed > 0 && freed + life->second.bytes > most) windows.emplace_back(), freed = 0;
+      peak = std::max(peak, held += makes * life->second.bytes);
+      if (--life->second.uses == 0) held -= life->second.bytes, freed += life->second.bytes;
+    };
+    use(op.output, op.signature->destination < 0);
+    trace.for_each_input(op, [&](int place) { use(place, false); });
+    windows.back().push_back(index);
+  }
+  if (total - peak <= most) windows.clear();
+  return windows;
 }
 
 }  // namespace fb

@@ -11,4 +11,8 @@ void gather_folds(Trace& trace, std::vector<int>& selected);
 // The ops of each phase, in order. Iterations meet in a stack or a fold, and in a value that many of them read.
 std::vector<std::vector<int>> split_into_phases(Trace& trace, const std::vector<int>& selected);
 
+// Phases hold a temporary for all iterations at once. If that is more than allowed, cuts the ops into runs that fit.
+std::vector<std::vector<int>> split_to_fit(const Trace& trace, const std::vector<int>& selected,
+                                           const std::vector<std::vector<int>>& phases);
+
 }  // namespace fb

@@ -8,9 +8,6 @@ namespace {
 // Planning takes time that grows with the square of the views that overlap.
 constexpr int kMaxTangle = 32;
 
-// Views as two dtypes of one class are one place.
-int dtype_class(c10::ScalarType dtype) { return keeps_bits(dtype) ? -int(c10::elementSize(dtype)) : int(dtype); }
-
 bool is_place(const Place& place, int64_t begin, const Form* form, c10::ScalarType dtype) {
   return place.form == form && place.begin == begin &&
          (place.dtype == dtype || dtype_class(place.dtype) == dtype_class(dtype));
@@ -19,7 +16,8 @@ bool is_place(const Place& place, int64_t begin, const Form* form, c10::ScalarTy
 }  // namespace
 
 int Trace::add_place(int buffer, int region, int64_t begin, int64_t end, const Form* form, c10::ScalarType dtype) {
-  ++buffers[buffer].place_count, ++regions[region].place_count;
+  if (buffers[buffer].place_count++ == 0) buffers[buffer].first_place = places.size();
+  ++regions[region].place_count;
   places.push_back(
       {buffer, region, std::exchange(regions[region].first_place, places.size()), form, dtype, begin, end});
   return places.size() - 1;
@@ -33,7 +31,7 @@ int Trace::place_at(const c10::Storage& storage, int64_t begin, const Form* form
     buffers.push_back(
         {.storage = storage, .device = storage.device(), .unborn = unborn, .region = int(regions.size())});
     regions.push_back({begin, reach});
-    if (!unborn) unchecked_bytes_ += storage.nbytes();
+    if (!unborn) unchecked_bytes += storage.nbytes();
     return add_place(buffer, regions.size() - 1, begin, end, form, dtype);
   }
   int found = kNone;
@@ -123,7 +121,7 @@ int Trace::add_column(Column column, const Form* form, c10::ScalarType dtype, bo
     }
     return kNone;
   }
-  if (!unborn) unchecked_bytes_ += column.elements * c10::elementSize(dtype);
+  if (!unborn) unchecked_bytes += column.elements * c10::elementSize(dtype);
   buffers.push_back({.device = column.rows[0].storage.device(),
                      .unborn = unborn,
                      .column = int(columns.size()),
@@ -145,7 +143,7 @@ void Trace::dissolve_columns() {
   const auto take = [&](auto... members) { ((this->*members).swap(old.*members), ...); };
   take(&Trace::ops, &Trace::places, &Trace::regions, &Trace::buffers, &Trace::columns, &Trace::lists, &Trace::uses_,
        &Trace::buffer_index_, &Trace::region_index_, &Trace::by_address_);
-  pending_ = fold_steps = size_ = addressed_ = 0;
+  pending_ = fold_steps = size_ = addressed_ = orphan_bytes_ = counted_buffers_ = 0;
   takes_columns = false;
   for (const Op& wide : old.ops) {
     for (size_t row = 0; wide.pending && row < wide.rows(); ++row) {
@@ -153,7 +151,11 @@ void Trace::dissolve_columns() {
         const Cell cell = old.cell(old.places[at], row);
         return place_at(cell.storage, cell.begin, &cell.form, old.places[at].dtype, old.buffer_of(at).unborn);
       };
-      Op op{.signature = wide.signature, .operands = wide.operands, .thread = wide.thread, .site = wide.site};
+      Op op{.signature = wide.signature,
+            .operands = wide.operands,
+            .thread = wide.thread,
+            .site = wide.site,
+            .is_short = wide.is_short};
       for (int at = 0; at < kMaxArguments; ++at) {
         const Kind kind = op.signature->type.args[at].kind;
         if (kind == Kind::List) {

@@ -1,8 +1,10 @@
 #include "eager/record.h"
 
+#include <ATen/Context.h>
 #include <c10/core/DefaultDtype.h>
 
 #include "core/tensors.h"
+#include "eager/outline.h"
 #include "eager/results.h"
 #include "eager/trial.h"
 
@@ -35,7 +37,7 @@ class Recorder {
     if (Trace::idle()) trace_.forms.trim();
     const char* reason = nullptr;
     if ((reason = check_memory()) || (reason = check_numbers()) || (reason = find_result_form()) ||
-        (reason = check_destination()) || (reason = check_divisor())) {
+        (reason = check_destination()) || (reason = check_divisor()) || (reason = check_indices())) {
       return reason;
     }
     const bool running_total =
@@ -87,20 +89,10 @@ class Recorder {
   }
 
   const char* find_result_form() {
-    const Form* const first = forms_[0];
-    switch (signature_.shape) {
-      case ShapeRule::Broadcast:
-        return broadcast();
-      case ShapeRule::Stack:
-        return give({int64_t(args_[0].list.size())});
-      case ShapeRule::ReduceDims:
-        return reduce_dims();
-      case ShapeRule::Dot:
-        if (first->sizes.size() != 1 || first->shape != forms_[1]->shape) return "the vectors differ in size";
-        [[fallthrough]];
-      default:
-        return first->count < signature_.min_numel ? "it has too few elements" : give({});
-    }
+    if (signature_.shape == ShapeRule::Broadcast) return broadcast();
+    const Outline outline = outline_of(signature_, args_, forms_);
+    is_short_ = outline.is_short;
+    return outline.reason ? outline.reason : give(outline.sizes);
   }
 
   const char* give(IntArrayRef sizes) {
@@ -130,23 +122,6 @@ class Recorder {
     return nullptr;
   }
 
-  const char* reduce_dims() {
-    const DimVector& given = forms_[0]->sizes;
-    const int64_t ndim = given.size();
-    c10::SmallVector<bool, 8> reduced(ndim, signature_.dims.empty());
-    for (int64_t dim : signature_.dims) {
-      if (dim < -ndim || dim >= ndim || std::exchange(reduced[(dim + ndim) % ndim], true))
-        return "a dimension is invalid";
-    }
-    DimVector sizes;
-    int64_t extent = 1;
-    for (int64_t dim = 0; dim < ndim; ++dim) {
-      if (reduced[dim]) extent *= given[dim];
-      if (!reduced[dim] || signature_.keepdim) sizes.push_back(reduced[dim] ? 1 : given[dim]);
-    }
-    return forms_[0]->count == 0 || extent < signature_.min_numel ? "it has too few elements" : give(sizes);
-  }
-
   const char* check_destination() const {
     if (!destination_) return nullptr;
     const Form* const form = forms_[signature_.destination];
@@ -159,9 +134,11 @@ class Recorder {
     };
     for (size_t at = 0; at < args_.size(); ++at) {
       const at::Tensor* const other = args_[at].tensor;
-      if (!other || other == destination_ || !same_storage(other->storage(), destination_->storage())) continue;
+      if (!other || int(at) == signature_.destination || !same_storage(other->storage(), destination_->storage()))
+        continue;
       const auto a = bytes(*other, forms_[at]), b = bytes(*destination_, form);
-      const bool identical = a == b && forms_[at] == form && other->dtype() == destination_->dtype();
+      const bool identical = signature_.shape == ShapeRule::Broadcast && a == b && forms_[at] == form &&
+                             other->dtype() == destination_->dtype();
       if (!identical && a.first < b.second && b.first < a.second) return "the written tensor overlaps an operand";
     }
     return nullptr;
@@ -179,8 +156,22 @@ class Recorder {
     return seen.all().item<bool>() ? nullptr : "it divides by zero";
   }
 
+  // On CUDA the kernel checks them, as ATen's does.
+  const char* check_indices() const {
+    if (signature_.shape < ShapeRule::Gather) return nullptr;
+    if (signature_.device.is_cuda()) {
+      return destination_ && at::globalContext().deterministicAlgorithms() ? "it must be deterministic" : nullptr;
+    }
+    const at::Tensor& index = *args_[2].tensor;
+    if (trial_ && trial_->is_symbolic(index)) return "the CPU must check the values of its index";
+    if (!trial_) trace_.settle(index.storage(), 0, INT64_MAX, false);
+    const int64_t bound = args_[0].tensor->size(args_[1].number.integer);
+    return stray_index(index.const_data_ptr(), index.itemsize(), *forms_[2], bound) ? "an index is out of range"
+                                                                                    : nullptr;
+  }
+
   void append(const at::Tensor& result) {
-    Op op{.signature = &signature_, .site = events::current_site(), .context = context_};
+    Op op{.signature = &signature_, .site = events::current_site(), .context = context_, .is_short = is_short_};
     trace_.forecast.recorded(context_);
     for (size_t at = 0; at < args_.size(); ++at) {
       const Argument& arg = args_[at];
@@ -197,9 +188,6 @@ class Recorder {
       }
     }
     op.output = destination_ ? op.operands[signature_.destination] : trace_.place_of(result, result_, /*unborn=*/true);
-    if (signature_.shape == ShapeRule::ReduceDims && trace_.buffer_of(op.operands[0]).unborn) {
-      trace_.deferred_bytes += args_[0].tensor->storage().nbytes();
-    }
     trace_.append(op);
   }
 
@@ -211,6 +199,7 @@ class Recorder {
   std::array<const Form*, kMaxArguments> forms_ = {};
   const Form* result_ = nullptr;
   Forecast::Context context_ = 0;
+  bool is_short_ = false;
 };
 
 }  // namespace

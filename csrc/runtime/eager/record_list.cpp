@@ -208,6 +208,7 @@ bool record_list(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::
   const Signature* const signature = identify(op, first, options, reason);
   if (reason || signature->divisor >= 0) return false;
   if (signature->shape != ShapeRule::Broadcast && signature->shape != ShapeRule::Reduce) return false;
+  if (!signature->dims.empty() || signature->keepdim) return false;
   return ListRecorder(*signature, args, width).record(results);
 }
 

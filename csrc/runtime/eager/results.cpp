@@ -3,14 +3,13 @@
 #include <c10/core/DeviceGuard.h>
 #include <sys/mman.h>
 
+#include "core/memory.h"
 #include "core/tensors.h"
 #include "eager/block.h"
 #include "launch/driver.h"
 
 namespace fb {
 namespace {
-
-constexpr size_t kAlignment = 64;
 
 void* reserve(size_t bytes, c10::Device device) {
   if (device.is_cuda()) {
@@ -60,16 +59,15 @@ c10::Storage unborn_storage(size_t bytes, c10::Device device) {
 
 void give_memory(Trace& trace, Buffer& buffer) {
   if (!buffer.unborn) return;
-  std::optional<c10::DeviceGuard> on_device;
-  if (buffer.device.is_cuda()) on_device.emplace(buffer.device);
   if (buffer.column != kNone && trace.columns[buffer.column].rows.empty()) {
     Column& column = trace.columns[buffer.column];
-    const size_t pitch = (column.row_bytes + kAlignment - 1) / kAlignment * kAlignment;
-    const c10::Storage slab = unborn_storage(pitch * column.width, buffer.device);
-    for (size_t row = 0; row < column.width; ++row) column.rows.push_back({slab, int64_t(row * pitch), nullptr});
+    for (size_t row = 0; row < column.width; ++row) {
+      column.rows.push_back({unborn_storage(column.row_bytes, buffer.device), 0, nullptr});
+    }
   }
-  trace.for_each_storage(buffer, [](const c10::Storage& storage) {
-    if (!storage.data_ptr().get_context()) storage.set_data_ptr_noswap(storage.allocator()->allocate(storage.nbytes()));
+  trace.for_each_storage(buffer, [&](const c10::Storage& storage) {
+    if (!storage.data_ptr().get_context()) storage.set_data_ptr_noswap(allocate(storage.nbytes(), buffer.device));
+    trace.unchecked_bytes += storage.nbytes();
   });
   buffer.unborn = false;
 }
@@ -78,6 +76,7 @@ void take_memory(Trace& trace, Buffer& buffer) {
   trace.for_each_storage(buffer, [](const c10::Storage& storage) {
     storage.set_data_ptr_noswap(c10::DataPtr(nullptr, storage.device()));
   });
+  buffer.unborn = true;
 }
 
 void adopt(Trace& trace, int at, size_t row, const at::Tensor& computed) {
@@ -88,6 +87,7 @@ void adopt(Trace& trace, int at, size_t row, const at::Tensor& computed) {
       computed.scalar_type() == place.dtype && Forms::equal(strided(computed), *place.form)) {
     buffer.storage.set_data_ptr_noswap(source.set_data_ptr(c10::DataPtr(nullptr, source.device())));
     buffer.unborn = false;
+    trace.unchecked_bytes += source.nbytes();
     return;
   }
   give_memory(trace, buffer);

@@ -29,13 +29,7 @@ std::string_view as_bytes(c10::ArrayRef<int> key) {
 }
 
 py::object ask_for_plan(const Trace& trace, const Component& component) {
-  py::list places, ops;
-  for (size_t at = 0; at < component.places.size(); ++at) {
-    const PlaceFacts facts = component.facts(at);
-    places.append(py::make_tuple(to_python(c10::ScalarType(facts.dtype)), py::make_tuple(facts.shape, facts.device),
-                                 bool(facts.flags & PlaceFacts::kScalar), facts.first_segment, facts.end_segment,
-                                 bool(facts.flags & PlaceFacts::kTemporary), bool(facts.flags & PlaceFacts::kLive)));
-  }
+  py::list places, details, ops;
   const int* word = component.key.begin();
   for (int index : component.ops) {
     const Signature& signature = *trace.ops[index].signature;
@@ -46,9 +40,27 @@ py::object ask_for_plan(const Trace& trace, const Component& component) {
       operands.emplace_back(word, word + count);
       word += count;
     }
-    ops.append(py::make_tuple(py::handle(static_cast<PyObject*>(signature.python)), operands, *word++));
+    ops.append(py::make_tuple(py::handle(static_cast<PyObject*>(signature.python)), operands, *word++,
+                              trace.ops[index].is_short));
   }
-  return planner.attr("plan_component")(places, ops);
+  const auto read = [&](auto& fields) {
+    std::memcpy(&fields, word, sizeof(fields));
+    word += sizeof(fields) / sizeof(int);
+  };
+  const auto or_none = [](int number) { return number < 0 ? std::nullopt : std::optional(number); };
+  for (PlaceFacts facts; places.size() < component.places.size();) {
+    read(facts);
+    places.append(py::make_tuple(to_python(c10::ScalarType(facts.dtype)), py::make_tuple(facts.shape, facts.device),
+                                 bool(facts.flags & PlaceFacts::kScalar), facts.first_segment, facts.end_segment,
+                                 or_none(facts.flags / PlaceFacts::kFreshUnit - 1),
+                                 bool(facts.flags & PlaceFacts::kLive)));
+  }
+  for (PlaceDetails own; word != component.key.end();) {
+    read(own);
+    details.append(
+        py::make_tuple(own.twin, own.rank, own.ones, or_none(own.order), bool(own.contiguous), bool(own.expanded)));
+  }
+  return planner.attr("plan_component")(places, details, ops);
 }
 
 const Plan& plan_for(const Trace& trace, const Component& component) {
@@ -67,7 +79,12 @@ Schedule to_schedule(py::handle schedule) {
   for (py::handle failure : schedule.attr("failures")) {
     reasons.push_back(fused[reasons.size()] ? nullptr : failure.is_none() ? kAlone : keep_text(py::str(failure)));
   }
-  return {reasons, Executable(schedule.attr("steps"))};
+  const auto to_scratch = [](py::handle given) {
+    auto [places, crowds, sorted_by] =
+        given.cast<std::tuple<std::vector<int>, std::vector<std::vector<int>>, std::optional<int>>>();
+    return Scratch{std::move(places), std::move(crowds), sorted_by};
+  };
+  return {reasons, Executable(schedule.attr("steps")), to_vector(schedule.attr("scratch"), to_scratch)};
 }
 
 struct Following {

@@ -6,9 +6,17 @@
 
 namespace fb {
 
+// Read from Scratch in foreach_backend/eager/planner.py.
+struct Scratch {
+  std::vector<int> places;
+  std::vector<std::vector<int>> crowds;
+  std::optional<int> sorted_by;
+};
+
 struct Schedule {
   std::vector<const char*> reasons;  // per plan: why it runs as plain PyTorch, if it does
   Executable executable;
+  std::vector<Scratch> scratch;  // per plan
 };
 
 struct Assignment {

@@ -9,14 +9,14 @@
 #include <algorithm>
 #include <mutex>
 
+#include "core/memory.h"
 #include "eager/trial.h"
 
 namespace fb {
 namespace {
 
 constexpr size_t kMaxOps = 1 << 17;
-constexpr size_t kMaxOrphanBytes = 128 << 20;  // of tensors that only pending work keeps alive
-constexpr size_t kMaxDeferredBytes = 256 << 20;
+constexpr size_t kRecentBuffers = 48;
 // A tensor written this often, over this many ops, is in a later step of a training loop.
 constexpr int kMaxWrites = 24, kMaxWriteDistance = 96;
 // An array has many readers in one iteration too.
@@ -113,6 +113,7 @@ void Trace::forget_buffer(Buffer& buffer) {
       if (has_python_object(storage) && holders(storage) == 1) watched_storages.push_back(storage);
     });
   buffer.storage = {};
+  orphan_bytes_ -= std::exchange(buffer.orphan_bytes, 0);
   if (buffer.column == kNone) return;
   std::vector<Column::Row> rows = std::move(columns[buffer.column].rows);
   for (size_t row = 0; row + 8 < rows.size(); ++row) {
@@ -151,7 +152,7 @@ void Trace::clear() {
   uses_.clear();
   by_address_.clear();
   if (!list_shapes_.empty()) list_shapes_.clear();
-  deferred_bytes = unchecked_bytes_ = size_ = addressed_ = fold_steps = 0;
+  unchecked_bytes = orphan_bytes_ = held_bytes_ = counted_buffers_ = size_ = addressed_ = fold_steps = 0;
   has_views_ = has_stepped_ = has_joins = false;
   takes_columns = true;
   if (!for_trials_) busy_ = false;
@@ -193,19 +194,32 @@ void Trace::drop() {
   clear();
 }
 
+// Most tensors are dropped soon after they are made. The rest are looked at whenever there are a quarter more.
+bool Trace::holds_too_much() {
+  held_bytes_ += std::exchange(unchecked_bytes, 0);
+  const size_t most = allowance / 4;
+  if (held_bytes_ <= most) return false;
+  const bool all = buffers.size() > counted_buffers_ + counted_buffers_ / 4;
+  if (all) counted_buffers_ = buffers.size();
+  for (size_t at = all ? 0 : buffers.size() - std::min(buffers.size(), kRecentBuffers); at < buffers.size(); ++at) {
+    Buffer& buffer = buffers[at];
+    if (buffer.unborn || (buffer.column != kNone && !all)) continue;
+    size_t bytes = 0;
+    for_each_storage(buffer, [&](const c10::Storage& held) { bytes += holders(held) == 1 ? held.nbytes() : 0; });
+    orphan_bytes_ += bytes - std::exchange(buffer.orphan_bytes, bytes);
+  }
+  return orphan_bytes_ > most;
+}
+
+void Trace::make_room() {
+  if (!for_trials_ && holds_too_much()) settle_all();
+}
+
 void Trace::make_room(const at::TensorBase* stepped, c10::Device device) {
-  bool full = ops.size() >= kMaxOps || deferred_bytes > kMaxDeferredBytes;
+  bool full = ops.size() >= kMaxOps || (unchecked_bytes > allowance / 8 && !for_trials_ && holds_too_much());
   if (const int found = stepped && has_stepped_ ? find_buffer(stepped->storage()) : kNone; found != kNone) {
     const Buffer& buffer = buffers[found];
     full |= buffer.write_count >= kMaxWrites * buffer.place_count && size_ - buffer.first_write > kMaxWriteDistance;
-  }
-  if (unchecked_bytes_ > kMaxOrphanBytes / 2) {
-    size_t orphaned = unchecked_bytes_ = 0;
-    for (const Buffer& buffer : buffers) {
-      if (buffer.unborn) continue;
-      for_each_storage(buffer, [&](const c10::Storage& held) { orphaned += holders(held) == 1 ? held.nbytes() : 0; });
-    }
-    full |= orphaned > kMaxOrphanBytes;
   }
   if (full && !for_trials_) settle_all();
   if (device.is_cpu()) return;

@@ -38,7 +38,8 @@ struct Buffer {
   bool split = false;   // it has several regions
   int column = kNone;
   int uses = 0;  // by pending ops
-  int region = kNone, place_count = 0;
+  int region = kNone, first_place = kNone, place_count = 0;
+  size_t orphan_bytes = 0;  // that only pending work kept alive when it was last looked at
   int write_count = 0;
   size_t first_write = 0;
 };
@@ -50,6 +51,9 @@ struct Region {
   int uses = 0;
   int reads = kNone, writes = kNone;  // lists of Use
 };
+
+// Views as two dtypes of one class are one place.
+inline int dtype_class(c10::ScalarType dtype) { return keeps_bits(dtype) ? -int(c10::elementSize(dtype)) : int(dtype); }
 
 // A view of a buffer.
 struct Place {
@@ -83,6 +87,7 @@ struct Op {
   events::Site site;
   Forecast::Context context = 0;
   bool pending = true;
+  bool is_short = false;                        // of a reduction: its rows are
   bool crowded = false, follows_crowd = false;  // many ops read its result; many read what it overwrites
   bool joined = false;                          // a cut between phases ties it to the rest of a loop
 
@@ -153,6 +158,9 @@ class Trace {
   // Runs everything if one more op, which may update `stepped` in place, would hold too much back.
   void make_room(const at::TensorBase* stepped, c10::Device device);
 
+  // The same before PyTorch allocates, if pending work keeps too much alive that the program has dropped.
+  void make_room();
+
   // True if something outside PyTorch, or another storage, may see the memory.
   bool is_shared(const c10::Storage& storage) const {
     return (!exported_.empty() || !storage.resizable()) && is_lent(storage);
@@ -186,6 +194,25 @@ class Trace {
     return {own.storage, place.begin + own.shift, own.form ? *own.form : *place.form};
   }
 
+  // Also of a temporary that has no rows.
+  C10_ALWAYS_INLINE const Form& form_at(const Place& place, size_t row) const {
+    const int column = buffers[place.buffer].column;
+    return column == kNone || columns[column].rows.empty() ? *place.form : cell(place, row).form;
+  }
+
+  size_t row_bytes(const Buffer& buffer, size_t row) const {
+    if (buffer.column == kNone) return buffer.storage.nbytes();
+    const Column& column = columns[buffer.column];
+    return column.rows.empty() ? column.row_bytes : column.rows[row].storage.nbytes();
+  }
+
+  // True for a result that only pending ops can reach.
+  bool is_unseen(const Buffer& buffer) const {
+    bool unseen = buffer.unborn;
+    if (unseen) for_each_storage(buffer, [&](const c10::Storage& held) { unseen &= held.unique(); });
+    return unseen;
+  }
+
   C10_ALWAYS_INLINE void prefetch(const Place& place, size_t row) const {
     const int column = buffers[place.buffer].column;
     if (column == kNone || row >= columns[column].width) return;
@@ -214,9 +241,9 @@ class Trace {
   std::vector<c10::Stream> streams;  // that the pending CUDA work was issued on
   Forms forms;
   Forecast forecast;
-  size_t deferred_bytes = 0;  // of temporaries that plain ops will need all at once
-  bool takes_columns = true;  // until a list is used item by item
-  bool has_joins = false;     // iterations may be tied together
+  size_t unchecked_bytes = 0;  // that have come into the trace since orphans were last counted
+  bool takes_columns = true;   // until a list is used item by item
+  bool has_joins = false;      // iterations may be tied together
   int fold_steps = 0;
   events::Site blamed;      // while an op runs at once because that line is expected to need it
   bool is_closing = false;  // what runs now would have run at the end of its block
@@ -237,6 +264,7 @@ class Trace {
   void absorb(int region, int other);
   void untangle(const at::TensorBase& tensor, const Form* form, bool in_list);
   void dissolve_columns();
+  bool holds_too_much();
   void use(int op, int place, bool write);
   void release(int place);
   void forget_buffer(Buffer& buffer);
@@ -258,7 +286,7 @@ class Trace {
   size_t addressed_ = 0;                                   // how many buffers are in there
   std::deque<Form> list_shapes_;
   std::map<const c10::StorageImpl*, c10::weak_intrusive_ptr<c10::StorageImpl>> exported_;
-  size_t unchecked_bytes_ = 0;
+  size_t orphan_bytes_ = 0, held_bytes_ = 0, counted_buffers_ = 0;
 };
 
 template <class Visit>

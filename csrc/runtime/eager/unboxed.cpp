@@ -67,8 +67,9 @@ void register_kernels() {
   library("_")->fallback(torch::CppFunction::makeFromBoxedFunction<boxed_kernel>());
   torch::Library& aten = *library("aten");
   register_unboxed<ViewKernel, view, reshape, t, transpose_int, permute, select_int, slice_Tensor, unsqueeze, detach,
-                   item, at::_ops::is_nonzero, at::_ops::to_device, at::_ops::to_dtype, to_dtype_layout>(aten);
-  register_unboxed<OpaqueKernel, matmul, mm, linear, conv2d, layer_norm, batch_norm, gelu, dropout, softmax_int>(aten);
+                   item, at::_ops::is_nonzero, at::_ops::to_device, at::_ops::to_dtype, to_dtype_layout, expand,
+                   view_as, numpy_T, flatten_using_ints, view_dtype, matmul>(aten);
+  register_unboxed<OpaqueKernel, linear, conv2d, layer_norm, batch_norm, gelu, dropout, softmax_int>(aten);
 }
 
 }  // namespace fb

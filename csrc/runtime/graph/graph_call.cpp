@@ -9,7 +9,8 @@ namespace {
 
 // These three are read from passes/fused_call.py, which explains the fields.
 struct Derivation {
-  ShapeRule shape;
+  std::optional<std::vector<std::pair<std::optional<int>, int64_t>>> sizes;
+  std::optional<std::vector<int64_t>> strides;
   Layout layout;
   std::vector<std::optional<int>> operands;
   std::vector<LayoutInput> layout_inputs;
@@ -29,7 +30,8 @@ struct GraphMember {
 
 GraphMember to_member(py::handle member) {
   const auto to_derivation = [](py::handle given) {
-    return Derivation{ShapeRule(to_int(given.attr("shape"))), Layout(to_int(given.attr("layout"))),
+    return Derivation{given.attr("sizes").cast<decltype(Derivation::sizes)>(),
+                      given.attr("strides").cast<decltype(Derivation::strides)>(), Layout(to_int(given.attr("layout"))),
                       given.attr("operands").cast<std::vector<std::optional<int>>>(),
                       to_vector(given.attr("layout_inputs"), to_layout_input)};
   };
@@ -78,12 +80,25 @@ class ArgumentBinder {
     batch.launch(call_.ops);
   }
 
-  void finish(const Step&, const Task&) const {}
+  void begin(const Step&) const {}
+
+  C10_ALWAYS_INLINE View view(const Task::Operand& binding, const Kernel::Operand& operand) {
+    const View found = view(binding.first, operand, binding.stored);
+    TORCH_CHECK(binding.like == Task::kNoPlace ||
+                    (is_dense(found.geometry) && span(found.geometry) == span(geometry(binding.like))),
+                "foreach_backend: this graph was rewritten for a tensor with another layout");
+    return found;
+  }
+
+  Strided geometry(int place) {
+    if (place < 0 && geometries_.empty()) derive();
+    return known_geometry(place);
+  }
 
   C10_ALWAYS_INLINE View view(int place, const Kernel::Operand& operand, bool stored) {
     if (place < 0) return allocate(~place, operand.dtype);
     const at::Tensor& given = tensor(place);
-    const c10::Device device = operand.role == Role::Host ? c10::Device(c10::kCPU) : call_.device;
+    const c10::Device device = operand.map == Map::Host ? c10::Device(c10::kCPU) : call_.device;
     TORCH_CHECK(is_ordinary(given) && given.scalar_type() == operand.dtype && given.device() == device,
                 "foreach_backend: this graph was rewritten for a dense ", operand.dtype, " tensor on ", device,
                 ", but got ", given.toString(), " on ", given.device());
@@ -125,17 +140,22 @@ class ArgumentBinder {
     return number.word(spec.slot.part);
   }
 
+  Strided known_geometry(int place) const { return place < 0 ? geometries_[~place] : strided(tensor(place)); }
+
   // Gives every op of the member the sizes and strides that PyTorch would.
   void derive() {
     geometries_.reserve(member_->derivations.size());
     for (const Derivation& op : member_->derivations) {
       DimVector sizes;
+      if (op.sizes) {
+        for (const auto& [place, dim] : *op.sizes) sizes.push_back(place ? known_geometry(*place).sizes.at(dim) : dim);
+        geometries_.push_back(op.strides ? Geometry{sizes, DimVector(IntArrayRef(*op.strides))} : contiguous(sizes));
+        continue;
+      }
       c10::SmallVector<Strided, 4> operands;
       bool canonical = true;
-      if (op.shape == ShapeRule::Stack) sizes.push_back(op.operands.size());
-      for (size_t at = 0; op.shape == ShapeRule::Broadcast && at < op.operands.size(); ++at) {
-        const std::optional<int> index = op.operands[at];
-        const Strided operand = !index ? Strided() : *index < 0 ? geometries_[~*index] : strided(tensor(*index));
+      for (const std::optional<int> place : op.operands) {
+        const Strided operand = place ? known_geometry(*place) : Strided();
         canonical = canonical && is_canonical(operand) &&
                     (operand.sizes.empty() || sizes.empty() || same(operand.sizes, sizes));
         TORCH_CHECK(broadcast_into(sizes, operand.sizes), "The sizes of tensors must match or broadcast");

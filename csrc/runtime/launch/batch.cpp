@@ -1,12 +1,103 @@
 #include "launch/batch.h"
 
 #include <ATen/record_function.h>
+#include <c10/core/WrapDimMinimal.h>
 
 #include <algorithm>
 
 #include "core/events.h"
 
 namespace fb {
+namespace {
+
+// A kernel's arrays, broadcast to one size.
+class Arrays {
+ public:
+  Arrays(const Kernel& kernel, c10::ArrayRef<View> operands, IntArrayRef least = {})
+      : sizes(least), operands_(operands) {
+    for (size_t at = 0; at < operands.size(); ++at) {
+      const Kernel::Operand& operand = kernel.operands[at];
+      if (operand.axes != Axes::All) continue;
+      const int64_t length = operands[at].items.size();
+      if (operand.is_array() && !operands[at].unwanted) arrays_.push_back(at);
+      TORCH_CHECK(broadcast_into(sizes, operand.is_array() ? operands[at].geometry.sizes : IntArrayRef(length)),
+                  "foreach_backend: the sizes of this kernel's operands must match or broadcast");
+    }
+    for (size_t at : arrays_) {
+      const bool full = same(operands[at].geometry.sizes, sizes), stored = kernel.operands[at].stored;
+      if (kernel.operands[at].map == Map::Indexed) continue;
+      TORCH_CHECK(full || !stored, "foreach_backend: a written tensor must have the size of the result");
+      if (full && (stored || !guide_)) guide_ = &operands[at];
+    }
+  }
+
+  // Memory is walked in the order of a written operand or, failing that, of a full-sized one.
+  int64_t pitch(int64_t dim) const {
+    const int64_t stride = guide_ ? guide_->geometry.strides[dim] : sizes.size() - dim;
+    return stride == 0 ? INT64_MAX : stride;
+  }
+
+  // Those of the mask that are longer than 1, from the last.
+  DimVector dims(uint64_t mask) const {
+    DimVector found;
+    for (size_t dim = sizes.size(); dim-- > 0;) {
+      if (sizes[dim] != 1 && (mask >> dim & 1)) found.push_back(dim);
+    }
+    return found;
+  }
+
+  DimVector by_pitch(uint64_t mask) const {
+    DimVector found = dims(mask);
+    std::ranges::sort(found, {}, [&](int64_t dim) { return std::pair(pitch(dim), -dim); });
+    return found;
+  }
+
+  // Appends the layout that walks these dimensions, the first one fastest, unless it is dense and may be left out.
+  int64_t describe(IntArrayRef order, std::vector<Word>& extra, bool always = false) const {
+    DimVector kept, lengths;  // what is left once neighbours that every operand steps through evenly are joined
+    for (int64_t dim : order) {
+      const auto continues = [&](size_t at) { return stride(at, dim) == stride(at, kept.back()) * lengths.back(); };
+      if (!kept.empty() && std::ranges::all_of(arrays_, continues)) {
+        lengths.back() *= sizes[dim];
+      } else {
+        kept.push_back(dim);
+        lengths.push_back(sizes[dim]);
+      }
+    }
+    const auto unit = [&](size_t at) { return stride(at, kept[0]) == 1; };
+    if (!always && (element_count(sizes) <= 1 || (kept.size() == 1 && std::ranges::all_of(arrays_, unit)))) {
+      return Batch::kDense;
+    }
+    if (kept.empty()) kept = {0}, lengths = {1};
+    const int64_t layout = extra.size();
+    extra.push_back(kept.size());
+    extra.insert(extra.end(), lengths.begin(), lengths.end());
+    for (size_t at = 0; at < operands_.size(); ++at) {
+      const bool is_array = std::ranges::count(arrays_, at);
+      for (int64_t dim : kept) extra.push_back(is_array ? stride(at, dim) : 0);
+    }
+    return layout;
+  }
+
+  DimVector sizes;
+
+ private:
+  int64_t stride(size_t at, size_t dim) const { return broadcast_stride(operands_[at].geometry, sizes, dim); }
+
+  c10::ArrayRef<View> operands_;
+  c10::SmallVector<size_t, 16> arrays_;
+  const View* guide_ = nullptr;
+};
+
+void check_indices(const View& index, int64_t itemsize, int64_t dim, int64_t bound, bool by_vector) {
+  const std::optional<int64_t> stray = stray_index(index.data, itemsize, index.geometry, bound);
+  if (!stray) return;
+  const std::string message = c10::str("index ", *stray, " is out of bounds for dimension ", dim, " with size ", bound);
+  TORCH_CHECK_INDEX(!by_vector, message);
+  TORCH_CHECK(false, message);
+}
+
+}  // namespace
 
 Batch::Batch(const Kernel& kernel, size_t expected_members)
     : kernel(kernel), width_(kernel.operands.size() + kernel.numbers) {
@@ -14,20 +105,23 @@ Batch::Batch(const Kernel& kernel, size_t expected_members)
   words_.reserve(expected_members * width_);
 }
 
-void Batch::add(c10::ArrayRef<View> operands, c10::ArrayRef<Word> numbers) {
+void Batch::add(c10::ArrayRef<View> operands, c10::ArrayRef<Word> numbers, RowShape shape) {
   TORCH_INTERNAL_ASSERT(operands.size() == kernel.operands.size() && int(numbers.size()) == kernel.numbers);
-  members.push_back(place(operands));
+  members.push_back(kernel.passes       ? place_rows(operands, shape)
+                    : kernel.multiplies ? place_matrices(operands)
+                    : kernel.indexes    ? place_indexed(operands, numbers)
+                                        : place(operands));
   for (size_t at = 0; at < operands.size(); ++at) {
     const View& view = operands[at];
     const Kernel::Operand& operand = kernel.operands[at];
     Word word = reinterpret_cast<Word>(view.data);
-    if (operand.role == Role::Stack || operand.role == Role::List) {
+    if (operand.map == Map::Listed) {
       word = extra.size();
       extra.push_back(view.items.size());
       extra.insert(extra.end(), view.items.begin(), view.items.end());
-    } else if (operand.role != Role::Array) {
+    } else if (operand.axes == Axes::None) {
       TORCH_CHECK(view.geometry.sizes.empty(), "foreach_backend: this kernel was made for a 0-dim operand");
-      if (operand.role == Role::Host) std::memcpy(&(word = 0), view.data, operand.itemsize());
+      if (operand.map == Map::Host) std::memcpy(&(word = 0), view.data, operand.itemsize());
     }
     words_.push_back(word);
   }
@@ -38,9 +132,7 @@ Batch::Member Batch::place(c10::ArrayRef<View> operands) {
   const View* first = nullptr;
   for (size_t at = 0; at < operands.size(); ++at) {
     const View& view = operands[at];
-    const Role role = kernel.operands[at].role;
-    if (role == Role::Stack) return place_strided(operands);
-    if (role != Role::Array || view.unwanted) continue;
+    if (kernel.operands[at].axes != Axes::All || view.unwanted) continue;
     if (!first) first = &view;
     if (!view.canonical || !same(view.geometry.sizes, first->geometry.sizes)) return place_strided(operands);
   }
@@ -48,55 +140,85 @@ Batch::Member Batch::place(c10::ArrayRef<View> operands) {
 }
 
 Batch::Member Batch::place_strided(c10::ArrayRef<View> operands) {
-  DimVector sizes;
-  c10::SmallVector<size_t, 16> arrays;
-  for (size_t at = 0; at < operands.size(); ++at) {
-    const Role role = kernel.operands[at].role;
-    const int64_t length = operands[at].items.size();
-    if (role == Role::Array && !operands[at].unwanted) arrays.push_back(at);
-    if (role != Role::Array && role != Role::Stack) continue;
-    TORCH_CHECK(broadcast_into(sizes, role == Role::Stack ? IntArrayRef(length) : operands[at].geometry.sizes),
-                "foreach_backend: the sizes of this kernel's operands must match or broadcast");
-  }
-  const int64_t count = element_count(sizes);
-  const auto stride = [&](size_t at, size_t dim) { return broadcast_stride(operands[at].geometry, sizes, dim); };
+  const Arrays arrays(kernel, operands);
+  return {element_count(arrays.sizes), arrays.describe(arrays.by_pitch(~0ull), extra)};
+}
 
-  // Walk memory in the order of a written operand or, failing that, of a full-sized one.
-  const View* guide = nullptr;
-  for (size_t at : arrays) {
-    const bool full = same(operands[at].geometry.sizes, sizes), stored = kernel.operands[at].stored;
-    TORCH_CHECK(full || !stored, "foreach_backend: a written tensor must have the size of the result");
-    if (full && (stored || !guide)) guide = &operands[at];
-  }
-  DimVector dims;
-  for (size_t dim = sizes.size(); dim-- > 0;) {
-    if (sizes[dim] != 1) dims.push_back(dim);
-  }
-  if (guide) {
-    const IntArrayRef strides = guide->geometry.strides;
-    std::stable_sort(dims.begin(), dims.end(), [&](int64_t a, int64_t b) { return strides[a] < strides[b]; });
-  }
-
-  DimVector kept, lengths;  // the dimensions left once neighbours that every operand steps through evenly are joined
-  for (int64_t dim : dims) {
-    const auto continues = [&](size_t at) { return stride(at, dim) == stride(at, kept.back()) * lengths.back(); };
-    if (!kept.empty() && std::all_of(arrays.begin(), arrays.end(), continues)) {
-      lengths.back() *= sizes[dim];
-    } else {
-      kept.push_back(dim);
-      lengths.push_back(sizes[dim]);
+// An indexed operand is seen with no extent along its dimension, and a vector of positions with none along the others.
+Batch::Member Batch::place_indexed(c10::ArrayRef<View> given, c10::ArrayRef<Word> numbers) {
+  c10::SmallVector<View, 8> operands(given.begin(), given.end());
+  c10::SmallVector<Geometry, 8> seen(given.size());
+  c10::SmallVector<Word, 16> along(2 * given.size());
+  for (size_t at = 0; at < given.size(); ++at) {
+    const Kernel::Operand& operand = kernel.operands[at];
+    if (operand.map != Map::Indexed) continue;
+    const Strided own = given[at].geometry, index = given[operand.index].geometry;
+    const int64_t rank = own.sizes.size(), dim = c10::maybe_wrap_dim(int64_t(numbers[operand.dim]), rank);
+    TORCH_CHECK(int64_t(index.sizes.size()) == (operand.by_vector ? 1 : rank),
+                "foreach_backend: an index has the wrong rank");
+    along[2 * at] = own.strides[dim], along[2 * at + 1] = own.sizes[dim];
+    seen[at] = {DimVector(operand.by_vector ? own.sizes : index.sizes), DimVector(own.strides)};
+    seen[at].sizes[dim] = 1;
+    for (int64_t other = 0; other < rank; ++other) {
+      TORCH_CHECK(other == dim || seen[at].sizes[other] <= own.sizes[other], "foreach_backend: an index is too large");
+    }
+    seen[at].strides[dim] = 0;
+    operands[at].geometry = seen[at];
+    if (operand.by_vector) {
+      seen[operand.index] = {DimVector(rank, 1), DimVector(rank, 0)};
+      seen[operand.index].sizes[dim] = index.sizes[0], seen[operand.index].strides[dim] = index.strides[0];
+      operands[operand.index].geometry = seen[operand.index];
+    }
+    if (kernel.device.is_cpu()) {
+      check_indices(given[operand.index], kernel.operands[operand.index].itemsize(), dim, own.sizes[dim],
+                    operand.by_vector);
     }
   }
-  const auto unit = [&](size_t at) { return stride(at, kept[0]) == 1; };
-  if (count <= 1 || (kept.size() == 1 && std::all_of(arrays.begin(), arrays.end(), unit))) return {count, kDense};
+  const Arrays arrays(kernel, operands);
+  const int64_t layout = arrays.describe(arrays.by_pitch(~0ull), extra, /*always=*/true);
+  extra.insert(extra.end(), along.begin(), along.end());
+  return {element_count(arrays.sizes), layout};
+}
 
-  const int64_t layout = extra.size();
-  extra.push_back(kept.size());
-  extra.insert(extra.end(), lengths.begin(), lengths.end());
-  for (size_t at = 0; at < operands.size(); ++at) {
-    for (int64_t dim : kept) extra.push_back(stride(at, dim));
+// Results keep their own order. The last of their dimensions become the inner axis if they lie closest in memory.
+Batch::Member Batch::place_rows(c10::ArrayRef<View> operands, RowShape shape) {
+  const Arrays arrays(kernel, operands, shape.sizes);
+  TORCH_CHECK(same(arrays.sizes, shape.sizes), "foreach_backend: an operand is larger than the reduced tensor");
+  const DimVector kept = arrays.dims(~uint64_t(shape.reduced)), reduced = arrays.by_pitch(shape.reduced);
+  Rows own{1, 1, 1};
+  size_t inner = 0;
+  for (int64_t dim : kept) own.results *= shape.sizes[dim];
+  for (int64_t dim : reduced) own.reduced *= shape.sizes[dim];
+  for (; inner < kept.size() && (reduced.empty() || arrays.pitch(kept[inner]) < arrays.pitch(reduced[0])); ++inner) {
+    own.inner *= shape.sizes[kept[inner]];
   }
-  return {count, layout};
+  if (own.results == 0 || (own.inner < kernel.least_inner && own.inner < own.results)) own.inner = 1, inner = 0;
+  for (size_t at = 0; at < operands.size(); ++at) {
+    const View& view = operands[at];
+    if (kernel.operands[at].axes != Axes::Kept || view.unwanted) continue;
+    TORCH_CHECK(element_count(view.geometry.sizes) == own.results && (view.canonical || is_contiguous(view.geometry)),
+                "foreach_backend: this kernel was made for a contiguous operand with one element for each row");
+  }
+  DimVector order(kept);
+  order.insert(order.begin() + inner, reduced.begin(), reduced.end());
+  rows.push_back(own);
+  return {own.results * own.reduced, arrays.describe(order, extra)};
+}
+
+// A lone matrix counts as a batch of one, and an addend is broadcast to the result, which is the last operand.
+Batch::Member Batch::place_matrices(c10::ArrayRef<View> operands) {
+  const int64_t layout = extra.size();
+  const IntArrayRef result = operands.back().geometry.sizes;
+  for (const View& view : operands) {
+    const IntArrayRef sizes = operands.size() == 4 && &view == operands.begin() ? result : view.geometry.sizes;
+    TORCH_CHECK(sizes.size() == 2 || sizes.size() == 3, "foreach_backend: this kernel was made for matrices");
+    if (sizes.size() == 2) extra.push_back(1);
+    extra.insert(extra.end(), sizes.begin(), sizes.end());
+    if (sizes.size() == 2) extra.push_back(0);
+    for (size_t dim = 0; dim < sizes.size(); ++dim) extra.push_back(broadcast_stride(view.geometry, sizes, dim));
+  }
+  extra.push_back(result.size());
+  return {element_count(result), layout};
 }
 
 void Batch::launch(int64_t ops) const {

@@ -13,7 +13,13 @@ struct View {
   Strided geometry;
   bool canonical = true;
   bool unwanted = false;      // a result that this member has no use for
-  c10::ArrayRef<Word> items;  // for a Stack or List operand: the addresses
+  c10::ArrayRef<Word> items;  // for a listed operand: the addresses
+};
+
+// The sizes that a kernel with rows runs over.
+struct RowShape {
+  IntArrayRef sizes;
+  uint32_t reduced = 0;  // a bit for each dimension
 };
 
 class Batch {
@@ -25,10 +31,15 @@ class Batch {
     int64_t layout;  // kDense, or where `extra` holds ndim, the sizes and each operand's strides, innermost first
   };
 
+  // Of a member, if the kernel has rows. Its layout runs over (outer, reduced, inner), and its results over the ends.
+  struct Rows {
+    int64_t results, reduced, inner;
+  };
+
   explicit Batch(const Kernel& kernel, size_t expected_members = 0);
 
   // Members must be independent of one another.
-  void add(c10::ArrayRef<View> operands, c10::ArrayRef<Word> numbers);
+  void add(c10::ArrayRef<View> operands, c10::ArrayRef<Word> numbers, RowShape shape);
 
   // `ops` is how many of the user's ops this stands for. Needs no GIL.
   void launch(int64_t ops) const;
@@ -38,11 +49,17 @@ class Batch {
 
   const Kernel& kernel;
   std::vector<Member> members;
-  std::vector<Word> extra;  // layouts, and lists as a length and addresses
+  std::vector<Rows> rows;
+  // Layouts, and lists as a length and addresses. A product's layout is three sizes and strides for each operand, then
+  // its rank.
+  std::vector<Word> extra;
 
  private:
   Member place(c10::ArrayRef<View> operands);
   Member place_strided(c10::ArrayRef<View> operands);
+  Member place_indexed(c10::ArrayRef<View> operands, c10::ArrayRef<Word> numbers);
+  Member place_rows(c10::ArrayRef<View> operands, RowShape shape);
+  Member place_matrices(c10::ArrayRef<View> operands);
 
   size_t width_;
   std::vector<Word> words_;

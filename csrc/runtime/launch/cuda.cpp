@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <climits>
+#include <map>
 #include <mutex>
 
 #include "../kernel/cuda_table.h"
@@ -16,7 +17,7 @@ namespace {
 // Longer lists go through device memory.
 constexpr size_t kMaxInlineList = table::kSmallWords / 2;
 
-bool is_list(const Kernel::Operand& operand) { return operand.role == Role::Stack || operand.role == Role::List; }
+bool is_list(const Kernel::Operand& operand) { return operand.map == Map::Listed; }
 
 // Code is loaded once per context: the device's primary one, and any green one that a launch finds current.
 Kernel::CudaFunctions functions_in(const driver::Context& context, const Kernel& kernel) {
@@ -53,13 +54,33 @@ unsigned short dense_layout(const Kernel& kernel, const Word* data) {
     int cost = 0;
     for (size_t at = 0; at < kernel.operands.size(); ++at) {
       const Kernel::Operand& operand = kernel.operands[at];
-      if (operand.role != Role::Array || !data[at]) continue;
+      if (!operand.is_array() || !data[at]) continue;
       const Word alignment = std::min<int64_t>(operand.itemsize() * kernel.cuda.lanes, 16);
       if ((data[at] + head * operand.itemsize()) % alignment) cost += 1 + 2 * operand.stored;
     }
     if (cost < least) best_head = head, least = cost;
   }
   return table::kDense + best_head + (least ? table::kShifted : 0);
+}
+
+// Along rows, a team reads one run of memory. Down columns, 32 teams do. Few results are cut into segments, so that
+// blocks still fill the card.
+table::Rows teams_for(const Batch& batch, size_t member, int multiprocessors) {
+  constexpr uint64_t kWarp = 32, kBlockWork = 65536, kMostSegments = 1024;
+  const Kernel& kernel = batch.kernel;
+  const auto [results, reduced, inner] = batch.rows[member];
+  const bool wide = inner == 1 && reduced % kernel.cuda.lanes == 0 && batch.members[member].layout == Batch::kDense &&
+                    dense_layout(kernel, batch.data(member)) == table::kDense;
+  const uint64_t lanes = wide ? kernel.cuda.lanes : 1, steps = reduced / lanes;
+  const uint64_t team =
+      inner > 1 ? std::min(table::kThreads / std::min(kWarp, std::bit_ceil<uint64_t>(results)), std::bit_ceil(steps))
+      : steps <= kWarp ? std::bit_ceil(steps)
+                       : std::clamp<uint64_t>(std::bit_floor(steps / 4), kWarp, table::kThreads);
+  const uint64_t slots = table::kThreads / team;
+  const bool splits = kernel.passes == 1 && kernel.partial_bytes && results / slots < 8u * multiprocessors;
+  const uint64_t segments = splits ? std::clamp<uint64_t>(slots * reduced / kBlockWork, 1, kMostSegments) : 1;
+  const int64_t length = ((steps + segments - 1) / segments + team - 1) / team * team * lanes;
+  return {results, reduced, inner, length, unsigned(segments), uint16_t(team), wide};
 }
 
 class CudaLaunch {
@@ -76,7 +97,8 @@ class CudaLaunch {
   int64_t run() {
     for (size_t member = 0; member < batch_.members.size(); ++member) {
       // An empty tensor needs a block only to give its reductions their values.
-      if (batch_.members[member].count == 0 && !kernel_.partial_bytes) continue;
+      if (kernel_.passes ? !batch_.rows[member].results : !batch_.members[member].count && !kernel_.partial_bytes)
+        continue;
       if (try_append(member)) continue;
       submit();
       TORCH_CHECK(try_append(member), "foreach_backend: one tensor's operands exceed this driver's parameter limit");
@@ -88,9 +110,19 @@ class CudaLaunch {
  private:
   bool try_append(size_t member) {
     const size_t records = records_.size(), extra = extra_.size();
-    const auto [count, layout] = batch_.members[member];
-    const int64_t blocks = blocks_ + std::max<int64_t>((count + chunk_ - 1) / chunk_, 1);
-    const table::Links links{unsigned(blocks), append_numbers(member), append_layout(member)};
+    int64_t count = batch_.members[member].count, blocks = std::max<int64_t>((count + chunk_ - 1) / chunk_, 1);
+    int64_t scratch_words = 0;
+    std::vector<Word> layout;
+    if (kernel_.passes) {
+      const table::Rows rows = teams_for(batch_, member, context_.multiprocessors());
+      const int64_t slots = table::kThreads / rows.team, groups = (rows.results + slots - 1) / slots;
+      if (rows.segments > 1) scratch_words = groups * (1 + rows.segments * slots * kernel_.partial_bytes / 4);
+      blocks = groups * rows.segments, count = scratch_words_;
+      layout.resize(sizeof(rows) / sizeof(Word));
+      std::memcpy(layout.data(), &rows, sizeof(rows));
+    }
+    blocks += blocks_;
+    const table::Links links{unsigned(blocks), append_numbers(member), append_layout(member, std::move(layout))};
     records_.push_back(count);
     std::memcpy(&records_.emplace_back(), &links, sizeof(links));
     for (size_t at = 0; at < kernel_.operands.size(); ++at) {
@@ -103,6 +135,7 @@ class CudaLaunch {
       return false;
     }
     blocks_ = blocks;
+    scratch_words_ += scratch_words;
     ++members_;
     return true;
   }
@@ -119,12 +152,21 @@ class CudaLaunch {
     return repeated ? numbers_ : numbers_ = append(numbers, kernel_.numbers);
   }
 
-  unsigned short append_layout(size_t member) {
-    if (const int64_t layout = batch_.members[member].layout; layout != Batch::kDense) {
-      const Word* const words = batch_.extra.data() + layout;
-      return append(words, 1 + words[0] * (1 + kernel_.operands.size()));
+  // `words` come before it. Tensors of one shape share a layout.
+  unsigned short append_layout(size_t member, std::vector<Word> words) {
+    const auto [count, layout] = batch_.members[member];
+    const size_t operands = kernel_.operands.size();
+    if (layout != Batch::kDense) {
+      const Word* const own = batch_.extra.data() + layout;
+      words.insert(words.end(), own, own + 1 + own[0] * (1 + operands) + kernel_.indexes * 2 * operands);
+    } else if (words.empty()) {
+      return dense_layout(kernel_, batch_.data(member));
+    } else {
+      words.insert(words.end(), {1, Word(count)});
+      words.insert(words.end(), operands, 1);
     }
-    return dense_layout(kernel_, batch_.data(member));
+    const auto [known, fresh] = layouts_.try_emplace(std::move(words), 0);
+    return fresh ? known->second = append(known->first.data(), known->first.size()) : known->second;
   }
 
   // A long list is written to the device by kernels, which unlike a copy from the host survive graph capture.
@@ -151,7 +193,9 @@ class CudaLaunch {
   void submit() {
     if (members_ == 0) return;
     void* scratch = nullptr;
-    if (kernel_.partial_bytes && blocks_ > members_) {
+    if (scratch_words_) {
+      context_.zero(scratch = allocate(scratch_words_ * sizeof(unsigned)), scratch_words_);
+    } else if (!kernel_.passes && kernel_.partial_bytes && blocks_ > members_) {
       scratch = allocate(members_ * sizeof(unsigned) + blocks_ * kernel_.partial_bytes);
       context_.zero(scratch, members_);
     }
@@ -166,7 +210,8 @@ class CudaLaunch {
     ++launches_;
     records_.clear();
     extra_.clear();
-    members_ = blocks_ = 0;
+    layouts_.clear();
+    members_ = blocks_ = scratch_words_ = 0;
   }
 
   const Batch& batch_;
@@ -181,7 +226,8 @@ class CudaLaunch {
 
   // The table being filled.
   std::vector<Word> records_, extra_;
-  int64_t members_ = 0, blocks_ = 0;
+  std::map<std::vector<Word>, unsigned short> layouts_;
+  int64_t members_ = 0, blocks_ = 0, scratch_words_ = 0;
   unsigned short numbers_ = 0;
 };
 

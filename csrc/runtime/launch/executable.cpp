@@ -7,15 +7,24 @@ namespace {
 
 Task to_task(py::handle task) {
   const auto to_operand = [](py::handle operand) {
-    const auto [places, stored] = operand.cast<std::pair<std::vector<int>, bool>>();
-    return Task::Operand{places, places.empty() ? 0 : places[0], !places.empty(), stored};
+    using Place = std::optional<int>;
+    const auto [places, stored, like, scratch] = operand.cast<std::tuple<std::vector<int>, bool, Place, Place>>();
+    const int first = places.empty() ? Task::kNoPlace : places[0];
+    return Task::Operand{places, first, like.value_or(Task::kNoPlace), scratch.value_or(Task::kNoPlace), stored};
   };
   const auto to_ref = [](py::handle number) {
     const auto [op, position, part] = number.cast<std::tuple<int, int, int>>();
     return Task::NumberRef{op, position, Part(part)};
   };
-  return {to_int(task.attr("plan")), to_vector(task.attr("ops"), to_int), to_vector(task.attr("operands"), to_operand),
-          to_vector(task.attr("numbers"), to_ref), to_vector(task.attr("frees"), to_int)};
+  const auto [like, reduced] =
+      task.attr("rows").cast<std::optional<std::pair<int, uint32_t>>>().value_or(std::pair(Task::kNoPlace, 0u));
+  return {to_int(task.attr("plan")),
+          to_vector(task.attr("ops"), to_int),
+          to_vector(task.attr("operands"), to_operand),
+          to_vector(task.attr("numbers"), to_ref),
+          like,
+          reduced,
+          to_vector(task.attr("frees"), to_int)};
 }
 
 // Of the extents so far, how far they reach, and how far those outside the farthest one's cluster do.

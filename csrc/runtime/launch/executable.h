@@ -1,6 +1,7 @@
 // A plan in the form that runs. Each way in makes one, and supplies a Binder that says where its places are.
 #pragma once
 
+#include <climits>
 #include <memory>
 
 #include "core/python.h"
@@ -10,10 +11,12 @@ namespace fb {
 
 // These two are read from the classes in foreach_backend/executable.py, which explains the fields.
 struct Task {
+  static constexpr int kNoPlace = INT_MIN;
+
   struct Operand {
     std::vector<int> places;
-    int first;
-    bool wanted, stored;
+    int first, like, scratch;
+    bool stored;
   };
   struct NumberRef {
     int op, position;
@@ -24,6 +27,8 @@ struct Task {
   std::vector<int> ops;
   std::vector<Operand> operands;
   std::vector<NumberRef> numbers;
+  int rows_like;
+  uint32_t reduced;
   std::vector<int> frees;
 };
 
@@ -34,10 +39,10 @@ struct Step {
 
 // A Binder has:
 //   rows(task), for_each_row(task, visit)   how often the task is done, and a call of `visit` with each one's frame
-//   launch(step, batch)
-//   finish(step, task)                      runs the task if it has no kernel, and frees its temporaries
+//   begin(step), launch(step, batch)        before the first binding, and after the last
 // A frame has:
-//   view(place, operand, stored)            which allocates the place if it is new
+//   view(binding, operand)                  which allocates the place if it is new
+//   geometry(place)                         which does not
 //   addresses(places, operand, items)
 //   number(ref)
 class Executable {
@@ -47,19 +52,20 @@ class Executable {
   template <class Binder>
   void run(Binder& binder) const {
     for (const Step& step : steps_) {
-      if (step.kernel) {
-        size_t members = 0;
-        for (const Task& task : step.tasks) members += binder.rows(task);
-        Batch batch(*step.kernel, members);
-        Member member(*step.kernel);
-        for (const Task& task : step.tasks) {
-          binder.for_each_row(task, [&](auto& frame) { member.add_to(batch, task, frame); });
-        }
-        binder.launch(step, batch);
+      size_t members = 0;
+      for (const Task& task : step.tasks) members += binder.rows(task);
+      if (members == 0) continue;
+      binder.begin(step);
+      Batch batch(*step.kernel, members);
+      Member member(*step.kernel);
+      for (const Task& task : step.tasks) {
+        binder.for_each_row(task, [&](auto& frame) { member.add_to(batch, task, frame); });
       }
-      for (const Task& task : step.tasks) binder.finish(step, task);
+      binder.launch(step, batch);
     }
   }
+
+  const std::vector<Step>& steps() const { return steps_; }
 
  private:
   struct Member {
@@ -70,17 +76,20 @@ class Executable {
       for (size_t at = 0; at < views.size(); ++at) {
         const Task::Operand& given = task.operands[at];
         const Kernel::Operand& operand = batch.kernel.operands[at];
-        if (operand.role == Role::Stack || operand.role == Role::List) {
+        if (operand.map == Map::Listed) {
           lists.resize(views.size());
           lists[at].clear();
           frame.addresses(given.places, operand, lists[at]);
-          views[at].items = lists[at];
-        } else {
-          views[at] = given.wanted ? frame.view(given.first, operand, given.stored) : View{.unwanted = true};
+          views[at] = {.canonical = false, .items = lists[at]};
+          continue;
         }
+        View& view = views[at] =
+            given.first != Task::kNoPlace ? frame.view(given, operand) : View{.unwanted = given.like == Task::kNoPlace};
+        if (given.like != Task::kNoPlace) view.canonical = is_canonical(view.geometry = frame.geometry(given.like));
       }
       for (size_t at = 0; at < numbers.size(); ++at) numbers[at] = frame.number(task.numbers[at]);
-      batch.add(views, numbers);
+      const bool has_rows = task.rows_like != Task::kNoPlace;
+      batch.add(views, numbers, has_rows ? RowShape{frame.geometry(task.rows_like).sizes, task.reduced} : RowShape());
     }
 
     c10::SmallVector<View, 16> views;

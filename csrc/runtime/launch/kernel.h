@@ -12,13 +12,21 @@
 namespace fb {
 
 class Batch;
+struct Piece;
 
 struct Kernel {
+  // Read from Operand in foreach_backend/ir.py.
   struct Operand {
     c10::ScalarType dtype;
-    Role role;
+    Axes axes;
+    Map map;
     bool loaded, stored;
+    int index, dim;
+    bool by_vector;
+    bool holds_positions = false;  // it is another's `index`
+
     int64_t itemsize() const { return c10::elementSize(dtype); }
+    bool is_array() const { return axes == Axes::All && map != Map::Listed; }
   };
 
   int id;
@@ -27,13 +35,22 @@ struct Kernel {
   std::vector<Operand> operands;
   int numbers;
   int partial_bytes;  // 0 unless it reduces
-  bool loops;
+  int passes;         // over each row; 0 unless it has rows
+  bool loops = false, indexes = false, multiplies = false;
+  int least_inner = 2;                        // columns that are worth reading side by side
   int64_t (*launch)(const Batch&) = nullptr;  // its target's, which returns the number of launches
 
+  template <class... Rest>
+  using CpuFunction = int (*)(const Word* data, const Word* numbers, const Word* extra, int64_t count, Rest...);
+
   struct {
-    int (*run)(const Word* data, const Word* numbers, const Word* extra, int64_t count, int64_t length, void* partial);
-    int (*finish)(const Word* data, const Word* numbers, const Word* extra, int64_t count, const void* partials,
-                  int64_t chunks);
+    CpuFunction<int64_t, void*> run;           // length, partial
+    CpuFunction<const void*, int64_t> finish;  // partials, chunks
+    // With rows. See foreach_backend/codegen/cpu_rows.py.
+    CpuFunction<void*, int, int> step;
+    CpuFunction<void*, int, const Piece&> pass;
+    void (*merge)(void* state, const void* other, int results);
+    int64_t state_bytes;
   } cpu = {};
 
   struct CudaFunctions {
@@ -51,6 +68,7 @@ struct Kernel {
   // Both throw if the code cannot be loaded. It is never unloaded.
   void load_cpu(const std::string& path);
   void load_cuda(const std::string& image, int lanes, bool large_table);
+  void load_products();
 };
 
 }  // namespace fb

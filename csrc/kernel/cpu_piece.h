@@ -1,0 +1,15 @@
+// What the runtime hands to a CPU kernel with rows. Shared by both.
+#pragma once
+
+namespace fb {
+
+// The most results that a kernel works on at once.
+constexpr int kResults = 2048;
+
+// Contiguous elements, `length` of them for each of some results.
+struct Piece {
+  int first, results, length;
+  bool across;  // neighbours in memory belong to different results, as in a column sum
+};
+
+}  // namespace fb

@@ -1,0 +1,36 @@
+// The allowance, and allocations that may fail.
+#pragma once
+
+#include <c10/core/Allocator.h>
+#include <c10/core/DeviceGuard.h>
+
+#include <atomic>
+
+namespace fb {
+
+// How far the peak may lie above the plain loop's. Half is for temporaries, and the rest for what pending work keeps
+// alive and for copies that gather matrices.
+inline std::atomic<size_t> allowance{size_t(64) << 20};
+
+// Thrown in place of the allocator's own error, so that it cannot be taken for a fault.
+struct Shortage {
+  std::exception_ptr error;
+};
+
+inline c10::DataPtr allocate(size_t bytes, c10::Device device) {
+  std::optional<c10::DeviceGuard> on_device;
+  if (device.is_cuda()) on_device.emplace(device);
+  try {
+    return c10::GetAllocator(device.type())->allocate(bytes);
+  } catch (const c10::Error&) {
+    throw Shortage{std::current_exception()};
+  }
+}
+
+// The CPU's allocator has no class of its own for this.
+inline bool is_shortage(const c10::Error& error) {
+  return dynamic_cast<const c10::OutOfMemoryError*>(&error) ||
+         error.msg().find("DefaultCPUAllocator") != std::string::npos;
+}
+
+}  // namespace fb

@@ -1,0 +1,103 @@
+#include "eager/waves.h"
+
+#include "eager/binder.h"
+
+namespace fb {
+namespace {
+
+class Waves {
+ public:
+  Waves(Trace& trace, Assignment& assignment)
+      : trace_(trace), schedule_(*assignment.schedule), followers_(assignment.followers) {
+    for (size_t plan = 0; plan < followers_.size(); ++plan) {
+      const std::optional<int> place = schedule_.scratch[plan].sorted_by;
+      const auto shape = [&](const Component* own) -> const DimVector& {
+        return trace.places[own->places[*place]].form->sizes;
+      };
+      if (place) std::ranges::stable_sort(followers_[plan], std::less<>(), shape);
+    }
+  }
+
+  void run() {
+    for (Cursor next; next.plan < followers_.size();) {
+      Cursor end = next;
+      const size_t rows = gather(end);
+      TraceBinder binder(trace_, schedule_, wave_);
+      try {
+        if (rows > 1 && schedule_.executable.steps().size() > 1) binder.reserve();
+        schedule_.executable.run(binder);
+      } catch (const Shortage&) {
+        if (rows == 1 || !binder.undo()) throw;
+        most_rows_ = rows / 2;
+        continue;
+      }
+      next = end;
+      retire();
+    }
+  }
+
+ private:
+  struct Cursor {
+    size_t plan = 0, follower = 0, row = 0;
+  };
+
+  size_t peak_bytes(const Scratch& scratch, const Component& component, size_t row) const {
+    size_t peak = 0;
+    for (const std::vector<int>& crowd : scratch.crowds) {
+      size_t bytes = 0;
+      for (int slot : crowd) {
+        const Buffer& buffer = trace_.buffer_of(component.places[scratch.places[slot]]);
+        bytes += trace_.row_bytes(buffer, row) + TraceBinder::kAlignment;
+      }
+      peak = std::max(peak, bytes);
+    }
+    return peak;
+  }
+
+  // Takes rows into the wave while they fit, and at least one. Returns how many.
+  size_t gather(Cursor& at) {
+    wave_.assign(followers_.size(), {});
+    size_t rows = 0, bytes = 0;
+    for (; at.plan < followers_.size(); ++at.plan, at.follower = 0) {
+      if (schedule_.reasons[at.plan]) continue;
+      const Scratch& scratch = schedule_.scratch[at.plan];
+      Troop& troop = wave_[at.plan];
+      troop.stretches.reserve(std::min(followers_[at.plan].size() - at.follower, size_t(1024)));
+      for (; at.follower < followers_[at.plan].size(); ++at.follower, at.row = 0) {
+        const Component& component = *followers_[at.plan][at.follower];
+        const size_t first = at.row, end = first + std::min(component.rows - first, most_rows_ - rows);
+        for (at.row = scratch.crowds.empty() ? end : first; at.row < end; ++at.row) {
+          const size_t more = peak_bytes(scratch, component, at.row);
+          if (bytes > 0 && bytes + more > allowance / 2) break;
+          bytes += more, troop.scratch_bytes += more;
+        }
+        if (at.row > first) troop.stretches.push_back({&component, first, at.row});
+        rows += at.row - first, troop.rows += at.row - first;
+        if (at.row < component.rows) return rows;
+      }
+    }
+    return rows;
+  }
+
+  // This frees what only these ops kept alive.
+  void retire() {
+    for (const Troop& troop : wave_) {
+      for (const Stretch& stretch : troop.stretches) {
+        if (stretch.end < stretch.component->rows) continue;
+        for (int op : stretch.component->ops) trace_.retire(op);
+      }
+    }
+  }
+
+  Trace& trace_;
+  const Schedule& schedule_;
+  std::vector<std::vector<const Component*>>& followers_;
+  std::vector<Troop> wave_;
+  size_t most_rows_ = SIZE_MAX;
+};
+
+}  // namespace
+
+void run_in_waves(Trace& trace, Assignment& assignment) { Waves(trace, assignment).run(); }
+
+}  // namespace fb

@@ -1,0 +1,147 @@
+"""Writes a stage's body: splices its ops' instructions together, and gives each operand its axes and its map."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+import torch
+
+from ..builder import Builder, Value
+from ..ir import Axes, Body, Map, Operand
+from ..opcodes import Opcode
+from ..ops import ShapeRule
+from ..ops.context import Kind
+from .chains import space_of
+from .dependencies import Links
+from .program import NumberRef, Op, Program, Rows, Source, Stage
+
+
+def write_body(
+    stage: Stage, program: Program, links: list[Links], own: list[int], repeated: set[int], stored: set[int]
+) -> set[int | None]:
+    """Fills in the stage. Returns the ops whose results it loads."""
+    writer = _BodyWriter(stage, program, links, own)
+    for index in sorted(repeated.union(own)):
+        writer.splice(index)
+    writer.finish(stored)
+    return writer.loaded_sources
+
+
+class _Key(NamedTuple):
+    places: tuple[int, ...]
+    axes: Axes
+    map: Map = Map.STRIDED
+    owner: Hashable = None  # of an operand that no other use may share
+    index: int | None = None
+    dim: int | None = None
+    by_vector: bool = False
+
+
+class _BodyWriter(Builder):
+    def __init__(self, stage: Stage, program: Program, links: list[Links], own: list[int]) -> None:
+        super().__init__()
+        self.stage, self.ops, self.places, self.links, self.own = stage, program.ops, program.places, links, own
+        space = space_of(self.ops, own)
+        has_rows = space and space.reduced and not all(self.ops[index].per_row for index in own)
+        self.space = space if has_rows else None
+        self.operands: dict[_Key, int] = {}
+        self.loads: dict[int, Value] = {}
+        self.results: dict[int, Value] = {}
+        self.targets: dict[int, _Key] = {}  # of the ops that write through an index
+        self.loaded_sources: set[int | None] = set()
+
+    def splice(self, index: int) -> None:
+        op = self.ops[index]
+        signature = op.signature
+        assert signature is not None
+        first_number = len(self.stage.numbers)
+        self.stage.numbers += [NumberRef(index, slot) for slot in signature.slots]
+        if signature.shape.is_indexed:
+            inputs = self._indexed_inputs(index, first_number)
+        else:
+            # Even an operand whose values go unused is loaded: it can decide the shape and strides.
+            inputs = {at: self._input(index, at) for at, places in enumerate(op.operands) if places}
+        values: list[Value] = []
+        for opcode, dtype, args, detail in signature.instrs:
+            if opcode is Opcode.LOAD:
+                values.append(inputs[detail] if detail is not None else self._positions(op))
+                continue
+            if opcode is Opcode.NUMBER:
+                detail += first_number
+            elif opcode is Opcode.REDUCE and self.space:
+                detail = detail._replace(removes=Axes.REDUCED)
+            values.append(self.emit(opcode, dtype, *(values[arg] for arg in args), detail=detail))
+        self.results[index] = values[signature.result]
+
+    def finish(self, stored: set[int]) -> None:
+        places, stage, results = self.places, self.stage, {}
+        for place, index in {self.ops[index].output: index for index in self.own}.items():
+            op = self.ops[index]
+            axes = Axes.NONE if places[place].scalar else Axes.KEPT if self.space and op.rows_at(place) else Axes.ALL
+            key = self.targets.get(index) or _Key((place,), axes)
+            results[self._operand(key)] = self.results[index].view(places[place].dtype).index
+        operands = (
+            Operand(self._dtype(key), key.axes, key.map, results.get(at), key.index, key.dim, key.by_vector)
+            for key, at in self.operands.items()
+        )
+        stage.body = Body(tuple(operands), tuple(self.instrs))
+        stage.operands = [tuple(map(self._source, key.places)) for key in self.operands]
+        stage.stores = [at in results and key.places[0] in stored for key, at in self.operands.items()]
+        stage.spliced = [self.ops[index].given or self.ops[index] for index in self.results]
+        signatures = [op.signature for op in stage.spliced if op.signature]
+        stage.device, stage.names = signatures[-1].device, tuple(signature.row.name for signature in signatures)
+        if self.space:
+            memory, like = self._source(self.space.place)
+            bits = sum(reduced << dim for dim, reduced in enumerate(self.space.reduced))
+            stage.rows = Rows(memory if like is None else like, bits)
+
+    def _source(self, place: int) -> Source:
+        return self.places[place].source or Source(place)
+
+    def _dtype(self, key: _Key) -> torch.dtype:
+        return torch.int64 if key.map is Map.POSITION else self.places[key.places[0]].dtype
+
+    def _operand(self, key: _Key) -> int:
+        return self.operands.setdefault(key, len(self.operands))
+
+    def _load(self, key: _Key) -> Value:
+        operand = self._operand(key)
+        if operand not in self.loads:
+            self.loads[operand] = self.emit(Opcode.LOAD, self._dtype(key), detail=operand)
+        return self.loads[operand]
+
+    def _positions(self, op: Op) -> Value:
+        return self._load(_Key((op.output,), Axes.ALL, Map.POSITION))
+
+    def _indexed_inputs(self, index: int, dim: int) -> dict[int, Value]:
+        op = self.ops[index]
+        assert op.signature is not None
+        positions = self._operand(_Key(op.operands[2], Axes.ALL, owner=index))
+        key = _Key(op.operands[0], Axes.ALL, Map.INDEXED, index, positions, dim, op.signature.shape.takes_vector)
+        if op.signature.destination is None:
+            return {0: self._load(key).view(op.signature.args[0].dtype)}
+        self.targets[index] = key
+        return {3: self._input(index, 3)} if op.operands[3] else {}
+
+    def _input(self, index: int, position: int) -> Value:
+        op, sources = self.ops[index], self.links[index].sources
+        assert op.signature is not None
+        arg, places = op.signature.args[position], op.operands[position]
+        source = sources[places[0]]
+        if op.signature.shape is ShapeRule.PRODUCT:
+            key = _Key(places, Axes.ALL, owner=position)
+        elif arg.kind is Kind.LIST:
+            key = _Key(places, Axes.ALL if op.signature.shape is ShapeRule.STACK else Axes.NONE, Map.LISTED)
+        elif op.reduces_scalar:
+            key = _Key(places, Axes.ALL)
+        elif source in self.results and (source in self.own or arg.kind is Kind.SCALAR or not op.per_row):
+            return self.results[source].view(arg.dtype)
+        elif arg.kind is Kind.SCALAR:
+            key = _Key(places, Axes.NONE, Map.STRIDED if arg.device == op.signature.device else Map.HOST)
+        else:
+            place, space = self.places[places[0]], self.space
+            per_row = space and (op.per_row or (place.domain != space.domain and space.aligns(place)))
+            key = _Key(places, Axes.KEPT if per_row else Axes.ALL)
+        self.loaded_sources.update(sources[place] for place in places)
+        return self._load(key).view(arg.dtype)
