@@ -90,6 +90,7 @@ FB_INLINE void map_tile(Vector (*function)(Parameters...), T* out, int n, Args..
 
 #else
 #define FB_SLEEF(name, accuracy, arity) FB_NO_SLEEF(name)
+constexpr int kVectorBytes = 16;
 #endif
 
 FB_SLEEF(pow, u10, 2)

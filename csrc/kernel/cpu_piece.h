@@ -6,6 +6,9 @@ namespace fb {
 // The most results that a kernel works on at once.
 constexpr int kResults = 2048;
 
+// About how many elements of short rows it takes through all its passes at once.
+constexpr int kBlock = 2048;
+
 // Contiguous elements, `length` of them for each of some results.
 struct Piece {
   int first, results, length;

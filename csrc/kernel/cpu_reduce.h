@@ -34,6 +34,13 @@ struct Lanes<Sum<T>> {
   Total high[kRunning] = {}, low[kCompensated ? kRunning : 1] = {};
 
   FB_INLINE void add(T* __restrict__ x, int n) {
+    // Widening costs more than adding, so floats are first added in fours.
+    if (kFloating<T> && !kCompensated && n == 4 * kRunning) {
+      for (int lane = 0; lane < kRunning; ++lane) {
+        high[lane] += (x[lane] + x[lane + kRunning]) + (x[lane + 2 * kRunning] + x[lane + 3 * kRunning]);
+      }
+      return;
+    }
     for_each_lane(x, n, T(0), [&](int lane, T value) {
       if constexpr (kCompensated) {
         add_exactly(high[lane], low[lane], value);

@@ -37,11 +37,18 @@ struct Tile {
   int line_ = 0, column_ = 0;
 };
 
+// Asks for what the next block of rows will need, while this one's passes keep the processor busy.
+template <class T>
+FB_INLINE void prefetch_block(const T* tile, int n) {
+  const char* const next = reinterpret_cast<const char*>(tile + kBlock);
+  for (i64 byte = 0; byte < n * i64(sizeof(T)); byte += 64) __builtin_prefetch(next + byte, 0, 2);
+}
+
 // May write kSlack elements past the tile.
 template <class T>
 FB_INLINE void spread(T* __restrict__ out, const T* results, const Tile& tile) {
   constexpr int kStep = 64 / sizeof(T);
-  for (int line = 0; line < tile.lines; ++line, out += tile.width) {
+  for (i64 line = 0; line < tile.lines; ++line, out += tile.width) {
     if (tile.across) {
       __builtin_memcpy(out, results + tile.first, tile.width * sizeof(T));
       continue;
@@ -55,29 +62,61 @@ FB_INLINE void spread(T* __restrict__ out, const T* results, const Tile& tile) {
 
 constexpr int kRowLanes = 16;
 
-FB_INLINE Sum<float> reduce_run(Sum<float>, const float* x, int n) {
-  using Eight = float __attribute__((vector_size(32), aligned(4)));
-  using Wide = double __attribute__((vector_size(64)));
-  using Four = double __attribute__((vector_size(32)));
+template <class T, int kBytes>
+struct Vector {
+  typedef T Type __attribute__((vector_size(kBytes)));
+};
+
+template <class Key, int kBytes, class Pick>
+FB_INLINE Key join_by_halves(const typename Vector<Key, kBytes>::Type& keys, Pick pick) {
+  if constexpr (kBytes == 2 * sizeof(Key)) {
+    return pick(keys[0], keys[1]);
+  } else {
+    typename Vector<Key, kBytes / 2>::Type low, high;
+    __builtin_memcpy(&low, &keys, kBytes / 2);
+    __builtin_memcpy(&high, reinterpret_cast<const char*>(&keys) + kBytes / 2, kBytes / 2);
+    return join_by_halves<Key, kBytes / 2>(pick(low, high), pick);
+  }
+}
+
+template <class Narrow>
+FB_INLINE auto widened(Narrow floats) {
+#if defined(__AVX512F__) && !defined(__clang__)  // GCC would convert each half by itself
+  return __builtin_ia32_cvtps2pd512_mask(floats, Vector<double, 64>::Type{}, -1, 4);
+#else
+  return __builtin_convertvector(floats, typename Vector<double, 2 * sizeof(Narrow)>::Type);
+#endif
+}
+
+FB_INLINE Sum<float> reduce_run(Sum<float>, const float* x, i64 n) {
+  constexpr i64 kLanes = kVectorBytes / sizeof(double), kVectors = kRowLanes / kLanes;
+  using Narrow = float __attribute__((vector_size(kVectorBytes / 2), aligned(4)));
+  using Wide = Vector<double, kVectorBytes>::Type;
   double total = 0;
-  int i = 0;
+  i64 i = 0;
   if (n >= kRowLanes) {
-    Wide even = {}, odd = {};
-    for (; i + kRowLanes <= n; i += kRowLanes) {
-      even += __builtin_convertvector(*reinterpret_cast<const Eight*>(x + i), Wide);
-      odd += __builtin_convertvector(*reinterpret_cast<const Eight*>(x + i + 8), Wide);
+    Wide lanes[kVectors] = {};
+    const Narrow* at = reinterpret_cast<const Narrow*>(x);
+    // Widening costs more than adding, so floats are first added in fours.
+    for (; i + 4 * kRowLanes <= n; i += 4 * kRowLanes, at += 4 * kVectors) {
+      _Pragma("GCC unroll 8") for (int k = 0; k < kVectors; ++k) {
+        lanes[k] += widened((at[k] + at[k + kVectors]) + (at[k + 2 * kVectors] + at[k + 3 * kVectors]));
+      }
     }
-    even += odd;
-    const Four four = Four{even[0], even[1], even[2], even[3]} + Four{even[4], even[5], even[6], even[7]};
-    total = (four[0] + four[2]) + (four[1] + four[3]);
+    for (; i + kRowLanes <= n; i += kRowLanes, at += kVectors) {
+      _Pragma("GCC unroll 8") for (int k = 0; k < kVectors; ++k) lanes[k] += widened(at[k]);
+    }
+    _Pragma("GCC unroll 8") for (int k = kVectors - 1; k > 0; --k) lanes[k - (1 << (31 - __builtin_clz(k)))] +=
+        lanes[k];
+    total = join_by_halves<double, kVectorBytes>(lanes[0], [](auto a, auto b) { return a + b; });
   }
   _Pragma("GCC unroll 1") for (; i < n; ++i) total += x[i];
   return {total, 0};
 }
 
 template <class T>
-FB_INLINE Sum<T> reduce_run(Sum<T> total, const T* x, int n) {
-  int i = 0;
+FB_INLINE Sum<T> reduce_run(Sum<T> total, const T* x, i64 n) {
+  i64 i = 0;
   if (kFloating<T> && n >= 2 * kRowLanes) {
     T high[kRowLanes] = {}, low[kRowLanes] = {};
     for (; i + kRowLanes <= n; i += kRowLanes) {
@@ -93,28 +132,36 @@ FB_INLINE Sum<T> reduce_run(Sum<T> total, const T* x, int n) {
 i32 integer_like(float);
 i64 integer_like(double);
 
-// Compilers vectorise the extreme of integers, so floats go as integers of the same order, with NaN beyond all.
+// Floats go as integers of the same order with NaN beyond all, whose extreme takes one instruction.
 template <class T, bool kLargest>
-FB_INLINE Extreme<T, kLargest> reduce_run(Extreme<T, kLargest> extreme, const T* x, int n) {
+FB_INLINE Extreme<T, kLargest> reduce_run(Extreme<T, kLargest> extreme, const T* x, i64 n) {
+  constexpr i64 kLanes = kVectorBytes / sizeof(T);
   if constexpr (kFloating<T>) {
-    using Key = decltype(integer_like(T()));
-    using Keys = Extreme<Key, kLargest>;
-    const Key magnitude = Min<Key>::start(), nan = Extreme<Key, !kLargest>::start();
-    const auto flipped = [&](Key bits) { return bits ^ (bits >> (8 * sizeof(Key) - 1) & magnitude); };
-    Key best = Keys::start();
-    for (int i = 0; i < n; ++i) best = Keys::pick(best, x[i] != x[i] ? nan : flipped(bit_cast<Key>(x[i])));
-    return {bit_cast<T>(flipped(best))};
-  } else {
-    for (int i = 0; i < n; ++i) extreme.add(x[i]);
-    return extreme;
+    if (n >= kLanes) {
+      using Key = decltype(integer_like(T()));
+      using Keys = typename Vector<Key, kVectorBytes>::Type;
+      const Key magnitude = Min<Key>::start(), nan = Extreme<Key, !kLargest>::start();
+      const auto flipped = [&](auto bits) { return bits ^ (bits >> (8 * sizeof(Key) - 1) & magnitude); };
+      const auto pick = [](auto a, auto b) { return kLargest ? (a > b ? a : b) : (a < b ? a : b); };
+      const auto keys_at = [&](i64 i) {
+        typename Vector<T, kVectorBytes>::Type values;
+        __builtin_memcpy(&values, x + i, kVectorBytes);
+        return values != values ? Keys{} + nan : flipped(Keys(values));
+      };
+      Keys best = keys_at(n - kLanes);
+      for (i64 i = 0; i < n - kLanes; i += kLanes) best = pick(best, keys_at(i));
+      return {bit_cast<T>(flipped(join_by_halves<Key, kVectorBytes>(best, pick)))};
+    }
   }
+  for (i64 i = 0; i < n; ++i) extreme.add(x[i]);
+  return extreme;
 }
 
 template <class T>
-Deviation<T> reduce_run(Deviation<T>, const T* x, int n) {
+Deviation<T> reduce_run(Deviation<T>, const T* x, i64 n) {
   const T mean = reduce_run(Sum<T>(), x, n).value() / n;
   T squares[kSpan];
-  for (int i = 0; i < n; ++i) squares[i] = (x[i] - mean) * (x[i] - mean);
+  for (i64 i = 0; i < n; ++i) squares[i] = (x[i] - mean) * (x[i] - mean);
   return {T(n), mean, reduce_run(Sum<T>(), squares, n).value()};
 }
 
@@ -128,8 +175,8 @@ struct Fields<Sum<T>> {
   static constexpr bool kCompensated = kFloating<T> && sizeof(T) == sizeof(Total);
   alignas(64) Total high[kResults], low[kCompensated ? kResults : 1];
 
-  FB_INLINE Sum<T> get(int k) const { return {high[k], kCompensated ? low[k] : Total(0)}; }
-  FB_INLINE void set(int k, const Sum<T>& sum) {
+  FB_INLINE Sum<T> get(i64 k) const { return {high[k], kCompensated ? low[k] : Total(0)}; }
+  FB_INLINE void set(i64 k, const Sum<T>& sum) {
     high[k] = sum.high;
     if constexpr (kCompensated) low[k] = sum.low;
   }
@@ -139,45 +186,45 @@ template <class T, bool kLargest>
 struct Fields<Extreme<T, kLargest>> {
   alignas(64) T best[kResults];
 
-  FB_INLINE Extreme<T, kLargest> get(int k) const { return {best[k]}; }
-  FB_INLINE void set(int k, const Extreme<T, kLargest>& extreme) { best[k] = extreme.best; }
+  FB_INLINE Extreme<T, kLargest> get(i64 k) const { return {best[k]}; }
+  FB_INLINE void set(i64 k, const Extreme<T, kLargest>& extreme) { best[k] = extreme.best; }
 };
 
 template <class T>
 struct Fields<Deviation<T>> {
   alignas(64) T count[kResults], mean[kResults], squares[kResults];
 
-  FB_INLINE Deviation<T> get(int k) const { return {count[k], mean[k], squares[k]}; }
-  FB_INLINE void set(int k, const Deviation<T>& x) { count[k] = x.count, mean[k] = x.mean, squares[k] = x.squares; }
+  FB_INLINE Deviation<T> get(i64 k) const { return {count[k], mean[k], squares[k]}; }
+  FB_INLINE void set(i64 k, const Deviation<T>& x) { count[k] = x.count, mean[k] = x.mean, squares[k] = x.squares; }
 };
 
 template <class Accumulator>
 struct Results : Fields<Accumulator> {
   FB_INLINE void clear(int results) {
-    for (int k = 0; k < results; ++k) this->set(k, Accumulator());
+    for (i64 k = 0; k < results; ++k) this->set(k, Accumulator());
   }
 
-  FB_INLINE auto value(int k) const { return this->get(k).value(); }
+  FB_INLINE auto value(i64 k) const { return this->get(k).value(); }
 
-  FB_INLINE void merge(int k, const Accumulator& other) {
+  FB_INLINE void merge(i64 k, const Accumulator& other) {
     Accumulator own = this->get(k);
     own.merge(other);
     this->set(k, own);
   }
 
   void merge(const Results& other, int results) {
-    for (int k = 0; k < results; ++k) merge(k, other.get(k));
+    for (i64 k = 0; k < results; ++k) merge(k, other.get(k));
   }
 
   template <class T>
   __attribute__((noinline)) void add(const T* __restrict__ x, const Tile& tile) {
-    const int first = tile.first, lines = tile.lines, width = tile.width;
+    const i64 first = tile.first, lines = tile.lines, width = tile.width;
     if (!tile.across) {
-      for (int line = 0; line < lines; ++line) merge(first + line, reduce_run(Accumulator(), x + line * width, width));
+      for (i64 line = 0; line < lines; ++line) merge(first + line, reduce_run(Accumulator(), x + line * width, width));
       return;
     }
-    for (int line = 0; line < lines; ++line, x += width) {
-      FB_INDEPENDENT for (int i = 0; i < width; ++i) {
+    for (i64 line = 0; line < lines; ++line, x += width) {
+      FB_INDEPENDENT for (i64 i = 0; i < width; ++i) {
         Accumulator own = this->get(first + i);
         own.add(x[i]);
         this->set(first + i, own);

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..ir import Axes
-from ..opcodes import Opcode
 from .statements import PARAMETERS, Statements, block
 from .tiles import pointers, tile_loops
 
@@ -55,7 +54,7 @@ def _step(code: Statements, number: int, carried: list[int]) -> list[str]:
     return [
         *code.invariants(used),
         *(f"state.r{index}.clear(results);" for index in code.reductions_in(number)),
-        *block("for (int start = 0; start < results; start += kSpan)", tile),
+        *block("for (i64 start = 0; start < results; start += kSpan)", tile),
     ]
 
 
@@ -65,11 +64,12 @@ def _pass(code: Statements, number: int) -> list[str]:
     spread = [index for index in values if code.axes[index] == Axes.KEPT]
     reduced = {index: instrs[index].args[0] for index in code.reductions_in(number)}
     stores = [(value, code.store(at, value)) for at, value in code.stores_in(number).items()]
+    arrays = [at for at in sorted(code.body.loaded) if code.body.operands[at].axes == Axes.ALL]
     given = {index: f"s{index}[i]" for index in spread}
     tile = [
         "const int n = tile.size();",
         *pointers(code, Axes.ALL, "tile.start"),
-        *(f"prefetch_beyond(x{instrs[i].detail}, n);" for i in elements if instrs[i].opcode is Opcode.LOAD),
+        *(f"prefetch_block(x{at}, n);" for at in arrays[number :: code.passes]),
         *(f"alignas(64) {code.value_type(index)} s{index}[kSpan + kSlack];" for index in spread),
         *(f"spread(s{index}, state.v{index}, tile);" for index in spread),
         *tile_loops(code, elements, size="kSpan", given=given, stores=stores, left=reduced.values()),

@@ -63,5 +63,5 @@ def tile_loops(
             else:
                 statements += code.define(index)
         statements += [f"t{index}[i] = v{index};" for index in spilled] + [line for _, line in stores if at == last]
-        lines += block("FB_INDEPENDENT for (int i = 0; i < n; ++i)", statements)
+        lines += block("FB_INDEPENDENT for (i64 i = 0; i < n; ++i)", statements)
     return lines

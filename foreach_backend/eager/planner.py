@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -95,6 +96,7 @@ class Scratch(NamedTuple):
 
     places: list[int]
     crowds: list[list[int]]  # those that are held at once, at each step that adds one
+    cached: list[int]  # on the CPU, if several steps go over one array: the places of all arrays
     sorted_by: int | None  # a place: rows in which its shape is equal should be neighbours
 
 
@@ -129,7 +131,7 @@ def schedule(entries: list[tuple[Plan, bool]]) -> Schedule:
             assert not isinstance(kernel, BuildError)
             tasks = [_task(owner, plans[owner].program, stage, kernel, slots[owner]) for owner, stage in members]
             steps.append(Step(kernel.native, tasks))
-    scratch = [Scratch(list(own), [], _first_factor(plan.program)) for own, plan in zip(slots, plans)]
+    scratch = [Scratch(list(own), [], _cached(plan), _first_factor(plan.program)) for own, plan in zip(slots, plans)]
     _follow_lifetimes(steps, scratch)
     return Schedule(fused, failures, steps, scratch)
 
@@ -150,6 +152,16 @@ def _task(owner: int, program: Program, stage: Stage, kernel: kernels.Kernel, sl
             slot = None if place.live or place.fresh is None else slots.setdefault(place.fresh, len(slots))
             operands.append(Binding((memory,), kernel.stores[at], like, slot))
     return Task(owner, stage.ops, operands, [(op, slot.position, slot.part) for op, slot in stage.numbers], stage.rows)
+
+
+def _cached(plan: Plan) -> list[int]:
+    uses = Counter(
+        memory
+        for stage in plan.stages
+        for memory in {sources[0].memory for at, sources in enumerate(stage.operands) if stage.uses(at)}
+        if stage.device.type == "cpu" and not plan.program.places[memory].scalar
+    )
+    return [at for at in uses if plan.program.places[at].live] if max(uses.values(), default=0) > 1 else []
 
 
 def _first_factor(program: Program) -> int | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -24,7 +25,7 @@ _ARITHMETIC = {
 }
 _OTHERS = """
     addcmul addcdiv lerp sqrt rsqrt abs neg sign reciprocal square pow exp log tanh clamp_min clamp_max maximum minimum
-    zero clone sum mean
+    zero clone sum mean clamp round amax amin copy gather index_select scatter
 """.split()
 _COMPARISONS = "eq ne lt le gt ge".split()
 
@@ -34,10 +35,15 @@ class Shortcut(NamedTuple):
     overloads: list[tuple[str, str]]  # none for `item`
     wraps_numbers: bool = False
     gives_first: bool = False  # a foreach op in place returns its list
+    needs_matrices: bool = False
 
 
 def shortcuts() -> Iterator[Shortcut]:
     yield Shortcut(aten.native_function("item", method=True), [])
+    yield Shortcut(torch.linalg.vector_norm, [("aten::linalg_vector_norm", "")])
+    for name, method in itertools.product(("mm", "matmul", "__matmul__"), (True, False)):
+        if function := aten.native_function(name, method=method):
+            yield Shortcut(function, [("aten::mm", "")], needs_matrices=True)
     with aten.plain_pytorch():
         gives_first = aten.native_function("_foreach_zero_", method=False)([torch.empty(0)]) is not None
     for name in (*_ARITHMETIC, *_OTHERS, *(f"{name}_" for name in _OTHERS), *_COMPARISONS):
@@ -65,6 +71,7 @@ def _plain_overloads(name: str) -> list[tuple[str, str]]:
             continue
         # Torch's parser may read a lone 0-dim tensor as a number.
         lone = binding.foreach and any(x.takes_tensor and not x.per_item for x in binding.parameters)
-        if not lone and all(schema.arguments[at].has_default_value() for at in binding.options):
+        options = (schema.arguments[at] for at in binding.options)
+        if not lone and all(option.has_default_value() or option.name == "dim" for option in options):
             found.append((schema.name, schema.overload_name))
     return found

@@ -23,8 +23,8 @@ struct Troop {
 // Also the frame of the row that it is at.
 class TraceBinder {
  public:
-  TraceBinder(Trace& trace, const Schedule& schedule, const std::vector<Troop>& wave)
-      : trace_(trace), schedule_(schedule), wave_(wave), slabs_(wave.size()) {}
+  TraceBinder(Trace& trace, const Schedule& schedule, const std::vector<Troop>& wave, std::vector<const Step*>& counted)
+      : trace_(trace), schedule_(schedule), wave_(wave), counted_(counted), slabs_(wave.size()) {}
 
   size_t rows(const Task& task) const { return wave_[task.plan].rows; }
 
@@ -79,7 +79,9 @@ class TraceBinder {
 
   void launch(const Step& step, const Batch& batch) {
     has_launched_ = true;
-    batch.launch(calls_ + items_);
+    const bool continues = std::ranges::count(counted_, &step) && !step.kernel->multiplies;
+    if (!continues && !step.kernel->multiplies) counted_.push_back(&step);
+    batch.launch(calls_ + items_, continues);
     int64_t elements = 0;
     for (const Batch::Member& member : batch.members) elements += member.count;
     charge(Ledger::launch(step.kernel->device.is_cuda(), calls_, items_, elements / batch.members.size()));
@@ -159,6 +161,7 @@ class TraceBinder {
   Trace& trace_;
   const Schedule& schedule_;
   const std::vector<Troop>& wave_;
+  std::vector<const Step*>& counted_;
   std::vector<std::vector<Slab>> slabs_;  // by plan and slot
   std::vector<Buffer*> given_;
   bool has_launched_ = false;

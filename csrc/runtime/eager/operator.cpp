@@ -68,8 +68,11 @@ void read_signature(Signature& signature, py::object found) {
 }
 
 bool same_options(c10::ArrayRef<c10::IValue> a, c10::ArrayRef<c10::IValue> b) {
-  return std::equal(a.begin(), a.end(), b.begin(), b.end(),
-                    [](const c10::IValue& x, const c10::IValue& y) { return x.isSameIdentity(y) || x == y; });
+  return std::equal(a.begin(), a.end(), b.begin(), b.end(), [](const c10::IValue& x, const c10::IValue& y) {
+    if (!x.isList() || !y.isList()) return x.isSameIdentity(y) || x == y;
+    return std::ranges::equal(x.toListRef(), y.toListRef(),
+                              [](const c10::IValue& i, const c10::IValue& j) { return i.isSameIdentity(j); });
+  });
 }
 
 }  // namespace

@@ -60,7 +60,7 @@ class Folder {
         trace_.places[item].dtype == op.signature->dtype && trace_.places[total].dtype == op.signature->dtype;
     if (!typed || !is_settled(item, index) || !(in_place ? is_alone(total) : is_settled(total, index))) return;
     const Buffer& buffer = trace_.buffer_of(total);
-    const bool vanishes = buffer.unborn && buffer.uses == 2 && buffer.storage.unique();
+    const bool vanishes = buffer.uses == 2 && trace_.is_unseen(buffer);
     if (run == kNone || trace_.ops[selected_[runs_[run].steps[0]]].signature != op.signature ||
         !(in_place || vanishes)) {
       run = runs_.size();
@@ -246,7 +246,7 @@ std::vector<std::vector<int>> split_to_fit(const Trace& trace, const std::vector
       const Buffer& buffer = trace.buffers[output.buffer];
       if (phase + 1 < phases.size() && !op.width && op.signature->destination < 0 && !output.form->sizes.empty() &&
           trace.is_unseen(buffer)) {
-        lives[output.buffer] = {phase, buffer.storage.nbytes(), buffer.uses};
+        lives[output.buffer] = {phase, buffer.bytes, buffer.uses};
       }
     }
   }

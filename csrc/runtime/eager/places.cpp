@@ -1,12 +1,13 @@
 // Gives each tensor and each list its place in the trace. No step here takes time that grows with a buffer's views.
 #include "eager/block.h"
-#include "eager/trace.h"
+#include "eager/results.h"
 
 namespace fb {
 namespace {
 
 // Planning takes time that grows with the square of the views that overlap.
 constexpr int kMaxTangle = 32;
+constexpr int kLag = 64;  // buffers
 
 bool is_place(const Place& place, int64_t begin, const Form* form, c10::ScalarType dtype) {
   return place.form == form && place.begin == begin &&
@@ -28,10 +29,14 @@ int Trace::place_at(const c10::Storage& storage, int64_t begin, const Form* form
   const int buffer = entry->second;
   const int64_t end = begin + form->span * c10::elementSize(dtype), reach = std::max(end, begin + 1);
   if (fresh) {
-    buffers.push_back(
-        {.storage = storage, .device = storage.device(), .unborn = unborn, .region = int(regions.size())});
+    buffers.push_back({.storage = storage,
+                       .bytes = storage.nbytes(),
+                       .device = storage.device(),
+                       .unborn = unborn,
+                       .region = int(regions.size())});
     regions.push_back({begin, reach});
     if (!unborn) unchecked_bytes += storage.nbytes();
+    if (buffer >= kLag && !for_trials_) shed(buffers[buffer - kLag]);
     return add_place(buffer, regions.size() - 1, begin, end, form, dtype);
   }
   int found = kNone;
@@ -41,6 +46,13 @@ int Trace::place_at(const c10::Storage& storage, int64_t begin, const Form* form
     }
   });
   return found != kNone ? found : add_place(buffer, region_for(buffer, begin, reach), begin, end, form, dtype);
+}
+
+// Most results are dropped within an iteration. Letting go of one while it is in the cache is far cheaper than later.
+void Trace::shed(Buffer& buffer) {
+  if (!buffer.unborn || !buffer.storage || !buffer.storage.unique()) return;
+  buffer_index_.erase(buffer.storage.unsafeGetStorageImpl());
+  buffer.storage = {};
 }
 
 // Joins the regions that the bytes touch into one that holds them.
@@ -139,6 +151,7 @@ void Trace::drop_if_unused(int place) {
 // Records each pending op again, a wide one as an op per row.
 void Trace::dissolve_columns() {
   for (const Op& op : ops) twins_[op.lineage / 7 % kTwinLists] = kNone;
+  for (Buffer& buffer : buffers) revive(buffer);
   Trace old;
   const auto take = [&](auto... members) { ((this->*members).swap(old.*members), ...); };
   take(&Trace::ops, &Trace::places, &Trace::regions, &Trace::buffers, &Trace::columns, &Trace::lists, &Trace::uses_,

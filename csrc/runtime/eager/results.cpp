@@ -57,8 +57,14 @@ c10::Storage unborn_storage(size_t bytes, c10::Device device) {
   return storage_of(bytes, c10::DataPtr(nullptr, device), c10::GetAllocator(device.type()));
 }
 
+void revive(Buffer& buffer) {
+  if (buffer.unborn && !buffer.storage && buffer.column == kNone)
+    buffer.storage = unborn_storage(buffer.bytes, buffer.device);
+}
+
 void give_memory(Trace& trace, Buffer& buffer) {
   if (!buffer.unborn) return;
+  revive(buffer);
   if (buffer.column != kNone && trace.columns[buffer.column].rows.empty()) {
     Column& column = trace.columns[buffer.column];
     for (size_t row = 0; row < column.width; ++row) {
@@ -83,6 +89,7 @@ void adopt(Trace& trace, int at, size_t row, const at::Tensor& computed) {
   const Place& place = trace.places[at];
   Buffer& buffer = trace.buffer_of(at);
   const c10::Storage& source = computed.storage();
+  revive(buffer);
   if (buffer.column == kNone && source.unique() && source.resizable() && source.nbytes() == buffer.storage.nbytes() &&
       computed.scalar_type() == place.dtype && Forms::equal(strided(computed), *place.form)) {
     buffer.storage.set_data_ptr_noswap(source.set_data_ptr(c10::DataPtr(nullptr, source.device())));

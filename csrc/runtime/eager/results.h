@@ -11,6 +11,9 @@ at::Tensor unborn_tensor(const Form& form, c10::ScalarType dtype, c10::Device de
 // For a result that nothing can see until its op has run.
 c10::Storage unborn_storage(size_t bytes, c10::Device device);
 
+// Gives a storage again to a result that the trace has shed.
+void revive(Buffer& buffer);
+
 // Throws Shortage.
 void give_memory(Trace& trace, Buffer& buffer);
 void take_memory(Trace& trace, Buffer& buffer);

@@ -80,9 +80,8 @@ Schedule to_schedule(py::handle schedule) {
     reasons.push_back(fused[reasons.size()] ? nullptr : failure.is_none() ? kAlone : keep_text(py::str(failure)));
   }
   const auto to_scratch = [](py::handle given) {
-    auto [places, crowds, sorted_by] =
-        given.cast<std::tuple<std::vector<int>, std::vector<std::vector<int>>, std::optional<int>>>();
-    return Scratch{std::move(places), std::move(crowds), sorted_by};
+    return Scratch{to_vector(given.attr("places"), to_int), given.attr("crowds").cast<std::vector<std::vector<int>>>(),
+                   to_vector(given.attr("cached"), to_int), given.attr("sorted_by").cast<std::optional<int>>()};
   };
   return {reasons, Executable(schedule.attr("steps")), to_vector(schedule.attr("scratch"), to_scratch)};
 }

@@ -10,6 +10,7 @@ namespace fb {
 struct Scratch {
   std::vector<int> places;
   std::vector<std::vector<int>> crowds;
+  std::vector<int> cached;
   std::optional<int> sorted_by;
 };
 

@@ -18,11 +18,20 @@ struct Overload {
     PyObject* keyword;  // interned
     Number fallback;
     bool by_position;
+    bool optional = false;
+  };
+
+  struct Option {
+    enum Type { kDims, kFlag, kNumber, kOther };
+    PyObject* keyword;
+    Type type;
+    bool by_position, required;
   };
 
   Operator* op;
   std::vector<Parameter> parameters;
-  c10::SmallVector<c10::IValue, 4> options;  // their defaults
+  std::vector<Option> options;
+  c10::SmallVector<c10::IValue, 4> defaults;  // of the options
 };
 
 bool is_unwatched() {
@@ -59,7 +68,7 @@ class Matcher {
   bool match(const Overload& overload, bool wraps_numbers) {
     bound.args.clear();
     width = 0;
-    if (given_.size() > overload.parameters.size()) return false;
+    if (given_.size() > overload.parameters.size() + overload.options.size()) return false;
     Py_ssize_t keywords_left = keywords_ ? PyDict_GET_SIZE(keywords_) : 0;
     for (size_t at = 0; at < overload.parameters.size(); ++at) {
       const Overload::Parameter& own = overload.parameters[at];
@@ -67,16 +76,56 @@ class Matcher {
       if (object && !own.by_position) return false;
       if (!object && keywords_left && own.keyword && (object = PyDict_GetItem(keywords_, own.keyword))) --keywords_left;
       Argument& arg = bound.args.emplace_back(own.fallback);
-      if (object ? !read(object, overload.op->parameters[at], at, wraps_numbers, arg) : !arg.number.defined())
+      if (object ? !read(object, overload.op->parameters[at], at, wraps_numbers, arg)
+                 : !arg.number.defined() && !own.optional)
         return false;
+    }
+    options = overload.defaults;
+    for (size_t at = 0, place = overload.parameters.size(); at < overload.options.size(); ++at, ++place) {
+      const Overload::Option& own = overload.options[at];
+      PyObject* object = place < given_.size() ? given_[place] : nullptr;
+      if (object && !own.by_position) return false;
+      if (!object && keywords_left && (object = PyDict_GetItem(keywords_, own.keyword))) --keywords_left;
+      if (!object && own.required) return false;
+      if (!object) continue;
+      if (chosen_.empty() || options.data() != chosen_.data()) chosen_ = overload.defaults, options = chosen_;
+      if (!read_option(object, own.type, chosen_[at])) return false;
     }
     return keywords_left == 0;
   }
 
   Arguments bound;
+  c10::ArrayRef<c10::IValue> options;
   size_t width = 0;
 
  private:
+  static bool read_option(PyObject* object, Overload::Option::Type type, c10::IValue& value) {
+    if (type == Overload::Option::kFlag) return value = object == Py_True, PyBool_Check(object);
+    if (type == Overload::Option::kNumber) {
+      const Number number = exact_number(object);
+      return number.defined() && (value = number.scalar(), true);
+    }
+    const bool listed = PyTuple_CheckExact(object) || PyList_CheckExact(object);
+    const c10::ArrayRef<PyObject*> items(listed ? PySequence_Fast_ITEMS(object) : &object,
+                                         listed ? PySequence_Fast_GET_SIZE(object) : 1);
+    if (type != Overload::Option::kDims || items.empty() || items.size() > 7) return false;
+    uint64_t key = 1;
+    for (PyObject* item : items) {
+      const Number dim = exact_number(item);
+      if (dim.type != c10::kLong || dim.integer != int8_t(dim.integer)) return false;
+      key = key << 8 | uint8_t(dim.integer);
+    }
+    // A list costs more to make than the rest of the call does. Guarded by the GIL.
+    static auto& lists = *new ska::flat_hash_map<uint64_t, c10::IValue>;
+    c10::IValue& known = lists[key];
+    if (known.isNone()) {
+      std::vector<int64_t> dims;
+      for (PyObject* item : items) dims.push_back(exact_number(item).integer);
+      known = dims;
+    }
+    return value = known, true;
+  }
+
   bool read(PyObject* object, const Operator::Parameter& parameter, size_t at, bool wraps_numbers, Argument& arg) {
     arg = {};
     if (parameter.per_item) return read_list(object, parameter.takes_tensor, at, arg);
@@ -110,13 +159,14 @@ class Matcher {
   }
 
   PyObject* const keywords_;
+  c10::SmallVector<c10::IValue, 4> chosen_;
   c10::SmallVector<PyObject*, 6> given_;
   std::array<py::object, kMaxArguments> held_;
 };
 
 struct Shortcut : Hook {
   std::vector<std::pair<std::string, std::string>> names;  // of its overloads
-  bool wraps_numbers, is_method, gives_first;
+  bool wraps_numbers, is_method, gives_first, needs_matrices;
   std::vector<Overload> overloads;
 
   PyObject* enter(const Call& call) {
@@ -165,8 +215,20 @@ struct Shortcut : Hook {
         if (parameter.index > 0) own.keyword = PyUnicode_InternFromString(argument.name().c_str());
         const auto& fallback = argument.default_value();
         if (fallback && fallback->isScalar()) own.fallback = Number::of(fallback->toScalar());
+        own.optional = fallback && fallback->isNone();
       }
-      for (int index : overload.op->options) overload.options.push_back(arguments[index].default_value().value());
+      for (int index : overload.op->options) {
+        using Option = Overload::Option;
+        const c10::Argument& argument = arguments[index];
+        const std::string type = argument.type()->str();
+        overload.options.push_back({PyUnicode_InternFromString(argument.name().c_str()),
+                                    type.starts_with("int[]") ? Option::kDims
+                                    : type == "bool"          ? Option::kFlag
+                                    : type == "Scalar"        ? Option::kNumber
+                                                              : Option::kOther,
+                                    !argument.kwarg_only(), !argument.default_value()});
+        overload.defaults.push_back(argument.default_value().value_or(c10::IValue()));
+      }
     }
     if (overloads.empty()) overloads = std::move(found);
   }
@@ -179,13 +241,15 @@ struct Shortcut : Hook {
                     takes_arguments ? static_cast<PyObject*>(call.b) : nullptr);
     for (const Overload& overload : overloads) {
       if (!matcher.match(overload, wraps_numbers)) continue;
-      return overload.op->foreach ? record_foreach(call, overload, matcher)
-                                  : record_single(call, overload, matcher.bound.args);
+      const auto is_matrix = [](const Argument& arg) { return arg.tensor && arg.tensor->dim() == 2; };
+      if (needs_matrices && !std::ranges::all_of(matcher.bound.args, is_matrix)) break;
+      return overload.op->foreach ? record_foreach(call, overload, matcher) : record_single(call, overload, matcher);
     }
     return proceed(call);
   }
 
-  PyObject* record_single(const Call& call, const Overload& overload, c10::ArrayRef<Argument> args) const {
+  PyObject* record_single(const Call& call, const Overload& overload, const Matcher& matcher) const {
+    const c10::ArrayRef<Argument> args = matcher.bound.args;
     if (!admit_call(overload.op, args[0].tensor, 1, 0)) return proceed(call);
     // A trial has to see the results of what runs at once.
     if (trial && overload.op->destination < 0 && !trial->any_symbolic(args)) return proceed(call);
@@ -193,7 +257,7 @@ struct Shortcut : Hook {
     bool recorded;
     {
       const TraceLock lock;
-      recorded = record_or_settle(*overload.op, args, overload.options, result);
+      recorded = record_or_settle(*overload.op, args, matcher.options, result);
       if (!recorded && overload.op->waits) Trace::get().settle_streams();
     }
     if (!recorded) {
@@ -210,7 +274,7 @@ struct Shortcut : Hook {
     std::vector<at::Tensor> results;
     const auto recorded = [&] {
       const TraceLock lock;
-      return record_list(*overload.op, matcher.bound.args, overload.options, matcher.width, results);
+      return record_list(*overload.op, matcher.bound.args, matcher.options, matcher.width, results);
     };
     if (!recorded()) return proceed(call);
     if (overload.op->destination >= 0) {
@@ -224,7 +288,7 @@ struct Shortcut : Hook {
   }
 };
 
-using Shortcuts = Hooks<Shortcut, 256>;
+using Shortcuts = Hooks<Shortcut, 320>;
 
 PyGetSetDef* grad_property = nullptr;
 getter original_grad = nullptr;
@@ -251,6 +315,7 @@ void add_shortcut(py::handle entry) {
   shortcut->names = entry.attr("overloads").cast<decltype(shortcut->names)>();
   shortcut->wraps_numbers = entry.attr("wraps_numbers").cast<bool>();
   shortcut->gives_first = entry.attr("gives_first").cast<bool>();
+  shortcut->needs_matrices = entry.attr("needs_matrices").cast<bool>();
   shortcut->is_method = PyObject_TypeCheck(function.ptr(), &PyMethodDescr_Type);
 }
 

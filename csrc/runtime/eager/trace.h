@@ -32,7 +32,8 @@ struct Column {
 
 // A storage, or a column of them. Holding no tensor leaves the user free to rebind, swap and drop theirs.
 struct Buffer {
-  c10::Storage storage;
+  c10::Storage storage;  // none for a column, or for a result that has been dropped before it had memory
+  size_t bytes = 0;      // of a result
   c10::Device device;
   bool unborn = false;  // a result that has placeholder memory so far
   bool split = false;   // it has several regions
@@ -201,7 +202,7 @@ class Trace {
   }
 
   size_t row_bytes(const Buffer& buffer, size_t row) const {
-    if (buffer.column == kNone) return buffer.storage.nbytes();
+    if (buffer.column == kNone) return buffer.bytes;
     const Column& column = columns[buffer.column];
     return column.rows.empty() ? column.row_bytes : column.rows[row].storage.nbytes();
   }
@@ -264,6 +265,7 @@ class Trace {
   void absorb(int region, int other);
   void untangle(const at::TensorBase& tensor, const Form* form, bool in_list);
   void dissolve_columns();
+  void shed(Buffer& buffer);
   bool holds_too_much();
   void use(int op, int place, bool write);
   void release(int place);

@@ -221,11 +221,11 @@ Batch::Member Batch::place_matrices(c10::ArrayRef<View> operands) {
   return {element_count(result), layout};
 }
 
-void Batch::launch(int64_t ops) const {
+void Batch::launch(int64_t ops, bool continues) const {
   if (members.empty()) return;
   RECORD_FUNCTION(kernel.name, std::vector<c10::IValue>());
   const int64_t launches = kernel.launch(*this);
-  events::launched(kernel.id, launches, members.size(), ops);
+  events::launched(kernel.id, continues ? 0 : launches, members.size(), ops);
 }
 
 }  // namespace fb

@@ -41,8 +41,8 @@ class Batch {
   // Members must be independent of one another.
   void add(c10::ArrayRef<View> operands, c10::ArrayRef<Word> numbers, RowShape shape);
 
-  // `ops` is how many of the user's ops this stands for. Needs no GIL.
-  void launch(int64_t ops) const;
+  // `ops` is how many of the user's ops this stands for. It may continue a launch, for the report. Needs no GIL.
+  void launch(int64_t ops, bool continues = false) const;
 
   const Word* data(size_t member) const { return words_.data() + member * width_; }
   const Word* numbers(size_t member) const { return data(member) + kernel.operands.size(); }

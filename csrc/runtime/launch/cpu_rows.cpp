@@ -28,7 +28,9 @@ class RowWorker {
     const auto [results, reduced, inner] = batch_.rows[member];
     // Rows that are read again must still be in the cache.
     const int64_t most =
-        inner > 1 ? kResults : std::clamp<int64_t>(kPiece / std::max<int64_t>(reduced, 1), 1, kResults);
+        inner > 1
+            ? kResults
+            : std::clamp<int64_t>((kernel_.passes > 1 ? kBlock : kPiece) / std::max<int64_t>(reduced, 1), 1, kResults);
     while (first < end) {
       const int count = std::min({most, end - first, inner > 1 ? inner - first % inner : most});
       step(member, state.data(), 0, first, count);

@@ -1,9 +1,12 @@
 #include "launch/staging.h"
 
 #include <algorithm>
+#include <cwchar>
 
 namespace fb {
 namespace {
+
+constexpr int64_t kBufferBytes = kPiece * sizeof(c10::complex<double>);
 
 // One operand's part of a layout in Batch::extra.
 struct Walk {
@@ -18,6 +21,10 @@ struct Walk {
       if (strides[dim] != expected) return false;
     }
     return true;
+  }
+
+  bool repeats_a_row() const {
+    return ndim > 1 && strides[0] == 1 && std::all_of(strides + 1, strides + ndim, std::logical_not<>());
   }
 
   C10_ALWAYS_INLINE int64_t offset(IntArrayRef position) const {
@@ -49,6 +56,8 @@ C10_ALWAYS_INLINE void copy_run(T* __restrict__ buffer, T* __restrict__ row, int
     std::memcpy(kGather ? buffer : row, kGather ? row : buffer, length * sizeof(T));
   } else if (!kGather) {
     for (int64_t i = 0; i < length; ++i) row[i * stride] = buffer[i];
+  } else if (stride == 0 && sizeof(T) == sizeof(wchar_t) && length > 32) {  // the C library uses the widest stores
+    std::wmemset(reinterpret_cast<wchar_t*>(buffer), *reinterpret_cast<const wchar_t*>(row), length);
   } else if (stride == 0) {
     std::array<T, 16 / sizeof(T)> pattern;
     pattern.fill(*row);
@@ -87,7 +96,7 @@ bool Stager::needs_buffers(size_t member) const {
 }
 
 Word Stager::buffer(size_t operand) {
-  constexpr int64_t kBytes = kPiece * sizeof(c10::complex<double>) + 320;  // odd, so that buffers share no cache sets
+  constexpr int64_t kBytes = kBufferBytes + 320;  // odd, so that buffers share no cache sets
   if (!buffers_) {
     thread_local std::vector<char> memory;
     if (memory.size() < words_.size() * kBytes + 64) memory.resize(words_.size() * kBytes + 64);
@@ -127,6 +136,18 @@ void Stager::copy(size_t at) const {
   });
 }
 
+// One buffer of repeats serves every piece of the member.
+Word Stager::repeated_row(size_t at, size_t member) {
+  char* const start = reinterpret_cast<char*>(buffer(at));
+  if (std::exchange(repeated_for_[at], member) != member) {
+    const int64_t itemsize = kernel_.operands[at].itemsize(), row = layout_[1] * itemsize;
+    const int64_t bytes = std::min(kPiece * itemsize + row, batch_.members[member].count * itemsize);
+    std::memcpy(start, reinterpret_cast<const void*>(data_[at]), row);
+    for (int64_t done = row; done < bytes; done *= 2) std::memcpy(start + done, start, std::min(done, bytes - done));
+  }
+  return reinterpret_cast<Word>(start);
+}
+
 const Word* Stager::fetch(size_t member, int64_t begin, int64_t count, int64_t first) {
   const int64_t layout = count ? batch_.members[member].layout : Batch::kDense;
   data_ = batch_.data(member), count_ = count;
@@ -154,6 +175,9 @@ const Word* Stager::fetch(size_t member, int64_t begin, int64_t count, int64_t f
       word += (operand.axes == Axes::Kept ? first : begin) * itemsize;
     } else if (const Walk walk(layout_, at); operand.map == Map::Strided && walk.is_run(position_, count)) {
       word += walk.offset(position_) * itemsize;
+    } else if (operand.map == Map::Strided && walk.repeats_a_row() &&
+               (walk.sizes[0] + kPiece) * itemsize <= kBufferBytes) {
+      word = repeated_row(at, member) + position_[0] * itemsize;
     } else {
       word = buffer(at);
       if (operand.loaded) copy<true>(at);

@@ -11,7 +11,8 @@ constexpr int64_t kPiece = 4096;
 
 class Stager {
  public:
-  explicit Stager(const Batch& batch) : batch_(batch), kernel_(batch.kernel), words_(kernel_.operands.size()) {}
+  explicit Stager(const Batch& batch)
+      : batch_(batch), kernel_(batch.kernel), words_(kernel_.operands.size()), repeated_for_(words_.size(), SIZE_MAX) {}
 
   bool needs_buffers(size_t member) const;
 
@@ -23,13 +24,14 @@ class Stager {
 
  private:
   Word buffer(size_t operand);
+  Word repeated_row(size_t operand, size_t member);
   template <bool kGather>
   void copy(size_t operand) const;
 
   const Batch& batch_;
   const Kernel& kernel_;
   c10::SmallVector<Word, 16> words_;
-  c10::SmallVector<size_t, 8> scattered_;
+  c10::SmallVector<size_t, 16> repeated_for_, scattered_;
   char* buffers_ = nullptr;
   // Of the piece.
   const Word *data_ = nullptr, *layout_ = nullptr;
