@@ -48,7 +48,8 @@ def _items_and_dim(node: Node, values: dict[Node, Any]) -> tuple[list[Node], int
     alike = all((x.dim(), x.dtype, x.device) == (rank, result.dtype, result.device) for x in tensors[1:])
     # With four dimensions or five, ATen may choose a channels-last result.
     in_rows = result.is_contiguous() and (result.dim() < 4 or (tensors[1].is_contiguous() and tensors[1].size(-1) > 1))
-    return (list(items), dim) if alike and rank and in_rows else None
+    apart = all(size == 1 for size in result.shape[:dim])  # parts that interleave would be taken to overlap
+    return (list(items), dim) if alike and rank and in_rows and apart else None
 
 
 def _copy_into_parts(

@@ -29,6 +29,33 @@ def _low(x):
     return x.min() if x.numel() else x.new_ones(())
 
 
+def _backwards(x, dim=0):
+    return torch.arange(x.size(dim) - 1, -1, -1, device=x.device)
+
+
+def _blocks(x):
+    size = next(size for size in (5, 4, 1) if x.numel() % size == 0)
+    blocks = x.reshape(x.numel() // size, size)
+    return (blocks - blocks.amax(1, keepdim=True)).contiguous()
+
+
+def _row_state(a, b, state):
+    if not (b.numel() and b.dim()):
+        return a
+    state["kept"].append(peaks := b.amax(-1, keepdim=True))
+    result = a + peaks
+    peaks.mul_(2).sub_(b.amin(-1, keepdim=True))
+    return result * peaks
+
+
+def _product(a, b):
+    """Of small whole numbers, which every order of summing gives alike."""
+    if a.dim() != 2 or b.dim() != 2:
+        return a
+    x, y = ((own > 0).float() for own in (a, b))
+    return ((x @ y.T) @ x).to(a.dtype)
+
+
 # Each takes the registers it names, and the loop's shared state.
 STATEMENTS = {
     "add": lambda a, b, s: a + b,
@@ -53,6 +80,24 @@ STATEMENTS = {
     "reduce": lambda a, b, s: a - _low(b),
     "scalar": lambda a, b, s: _low(a) * 2,
     "rows": lambda a, b, s: a + b.amax(-1, keepdim=True) if b.numel() and b.dim() else a,
+    "columns": lambda a, b, s: a - b.amin(0) if b.numel() and b.dim() else a,
+    "unsqueezed": lambda a, b, s: a * (b.amax(-1) + 1).unsqueeze(-1) if b.numel() and b.dim() else a,
+    "crossed": lambda a, b, s: a + b.amax(-1) if b.numel() and b.dim() == 2 and b.size(0) == b.size(1) else a,
+    "counted": lambda a, b, s: a + (b > 0).sum(tuple(range(1, b.dim())), keepdim=True) if b.dim() > 1 else a,
+    "row_state": lambda a, b, s: _row_state(a, b, s),
+    "blocks": lambda a, b, s: _blocks(a * 2).view_as(a) + b,
+    "flattened": lambda a, b, s: (a.flatten() * b.reshape(-1)).view(a.shape),
+    "flat_": lambda a, b, s: (a.view(-1).add_(1) if a.is_contiguous() else a, a)[1],
+    "expanded": lambda a, b, s: (a[:1] + 1).expand_as(a) * b if a.numel() and a.dim() else a,
+    "turned": lambda a, b, s: a + (b * 2).t() if a.dim() == b.dim() == 2 and a.size(0) == a.size(1) else a,
+    "select": lambda a, b, s: b.index_select(0, _backwards(b)) + a if b.dim() else a,
+    "gather": lambda a, b, s: b.gather(-1, _backwards(b, -1).expand_as(b)) if b.dim() else a,
+    "scatter_": lambda a, b, s: a.scatter_(-1, _backwards(a, -1).expand_as(a), b.to(a.dtype) * 2) if a.dim() else a,
+    "index_copy_": lambda a, b, s: a.index_copy_(0, _backwards(a), b.to(a.dtype) + 1) if a.dim() else a,
+    "product": lambda a, b, s: _product(a, b),
+    "cat": lambda a, b, s: torch.cat([a.flatten(), b.flatten().to(a.dtype)])[a.numel() :].view(b.shape),
+    "like": lambda a, b, s: a + torch.randint_like(b, 3),
+    "uniform_": lambda a, b, s: a.uniform_() if a.is_floating_point() else a.random_(5),
     "shared": lambda a, b, s: a * s["scale"],
     "step": lambda a, b, s: (s["scale"].add_(1), a)[1],
     "total": lambda a, b, s: (s.update(total=s["total"] + _low(a).float()), a)[1],
@@ -79,7 +124,7 @@ LAYOUTS = {
     ),
     "gaps": lambda x: torch.stack([x, x], -1)[..., 0],
 }
-SHAPES = [(5,), (3, 4), (4, 4), (2, 3, 1, 5), (), (0,), (1,), (67, 65)]
+SHAPES = [(5,), (3, 4), (4, 4), (4, 4), (4, 1), (1, 5), (0, 3), (2, 3, 1, 5), (), (0,), (1,), (67, 65)]
 DTYPES = [torch.float32, torch.float32, torch.bfloat16, torch.float64, torch.int32]
 REGISTERS = 4
 

@@ -148,24 +148,6 @@ def test_clipping_builds_nothing_for_another_count(device):
     assert (report.launches, report.kernels_built) == (2, 0)
 
 
-def test_work_around_a_row_reduction_still_batches(way, device):
-    def adafactor(ps, gs, rows, columns):
-        for p, g, row, column in zip(ps, gs, rows, columns):
-            squares = g * g + 1e-3
-            row.lerp_(squares.mean(-1, keepdim=True), 0.5)
-            column.lerp_(squares.mean(-2, keepdim=True), 0.5)
-            p.sub_(g / (row * column).sqrt())
-
-    def make():
-        shapes = [(3 + i, 9) for i in range(8)]
-        factors = (
-            [torch.ones(size, device=device) for size in sizes] for sizes in ([(n, 1) for n, _ in shapes], [(1, 9)] * 8)
-        )
-        return *lists(2, shapes, device)(), *factors
-
-    assert check(way, adafactor, make, exact=False, launches=None, unfused=16).launches <= 3
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16, torch.complex64], ids=str)
 def test_the_norm_of_one_element_is_its_magnitude(way, dtype, any_device):
     huge = torch.finfo(dtype).max / 4

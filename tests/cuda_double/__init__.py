@@ -25,7 +25,8 @@ _OWN_SOURCES = [path.read_text() for path in sorted(HERE.iterdir()) if path.suff
 class Settings(ctypes.Structure):
     NAMES = "version multiprocessors fail_next_launch launches last_grid last_parameter_bytes widest_access"
     NAMES += " wide_bytes narrow_bytes last_context"
-    _fields_ = tuple((name, ctypes.c_int) for name in NAMES.split())
+    WIDE = "held_bytes peak_bytes most_bytes spoil_before_launch"
+    _fields_ = (*((name, ctypes.c_int) for name in NAMES.split()), *((name, ctypes.c_int64) for name in WIDE.split()))
 
 
 def _build(name, source, *flags):
@@ -56,14 +57,31 @@ class HostTarget(CudaTarget):
 
 
 @functools.cache
-def driver():
+def _library():
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
     torch_flags = ["-isystem", toolchain.TORCH_HEADERS, "-L", toolchain.TORCH_LIBRARIES, "-lc10", abi]
     path, _ = _build("double-driver", '#include "driver.cpp"', *torch_flags)
     library = ctypes.CDLL(str(path))
     library.double_settings.restype = ctypes.POINTER(Settings)
-    runtime.load().open_driver(str(path))
+    library.path = str(path)
     return library
+
+
+@functools.cache
+def driver():
+    runtime.load().open_driver(_library().path)
+    return _library()
+
+
+@contextmanager
+def counting_allocator():
+    """All CPU tensors come from the double, whose settings count their bytes."""
+    library = _library()
+    library.double_track_allocations(True)
+    try:
+        yield library.double_settings().contents
+    finally:
+        library.double_track_allocations(False)
 
 
 @contextmanager
@@ -79,10 +97,11 @@ def installed(version=13000):
     with fb.fuse():
         pass
     runtime.load().forget_schedules()
-    library.double_track_allocations(True)
     try:
-        with mock.patch.multiple(kernels, target_of=lambda device: target, _kernels=defaultdict(list)):
+        with (
+            counting_allocator(),
+            mock.patch.multiple(kernels, target_of=lambda device: target, _kernels=defaultdict(list)),
+        ):
             yield settings
     finally:
-        library.double_track_allocations(False)
         runtime.load().forget_schedules()

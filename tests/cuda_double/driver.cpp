@@ -37,6 +37,9 @@ struct Settings {
   int launches = 0, last_grid = 0, last_parameter_bytes = 0, widest_access = 0;
   int wide_bytes = 0, narrow_bytes = 0;  // moved by 16-byte accesses, and by others
   int last_context = 0;
+  // Of the allocator. It refuses to hold more than `most_bytes`, unless that is 0.
+  int64_t held_bytes = 0, peak_bytes = 0, most_bytes = 0;
+  int64_t* spoil_before_launch = nullptr;  // an index, which a CPU tensor would have had checked by then
 };
 
 Settings settings;
@@ -52,15 +55,19 @@ std::map<const char*, size_t> allocations;
 
 struct TrackingAllocator : c10::Allocator {
   c10::DataPtr allocate(size_t bytes) override {
+    const std::lock_guard lock(mutex);
+    const int64_t held = settings.held_bytes + bytes;
+    TORCH_CHECK_WITH(OutOfMemoryError, !settings.most_bytes || held <= settings.most_bytes,
+                     "the double is out of memory");
+    settings.peak_bytes = std::max(settings.peak_bytes, settings.held_bytes = held);
     char* const data = static_cast<char*>(std::aligned_alloc(256, bytes / 256 * 256 + 512));
     std::memset(data, 0xa5, std::min<size_t>(bytes, 1 << 20));
-    const std::lock_guard lock(mutex);
     allocations[data] = bytes;
     return {data, data, release, c10::kCPU};
   }
   static void release(void* data) {
     const std::lock_guard lock(mutex);
-    allocations.erase(static_cast<char*>(data));
+    settings.held_bytes -= allocations.extract(static_cast<char*>(data)).mapped();
     std::free(data);
   }
   c10::DeleterFnPtr raw_deleter() const override { return release; }
@@ -271,6 +278,7 @@ int cuLaunchKernel(void* handle, unsigned grid, unsigned grid_y, unsigned grid_z
   const std::lock_guard lock(mutex);
   if (const int status = std::exchange(settings.fail_next_launch, 0)) return status;
   ++settings.launches;
+  if (int64_t* const index = std::exchange(settings.spoil_before_launch, nullptr)) *index = -1;
   settings.last_grid = grid;
   settings.last_context = number_of(context);
   settings.last_parameter_bytes = entry->parameter_bytes;

@@ -27,6 +27,14 @@ inline c10::DataPtr allocate(size_t bytes, c10::Device device) {
   }
 }
 
+inline bool can_allocate(size_t bytes, c10::Device device) {
+  try {
+    return allocate(bytes, device), true;
+  } catch (const Shortage&) {
+    return false;
+  }
+}
+
 // The CPU's allocator has no class of its own for this.
 inline bool is_shortage(const c10::Error& error) {
   return dynamic_cast<const c10::OutOfMemoryError*>(&error) ||

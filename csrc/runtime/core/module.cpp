@@ -34,14 +34,6 @@ std::shared_ptr<Kernel> make_kernel(int id, std::string name, py::handle device,
   return kernel;
 }
 
-bool can_allocate(size_t bytes, py::handle device) {
-  try {
-    return allocate(bytes, to_device(device)), true;
-  } catch (const Shortage&) {
-    return false;
-  }
-}
-
 py::list drain_events() {
   py::list rows;
   for (const events::Tally& tally : events::drain()) {
@@ -65,7 +57,7 @@ void bind(py::module_& module) {
       .def("load_cuda", &Kernel::load_cuda)
       .def("load_products", &Kernel::load_products);
   module.def("set_allowance", [](size_t bytes) { allowance.store(bytes, std::memory_order_relaxed); });
-  module.def("can_allocate", &can_allocate);
+  module.def("can_allocate", [](size_t bytes, py::handle device) { return can_allocate(bytes, to_device(device)); });
   module.def("open_driver", &driver::open);
   module.def("listen", [](bool on) { events::listening = on; });
   module.def("drain_events", &drain_events);

@@ -34,6 +34,8 @@ bool can_join(Values arguments) {
   if (first.dim() == 0 || dim < -rank || dim >= rank ||
       (rank > 3 && !(is_canonical(strided(first)) && first.size(-1) > 1)))
     return false;
+  // Parts that interleave would be taken to overlap.
+  if (element_count(first.sizes().slice(0, (dim + rank) % rank)) != 1) return false;
   return std::ranges::all_of(items, [&](const c10::IValue& item) {
     const at::Tensor& own = item.toTensor();
     bool alike =

@@ -250,7 +250,9 @@ std::vector<std::vector<int>> split_to_fit(const Trace& trace, const std::vector
       }
     }
   }
-  const size_t most = allowance / 4;
+  size_t most = allowance / 4;
+  const c10::Device device = trace.ops[selected[0]].signature->device;
+  while (total && most && !can_allocate(2 * std::min(total, most), device)) most /= 2;
   if (total <= most) return {};
 
   std::vector<std::vector<int>> windows(1);

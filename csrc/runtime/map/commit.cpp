@@ -2,6 +2,7 @@
 #include <ATen/ops/as_strided.h>
 
 #include "core/collector.h"
+#include "core/memory.h"
 #include "core/tensors.h"
 #include "eager/block.h"
 #include "eager/results.h"
@@ -10,16 +11,22 @@
 namespace fb {
 namespace {
 
+// For each memory, whether a tensor on it outlives the call.
+std::vector<bool> given_memories(const Mapping& mapping) {
+  std::vector<bool> given(mapping.trial.memories.size());
+  for (const Outcome& outcome : mapping.outcomes) {
+    for (const TensorRecipe& recipe : outcome.tensors) given[recipe.memory] = true;
+  }
+  return given;
+}
+
 class Commit {
  public:
   explicit Commit(Mapping& mapping)
       : mapping_(mapping), rows_(*mapping.rows), trace_(*mapping.trace), made_(mapping.trial.memories.size()) {}
 
   py::list run() {
-    std::vector<bool> given(made_.size());
-    for (const Outcome& outcome : mapping_.outcomes) {
-      for (const TensorRecipe& recipe : outcome.tensors) given[recipe.memory] = true;
-    }
+    const std::vector<bool> given = given_memories(mapping_);
     for (size_t at = 0; at < made_.size(); ++at) allocate(at, given[at]);
     for (size_t at = 0; at < made_.size(); ++at) bind(at, given[at]);
     run_ops();
@@ -187,6 +194,27 @@ class Commit {
 };
 
 }  // namespace
+
+// A commit makes all rows' new tensors before it lets go of any old one, where a loop would take turns.
+void check_memory_suffices(const Mapping& mapping) {
+  const std::vector<bool> given = given_memories(mapping);
+  double kept = 0, passing = 0, dropped = 0;
+  std::optional<c10::Device> device;
+  size_t largest = 0;
+  for (size_t at = 0; at < given.size(); ++at) {
+    const Trial::Memory& memory = mapping.trial.memories[at];
+    if (memory.origin != Trial::Memory::kMade || memory.owner == kNone || !(given[at] || memory.has_value)) continue;
+    (given[at] ? kept : passing) += double(memory.storage.nbytes()) * mapping.shares[memory.owner].rows.size();
+    if (memory.storage.nbytes() > largest) largest = memory.storage.nbytes(), device = memory.storage.device();
+  }
+  for (size_t share = 0; share < mapping.shares.size(); ++share) {
+    dropped += mapping.outcomes[share].dropped_bytes * mapping.shares[share].rows.size();
+  }
+  const double extra = passing + std::min(kept, dropped);
+  if (device && (extra > allowance / 2 || !can_allocate(extra, *device))) {
+    throw Refusal{"it makes or replaces more tensors at once than the memory allowance or the device has room for"};
+  }
+}
 
 py::list Mapping::commit() {
   TORCH_INTERNAL_ASSERT(trial.reason.empty() && outcomes.size() == shares.size() && !is_spent_);

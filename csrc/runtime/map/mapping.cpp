@@ -142,6 +142,7 @@ void Mapping::record(const py::object& body) {
     if (kept_stand_ins && rows->of_optimizer) throw Refusal{"it keeps a parameter or its state in another place"};
     check_nothing_is_kept();
     check_rows_are_apart(*this);
+    check_memory_suffices(*this);
   } catch (const Refusal& why) {
     trial.reason = why.reason;
   }

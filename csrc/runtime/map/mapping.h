@@ -35,6 +35,7 @@ class Mapping {
 };
 
 // Throws a Refusal unless the rows may run side by side.
+void check_memory_suffices(const Mapping& mapping);
 void check_rows_are_apart(const Mapping& mapping);
 
 void bind_snapshot(py::module_& module);

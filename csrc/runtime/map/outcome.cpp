@@ -162,6 +162,7 @@ class OutcomeReader {
       outcome_.words.append({Word(node), Word(steps)});
     }
     if (stand_ins_.is_rebound(node)) {
+      note_dropped(real);
       describe(nullptr, now, py::object(), true);
       add_edit(Edit::kData, node, {Recipe::kTensor, int(described_.size()) - 1});
     }
@@ -169,8 +170,19 @@ class OutcomeReader {
       return meta_of(tensor) ? wrapped(meta_of(tensor)->grad_) : py::object(py::none());
     };
     if (const py::object grad = grad_of(now); !is_counterpart(grad.ptr(), grad_of(before).ptr())) {
+      note_dropped(grad_of(before).ptr());
       add_edit(Edit::kGrad, node, recipe_for(grad.ptr(), 0));
     }
+  }
+
+  void note_dropped(PyObject* real) {
+    const int node = stand_ins_.find_real(real);
+    if (node == kNone) return;
+    const Container kind = stand_ins_.facts[node].container;
+    if (kind == Container::None) return void(outcome_.dropped_bytes += THPVariable_Unpack(real).nbytes());
+    for_each_item(real, kind, [&](PyObject*, PyObject* item) {
+      if (THPVariable_Check(item)) note_dropped(item);
+    });
   }
 
   bool is_counterpart(PyObject* now, PyObject* before) const {
@@ -189,6 +201,9 @@ class OutcomeReader {
       return same_key(a, b) && is_counterpart(b.second, a.second);
     };
     if (std::ranges::equal(before, now, same_item)) return;
+    for (size_t at = 0; at < before.size(); ++at) {
+      if (at >= now.size() || !same_item(before[at], now[at])) note_dropped(before[at].second);
+    }
     if (kind != Container::Dict || now.size() < before.size() ||
         !std::equal(before.begin(), before.end(), now.begin(), same_key)) {
       return add_edit(Edit::kRefill, node, recipe_for_items(object, kind, 0));

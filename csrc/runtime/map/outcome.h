@@ -42,6 +42,7 @@ struct Outcome {
   std::vector<Edit> edits;
   std::vector<TensorRecipe> tensors;
   std::vector<std::pair<int, int64_t>> version_steps;  // by node
+  double dropped_bytes = 0;                            // of the row's tensors that the edits let go of
   Words words;                                         // all of the above, for comparing rows
   Word outline = 0;                                    // a hash of it, without values and sizes
 };

@@ -1,0 +1,142 @@
+"""The allowance and shortages, measured by the allocator of the driver's double, which counts bytes exactly."""
+
+import gc
+
+import cuda_double
+import pytest
+import torch
+from support import assert_same, fused, tensors
+
+import foreach_backend as fb
+
+MB = 1 << 20
+SHAPES = [(256, 256)] * 40  # 10 MB
+
+
+@pytest.fixture
+def allocator(monkeypatch):
+    monkeypatch.setenv("FOREACH_BACKEND_MEMORY_MB", "2")
+    with cuda_double.counting_allocator() as counters:
+        yield counters
+
+
+def stored_between_passes(ps, gs):
+    for p, g in zip(ps, gs):
+        update = p * g
+        p.mul_(0.5)
+        p.sub_(update * (update + p).amax())
+
+
+def around_a_plain_op(ps, gs):
+    for p, g in zip(ps, gs):
+        p.sub_((g * 2).flip(0) + (g * 3).t().t())
+
+
+def around_a_draw(ps, gs):
+    for p, g in zip(ps, gs):
+        p.add_(torch.rand_like(p) * g)
+
+
+def between_two_joins(ps, gs):
+    scale, peaks = torch.stack([g.amax() for g in gs]).amax(), []
+    for p, g in zip(ps, gs):
+        update = p * g
+        peaks.append(update.amax())
+        p.copy_(update * scale)
+    return torch.stack(peaks).amax()
+
+
+def replacing(ps, gs):
+    for at, g in enumerate(gs):
+        ps[at] = ps[at] + g
+
+
+def mapped(ps, gs):
+    fb.foreach_map(lambda p, g: stored_between_passes([p], [g]), ps, gs)
+
+
+def mapped_replacing(ps, gs):
+    def step(state, g):
+        state["m"] = state["m"] + g
+
+    states = [{"m": ps.pop()} for _ in gs]
+    fb.foreach_map(step, states, gs)
+    ps += [state["m"] for state in states]
+
+
+def run(loop, allocator, room=None):
+    """Gives the values, and the peak above what was there before."""
+    gc.collect()
+    torch.manual_seed(0)
+    ps, gs = tensors(SHAPES), tensors(SHAPES)
+    allocator.peak_bytes = before = allocator.held_bytes
+    allocator.most_bytes = before + room if room else 0
+    try:
+        with fb.explain() as report:
+            result = loop(ps, gs)
+    finally:
+        allocator.most_bytes = 0
+    return (result, ps), allocator.peak_bytes - before, report
+
+
+LOOPS = [stored_between_passes, around_a_plain_op, around_a_draw, between_two_joins]
+
+
+@pytest.mark.parametrize("loop", [*LOOPS, replacing])
+def test_the_peak_is_within_the_allowance(way, loop, allocator):
+    want, plain, _ = run(loop if way == "eager" else torch.compile(loop, backend="eager"), allocator)
+    got, ours, report = run(fused(way, loop), allocator)
+    assert_same(got, want)
+    assert ours <= plain + 2 * MB and 0 < report.launches < report.fused_ops, str(report)
+
+
+@pytest.mark.parametrize("loop", [mapped, mapped_replacing])
+def test_the_peak_of_foreach_map(loop, allocator, monkeypatch):
+    got, ours, report = run(loop, allocator)
+    monkeypatch.setenv("FOREACH_BACKEND_DISABLE", "1")
+    want, plain, _ = run(loop, allocator)
+    assert_same(got, want)
+    assert ours <= plain + 2 * MB and 0 < report.launches < report.fused_ops, str(report)
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_shortage_that_the_plain_loop_survives_loses_nothing(way, loop, allocator, monkeypatch):
+    monkeypatch.setenv("FOREACH_BACKEND_MEMORY_MB", "64")
+    want, plain, _ = run(loop, allocator)
+    got, _, report = run(fused(way, loop), allocator, room=plain + 4096)
+    assert_same(got, want)
+    assert report.launches > 0
+
+
+@pytest.mark.parametrize("loop", [fb.fuse(replacing), mapped])
+def test_a_shortage_while_results_replace_their_inputs_or_rows_are_mapped(loop, allocator, monkeypatch):
+    monkeypatch.setenv("FOREACH_BACKEND_MEMORY_MB", "64")
+    got, _, report = run(loop, allocator, room=MB)
+    monkeypatch.setenv("FOREACH_BACKEND_DISABLE", "1")
+    assert_same(got, run(loop, allocator, room=MB)[0])
+    assert report.launches > 0
+
+
+def test_a_shortage_that_nothing_survives_is_torch_s_error(allocator):
+    with pytest.raises(torch.OutOfMemoryError):
+        run(fb.fuse(stored_between_passes), allocator, room=1000)
+    assert run(fb.fuse(stored_between_passes), allocator)[2].launches > 0
+
+
+def test_a_graph_whose_sizes_have_grown_stays_within_the_allowance(allocator):
+    compiled = fused("compile", stored_between_passes, dynamic=True)
+    compiled(tensors([(8, 8)] * 40), tensors([(8, 8)] * 40))
+    want, plain, _ = run(stored_between_passes, allocator)
+    got, ours, report = run(compiled, allocator)
+    assert_same(got, want)
+    assert ours <= plain + 2 * MB and report.launches > 0
+
+
+@pytest.mark.parametrize("value", ["-1", "lots", "1.5"])
+def test_a_bad_allowance_is_named(way, value, monkeypatch):
+    monkeypatch.setenv("FOREACH_BACKEND_MEMORY_MB", value)
+    ps = tensors([(3,)] * 2)
+    with pytest.raises(
+        Exception, match=f"FOREACH_BACKEND_MEMORY_MB must be a whole number of megabytes, not '{value}'"
+    ):
+        fused(way, stored_between_passes)(ps, ps)
