@@ -49,4 +49,6 @@ class Feature:
 
 @functools.cache
 def _sources() -> str:
-    return cache.digest([toolchain.sources_digest("runtime"), *map(Path.read_bytes, sorted(_PRIVATE.glob("*.py")))])
+    return cache.digest(
+        [*map(toolchain.sources_digest, ("runtime", "kernel")), *map(Path.read_bytes, sorted(_PRIVATE.glob("*.py")))]
+    )

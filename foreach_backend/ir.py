@@ -32,7 +32,7 @@ class Map(IntEnum):
     HOST = 1  # a 0-dim CPU tensor beside CUDA operands, passed by value
     LISTED = 2  # by a table of 0-dim tensors: one for each element or, with no axes, the items of a fold
     INDEXED = 3  # by strides, except along one dimension, where another operand gives the position
-    POSITION = 4  # the value is the offset that the strides give
+    POSITION = 4  # the value says where the element lies in the grid of ATen's random kernels
 
 
 class Reduction(NamedTuple):

@@ -15,7 +15,7 @@ class Opcode(Enum):
     REDUCE = auto()  # a Reduction
     FOLD = auto()  # the Opcode that takes the running value and the next item of a list
     PRODUCT = auto()  # a @ b, or beta * addend + alpha * a @ b from (addend, a, b, beta, alpha)
-    DRAW = auto()  # the Distribution, from (seed, offset, threads, position)
+    DRAW = auto()  # the Distribution, from (seed, offset, position)
     MATH = auto()  # a key of MATH_FUNCTIONS
     NONZERO = auto()  # passes a divisor on, and fails the launch if it is zero
     CAST = auto()  # whether any NaN is known to have clear low bits
@@ -96,7 +96,7 @@ ARITIES = {
     **_named("REDUCE CAST BITCAST REAL IMAG", 1),
     **_named("FOLD COMPLEX INT_POW", 2),
     Opcode.SELECT: 3,
-    Opcode.DRAW: 4,
+    Opcode.DRAW: 3,
 }
 # Of the C math library, which the CPU applies to whole tiles.
 MATH_FUNCTIONS = {

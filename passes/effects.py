@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from .. import effects
+from .. import draws, effects
 from ..effects import ALLOCATIONS, BOOKKEEPING, CHECKS_VALUES, hides_a_write, may_read_to_host, overloads
 from ..private import fx
 from .calls import CASTS
@@ -59,6 +59,8 @@ def effect_of(node: Node, name: str | None, takes_tensors: bool) -> Effect:
     number_method = node.op == "call_method" and not takes_tensors and hasattr(float, target)  # such as `__round__`
     if number_method or target is fx.LOG_USAGE:
         return Effect.NONE
+    if target is draws.reserve:
+        return Effect.METADATA
     if name in SIZE_QUERIES or name in _STRIDE_QUERIES or name in ALLOCATIONS:
         return Effect.WRITES if "out" in node.kwargs else Effect.METADATA
     if target in (operator.getitem, operator.matmul, getattr, fx.GET_DATA) or name in (*CASTS, "cpu", "cuda"):
@@ -75,7 +77,7 @@ def effect_of(node: Node, name: str | None, takes_tensors: bool) -> Effect:
 
 def is_random(node: Node, name: str | None) -> bool:
     if name is None:
-        return getattr(node.target, "__module__", None) == _PYTHON_LAYERS[0]
+        return node.target is draws.reserve or getattr(node.target, "__module__", None) == _PYTHON_LAYERS[0]
     return any(map(effects.is_random, overloads(name)))
 
 

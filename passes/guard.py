@@ -50,6 +50,7 @@ class Guard:
     unfused: Counter[Unfused]
     not_static: str | None
     demand: Demand | None
+    drawn_on: set[torch.device] = field(default_factory=set)
     _check: Callable[[tuple[object, ...]], str | None] | None = field(default=None, init=False)
     _failure: str | None = field(default=None, init=False)
 
@@ -62,7 +63,9 @@ class Guard:
             fusable = {Unfused(kernels.name_of(call.request.ops), failure): call.ops for call in self.calls}
             report.note_unfused(self.unfused + Counter(fusable))
             raise Bypass(failure, lambda: self.original(*inputs[: self.arity]))
-        if reason := self.not_static or (self._check and (self._check(inputs) or self._lacks_room(inputs))):
+        if reason := self.not_static or (
+            self._check and (self._check(inputs) or self._lacks_room(inputs) or self._is_captured())
+        ):
             raise Bypass(reason, lambda: fuse()(self.original)(*inputs[: self.arity]))
         if self.unfused:
             report.note_unfused(self.unfused)
@@ -77,6 +80,10 @@ class Guard:
         if extra * scale > allowance and (scale > 1 or allowance < planned):
             return "its temporaries have outgrown the memory allowance"
         return None if runtime.load().can_allocate(min(int(peak * scale), 2 * allowance), device) else "memory is short"
+
+    def _is_captured(self) -> str | None:
+        captured = self.drawn_on and any(map(runtime.load().is_capturing, self.drawn_on))
+        return "only ATen's kernels draw afresh in each replay of a CUDA graph" if captured else None
 
     def _prepare(self) -> str | None:
         if self.calls and not (self._check or self._failure):

@@ -48,6 +48,7 @@ class Plain(NamedTuple):
 class Lowering:
     def __init__(self, module: GraphModule, values: dict[Node, Any]) -> None:
         self.module, self.values = module, values
+        self.original = module  # before any node was spelled another way
         self.program = Program()
         self.memory = Memory(self.program.places)
         self.origins: list[Fused | Plain] = []  # of each op

@@ -10,6 +10,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
+from .. import draws
 from ..kernels import name_of
 from ..plan import Stage
 from ..plan.groups import Group
@@ -41,7 +42,10 @@ class _Rewrite:
             self._copy(node)
         inputs = [*placeholders, *(node for node in attributes if node in lowering.inputs)]
         assumptions = list(_assumptions(lowering, inputs))
-        guard = Guard(module.forward, len(placeholders), assumptions, [], lowering.unfused, lowering.not_static, demand)
+        guard = Guard(
+            lowering.original.forward, len(placeholders), assumptions, [], lowering.unfused, lowering.not_static, demand
+        )
+        guard.drawn_on = {node.args[1] for node in nodes if node.target is draws.reserve}
         admission = self.graph.call_function(admit, (self._attach("guard", guard), *map(self.copies.get, inputs)))
         for node in nodes if lowering.not_static else ():
             if node.op.startswith("call_"):

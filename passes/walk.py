@@ -13,16 +13,19 @@ from ..errors import Unfusable
 from ..private import fx
 from . import effects
 from .calls import CASTS, name_of, read_calls
+from .draws import find_draw
 from .fusable_nodes import FusableNodes
-from .joins import split_joins
+from .joins import find_join
 from .lowering import Lowering, NotStatic
 from .memory import anchor_inputs
 from .plain_nodes import PlainNodes
+from .respelling import respell
 
 
 def lower(module: GraphModule, example_inputs: Sequence[Any] | None) -> Lowering:
     values = fx.example_values(module, example_inputs)
-    lowering = Lowering(*split_joins(module, values))
+    lowering = Lowering(*respell(module, values, find_join, find_draw))
+    lowering.original = module
     try:
         _walk(lowering, list(lowering.module.graph.nodes))
     except NotStatic as reason:

@@ -76,7 +76,7 @@ def test_every_op_matches_eager_on_the_cuda_path(dtype, double):
 
 
 def test_every_elementwise_row_has_a_case():
-    assert {row for row in ROWS.values() if row.shape is ShapeRule.BROADCAST} == {
+    assert {row for row in ROWS.values() if row.shape is ShapeRule.BROADCAST and not row.name.startswith("draw_")} == {
         lookup(case.name).row for case in CASES
     }
 

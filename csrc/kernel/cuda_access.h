@@ -239,6 +239,40 @@ FB_INLINE void store(const IndexedCursor<Index, N, kOperands>& cursor, int opera
   for (int i = 0; i < N; ++i) *global<T>(cursor.template address<T>(operand, i)) = lanes.values[i];
 }
 
+// N elements that neighbouring threads of ATen's grid draw, in one of the four passes that share their Philox calls.
+template <int N, int kPass>
+struct DrawCursor : DenseCursor<N> {
+  u32 thread, round;
+};
+
+// The operand's word is the number of threads in that grid.
+template <class T, int N>
+FB_INLINE Lanes<T, N> positions_from(const DenseCursor<N>& at, int operand, u32 first, u32 step) {
+  Lanes<T, N> lanes;
+  const u32 threads = at.data[operand];
+#pragma unroll
+  for (int i = 0; i < N; ++i) lanes[i] = Word((first + i * step) / threads) << 32 | (first + i * step) % threads;
+  return lanes;
+}
+
+template <class T, int N>
+FB_INLINE Lanes<T, N> positions(const DenseCursor<N>& at, int operand) {
+  return positions_from<T>(at, operand, at.index, 1);
+}
+
+template <class T, int N, int kOperands>
+FB_INLINE Lanes<T, N> positions(const StridedCursor<N, kOperands>& at, int operand) {
+  return positions_from<T>(at, operand, at.offsets[operand], at.stride(operand, 0));
+}
+
+template <class T, int N, int kPass>
+FB_INLINE Lanes<T, N> positions(const DrawCursor<N, kPass>& at, int) {
+  Lanes<T, N> lanes;
+#pragma unroll
+  for (int i = 0; i < N; ++i) lanes[i] = Word(at.round) << 34 | Word(kPass) << 32 | u32(at.thread + i);
+  return lanes;
+}
+
 // An operand of the kept axis.
 template <class T>
 struct Contiguous {

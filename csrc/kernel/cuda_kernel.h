@@ -39,13 +39,33 @@ struct Chunk {
       }
     } else {
       last = end - (end - first) % kLanes;
-      for_each_aligned(fetch, first, last);
+      const i64 rest = Body::kDraws >= 0 && head == 0 ? for_each_round(fetch, first, last) : first;
+      for_each_aligned(fetch, rest, last);
     }
     const int before = int(maximum<i64>(first - from, 0)), loose = before + int(end - last);
 #pragma unroll 1
     for (int k = threadIdx.x; k < loose; k += kThreads) {
       fetch(DenseCursor<1>{data, extra, k < before ? from + k : last + (k - before)})();
     }
+  }
+
+  // Where the tensor has four whole passes of ATen's grid, a chunk takes as many elements but other ones: those that
+  // share Philox calls, which the compiler then makes once. Returns where the rest of the chunk begins.
+  template <class Fetch>
+  FB_INLINE i64 for_each_round(Fetch fetch, i64 first, i64 last) const {
+    if constexpr (Body::kDraws >= 0) {
+      const u32 threads = data[Body::kDraws], end = minimum<u32>(last, u32(count) / (4 * threads) * (4 * threads));
+#pragma unroll 1
+      for (u32 call = first / 4 + threadIdx.x * kLanes; call < end / 4; call += kStep) {
+        const u32 round = call / threads, thread = call % threads, index = 4 * round * threads + thread;
+        fetch(DrawCursor<kLanes, 0>{{data, extra, index}, thread, round})();
+        fetch(DrawCursor<kLanes, 1>{{data, extra, index + threads}, thread, round})();
+        fetch(DrawCursor<kLanes, 2>{{data, extra, index + 2 * threads}, thread, round})();
+        fetch(DrawCursor<kLanes, 3>{{data, extra, index + 3 * threads}, thread, round})();
+      }
+      return maximum<i64>(first, end);
+    }
+    return first;
   }
 
   template <class Fetch>

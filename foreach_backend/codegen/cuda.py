@@ -34,12 +34,12 @@ def always_wide(body: Body) -> bool:
 def source(body: Body) -> str:
     code = Statements(body)
     maps = {operand.map for operand in body.operands}
-    draws = [body.instrs[index] for index in body.indices(Opcode.DRAW)]
+    draws = [at for at, operand in enumerate(body.operands) if operand.map is Map.POSITION]
     constants = {
         "kOperands": len(body.operands),
         "kLanes": lanes(body),
         "kDepth": depth(body),
-        "kDrawThreads": body.instrs[draws[0].args[2]].detail if draws else -1,
+        "kDraws": draws[0] if draws else -1,
         "kAlwaysWide": always_wide(body),
         "kLoops": body.has_loop,
         "kRows": body.has_rows,

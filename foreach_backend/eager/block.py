@@ -113,15 +113,18 @@ class _Forced(_Recording):
         runtime.load().open_block(self, self.record, None)
 
 
-def _probe() -> None:
-    """On a new thread, which has none of the caller's modes."""
-    native = runtime.load()
+def probe_apart(probe: Callable[[Block], object]) -> None:
+    """On a new thread, which has none of the caller's modes. It is given a block that records."""
 
-    def probe() -> None:
+    def run() -> None:
         with report.explain():  # or the user's reports would count its ops
-            probes.recording(_Forced(record=True), native.is_recording)
+            probe(_Forced(record=True))
 
-    native.side_by_side([probe], 1)
+    runtime.load().side_by_side([run], 1)
+
+
+def _probe() -> None:
+    probe_apart(lambda block: probes.recording(block, runtime.load().is_recording))
 
 
 RECORDING = Feature("fuse()", _prepare, _probe)

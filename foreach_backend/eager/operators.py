@@ -58,8 +58,8 @@ class Facts(NamedTuple):
 
 
 def classify(qualified_name: str, overload_name: str) -> Facts:
-    name = qualified_name.removeprefix("aten::")
-    overload = getattr(getattr(torch.ops.aten, name), overload_name or "default")
+    space, _, name = qualified_name.partition("::")
+    overload = getattr(getattr(getattr(torch.ops, space), name), overload_name or "default")
     binding = _bind(name, overload, aten.schema(overload))
     access = Access.READ_WRITE if binding else effects.access_of(name, overload)
     counted = access is not Access.VIEW and effects.is_computation(name)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import kernels, report
+from .. import draws, kernels, report
 from ..errors import BuildError, Unfusable, fall_back
 from ..executable import Binding, Step, Task
 from ..ir import Map
@@ -21,7 +21,7 @@ from ..private import aten
 from ..signature import Signature, describe
 from .operators import Match, classify
 
-__all__ = ["classify", "describe_call", "plan_component", "schedule"]
+__all__ = ["classify", "describe_call", "draws", "plan_component", "schedule"]
 
 # The dispatcher passes these as integers.
 _ENUMS: dict[str, Sequence[object]] = {

@@ -11,6 +11,7 @@ from ..effects import Access
 from ..findings import Event
 from ..ir import Axes, Map
 from ..ops.context import Kind, Part
+from ..ops.draws import Draw
 from ..ops.products import most_work
 from ..ops.table import Layout, ShapeRule
 from ..plan.dependencies import MAX_FAN_OUT
@@ -18,7 +19,7 @@ from ..plan.folds import MIN_RUN
 from ..plan.spaces import SHORT_ROW
 from ..private.escapes import Escape
 
-_ENUMS: tuple[type[Enum], ...] = (Access, Axes, Escape, Event, Kind, Layout, Map, Part, ShapeRule)
+_ENUMS: tuple[type[Enum], ...] = (Access, Axes, Draw, Escape, Event, Kind, Layout, Map, Part, ShapeRule)
 
 
 def text() -> str:

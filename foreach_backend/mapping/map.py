@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..eager.block import block_at
 from ..jit import runtime
 from . import trials
 from .surroundings import CONTAINERS, INERT, Saved, Surroundings
@@ -67,6 +68,11 @@ def _map(function: Callable[..., Any], columns: list[list[Any]], shared: dict[st
             failure = Failure("it changes a variable or a container that later rows or code would read")
     if failure:
         around.restore()
-        return failure
+        if not mapping.lacks_room:
+            return failure
+        failure.note("foreach_map", "it ran row by row in a block")
+        del mapping  # it holds the tensors that the rows are about to replace
+        with block_at(0):
+            return [function(*row, **shared) for row in zip(*columns)]
     results: list[Any] = mapping.commit()
     return results

@@ -1,6 +1,6 @@
 """The op table. Importing a module of rows registers them."""
 
-from . import arithmetic, copies, elementary, indexing, logic, products, reductions
+from . import arithmetic, copies, draws, elementary, indexing, logic, products, reductions
 from .overloads import scalar_overload
 from .table import ROWS, Layout, Row, ShapeRule, Variant, lookup
 
@@ -12,6 +12,7 @@ __all__ = [
     "Variant",
     "arithmetic",
     "copies",
+    "draws",
     "elementary",
     "indexing",
     "logic",

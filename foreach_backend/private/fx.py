@@ -92,7 +92,7 @@ def builtin_name(target: Any) -> str | None:
         target = target.overloadpacket
     name = getattr(target, "__name__", "")
     if isinstance(target, torch._ops.OpOverloadPacket):
-        return name if target._qualified_op_name.startswith("aten::") else None
+        return name if target._qualified_op_name.startswith(("aten::", "foreach_backend::")) else None
     return name if any(getattr(space, name, None) is target for space in _NAMESPACES) else None
 
 

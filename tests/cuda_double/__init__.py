@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sysconfig
 from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,12 +20,14 @@ from foreach_backend.jit.cuda import CudaTarget
 
 HERE = Path(__file__).parent
 HAS_NVRTC = torch.version.cuda is not None
+_ABI = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
+_TORCH_FLAGS = ["-isystem", toolchain.TORCH_HEADERS, "-L", toolchain.TORCH_LIBRARIES, "-lc10", _ABI]
 _OWN_SOURCES = [path.read_text() for path in sorted(HERE.iterdir()) if path.suffix in (".h", ".cpp")]
 
 
 class Settings(ctypes.Structure):
     NAMES = "version multiprocessors fail_next_launch launches last_grid last_parameter_bytes widest_access"
-    NAMES += " wide_bytes narrow_bytes last_context"
+    NAMES += " wide_bytes narrow_bytes last_context capturing"
     WIDE = "held_bytes peak_bytes most_bytes spoil_before_launch"
     _fields_ = (*((name, ctypes.c_int) for name in NAMES.split()), *((name, ctypes.c_int64) for name in WIDE.split()))
 
@@ -58,9 +61,7 @@ class HostTarget(CudaTarget):
 
 @functools.cache
 def _library():
-    abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
-    torch_flags = ["-isystem", toolchain.TORCH_HEADERS, "-L", toolchain.TORCH_LIBRARIES, "-lc10", abi]
-    path, _ = _build("double-driver", '#include "driver.cpp"', *torch_flags)
+    path, _ = _build("double-driver", '#include "driver.cpp"', *_TORCH_FLAGS)
     library = ctypes.CDLL(str(path))
     library.double_settings.restype = ctypes.POINTER(Settings)
     library.path = str(path)
@@ -71,6 +72,18 @@ def _library():
 def driver():
     runtime.load().open_driver(_library().path)
     return _library()
+
+
+@functools.cache
+def _generator_maker():
+    flags = ["-isystem", sysconfig.get_path("include"), *_TORCH_FLAGS, "-ltorch_python"]
+    make = ctypes.PyDLL(str(_build("double-generator", '#include "generator.cpp"', *flags)[0])).double_generator
+    make.restype = ctypes.py_object
+    return make
+
+
+def generator(seed):
+    return _generator_maker()().manual_seed(seed)
 
 
 @contextmanager

@@ -36,7 +36,7 @@ struct Settings {
   // Of the launches so far.
   int launches = 0, last_grid = 0, last_parameter_bytes = 0, widest_access = 0;
   int wide_bytes = 0, narrow_bytes = 0;  // moved by 16-byte accesses, and by others
-  int last_context = 0;
+  int last_context = 0, capturing = 0;
   // Of the allocator. It refuses to hold more than `most_bytes`, unless that is 0.
   int64_t held_bytes = 0, peak_bytes = 0, most_bytes = 0;
   int64_t* spoil_before_launch = nullptr;  // an index, which a CPU tensor would have had checked by then
@@ -207,6 +207,7 @@ int cuGetErrorString(int status, const char** text) {
 int cuDeviceGet(int* device, int ordinal) { return initialised ? (*device = ordinal, kOk) : kNotInitialised; }
 
 int cuDeviceGetAttribute(int* value, int attribute, int) {
+  if (attribute == 39) return *value = 512, kOk;
   return attribute == 16 ? (*value = settings.multiprocessors, kOk) : kInvalidValue;
 }
 
@@ -228,6 +229,8 @@ int cuCtxPopCurrent_v2(void** context) {
   if (!(*context = current())) return kInvalidContext;
   return context_stack.pop_back(), kOk;
 }
+
+int cuStreamIsCapturing(void*, int* status) { return *status = settings.capturing, kOk; }
 
 int cuThreadExchangeStreamCaptureMode(int* mode) {
   thread_local int own = 0;

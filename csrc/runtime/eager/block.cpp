@@ -5,6 +5,7 @@
 
 #include <list>
 
+#include "eager/draws.h"
 #include "eager/guards.h"
 #include "eager/planner.h"
 #include "eager/schedule.h"
@@ -150,6 +151,7 @@ void bind_eager(py::module_& module) {
   module.def("is_recording", &wants_recording);
   module.def("flush", &settle_everything, py::call_guard<py::gil_scoped_release>());
   module.def("side_by_side", &side_by_side);
+  bind_draws(module);
   module.def("forget_schedules", [] {
     const TraceLock lock;
     forget_schedules();

@@ -7,6 +7,7 @@
 
 #include "core/memory.h"
 #include "eager/compositions.h"
+#include "eager/draws.h"
 #include "eager/dtensor.h"
 #include "eager/plain.h"
 #include "eager/record.h"
@@ -78,6 +79,7 @@ class BoxedCall {
       lock.reset();
       return pass_on();
     }
+    if (op.random && ran_as_draw(op, lock)) return;
     if (is_composed(op)) {
       lock.reset();
       return give(op.composition->run(arguments()));
@@ -110,6 +112,18 @@ class BoxedCall {
   void run_plainly() {
     const NotRecording plain;
     pass_on();
+  }
+
+  bool ran_as_draw(const Operator& op, std::optional<TraceLock>& lock) {
+    lock.reset();
+    if (fills_a_new_tensor(op, arguments())) {
+      const auto restore = c10::make_scope_exit(
+          [outer = std::exchange(is_filling_a_new_tensor, true)] { is_filling_a_new_tensor = outer; });
+      return pass_on(), true;
+    }
+    if (record_draw(op, arguments())) return stack_.resize(base_ + 1), true;
+    lock.emplace();
+    return false;
   }
 
   // The memory that it lacks may be held by pending work.

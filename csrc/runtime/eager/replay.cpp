@@ -3,6 +3,7 @@
 #include <ATen/ScalarOps.h>
 
 #include "core/tensors.h"
+#include "eager/planner.h"
 #include "eager/results.h"
 
 namespace fb {
@@ -50,7 +51,9 @@ struct Replay {
       value = value.isTensor() ? c10::IValue(c10::List<at::Tensor>({value.toTensor()}))
                                : c10::IValue(c10::List<c10::Scalar>({value.toScalar()}));
     }
-    callee.handle.callBoxed(stack);
+    const bool is_python = !callee.handle.operator_name().name.starts_with("aten::");
+    is_python ? ask_python([&] { callee.handle.callBoxed(stack); }, Trace::get().streams)
+              : callee.handle.callBoxed(stack);
     if (signature.destination >= 0) return {};
     return callee.foreach ? stack[0].toListRef()[0].toTensor() : std::move(stack[0]).toTensor();
   }

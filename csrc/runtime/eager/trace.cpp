@@ -211,7 +211,9 @@ bool Trace::holds_too_much() {
     Buffer& buffer = buffers[at];
     if (buffer.unborn || (buffer.column != kNone && !all)) continue;
     size_t bytes = 0;
-    for_each_storage(buffer, [&](const c10::Storage& held) { bytes += holders(held) == 1 ? held.nbytes() : 0; });
+    for_each_storage(buffer, [&](const c10::Storage& held) {
+      bytes += holders(held) == 1 && held.data_ptr().get_context() ? held.nbytes() : 0;
+    });
     orphan_bytes_ += bytes - std::exchange(buffer.orphan_bytes, bytes);
   }
   return orphan_bytes_ > most;

@@ -43,6 +43,9 @@ int64_t chunk_for(const Batch& batch, int multiprocessors) {
     while (chunk < most && total / (2 * chunk) >= multiprocessors * blocks_per_multiprocessor) chunk *= 2;
   };
   grow(4096, 32);
+  // A thread that draws takes four steps at once.
+  if (std::ranges::count(batch.kernel.operands, Map::Position, &Kernel::Operand::map))
+    grow(4 * table::kThreads * batch.kernel.cuda.lanes, 1);
   if (batch.kernel.partial_bytes) grow(16384, 2), grow(65536, 32);
   return chunk;
 }
@@ -126,7 +129,8 @@ class CudaLaunch {
     records_.push_back(count);
     std::memcpy(&records_.emplace_back(), &links, sizeof(links));
     for (size_t at = 0; at < kernel_.operands.size(); ++at) {
-      const Word word = batch_.data(member)[at];
+      const Word word =
+          kernel_.operands[at].map == Map::Position ? context_.drawing_threads(count) : batch_.data(member)[at];
       records_.push_back(is_list(kernel_.operands[at]) ? append_list(batch_.extra.data() + word) : word);
     }
     if (table::kHeaderWords + records_.size() + extra_.size() > capacity_ || blocks > INT32_MAX) {

@@ -11,6 +11,7 @@ namespace fb::driver {
 namespace {
 
 constexpr int kMultiprocessorCount = 16;  // CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+constexpr int kResidentThreads = 39;      // CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR
 constexpr int kRelaxedCapture = 2;        // CU_STREAM_CAPTURE_MODE_RELAXED
 
 struct Location {  // CUmemLocation
@@ -74,6 +75,7 @@ struct Api {
   Call<Word*, size_t, size_t, Word, Word> reserve_addresses{"cuMemAddressReserve"};
   Call<Word, size_t, size_t, Word, Word> map{"cuMemMap"};
   Call<Word, size_t, const AccessRights*, size_t> set_access{"cuMemSetAccess"};
+  Call<void*, int*> get_capture_status{"cuStreamIsCapturing"};
   Call<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
 };
 
@@ -85,7 +87,7 @@ const Api& api() {
 
 struct DeviceState {
   void* context = nullptr;
-  int handle = 0, multiprocessors = 0;
+  int handle = 0, multiprocessors = 0, resident_threads = 0;
 };
 
 DeviceState state_of(c10::Device device) {
@@ -97,6 +99,7 @@ DeviceState state_of(c10::Device device) {
   if (!state.context) {
     api().get_device(&state.handle, ordinal);
     api().get_attribute(&state.multiprocessors, kMultiprocessorCount, state.handle);
+    api().get_attribute(&state.resident_threads, kResidentThreads, state.handle);
     api().retain_primary(&state.context, state.handle);
   }
   return state;
@@ -159,6 +162,17 @@ void* Context::function(void* module, const char* name) const {
 }
 
 int Context::multiprocessors() const { return state_of(device_).multiprocessors; }
+
+int64_t Context::drawing_threads(int64_t count) const {
+  constexpr int64_t kBlock = 256;
+  const DeviceState state = state_of(device_);
+  return kBlock * std::min(state.multiprocessors * (state.resident_threads / kBlock), (count + kBlock - 1) / kBlock);
+}
+
+bool Context::is_capturing() const {
+  int status = 0;
+  return api().get_capture_status.unchecked(stream(), &status) != 0 || status != 0;
+}
 
 void* Context::stream() const {
   return device_.is_cuda() ? c10::impl::VirtualGuardImpl(device_.type()).getStream(device_).native_handle() : nullptr;

@@ -24,6 +24,8 @@ class Context {
   void* load_module(const std::string& image) const;
   void* function(void* module, const char* name) const;
   int multiprocessors() const;
+  int64_t drawing_threads(int64_t count) const;  // in the grid with which ATen draws that many random numbers
+  bool is_capturing() const;
 
   // On torch's current stream.
   void launch(void* function, unsigned blocks, unsigned threads, void* parameter) const;

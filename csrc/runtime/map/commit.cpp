@@ -196,7 +196,7 @@ class Commit {
 }  // namespace
 
 // A commit makes all rows' new tensors before it lets go of any old one, where a loop would take turns.
-void check_memory_suffices(const Mapping& mapping) {
+bool memory_suffices(const Mapping& mapping) {
   const std::vector<bool> given = given_memories(mapping);
   double kept = 0, passing = 0, dropped = 0;
   std::optional<c10::Device> device;
@@ -211,9 +211,7 @@ void check_memory_suffices(const Mapping& mapping) {
     dropped += mapping.outcomes[share].dropped_bytes * mapping.shares[share].rows.size();
   }
   const double extra = passing + std::min(kept, dropped);
-  if (device && (extra > allowance / 2 || !can_allocate(extra, *device))) {
-    throw Refusal{"it makes or replaces more tensors at once than the memory allowance or the device has room for"};
-  }
+  return !device || (extra <= allowance / 2 && can_allocate(extra, *device));
 }
 
 py::list Mapping::commit() {

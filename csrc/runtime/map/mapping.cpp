@@ -142,7 +142,8 @@ void Mapping::record(const py::object& body) {
     if (kept_stand_ins && rows->of_optimizer) throw Refusal{"it keeps a parameter or its state in another place"};
     check_nothing_is_kept();
     check_rows_are_apart(*this);
-    check_memory_suffices(*this);
+    lacks_room = !memory_suffices(*this);
+    if (lacks_room) throw Refusal{"it makes or replaces more tensors at once than the memory allowance has room for"};
   } catch (const Refusal& why) {
     trial.reason = why.reason;
   }
@@ -186,6 +187,7 @@ void bind_map(py::module_& module) {
       .def("record", &Mapping::record)
       .def("drop", &Mapping::drop)
       .def("size", [](const Mapping& mapping) { return mapping.shares.size(); })
+      .def_readonly("lacks_room", &Mapping::lacks_room)
       .def_readonly("kept_stand_ins", &Mapping::kept_stand_ins)
       .def("sizes",
            [](const Mapping& mapping) {

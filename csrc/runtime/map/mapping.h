@@ -24,6 +24,7 @@ class Mapping {
   std::unique_ptr<Trace> trace;
   Trial trial;
   bool kept_stand_ins = false;
+  bool lacks_room = false;
   std::vector<Outcome> outcomes;  // by share
 
  private:
@@ -35,7 +36,7 @@ class Mapping {
 };
 
 // Throws a Refusal unless the rows may run side by side.
-void check_memory_suffices(const Mapping& mapping);
+bool memory_suffices(const Mapping& mapping);
 void check_rows_are_apart(const Mapping& mapping);
 
 void bind_snapshot(py::module_& module);

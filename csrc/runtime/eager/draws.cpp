@@ -1,0 +1,161 @@
+#include "eager/draws.h"
+
+#include <ATen/Context.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <torch/csrc/Generator.h>
+
+#include "eager/planner.h"
+#include "eager/record.h"
+#include "eager/results.h"
+#include "launch/driver.h"
+
+namespace fb {
+namespace {
+
+// From these on ATen takes 64 bits for each integer, and cuts the tensor up.
+constexpr double kMostRange = 1 << 28, kMostBytes = INT32_MAX;
+
+thread_local bool is_probing = false;
+std::mutex& verdict_mutex = *new std::mutex;
+auto& verdicts = *new std::map<std::array<int, 3>, bool>;
+
+bool is_exact(std::optional<Draw> draw, c10::ScalarType dtype, c10::Device device) {
+  if (is_probing) return true;
+  const std::array<int, 3> key{draw ? int(*draw) : -1, int(dtype), device.is_cpu() ? -1 : device.index()};
+  if (const std::lock_guard lock(verdict_mutex); verdicts.contains(key)) return verdicts[key];
+  if (draw && driver::Context(device).is_capturing()) return false;
+  const bool exact = [&] {
+    const py::gil_scoped_acquire gil;
+    const py::object kind = draw ? py::object(py::int_(int(*draw))) : py::none();
+    return planner.attr("draws").attr("is_exact")(kind, to_python(dtype), to_python(device)).cast<bool>();
+  }();
+  const std::lock_guard lock(verdict_mutex);
+  return verdicts[key] = exact;
+}
+
+bool admits(Draw draw, c10::ScalarType dtype, int64_t count, double a, double b) {
+  if (count == 0 || double(count) * c10::elementSize(dtype) >= kMostBytes) return false;
+  if (draw == Draw::Bernoulli) return 0 <= a && a <= 1;
+  if (draw != Draw::Integers) {
+    const double most = dtype == c10::kHalf ? 3e4 : 1e38;
+    return std::abs(a) <= most && std::abs(b) <= most && b >= (draw == Draw::Uniform ? a : 0);
+  }
+  // Every value must fit the dtype, and be exact in a double here.
+  const int digits = dtype == c10::kFloat ? 24 : std::min<int>(8 * c10::elementSize(dtype) - (dtype != c10::kByte), 52);
+  const double most = std::ldexp(1, digits);
+  return a < b && b - a < kMostRange && a >= (dtype == c10::kByte ? 0 : -most) && b <= most;
+}
+
+struct Share {
+  int64_t seed, offset, end;
+};
+
+Share reserve(at::Generator generator, int64_t count, c10::Device device) {
+  const int64_t each = 4 * driver::Context(device).drawing_threads(count);
+  const std::lock_guard lock(generator.mutex());
+  const int64_t offset = generator.get_offset(), end = offset + 4 * ((count + each - 1) / each);
+  generator.set_offset(end);
+  return {int64_t(generator.current_seed()), offset, end};
+}
+
+struct DrawCall {
+  Draw draw;
+  c10::Scalar a, b;
+};
+
+std::optional<DrawCall> read_call(const c10::OperatorName& name, c10::ArrayRef<c10::IValue> x) {
+  if (name.name == "aten::uniform_") return DrawCall{Draw::Uniform, x[1].toDouble(), x[2].toDouble()};
+  if (name.name == "aten::normal_") return DrawCall{Draw::Normal, x[1].toDouble(), x[2].toDouble()};
+  if (name.name == "aten::bernoulli_" && x[1].isDouble()) return DrawCall{Draw::Bernoulli, x[1].toDouble(), 0.0};
+  if (name.name != "aten::random_" || x.size() < 3 || !x[x.size() - 2].isInt()) return {};
+  return DrawCall{Draw::Integers, x.size() == 3 ? 0 : x[1].toInt(), x[x.size() - 2].toInt()};
+}
+
+Operator& operator_for(Draw draw) {
+  static constexpr const char* kNames[] = {"foreach_backend::draw_uniform", "foreach_backend::draw_normal",
+                                           "foreach_backend::draw_bernoulli", "foreach_backend::draw_integers"};
+  static std::array<Operator*, 4> known;
+  Operator*& op = known[int(draw)];
+  return *(op = op ? op : &operator_of(c10::Dispatcher::singleton().findSchemaOrThrow(kNames[int(draw)], "")));
+}
+
+}  // namespace
+
+bool fills_a_new_tensor(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
+  const std::string_view name = op.name;
+  const bool by_number = name == "bernoulli" && arguments.size() == 3 && arguments[1].isDouble();
+  const bool factory = name.starts_with("rand") && !name.starts_with("random") && !name.starts_with("randperm");
+  if (!(by_number || factory) || op.handle.schema().is_mutable()) return false;
+  c10::Device device = c10::kCPU;
+  for (size_t at = 0; at < arguments.size(); ++at) {
+    const c10::IValue& value = arguments[at];
+    if (value.isTensor() && (at > 0 || !is_ordinary(value.toTensor()))) return false;
+    if (value.isTensor() || value.isDevice()) device = value.isTensor() ? value.toTensor().device() : value.toDevice();
+  }
+  if (device.is_cuda() && !device.has_index()) device.set_index(0);
+  return (device.is_cuda() || device.is_cpu()) && is_exact({}, c10::kFloat, device);
+}
+
+bool record_draw(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
+  const std::optional<DrawCall> call = read_call(op.handle.operator_name(), arguments);
+  if (!call) return false;
+  const at::Tensor& target = arguments[0].toTensor();
+  ArgType type;
+  if (type_of(target, c10::GradMode::is_enabled(), type) || type.kind == Kind::Scalar ||
+      !is_canonical(strided(target)) || (target.is_inference() && !c10::InferenceMode::is_enabled()) ||
+      !fits_storage(target, target.numel()) || !is_exact({}, c10::kFloat, type.device) ||
+      !admits(call->draw, type.dtype, target.numel(), call->a.toDouble(), call->b.toDouble()) ||
+      !is_exact(call->draw, type.dtype, type.device)) {
+    return false;
+  }
+  const c10::IValue& given = arguments.back();
+  at::Generator generator =
+      given.isGenerator() ? given.toGenerator() : at::globalContext().defaultGenerator(type.device);
+  // ATen's captured kernels read the offset afresh in each replay.
+  if (!generator.defined() || generator.device().type() != type.device.type() ||
+      driver::Context(type.device).is_capturing())
+    return false;
+
+  const Share share = reserve(generator, target.numel(), type.device);
+  at::Tensor values;
+  const char* reason = nullptr;
+  {
+    const TraceLock lock;
+    const at::Tensor like = unborn_tensor(*Trace::get().forms.of(strided(target)), type.dtype, type.device);
+    const Argument args[] = {like, call->a, call->b, c10::Scalar(share.seed), c10::Scalar(share.offset)};
+    if (const Signature* signature = identify(operator_for(call->draw), args, {}, reason))
+      reason = record(*signature, args, values);
+  }
+  if (reason) {
+    const std::lock_guard lock(generator.mutex());
+    if (int64_t(generator.get_offset()) == share.end) generator.set_offset(share.offset);
+    return false;
+  }
+  if (!is_filling_a_new_tensor || !target.storage().unique()) return target.copy_(values), true;
+  target.unsafeGetTensorImpl()->set_storage_keep_dtype(values.storage());
+  bump_version(target);
+  return true;
+}
+
+void bind_draws(py::module_& module) {
+  module.def("trust_draws", [] { is_probing = true; });
+  module.def("forget_draws", [] {
+    const std::lock_guard lock(verdict_mutex);
+    verdicts.clear();
+  });
+  module.def("admits_draw", [](int draw, py::handle dtype, int64_t count, double a, double b) {
+    return admits(Draw(draw), to_dtype(dtype), count, a, b);
+  });
+  module.def("is_capturing", [](py::handle device) { return driver::Context(to_device(device)).is_capturing(); });
+  module.def("reserve_draw", [](int64_t count, py::handle given, py::handle generator) {
+    const c10::Device device = to_device(given);
+    TORCH_CHECK_TYPE(generator.is_none() || THPGenerator_Check(generator.ptr()), "expected a generator");
+    const at::Generator own = generator.is_none() ? at::globalContext().defaultGenerator(device)
+                                                  : reinterpret_cast<THPGenerator*>(generator.ptr())->cdata;
+    const py::gil_scoped_release released;
+    const Share share = reserve(own, count, device);
+    return std::pair(share.seed, share.offset);
+  });
+}
+
+}  // namespace fb

@@ -1,0 +1,47 @@
+"""Copies a graph with some nodes spelled as others that fuse."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import Graph, GraphModule, Node
+
+Values = dict[Node, Any]
+
+
+class Writer:
+    """Adds the nodes that stand for one of the old graph."""
+
+    def __init__(self, graph: Graph, known: Values, copies: dict[Node, Node], old: Node) -> None:
+        self.graph, self.known, self.copies, self.old = graph, known, copies, old
+
+    def call(self, target: Any, args: tuple[Any, ...], value: Any, **kwargs: Any) -> Node:
+        """`target` is a function or a method's name, and `value` what it gives."""
+        node = self.graph.create_node(
+            "call_method" if isinstance(target, str) else "call_function", target, args, kwargs
+        )
+        node.meta["stack_trace"], self.known[node] = self.old.meta.get("stack_trace"), value
+        return node
+
+
+Spelling = Callable[[Writer], Node]
+
+
+def respell(
+    module: GraphModule, values: Values, *finders: Callable[[Node, Values], Spelling | None]
+) -> tuple[GraphModule, Values]:
+    spellings = {node: found for node in module.graph.nodes for find in finders if (found := find(node, values))}
+    if not spellings:
+        return module, values
+    graph = Graph()
+    copies: dict[Node, Node] = {}
+    known: Values = {}
+    for node in module.graph.nodes:
+        spelling = spellings.get(node)
+        copies[node] = (
+            spelling(Writer(graph, known, copies, node)) if spelling else graph.node_copy(node, copies.__getitem__)
+        )
+        if node in values:
+            known[copies[node]] = values[node]
+    return GraphModule(module, graph), known

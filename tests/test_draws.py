@@ -1,0 +1,193 @@
+"""Random numbers. On the CPU they are ATen's. The CUDA kernels run in the double, against a model of ATen's grid."""
+
+import re
+from unittest import mock
+
+import cuda_double
+import numpy as np
+import pytest
+import torch
+from support import assert_same, check, fused, lists
+
+import foreach_backend as fb
+from foreach_backend import draws
+from foreach_backend.codegen import cuda
+from foreach_backend.jit import nvrtc, runtime
+from foreach_backend.jit.cuda import CudaTarget
+from foreach_backend.ops.draws import Draw
+
+CALLS = {
+    "rand": lambda p: torch.rand(p.shape, device=p.device),
+    "randn": lambda p: torch.randn(*p.shape, device=p.device),
+    "randint": lambda p: torch.randint(-3, 99, p.shape, device=p.device),
+    "rand_like": torch.rand_like,
+    "randn_like": lambda p: torch.randn_like(p * 2),
+    "randint_like": lambda p: torch.randint_like(p.view(torch.int32) + 1, 1 << 16),
+    "uniform_": lambda p: torch.empty_like(p).uniform_(-0.5, 2),
+    "normal_": lambda p: torch.empty_like(p).normal_(1, std=0.3),
+    "bernoulli": lambda p: torch.bernoulli(p, 0.3),
+    "random_": lambda p: torch.empty_like(p).random_(7),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_the_values_and_the_generator_are_the_plain_loop_s(way, device, name):
+    if (way, name) == ("compile", "random_"):
+        pytest.skip("Dynamo does not trace it")
+
+    def loop(ps, gs):
+        for p, g in zip(ps, gs):
+            g.mul_(0.5)
+            p.add_(g * CALLS[name](p))
+        return torch.rand(3, device=device)
+
+    report = check(way, loop, lists(2, device=device), launches=None, unfused=None)
+    assert 0 < report.launches <= 3 and report.unfused_ops <= 7, str(report)
+
+
+def test_a_generator_can_be_read_saved_and_seeded_inside_a_block(device):
+    def loop(ps):
+        own, seen = torch.Generator(device).manual_seed(3), []
+        for at, p in enumerate(ps):
+            seen.append(own.get_state())
+            p.mul_(2).add_(torch.randn(p.shape, generator=own, device=device))
+            own.manual_seed(9) if at == 1 else own.set_state(seen[0]) if at == 3 else None
+        return seen
+
+    assert check("eager", loop, lists(1, device=device), launches=None, unfused=None).launches > 0
+
+
+SEED, GRID = 2**63 + 1234, 1024  # the double has two multiprocessors of 512 threads
+COUNTS = [5, 700, 4 * GRID, 9 * GRID + 3]
+
+
+def philox(counter, key):
+    mask = np.uint64(0xFFFFFFFF)
+    words, key = [np.asarray(word, np.uint64) for word in counter], list(key)
+    for _ in range(10):
+        low, high = words[0] * np.uint64(0xD2511F53), words[2] * np.uint64(0xCD9E8D57)
+        words = [
+            high >> 32 ^ words[1] ^ np.uint64(key[0]),
+            high & mask,
+            low >> 32 ^ words[3] ^ np.uint64(key[1]),
+            low & mask,
+        ]
+        key = [(key[0] + 0x9E3779B9) % 2**32, (key[1] + 0xBB67AE85) % 2**32]
+    return np.stack(np.broadcast_arrays(*words))
+
+
+def test_the_model_gives_philox_s_published_vector():
+    ones = 0xFFFFFFFF
+    assert philox([ones] * 4, [ones] * 2).tolist() == [0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD]
+
+
+class Model:
+    def __init__(self):
+        self.offset = 0
+
+    def draw(self, draw, count, a, b):
+        threads, elements = min(GRID, -(-count // 256) * 256), np.arange(count)
+        passes = elements // threads
+        words = philox([self.offset // 4 + passes // 4, 0, elements % threads, 0], [SEED % 2**32, SEED >> 32])
+        self.offset += 4 * -(-count // (4 * threads))
+        bits = lambda lane: torch.from_numpy(words[lane % 4, elements].astype(np.int64))
+        unit = lambda lane: (bits(lane).float().double() * 2**-32 + 2**-33).float().double()
+        if draw is Draw.NORMAL:
+            angle = 2 * torch.pi * unit(passes | 1)
+            turn = torch.where(torch.from_numpy(passes % 2 == 1), angle.cos(), angle.sin())
+            return ((-2 * unit(passes & 2).log()).sqrt() * turn * b + a).float()
+        if draw is Draw.UNIFORM:
+            return (unit(passes) * (b - a) + a).float()
+        return (unit(passes).float() < a if draw is Draw.BERNOULLI else bits(passes) % (b - a) + a).float()
+
+
+@pytest.fixture
+def stream(double):
+    """The generator that CPU tensors now draw from as CUDA's would."""
+    generator, native = cuda_double.generator(SEED), runtime.load()
+
+    def reserve(count, device):
+        return native.reserve_draw(count, device, generator)
+
+    native.forget_draws()
+    with mock.patch.multiple(draws, is_exact=lambda *_: True, reserve=reserve):
+        yield generator
+    native.forget_draws()
+
+
+NUMBERS = {Draw.UNIFORM: (-0.5, 2), Draw.NORMAL: (1, 0.25), Draw.BERNOULLI: (0.3, 0), Draw.INTEGERS: (-3, 65533)}
+
+
+@pytest.mark.parametrize("draw", Draw, ids=lambda draw: draw.name)
+def test_cuda_kernels_draw_as_aten_s_grid_does(way, stream, draw):
+    if (way, draw) == ("compile", Draw.INTEGERS):
+        pytest.skip("Dynamo does not trace `random_`")
+    own = stream if way == "eager" else None
+    ps, model = [torch.zeros(count) for count in COUNTS] + [torch.zeros(9 * GRID + 1)[1:]], Model()
+    with fb.explain() as report:
+        fused(way, lambda ps: [draw.fill(p, *NUMBERS[draw], own).mul_(2) for p in ps])(ps)
+    want = [model.draw(draw, len(p), *NUMBERS[draw]) * 2 for p in ps]
+    assert_same(ps, want, exact=draw is not Draw.NORMAL)
+    assert (report.launches, report.unfused_ops, stream.get_offset()) == (1, 0, model.offset), str(report)
+
+
+def test_new_random_tensors_are_temporaries_that_are_never_stored(way, stream, double):
+    options = {"generator": stream} if way == "eager" else {}
+
+    def loop(ps):
+        for p in ps:
+            p.add_(torch.randint(0, 100, p.shape, **options) + torch.randint(5, p.shape, dtype=torch.int16, **options))
+
+    ps, model = [torch.zeros(count) for count in COUNTS], Model()
+    with fb.explain() as report:
+        fused(way, loop)(ps)
+    assert_same(ps, [model.draw(Draw.INTEGERS, n, 0, 100) + model.draw(Draw.INTEGERS, n, 0, 5) for n in COUNTS])
+    assert (report.launches, report.unfused_ops) == (1, 0), str(report)
+    assert double.wide_bytes + double.narrow_bytes == 2 * 4 * sum(COUNTS)
+
+
+def test_a_drawn_tensor_keeps_its_order_beside_another_layout(stream):
+    ps, model = [torch.zeros(64, 80).t() for _ in range(2)], Model()
+    with fb.explain() as report, fb.fuse():
+        for p in ps:
+            p.add_(torch.rand(p.shape, generator=stream))
+    assert_same([p.flatten() for p in ps], [model.draw(Draw.UNIFORM, 64 * 80, 0, 1) for _ in ps])
+    assert report.launches == 1
+
+
+def test_the_generator_moves_on_at_the_call(stream):
+    with fb.explain() as report, fb.fuse():
+        noise = [torch.rand(5, generator=stream) for _ in range(2)]
+        assert (stream.get_offset(), report.launches) == (8, 0)
+        stream.manual_seed(SEED)
+        noise.append(torch.rand(5, generator=stream))
+    assert_same(noise[2], noise[0])
+
+
+def test_captured_calls_and_odd_ones_are_left_to_aten(way, stream, double):
+    loop = lambda ps: [p.add_(torch.rand_like(p)) for p in ps]
+    double.capturing = 1
+    try:
+        check(way, loop, lists(1), unfused=6)
+    finally:
+        double.capturing = 0
+    odd = lambda ps: [(p.t().uniform_().mul_(2), torch.randint(1 << 30, (3,)), p.bernoulli_(p * 0)) for p in ps]
+    check(way, odd, lists(1, [(3, 4)] * 2), launches=None, unfused=None)
+    assert stream.get_offset() == 0
+
+
+@pytest.mark.skipif(not cuda_double.HAS_NVRTC, reason="only torch's CUDA builds bring NVRTC")
+def test_four_passes_share_one_philox_call(stream):
+    ps = [torch.ones(4), torch.ones(4)]
+    with mock.patch.object(cuda, "source", wraps=cuda.source) as source, fb.fuse():
+        [p.uniform_(generator=stream) for p in ps]
+    options = CudaTarget(90, large_tables=False).options()[0]
+    ptx = nvrtc.run(cuda.source(source.call_args.args[0]), options, "PTX")[0].decode()
+    (shared,) = (run for run in re.split(r"\bbra\b|\$L__BB\w+:", ptx) if run.count("st.global.v4") == 4)
+    assert (
+        4 * 15
+        <= len(
+            re.findall(r"\bmul\.(?:wide|hi|lo)\.[us]\d+\s[^;]*(?:3528531795|3449720151|-766435501|-845247145)", shared)
+        )
+        <= 4 * 20
+    )
