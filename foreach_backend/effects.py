@@ -25,7 +25,7 @@ _VIEWS = frozenset(
     requires_grad_ retain_grad data set_data size stride numel dim is_complex is_floating_point is_signed is_conj
     is_neg is_leaf is_same_size is_set_to is_pinned is_contiguous is_nonzero item result_type promote_types output_nr
     _version _has_compatible_shallow_copy_type broadcast_tensors view_as_real view_as_complex
-    linalg_norm frobenius_norm matmul""".split()
+    linalg_norm frobenius_norm matmul linalg_matmul tensordot outer cosine_similarity""".split()
 )
 ALLOCATIONS = frozenset(
     """empty empty_like empty_strided empty_permuted new_empty new_empty_strided scalar_tensor zeros ones full

@@ -184,10 +184,5 @@ def test_four_passes_share_one_philox_call(stream):
     options = CudaTarget(90, large_tables=False).options()[0]
     ptx = nvrtc.run(cuda.source(source.call_args.args[0]), options, "PTX")[0].decode()
     (shared,) = (run for run in re.split(r"\bbra\b|\$L__BB\w+:", ptx) if run.count("st.global.v4") == 4)
-    assert (
-        4 * 15
-        <= len(
-            re.findall(r"\bmul\.(?:wide|hi|lo)\.[us]\d+\s[^;]*(?:3528531795|3449720151|-766435501|-845247145)", shared)
-        )
-        <= 4 * 20
-    )
+    products = re.findall(r"\bmul\.\w+\.[us]\d+\s[^;]*(?:3528531795|3449720151|-766435501|-845247145)", shared)
+    assert round(len(products) / 20) == 4  # calls, of 20 products each, for 16 elements

@@ -80,7 +80,7 @@ def norm(
     if ord == 0:
         return _sum(c, x.differs(0).to(opmath(c.result)))
     if math.isfinite(ord):
-        c.require(ord > 0, "norms of negative order are not fused")
+        c.min_numel = int(ord < 0)
         size, lone = abs(x), c.emit(Opcode.COUNT, torch.int64).equals(1)
         summed = _sum(c, c.where(lone, size, c.math("pow", size, c.constant(ord, size.dtype))))
         return c.where(lone, summed, c.math("pow", summed, c.constant(1 / ord, size.dtype)))

@@ -1,6 +1,9 @@
 #include "eager/compositions.h"
 
+#include <ATen/MethodOperators.h>
 #include <ATen/ops/empty.h>
+
+#include <map>
 
 #include "core/tensors.h"
 
@@ -68,16 +71,49 @@ c10::IValue join(Values arguments) {
   return result;
 }
 
+// A product into `out=` is the product and a copy. The matrices are the last two of the first `kTensors` arguments.
+template <size_t kTensors, int64_t kRank>
+bool can_multiply_into(Values arguments) {
+  const at::Tensor &a = arguments[kTensors - 2].toTensor(), &b = arguments[kTensors - 1].toTensor(),
+                   &out = arguments.back().toTensor();
+  const auto suits = [&](const c10::IValue& value) {
+    const at::Tensor& own = value.toTensor();
+    return own.defined() && own.dtype() == out.dtype() && own.device() == out.device() && !own.is_alias_of(out);
+  };
+  if (!out.defined() || !std::ranges::all_of(arguments.slice(0, kTensors), suits) || a.dim() != kRank ||
+      b.dim() != kRank)
+    return false;
+  DimVector sizes(a.sizes());
+  sizes.back() = b.size(-1);
+  return same(out.sizes(), sizes) && out.is_non_overlapping_and_dense() &&
+         double(a.numel()) * b.size(-1) <= most_product_work(out.is_cuda());
+}
+
+template <class Op>
+c10::IValue multiply_into(Values x) {
+  if constexpr (c10::guts::infer_function_traits_t<typename Op::schema>::number_of_parameters == 2) {
+    return x.back().toTensor().copy_(Op::call(x[0].toTensor(), x[1].toTensor()));
+  } else {
+    return x.back().toTensor().copy_(
+        Op::call(x[0].toTensor(), x[1].toTensor(), x[2].toTensor(), x[3].toScalar(), x[4].toScalar()));
+  }
+}
+
 }  // namespace
 
 const Composition* composition_of(const c10::OperatorName& name) {
-  static constexpr Composition kMaskedFill{is_masked_fill, fill_masked}, kCat{can_join<false>, join<false>},
-      kStack{can_join<true>, join<true>};
-  if (!name.overload_name.empty()) return nullptr;
-  return name.name == "aten::index_put_" ? &kMaskedFill
-         : name.name == "aten::cat"      ? &kCat
-         : name.name == "aten::stack"    ? &kStack
-                                         : nullptr;
+  using namespace at::_ops;
+  static const std::map<std::string, Composition> kKnown = {
+      {"aten::index_put_", {is_masked_fill, fill_masked}},
+      {"aten::cat", {can_join<false>, join<false>}},
+      {"aten::stack", {can_join<true>, join<true>}},
+      {"aten::mm.out", {can_multiply_into<2, 2>, multiply_into<mm>}},
+      {"aten::bmm.out", {can_multiply_into<2, 3>, multiply_into<bmm>}},
+      {"aten::addmm.out", {can_multiply_into<3, 2>, multiply_into<addmm>}},
+      {"aten::baddbmm.out", {can_multiply_into<3, 3>, multiply_into<baddbmm>}},
+  };
+  const auto found = kKnown.find(c10::toString(name));
+  return found == kKnown.end() ? nullptr : &found->second;
 }
 
 }  // namespace fb

@@ -58,6 +58,25 @@ void settle_arguments(const Operator& op, c10::ArrayRef<Argument> args) {
   }
 }
 
+// `step += 1` on a counter that is read at once. It is one addition on the host, and needs no call of any kernel.
+bool count_on_host(const Operator& op, c10::ArrayRef<Argument> args) {
+  if (op.destination != 0 || op.foreach || std::strcmp(op.name, "add_") != 0) return false;
+  const at::Tensor& counter = *args[0].tensor;
+  const Number &step = args[1].number, &alpha = args[2].number;
+  if (counter.dim() > 0 || !counter.is_cpu() || counter.is_inference() || !fits_storage(counter, 1) ||
+      step.type != c10::kLong || step.integer != 1 || alpha.type != c10::kLong || alpha.integer != 1) {
+    return false;
+  }
+  const c10::ScalarType dtype = counter.scalar_type();
+  if (dtype != c10::kFloat && dtype != c10::kDouble) return false;
+  settle_tensor(counter, Access::ReadWrite);
+  void* const value = counter.mutable_data_ptr();
+  dtype == c10::kFloat ? ++*static_cast<float*>(value) : ++*static_cast<double*>(value);
+  bump_version(counter);
+  charge(-Ledger::kReplay);
+  return true;
+}
+
 class BoxedCall {
  public:
   BoxedCall(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack& stack)
@@ -386,7 +405,7 @@ bool record_or_settle(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<
   }
   const char* reason = nullptr;
   if (const Signature* signature = identify(op, args, options, reason)) reason = record(*signature, args, result);
-  if (!reason) return true;
+  if (!reason || (reason == kAlone && count_on_host(op, args))) return true;
   count_unfused(op.name, reason, args);
   Trace& trace = Trace::get();
   if (reason == kAlone) trace.blamed = trace.forecast.cause();
