@@ -39,7 +39,7 @@ is also what bounds a step on a GPU, and not that of memory.
 - **Agrees**: after {steps} steps with a scheduler, both ways' parameters, state and groups match the plain run's within
   1e-7. "Rounding" means that they differ by no more than ten times what a plain run does whose gradients are off in the
   last bit.
-- **Calls**: fused launches and ops left to PyTorch, in one late step under `fuse(optimizer)`.
+- **Calls**: fused launches and ops left to PyTorch, in the second step under `fuse(optimizer)`.
 - **Why not**: why `independent=True` ran that step on every parameter.
 """
 COMPILED = """# Optimizers under torch.compile
@@ -81,6 +81,9 @@ def report_on_a_step(run: Run) -> Any:
 
 
 def eager_row(name: str) -> dict[str, Any]:
+    early = Run(name, WAYS["fuse"], TINY, "cpu", torch.float64)
+    early.advance(0)
+    fused = report_on_a_step(early)  # a later step may rest, and then counts nothing
     runs = {way: trained(name, way) for way in ("plain", "fuse", "independent")}
     want = runs["plain"].values()
     worst = max(distance(runs[way].values(), want) for way in ("fuse", "independent"))
@@ -91,7 +94,7 @@ def eager_row(name: str) -> dict[str, Any]:
         )
         own = max(distance(trained(name, "plain", nudge).values(), want) for nudge in nudges)
         agrees = "rounding" if worst <= 10 * own < torch.inf else f"NO ({worst:.0e})"
-    fused, independent = (report_on_a_step(runs[way]) for way in ("fuse", "independent"))
+    independent = report_on_a_step(runs["independent"])
     why = re.search(r"every parameter, since (.*) \(.* bytes", str(independent))
     times = measure.interleaved({way: run.repeatable_step for way, run in runs.items()}, "cpu", 9)
     return {
@@ -100,7 +103,7 @@ def eager_row(name: str) -> dict[str, Any]:
         "agrees": agrees,
         "fuse": times["plain"] / times["fuse"],
         "independent": times["plain"] / times["independent"],
-        "calls": fused.launches + fused.unfused_ops,
+        "calls": None if "recording has stopped" in str(fused) else fused.launches + fused.unfused_ops,
         "why not": why[1] if why else "",
     }
 
@@ -118,7 +121,9 @@ def summary(rows: list[dict[str, Any]]) -> str:
                 "under 0.9": slower,
             }
         )
-    return str(tabulate(lines, "keys", "github", floatfmt=".2f"))
+    few = sum(row["calls"] is not None and row["calls"] < len(TINY) for row in rows)
+    table = tabulate(lines, "keys", "github", floatfmt=".2f")
+    return f"{table}\n\n{few} of them ({few / len(rows):.0%}) need fewer calls in a step than they have tensors."
 
 
 def compiled_row(name: str) -> dict[str, Any]:

@@ -20,7 +20,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="fewer rows and rounds, and no Inductor")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--suites", nargs="+", choices=SUITES)
     parser.add_argument("--loops", nargs="+", choices=LOOPS)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--dtypes", nargs="+", choices=("float32", "bfloat16"))
@@ -37,7 +37,7 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     results: dict[str, Any] = {"hardware": measure.hardware(args.device)}
     torch.set_grad_enabled(False)
-    for name in args.suites:
+    for name in args.suites or [name for name in SUITES if not (args.quick and name.startswith("shaped"))]:
         for row in SUITES[name](settings):
             print(f"[{name}]", *(f"{v:.3g}" if isinstance(v, float) else v for v in row.values()), file=sys.stderr)
             results.setdefault(name, []).append(row)

@@ -18,7 +18,8 @@ import torch
 import whole
 from contenders import CONTENDERS, OURS, agrees, prepare, random_lists
 from loops import LOOPS, adamw
-from workloads import TINY, WORKLOADS, small
+from shaped_steps import STEPS
+from workloads import SHORT_LISTS, TINY, WORKLOADS, small
 
 import foreach_backend as fb
 
@@ -110,6 +111,50 @@ def optimizers(settings: Settings) -> Rows:
         peer = times.pop("fused=True")
         row = {"optimizer": name, "workload": workload, "fused=True ms": peer * 1e3}
         yield row | {way: peer / seconds for way, seconds in times.items()}
+
+
+def shaped(settings: Settings) -> Rows:
+    """Steps by row and block, and with draws, indices and products. Speed-ups over the loop, and peak extra MB."""
+    for (name, entry), (workload, shapes) in itertools.product(STEPS.items(), SHORT_LISTS.items()):
+        torch.compiler.reset()
+        inductor = ["Inductor"] * (settings.inductor != "none" and entry.beside_inductor)
+        ready, want = {}, None
+        for contender in ["loop", *inductor, *OURS]:
+            ps, gs = random_lists(2, shapes, torch.float32, settings.device)
+            rows = [[p, g, *entry.state(p)] for p, g in zip(ps, gs)]
+            ready[contender] = partial(CONTENDERS[contender][1](entry.loop()), rows)
+            ready[contender]()
+            assert agrees([ps], want := want or [ps]), f"wrong values from {contender} in {name}"
+        times = measure.interleaved(ready, settings.device, settings.rounds)
+        row = {"step": name, "workload": workload, "loop ms": times["loop"] * 1e3}
+        row |= {way: times["loop"] / times[way] if way in times else None for way in ("Inductor", *OURS)}
+        yield row | {
+            f"{way} MB": measure.peak_extra_bytes(ready[way], settings.device) / 1e6 for way in ("loop", *OURS)
+        }
+
+
+def shaped_optimizers(settings: Settings) -> Rows:
+    """Stock Adafactor and Muon, as speed-ups over their own loops."""
+    fused, independent = fb.fuse, partial(fb.fuse, independent=True)
+    ways: dict[str, tuple[bool, Any]] = {"loop": (False, None), "foreach": (True, None), "fuse(), loop": (False, fused)}
+    ways |= {"fuse(), foreach": (True, fused), "independent": (False, independent)}
+    for name, (workload, shapes) in itertools.product(("Adafactor", "Muon"), SHORT_LISTS.items()):
+        ready, want = {}, None
+        for way, (foreach, wrap) in ways.items():
+            if name == "Muon" and foreach:
+                continue
+            ps, gs = random_lists(
+                2, [s for s in shapes if name != "Muon" or len(s) == 2], torch.float32, settings.device
+            )
+            for p, g in zip(ps, gs):
+                p.grad = g
+            optimizer = getattr(torch.optim, name)(ps, lr=1e-3, **({"foreach": foreach} if name != "Muon" else {}))
+            ready[way] = (wrap(optimizer) if wrap else optimizer).step
+            ready[way]()
+            assert agrees([ps], want := want or [ps]), f"wrong values from {way} in {name}"
+        times = measure.interleaved(ready, settings.device, settings.rounds)
+        row = {"optimizer": name, "workload": workload, "loop ms": times["loop"] * 1e3}
+        yield row | {way: times["loop"] / times[way] if way in times else None for way in list(ways)[1:]}
 
 
 def whole_step(settings: Settings) -> Rows:
@@ -249,5 +294,17 @@ def overhead(settings: Settings) -> Rows:
 
 
 SUITES = {
-    suite.__name__: suite for suite in (optimizers, steps, whole_step, first_calls, clamp_grid, gan, scaling, overhead)
+    suite.__name__: suite
+    for suite in (
+        optimizers,
+        steps,
+        shaped,
+        shaped_optimizers,
+        whole_step,
+        first_calls,
+        clamp_grid,
+        gan,
+        scaling,
+        overhead,
+    )
 }

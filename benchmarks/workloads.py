@@ -42,3 +42,5 @@ def transformer(width: int, vocabulary: int) -> Shapes:
 
 TINY = transformer(2, 5)  # 148 tensors in 9 shapes, so small that only the host's work is left
 WORKLOADS = {"small": small(), "dcgan": dcgan(), "resnet50": resnet50(), "gpt2": transformer(768, 50257)}
+# Short enough for Inductor to compile a step of twenty ops.
+SHORT_LISTS = {"small": small(50), "vit": transformer(384, 1000)[2:50]}

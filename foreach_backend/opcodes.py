@@ -63,6 +63,7 @@ class Accumulator(Enum):
     """Of csrc/kernel/reduce.h."""
 
     SUM = auto()
+    MAGNITUDES = auto()  # a sum in which nothing can cancel
     MAX = auto()
     MIN = auto()
     DEVIATION = auto()

@@ -11,7 +11,7 @@ import torch
 from ..dtypes import HALVES, NUMBER_DTYPES, is_integral
 from ..errors import Unfusable
 from ..ops import ShapeRule
-from ..ops.context import ArgType, Kind
+from ..ops.context import MAX_DIMS, ArgType, Kind
 from ..ops.products import most_work
 from ..plan.spaces import SHORT_ROW
 from ..private import fx
@@ -63,6 +63,8 @@ def _type_of(value: Any) -> ArgType:
     if isinstance(value, torch.Tensor):
         if value.is_conj() or value.is_neg():
             raise Unfusable("an operand is lazily conjugated or negated")
+        if value.dim() > MAX_DIMS:
+            raise Unfusable("an operand has too many dimensions")
         kind = Kind.ARRAY if value.dim() else Kind.SCALAR
         if kind is Kind.ARRAY and is_integral(value.dtype):
             view = Window.of(value)

@@ -171,6 +171,22 @@ def test_a_transposed_or_expanded_temporary_meets_another_layout(way, any_device
     check(way, lambda ps: [p.add_((p * 2).t()) for p in ps], lists(1, [(9, 9), (70, 70)], any_device), launches=2)
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda t, x: t.expand(3, 4, 6).index_select(0, x[:2, 0].long() * 0),
+        lambda t, x: t.expand(3, 4, 6).flip(0),
+        lambda t, x: torch.bmm(t.expand(3, 4, 6), x.t().expand(3, 6, 4)),
+        lambda t, x: torch.addmm(t.expand(3, 4, 6)[0], x[:, :4], x),
+        lambda t, x: (wide := t.expand(3, 4, 6) * x.exp().sign(), t.expand(3, 4, 6) * wide.amax()),
+    ],
+    ids=["index_select", "flip", "bmm", "addmm", "two passes"],
+)
+def test_an_expanded_temporary_that_is_needed_in_memory(way, any_device, use):
+    make = lambda: [whole_numbers([(4, 6)] * 3, any_device)]
+    check(way, lambda xs: [use(x * 2, x) for x in xs], make, launches=None, unfused=None)
+
+
 def test_views_that_are_kept_share_their_temporary(way, device):
     def loop(gs):
         return [(t := g * 2, t.view(-1).add_(1), t.t(), t[1:]) for g in gs]
@@ -266,6 +282,20 @@ def test_sizes_that_vary_when_compiled(device):
             got = compiled(*(inputs := adafactor_inputs(device, shapes)()))
         assert_same((got, inputs), (want, expected), exact=False)
         assert report.unfused_ops == 0 < report.launches, str(report)
+
+
+def test_row_state_that_a_later_stage_spreads_when_sizes_vary(device):
+    def loop(ps, states):
+        for p, state in zip(ps, states):
+            state.add_((p * p).sum(1, keepdim=True))
+            p.sub_(state * state.amax())
+
+    make = lambda: [whole_numbers(own, device) for own in ([(5, 7), (9, 3)], [(5, 1), (9, 1)])]
+    check("compile", loop, make, launches=None, dynamic=True)
+
+
+def test_more_dimensions_than_aten_s_kernels_take(way):
+    check(way, lambda xs: [x.sum(-1) for x in xs], lists(1, [(1,) * 34 + (2,)] * 2), launches=0, unfused=2)
 
 
 def test_new_sizes_need_no_new_plan(device):

@@ -367,3 +367,13 @@ if os.fork() == 0:
 print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
     assert python(code).stdout.strip() == "2"
+
+
+def test_counters_that_are_read_at_once_need_no_call():
+    def loop(ps, steps):
+        for p, step in zip(ps, steps):
+            step += 1
+            p.mul_(step.item())
+
+    make = lambda: [tensors([(3,)] * 40), [torch.tensor(float(at)) for at in range(40)]]
+    assert check("eager", loop, make, unfused=None).unfused_ops < 10

@@ -40,6 +40,23 @@ def test_a_product_in_place(way, device):
     )
 
 
+@pytest.mark.parametrize("factor", ["alpha", "beta"])
+def test_a_factor_of_zero_hides_nans(way, device, factor):
+    def make():
+        nans, numbers = [torch.full((5, 5), torch.nan, device=device)] * 3, whole_numbers([(5, 5)] * 3, device)
+        return (numbers, nans) if factor == "alpha" else (nans, numbers)
+
+    check(way, lambda cs, xs: [torch.addmm(c, x, x, **{factor: 0}) for c, x in zip(cs, xs)], make, launches=None)
+
+
+def test_products_into_given_tensors_are_batched_in_a_block(device):
+    def loop(xs, outs):
+        for x, out in zip(xs, outs):
+            torch.addmm(x, torch.mm(x, x, out=torch.empty_like(x)), x, beta=2, out=out)
+
+    check("eager", loop, exact(2, [(6, 6)] * 4, device), launches=4)
+
+
 def newton_schulz(x):
     x = x / (x.norm() + 1e-7)
     for _ in range(3):

@@ -27,15 +27,14 @@ FB_INLINE void join_lanes(Join join) {
 template <class Accumulator>
 struct Lanes;
 
-template <class T>
-struct Lanes<Sum<T>> {
+template <class T, bool kPositive>
+struct Lanes<Sum<T, kPositive>> {
   using Total = typename Sum<T>::Total;
   static constexpr bool kCompensated = kFloating<T> && sizeof(T) == sizeof(Total);
   Total high[kRunning] = {}, low[kCompensated ? kRunning : 1] = {};
 
   FB_INLINE void add(T* __restrict__ x, int n) {
-    // Widening costs more than adding, so floats are first added in fours.
-    if (kFloating<T> && !kCompensated && n == 4 * kRunning) {
+    if (kPositive && !kCompensated && n == 4 * kRunning) {
       for (int lane = 0; lane < kRunning; ++lane) {
         high[lane] += (x[lane] + x[lane + kRunning]) + (x[lane + 2 * kRunning] + x[lane + 3 * kRunning]);
       }
@@ -50,7 +49,7 @@ struct Lanes<Sum<T>> {
     });
   }
 
-  FB_INLINE Sum<T> join() {
+  FB_INLINE Sum<T, kPositive> join() {
     join_lanes([&](int lane, int other) {
       if constexpr (kCompensated) {
         low[lane] += low[other];

@@ -88,7 +88,8 @@ FB_INLINE auto widened(Narrow floats) {
 #endif
 }
 
-FB_INLINE Sum<float> reduce_run(Sum<float>, const float* x, i64 n) {
+template <bool kPositive>
+FB_INLINE Sum<float, kPositive> reduce_run(Sum<float, kPositive>, const float* x, i64 n) {
   constexpr i64 kLanes = kVectorBytes / sizeof(double), kVectors = kRowLanes / kLanes;
   using Narrow = float __attribute__((vector_size(kVectorBytes / 2), aligned(4)));
   using Wide = Vector<double, kVectorBytes>::Type;
@@ -97,8 +98,7 @@ FB_INLINE Sum<float> reduce_run(Sum<float>, const float* x, i64 n) {
   if (n >= kRowLanes) {
     Wide lanes[kVectors] = {};
     const Narrow* at = reinterpret_cast<const Narrow*>(x);
-    // Widening costs more than adding, so floats are first added in fours.
-    for (; i + 4 * kRowLanes <= n; i += 4 * kRowLanes, at += 4 * kVectors) {
+    for (; kPositive && i + 4 * kRowLanes <= n; i += 4 * kRowLanes, at += 4 * kVectors) {
       _Pragma("GCC unroll 8") for (int k = 0; k < kVectors; ++k) {
         lanes[k] += widened((at[k] + at[k + kVectors]) + (at[k + 2 * kVectors] + at[k + 3 * kVectors]));
       }
@@ -114,8 +114,8 @@ FB_INLINE Sum<float> reduce_run(Sum<float>, const float* x, i64 n) {
   return {total, 0};
 }
 
-template <class T>
-FB_INLINE Sum<T> reduce_run(Sum<T> total, const T* x, i64 n) {
+template <class T, bool kPositive>
+FB_INLINE Sum<T, kPositive> reduce_run(Sum<T, kPositive> total, const T* x, i64 n) {
   i64 i = 0;
   if (kFloating<T> && n >= 2 * kRowLanes) {
     T high[kRowLanes] = {}, low[kRowLanes] = {};
@@ -169,14 +169,14 @@ Deviation<T> reduce_run(Deviation<T>, const T* x, i64 n) {
 template <class Accumulator>
 struct Fields;
 
-template <class T>
-struct Fields<Sum<T>> {
+template <class T, bool kPositive>
+struct Fields<Sum<T, kPositive>> {
   using Total = typename Sum<T>::Total;
   static constexpr bool kCompensated = kFloating<T> && sizeof(T) == sizeof(Total);
   alignas(64) Total high[kResults], low[kCompensated ? kResults : 1];
 
-  FB_INLINE Sum<T> get(i64 k) const { return {high[k], kCompensated ? low[k] : Total(0)}; }
-  FB_INLINE void set(i64 k, const Sum<T>& sum) {
+  FB_INLINE Sum<T, kPositive> get(i64 k) const { return {high[k], kCompensated ? low[k] : Total(0)}; }
+  FB_INLINE void set(i64 k, const Sum<T, kPositive>& sum) {
     high[k] = sum.high;
     if constexpr (kCompensated) low[k] = sum.low;
   }

@@ -28,7 +28,7 @@ struct Running<float> {
 };
 #endif
 
-template <class T>
+template <class T, bool kPositive = false>
 struct Sum {
   using Total = typename Running<T>::Type;
   Total high = 0, low = 0;
@@ -41,6 +41,10 @@ struct Sum {
   // Past an infinity the error term is NaN.
   FB_INLINE T value() const { return T(high - high == 0 ? high + low : high); }
 };
+
+// With no cancellation, the CPU may add floats in fours before it widens them, which costs more than adding does.
+template <class T>
+using Magnitudes = Sum<T, true>;
 
 template <class T, bool kLargest>
 struct Extreme {

@@ -10,7 +10,7 @@ from ..dtypes import C_TYPES, keeps_bits
 from ..effects import Access
 from ..findings import Event
 from ..ir import Axes, Map
-from ..ops.context import Kind, Part
+from ..ops.context import MAX_DIMS, Kind, Part
 from ..ops.draws import Draw
 from ..ops.products import most_work
 from ..ops.table import Layout, ShapeRule
@@ -29,7 +29,7 @@ def text() -> str:
         "#include <c10/core/ScalarType.h>",
         "namespace fb {",
         *map(_enum, _ENUMS),
-        f"constexpr int kMaxFanOut = {MAX_FAN_OUT}, kMinFold = {MIN_RUN};",
+        f"constexpr int kMaxFanOut = {MAX_FAN_OUT}, kMinFold = {MIN_RUN}, kMaxDims = {MAX_DIMS};",
         f"constexpr int64_t kShortRow = {SHORT_ROW};",
         f"constexpr int64_t most_product_work(bool cuda) {{ return cuda ? {most_work(True)} : {most_work(False)}; }}",
         f"constexpr bool keeps_bits(c10::ScalarType dtype) {{ return {kept}; }}",

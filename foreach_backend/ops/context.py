@@ -14,6 +14,8 @@ from ..errors import Unfusable
 from ..opcodes import Opcode
 from .table import Layout
 
+MAX_DIMS = 25  # beyond this, some of ATen's kernels raise
+
 
 class Kind(IntEnum):
     ABSENT = 0

@@ -71,10 +71,10 @@ def norm(
         # ATen gives a lone element's magnitude, whose square may overflow or vanish.
         lone = c.emit(Opcode.COUNT, torch.int64).equals(1)
         square = x.real * x.real + x.imag * x.imag if x.dtype.is_complex else x * x
-        summed = _sum(c, c.where(lone, abs(x), square))
+        summed = _reduce(c, Accumulator.MAGNITUDES, c.where(lone, abs(x), square))
         return c.where(lone, summed, c.apply(Opcode.SQRT, summed))
     if ord == 1:
-        return _sum(c, abs(x))
+        return _reduce(c, Accumulator.MAGNITUDES, abs(x))
     c.require(isinstance(ord, (int, float)) and ord == ord, "this order of norm is not fused")
     assert isinstance(ord, (int, float))
     if ord == 0:

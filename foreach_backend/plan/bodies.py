@@ -92,7 +92,8 @@ class _BodyWriter(Builder):
         signatures = [op.signature for op in stage.spliced if op.signature]
         stage.device, stage.names = signatures[-1].device, tuple(signature.row.name for signature in signatures)
         if self.space:
-            memory, like = self._source(self.space.place)
+            visitor = next(op for index in self.own if not (op := self.ops[index]).per_row)
+            memory, like = self._source(visitor.operands[0][0] if visitor.space else visitor.output)
             bits = sum(reduced << dim for dim, reduced in enumerate(self.space.reduced))
             stage.rows = Rows(memory if like is None else like, bits)
 

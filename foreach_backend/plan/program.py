@@ -53,7 +53,6 @@ class Space(NamedTuple):
     reduced: tuple[bool, ...] = ()  # for each dimension. None of them for an op that needs a kernel without rows.
     ones: tuple[bool, ...] = ()
     short: bool = False  # a row can be visited several times in one kernel
-    place: int = -1  # one with that domain
 
     def fits(self, other: Space) -> bool:
         return self[:2] == other[:2]

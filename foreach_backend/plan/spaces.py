@@ -47,4 +47,4 @@ def _own_space(op: Op, places: list[Place]) -> Space | None:
     (source,) = op.operands[0]
     ones = places[source].arrangement.ones
     dims = {dim % len(ones) for dim in signature.dims} or range(len(ones))
-    return Space(op.domain, tuple(dim in dims for dim in range(len(ones))), ones, op.short, source)
+    return Space(op.domain, tuple(dim in dims for dim in range(len(ones))), ones, op.short)

@@ -45,6 +45,7 @@ class _Aligner:
         self.written = {self.memories[op.output] for op in ops if op.signature is not None}
         self.families = UnionFind()
         self.pinned: list[int] = []  # places that an op needs as they are
+        self.stored: set[int] = set()  # those of them that it needs in memory
         self.row_results: list[int] = []  # these may take any contiguous geometry
         self.owners: dict[int, int] = {}  # flat op: a place of its family
         self.geometries: dict[int, int] = {}  # family: the place that it is seen like
@@ -70,6 +71,7 @@ class _Aligner:
             self.families.union(*own)
             self.owners[index] = own[0]
             return
+        self.stored.update(own if op.signature is None else op.in_memory)
         for at in own:
             gives_rows = op.signature is not None and op.signature.reduces and at == op.output
             (self.row_results if gives_rows else self.pinned).append(at)
@@ -91,7 +93,8 @@ class _Aligner:
                 dead = all(self.places[at].fresh == at and not self.places[at].live for at in members[family])
                 pure = all(op.is_elementwise and op.output == self.places[op.output].fresh for op in flat_ops[family])
                 once = len({op.output for op in flat_ops[family]}) == len(flat_ops[family]) == len(members[family])
-                return alone and dead and pure and once and all(map(is_cheap, flat_ops[family]))
+                stays_in_registers = alone and dead and like not in self.stored
+                return stays_in_registers and pure and once and all(map(is_cheap, flat_ops[family]))
             return None not in (own.order, new.order) and (family not in in_order or new.contiguous)
 
         def spread(queue: list[int]) -> None:

@@ -57,7 +57,7 @@ void Trace::shed(Buffer& buffer) {
 
 // Joins the regions that the bytes touch into one that holds them.
 int Trace::region_for(int index, int64_t begin, int64_t end) {
-  has_views_ = true;
+  has_tangles_ |= buffers[index].place_count + 1 >= kMaxTangle;
   c10::SmallVector<int, 4> touched;
   for_each_region(index, begin, end, [&](int region) { touched.push_back(region); });
   Buffer& buffer = buffers[index];

@@ -11,8 +11,6 @@
 namespace fb {
 namespace {
 
-constexpr int kMaxDims = 25;  // beyond this, some of ATen's kernels raise
-
 const char* list_type(c10::ArrayRef<const at::Tensor*> list, bool grad_mode, ArgType& type) {
   for (const at::Tensor* const& item : list) {
     const ArgType previous = type;

@@ -159,7 +159,7 @@ void Trace::clear() {
   by_address_.clear();
   if (!list_shapes_.empty()) list_shapes_.clear();
   unchecked_bytes = orphan_bytes_ = held_bytes_ = counted_buffers_ = size_ = addressed_ = fold_steps = 0;
-  has_views_ = has_stepped_ = has_joins = false;
+  has_tangles_ = has_stepped_ = has_joins = false;
   takes_columns = true;
   if (!for_trials_) busy_ = false;
 }

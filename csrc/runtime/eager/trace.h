@@ -125,7 +125,7 @@ class Trace {
 
   // Must come before the first `place_of` for an op. It may run pending work.
   void prepare(const at::TensorBase& tensor, const Form* form, bool in_list) {
-    if ((has_views_ || !columns.empty()) && !for_trials_) untangle(tensor, form, in_list);
+    if ((has_tangles_ || !columns.empty()) && !for_trials_) untangle(tensor, form, in_list);
   }
   int place_of(const at::TensorBase& tensor, const Form* form, bool unborn = false) {
     const c10::ScalarType dtype = tensor.scalar_type();
@@ -279,7 +279,7 @@ class Trace {
   const bool for_trials_;
   int pending_ = 0;
   size_t size_ = 0;  // of all ops, in rows
-  bool has_views_ = false, has_stepped_ = false;
+  bool has_tangles_ = false, has_stepped_ = false;
   std::vector<Use> uses_;
   std::array<int, kTwinLists> twins_;
   ska::flat_hash_map<const c10::StorageImpl*, int> buffer_index_;

@@ -31,7 +31,9 @@ class Products {
     if (members_.size() == 1) return run_alone(members_[0]), 1;
     size_t copied = 0;
     for (size_t at = 0; at <= result_; ++at) copied += pitch(at) ? 0 : members_.size() * bytes(at);
-    if (copied <= allowance / 8) {
+    // With a factor of 0, `addmm` ignores the matrices' NaNs, and `baddbmm` does not.
+    const bool skips_product = result_ == 3 && std::bit_cast<double>(batch_.numbers(members_[0])[1]) == 0;
+    if (copied <= allowance / 8 && !skips_product) {
       try {
         return run_together(), 1;
       } catch (const Shortage&) {

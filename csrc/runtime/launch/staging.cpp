@@ -175,7 +175,7 @@ const Word* Stager::fetch(size_t member, int64_t begin, int64_t count, int64_t f
       word += (operand.axes == Axes::Kept ? first : begin) * itemsize;
     } else if (const Walk walk(layout_, at); operand.map == Map::Strided && walk.is_run(position_, count)) {
       word += walk.offset(position_) * itemsize;
-    } else if (operand.map == Map::Strided && walk.repeats_a_row() &&
+    } else if (operand.map == Map::Strided && !operand.stored && walk.repeats_a_row() &&
                (walk.sizes[0] + kPiece) * itemsize <= kBufferBytes) {
       word = repeated_row(at, member) + position_[0] * itemsize;
     } else {
