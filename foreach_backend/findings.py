@@ -17,6 +17,7 @@ _SPLIT = "keep the decision in a tensor with `torch.where` or `clamp`, or comput
 # The first pattern that is found in a reason gives its remedy.
 _REMEDIES = {
     "compiler|cache|probe": "run `python -m foreach_backend info`",
+    "in order": "nothing, as the work around the draws still batches",
     "random": "draw the numbers before the loop, and pass them in a list",
     "to the host|without an op": "keep the value in a tensor, and decide with `torch.where` or `clamp`",
     "several rows|position|all parameters": "move the work that joins tensors out of the step, or drop the promise",

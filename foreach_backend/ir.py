@@ -52,7 +52,7 @@ class Operand(NamedTuple):
     axes: Axes
     map: Map = Map.STRIDED
     result: int | None = None  # the value to store there, if any
-    index: int | None = None  # of an INDEXED one: the operand that holds the positions,
+    indices: int | None = None  # of an INDEXED one: the operand that holds the positions,
     dim: int | None = None  # the number that names the dimension,
     by_vector: bool = False  # and whether there is one position for each slice
 
@@ -81,7 +81,7 @@ class Body:
     @cached_property
     def loaded(self) -> set[int]:
         loads = {self.instrs[index].detail for index in self.indices(Opcode.LOAD)}
-        return loads | {operand.index for operand in self.operands if operand.index is not None}
+        return loads | {operand.indices for operand in self.operands if operand.indices is not None}
 
     @cached_property
     def axes(self) -> list[Axes]:
@@ -115,7 +115,7 @@ class Body:
         operands = (
             operand._replace(
                 result=operand.result if stores[at] else None,
-                index=None if operand.index is None else kept.index(operand.index),
+                indices=None if operand.indices is None else kept.index(operand.indices),
             )
             for at, operand in enumerate(self.operands)
             if at in kept
@@ -130,7 +130,7 @@ class Body:
 
         lines = []
         for at, operand in enumerate(self.operands):
-            by = "" if operand.index is None else f" by x{operand.index} along number {operand.dim}"
+            by = "" if operand.indices is None else f" by x{operand.indices} along number {operand.dim}"
             lines.append(f"x{at}: {typed(operand.dtype, operand.axes)} {operand.map.name.lower()}{by}")
         for index, (opcode, dtype, args, detail) in enumerate(self.instrs):
             words = [opcode.name.lower(), *_describe(opcode, detail), *(f"v{arg}" for arg in args)]

@@ -55,7 +55,7 @@ def _type_fault(body: Body, instr: Instr) -> str | None:
 
 
 def _operand_fault(body: Body, operand: Operand) -> str | None:
-    if (operand.map is Map.INDEXED) != (operand.index is not None and operand.dim is not None):
+    if (operand.map is Map.INDEXED) != (operand.indices is not None and operand.dim is not None):
         return "has an index only if it is indexed"
     if body.has_rows and operand.axes and operand.map is not Map.STRIDED:
         return "is not strided, in a body with rows"

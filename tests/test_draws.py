@@ -45,6 +45,20 @@ def test_the_values_and_the_generator_are_the_plain_loop_s(way, device, name):
     assert 0 < report.launches <= 3 and report.unfused_ops <= 7, str(report)
 
 
+@pytest.mark.parametrize(("low", "high"), [(0, 1 << 16), (-7, 1000), (5, 1 << 28), (0, 1 << 30)])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
+def test_many_integers_on_the_cpu(dtype, low, high):
+    def loop(ps):
+        noise = [torch.randint_like(p + 1, low, high) for p in ps]
+        kept = [p.clone().add_(1).random_(low, high) for p in ps]
+        return [p.add_(x) for p, x in zip(ps, noise)], kept, [x._version for x in noise + kept], torch.randn(3)
+
+    make = lambda: [
+        [torch.zeros(shape, dtype=dtype) for shape in [(5000,), (70, 90)]] + [torch.zeros(70, 90, dtype=dtype).t()]
+    ]
+    assert check("eager", loop, make, launches=None, unfused=None).launches > 0
+
+
 def test_a_generator_can_be_read_saved_and_seeded_inside_a_block(device):
     def loop(ps):
         own, seen = torch.Generator(device).manual_seed(3), []

@@ -255,7 +255,8 @@ def test_reading_a_step_count_does_not_split_the_batch():
             step += 1
             p.mul_(0.5).div_(step.item())
 
-    check("eager", loop, lambda: (tensors(), [torch.tensor(1.0) for _ in RAGGED]), unfused=len(RAGGED))
+    make = lambda: (tensors(RAGGED * 5), [torch.tensor(float(at)) for at in range(30)])
+    assert check("eager", loop, make, unfused=None).unfused_ops < 10  # the later counts need no call at all
 
 
 def test_temporaries_are_never_allocated_and_a_survivor_costs_no_launch():
@@ -367,13 +368,3 @@ if os.fork() == 0:
 print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
     assert python(code).stdout.strip() == "2"
-
-
-def test_counters_that_are_read_at_once_need_no_call():
-    def loop(ps, steps):
-        for p, step in zip(ps, steps):
-            step += 1
-            p.mul_(step.item())
-
-    make = lambda: [tensors([(3,)] * 40), [torch.tensor(float(at)) for at in range(40)]]
-    assert check("eager", loop, make, unfused=None).unfused_ops < 10

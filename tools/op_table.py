@@ -18,17 +18,37 @@ form where torch has one. Operands may be tensors of any layout, 0-dim tensors a
 Dtypes are float64, float32, float16, bfloat16, the signed integers, uint8 and bool, and complex64 and complex128 where
 marked. `_to_copy` stands for casts such as `.to(dtype)` and `.float()`.
 
-`.data`, `detach` and same-size `view(dtype)` (not to or from float16, bool or complex) cost nothing. Other views of an
-input, `view_as_real` among them, are free too. Another view of a temporary makes the kernel store that temporary.
+float8 (e4m3fn and e5m2) can be copied and cast.
+
+Views of an input are free. So are these views of a whole temporary: `.data`, `detach`, `view`, `reshape`, `flatten`,
+`squeeze`, `unsqueeze`, transposes, `expand`, and same-size `view(dtype)` (not to or from float16, float8, bool or complex).
+A slice of a temporary makes the kernel store it. In a compiled graph whose sizes vary, so does any change of shape.
+"""
+RANDOM = """## Random numbers
+
+On CUDA [most draws](cuda.md#random-numbers) run inside the fused kernel. On the CPU they run in order, one call each, and
+the work around them fuses.
 """
 SECTIONS = {
     "Elementwise": ("", [ShapeRule.BROADCAST]),
     "Reductions": (
-        "Over a whole tensor; with `dim` or `keepdim` they run as plain PyTorch. Norms of order 1, 2 and infinity.\n\n",
+        "Over any dimensions, with or without `keepdim`. A row of up to 32,768 elements is reduced and used again in\n"
+        "one kernel. `max` and `min` with a `dim` also give indices, and run as plain PyTorch: use `amax` and `amin`.\n\n",
         [ShapeRule.REDUCE, ShapeRule.DOT],
     ),
+    "Indexing": (
+        "`scatter` and `index_copy` fuse in place only, with a source of the index's size. In a block on the CPU an\n"
+        "index is checked at the call, so the work that computes it runs first.\n\n",
+        [shape for shape in ShapeRule if shape.is_indexed],
+    ),
+    "Matrix products": (
+        "Those of one shape become one of torch's batched calls, unless they are [large](numerics.md#matrix-products).\n"
+        "`matmul` and `@` count where they come down to one of these. `out=` forms are batched in a block only.\n\n",
+        [ShapeRule.PRODUCT],
+    ),
     "Across the list": (
-        "`stack` takes 0-dim tensors of one dtype. A running total of 0-dim tensors under one of "
+        "`cat` and `stack` of tensors of one dtype fuse where each tensor's part of the result is contiguous.\n"
+        "A running total of 0-dim tensors under one of "
         + ", ".join(f"`{row.name}`" for row in ROWS.values() if row.fold)
         + " is one op, however long the list.\n\n",
         [ShapeRule.STACK],
@@ -47,9 +67,9 @@ def _cells(row: Row) -> list[str]:
 def page() -> str:
     parts = [INTRODUCTION]
     for title, (note, shapes) in SECTIONS.items():
-        rows = sorted(_cells(row) for row in ROWS.values() if row.shape in shapes)
+        rows = sorted(_cells(row) for row in ROWS.values() if row.shape in shapes and not row.name.startswith("draw_"))
         parts.append(f"## {title}\n\n{note}{tabulate(rows, ['op', 'also', 'complex'], 'github')}\n")
-    return "\n".join(parts)
+    return "\n".join([*parts, RANDOM])
 
 
 if __name__ == "__main__":

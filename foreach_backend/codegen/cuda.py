@@ -106,5 +106,5 @@ def _pass(code: Statements, number: int, walker: str) -> list[str]:
 
 
 def _cursor(code: Statements, at: int) -> str:
-    index = code.body.operands[at].index
+    index = code.body.operands[at].indices
     return "at" if index is None else f"indexed<{code.stored_type(index)}>(at, {index})"

@@ -33,7 +33,7 @@ class _Key(NamedTuple):
     axes: Axes
     map: Map = Map.STRIDED
     owner: Hashable = None  # of an operand that no other use may share
-    index: int | None = None
+    indices: int | None = None
     dim: int | None = None
     by_vector: bool = False
 
@@ -82,7 +82,7 @@ class _BodyWriter(Builder):
             key = self.targets.get(index) or _Key((place,), axes)
             results[self._operand(key)] = self.results[index].view(places[place].dtype).index
         operands = (
-            Operand(self._dtype(key), key.axes, key.map, results.get(at), key.index, key.dim, key.by_vector)
+            Operand(self._dtype(key), key.axes, key.map, results.get(at), key.indices, key.dim, key.by_vector)
             for key, at in self.operands.items()
         )
         stage.body = Body(tuple(operands), tuple(self.instrs))

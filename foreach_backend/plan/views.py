@@ -136,8 +136,8 @@ class _Aligner:
         key = memory, ("as", like) if order is None else order
         if key not in self.made:
             self.made[key] = len(self.places)
-            changes = {"domain": model.domain, "arrangement": model.arrangement, "source": Source(memory, like)}
-            self.places.append(replace(self.places[memory], **changes))
+            seen = replace(self.places[memory], domain=model.domain, arrangement=model.arrangement)
+            self.places.append(replace(seen, source=Source(memory, like)))
         return self.made[key]
 
     def _alike(self, at: int, like: int, memory: int) -> bool:

@@ -21,7 +21,7 @@ std::shared_ptr<Kernel> make_kernel(int id, std::string name, py::handle device,
                                   Map(to_int(given.attr("map"))),
                                   loaded.contains(kernel->operands.size()),
                                   position("result") >= 0,
-                                  position("index"),
+                                  position("indices"),
                                   position("dim"),
                                   given.attr("by_vector").cast<bool>()};
     kernel->loops |= operand.axes != Axes::None;

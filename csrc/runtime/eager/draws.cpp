@@ -4,6 +4,8 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/Generator.h>
 
+#include "eager/integers.h"
+#include "eager/plain.h"
 #include "eager/planner.h"
 #include "eager/record.h"
 #include "eager/results.h"
@@ -71,6 +73,25 @@ std::optional<DrawCall> read_call(const c10::OperatorName& name, c10::ArrayRef<c
   return DrawCall{Draw::Integers, x.size() == 3 ? 0 : x[1].toInt(), x[x.size() - 2].toInt()};
 }
 
+bool has_quick_integers(const at::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.numel() >= kLeastQuickIntegers &&
+         (tensor.scalar_type() == c10::kInt || tensor.scalar_type() == c10::kLong);
+}
+
+bool draw_on_cpu(const Operator& op, const DrawCall& call, const at::Tensor& target, const at::Generator& generator) {
+  auto* const own = dynamic_cast<at::CPUGeneratorImpl*>(generator.unsafeGetGeneratorImpl());
+  if (call.draw != Draw::Integers || !own || !has_quick_integers(target) || !integers_are_atens()) return false;
+  {
+    const TraceLock lock;
+    settle_tensor(target, Access::ReadWrite);
+    if (!Trace::idle()) Trace::get().make_room();
+  }
+  fill_with_integers(target, call.a.toLong(), call.b.toLong() - call.a.toLong(), *own);
+  bump_version(target);
+  events::left_unfused(op.name, "the CPU draws random numbers in order", events::current_site(), 1, target.nbytes());
+  return true;
+}
+
 Operator& operator_for(Draw draw) {
   static constexpr const char* kNames[] = {"foreach_backend::draw_uniform", "foreach_backend::draw_normal",
                                            "foreach_backend::draw_bernoulli", "foreach_backend::draw_integers"};
@@ -92,6 +113,7 @@ bool fills_a_new_tensor(const Operator& op, c10::ArrayRef<c10::IValue> arguments
     if (value.isTensor() && (at > 0 || !is_ordinary(value.toTensor()))) return false;
     if (value.isTensor() || value.isDevice()) device = value.isTensor() ? value.toTensor().device() : value.toDevice();
   }
+  if (device.is_cpu() && name == "randint_like" && has_quick_integers(arguments[0].toTensor())) return true;
   if (device.is_cuda() && !device.has_index()) device.set_index(0);
   return (device.is_cuda() || device.is_cpu()) && is_exact({}, c10::kFloat, device);
 }
@@ -103,18 +125,17 @@ bool record_draw(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
   ArgType type;
   if (type_of(target, c10::GradMode::is_enabled(), type) || type.kind == Kind::Scalar ||
       !is_canonical(strided(target)) || (target.is_inference() && !c10::InferenceMode::is_enabled()) ||
-      !fits_storage(target, target.numel()) || !is_exact({}, c10::kFloat, type.device) ||
-      !admits(call->draw, type.dtype, target.numel(), call->a.toDouble(), call->b.toDouble()) ||
-      !is_exact(call->draw, type.dtype, type.device)) {
+      !fits_storage(target, target.numel()) ||
+      !admits(call->draw, type.dtype, target.numel(), call->a.toDouble(), call->b.toDouble())) {
     return false;
   }
   const c10::IValue& given = arguments.back();
   at::Generator generator =
       given.isGenerator() ? given.toGenerator() : at::globalContext().defaultGenerator(type.device);
+  if (!generator.defined() || generator.device().type() != type.device.type()) return false;
+  if (!is_exact({}, c10::kFloat, type.device)) return draw_on_cpu(op, *call, target, generator);
   // ATen's captured kernels read the offset afresh in each replay.
-  if (!generator.defined() || generator.device().type() != type.device.type() ||
-      driver::Context(type.device).is_capturing())
-    return false;
+  if (!is_exact(call->draw, type.dtype, type.device) || driver::Context(type.device).is_capturing()) return false;
 
   const Share share = reserve(generator, target.numel(), type.device);
   at::Tensor values;
