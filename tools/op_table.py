@@ -21,19 +21,20 @@ marked. `_to_copy` stands for casts such as `.to(dtype)` and `.float()`.
 float8 (e4m3fn and e5m2) can be copied and cast.
 
 Views of an input are free. So are these views of a whole temporary: `.data`, `detach`, `view`, `reshape`, `flatten`,
-`squeeze`, `unsqueeze`, transposes, `expand`, and same-size `view(dtype)` (not to or from float16, float8, bool or complex).
-A slice of a temporary makes the kernel store it. In a compiled graph whose sizes vary, so does any change of shape.
+`squeeze`, `unsqueeze`, transposes, `expand`, and same-size `view(dtype)` (not to or from float16, float8, bool or
+complex). A slice of a temporary makes the kernel store it. In a compiled graph whose sizes vary, so does any change of
+shape.
 """
 RANDOM = """## Random numbers
 
-On CUDA [most draws](cuda.md#random-numbers) run inside the fused kernel. On the CPU they run in order, one call each, and
-the work around them fuses.
+On CUDA [most draws](cuda.md#random-numbers) run inside the fused kernel. On the CPU they run in order, one call each,
+and the work around them fuses.
 """
 SECTIONS = {
     "Elementwise": ("", [ShapeRule.BROADCAST]),
     "Reductions": (
         "Over any dimensions, with or without `keepdim`. A row of up to 32,768 elements is reduced and used again in\n"
-        "one kernel. `max` and `min` with a `dim` also give indices, and run as plain PyTorch: use `amax` and `amin`.\n\n",
+        "one kernel. `max` and `min` with a `dim` also give indices, and run plain: use `amax` and `amin`.\n\n",
         [ShapeRule.REDUCE, ShapeRule.DOT],
     ),
     "Indexing": (
@@ -42,7 +43,7 @@ SECTIONS = {
         [shape for shape in ShapeRule if shape.is_indexed],
     ),
     "Matrix products": (
-        "Those of one shape become one of torch's batched calls, unless they are [large](numerics.md#matrix-products).\n"
+        "Those of one shape become one batched call, unless they are [large](numerics.md#matrix-products).\n"
         "`matmul` and `@` count where they come down to one of these. `out=` forms are batched in a block only.\n\n",
         [ShapeRule.PRODUCT],
     ),
