@@ -135,7 +135,7 @@ def why_off() -> str | None:
         return "Python is shutting down"
     if reason := config.DISABLED_REASON if config.disabled() else RECORDING.why_off():
         return reason
-    runtime.loaded().set_allowance(config.memory_allowance())
+    runtime.loaded().follow_allowance(config.memory_allowance)
     return None
 
 

@@ -34,6 +34,16 @@ std::shared_ptr<Kernel> make_kernel(int id, std::string name, py::handle device,
   return kernel;
 }
 
+// Asks Python for the allowance only when its variable has changed, which is far cheaper to find out here.
+void follow_allowance(py::handle read) {
+  static std::optional<std::string> known;
+  const char* const given = std::getenv("FOREACH_BACKEND_MEMORY_MB");
+  const std::string text = given ? given : "";
+  if (known == text) return;
+  allowance = read().cast<size_t>();
+  known = text;
+}
+
 py::list drain_events() {
   py::list rows;
   for (const events::Tally& tally : events::drain()) {
@@ -56,7 +66,7 @@ void bind(py::module_& module) {
       .def("load_cpu", &Kernel::load_cpu)
       .def("load_cuda", &Kernel::load_cuda)
       .def("load_products", &Kernel::load_products);
-  module.def("set_allowance", [](size_t bytes) { allowance.store(bytes, std::memory_order_relaxed); });
+  module.def("follow_allowance", &follow_allowance);
   module.def("can_allocate", [](size_t bytes, py::handle device) { return can_allocate(bytes, to_device(device)); });
   module.def("open_driver", &driver::open);
   module.def("listen", [](bool on) { events::listening = on; });

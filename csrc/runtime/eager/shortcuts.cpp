@@ -87,7 +87,7 @@ class Matcher {
       if (object && !own.by_position) return false;
       if (!object && keywords_left && (object = PyDict_GetItem(keywords_, own.keyword))) --keywords_left;
       if (!object && own.required) return false;
-      if (!object) continue;
+      if (!object || (object == Py_None && !own.required && overload.defaults[at].isNone())) continue;
       if (chosen_.empty() || options.data() != chosen_.data()) chosen_ = overload.defaults, options = chosen_;
       if (!read_option(object, own.type, chosen_[at])) return false;
     }

@@ -67,15 +67,17 @@ class CpuLaunch {
   }
 
   void run(Stager& stager, size_t member, int64_t begin, int64_t end) {
-    const int64_t step = kernel_.partial_bytes || stager.needs_buffers(member) ? kPiece : end - begin;
+    const bool staged = stager.needs_buffers(member);
+    const int64_t step = kernel_.partial_bytes || staged ? kPiece : end - begin;
     for (; begin < end; begin += step) {
       const int64_t length = std::min(step, end - begin);
       char* const partial = partials(member) + begin / kPiece * kernel_.partial_bytes;
-      if (kernel_.cpu.run(stager.fetch(member, begin, length), batch_.numbers(member), batch_.extra.data(),
-                          batch_.members[member].count, length, partial)) {
+      const Word* const data = staged || begin ? stager.fetch(member, begin, length) : batch_.data(member);
+      if (kernel_.cpu.run(data, batch_.numbers(member), batch_.extra.data(), batch_.members[member].count, length,
+                          partial)) {
         failed = true;
       }
-      stager.put_back();
+      if (staged) stager.put_back();
     }
   }
 

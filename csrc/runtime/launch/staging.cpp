@@ -87,14 +87,6 @@ void with_item_of(int64_t itemsize, Visit visit) {
 
 }  // namespace
 
-bool Stager::needs_buffers(size_t member) const {
-  for (size_t at = 0; at < words_.size(); ++at) {
-    const Kernel::Operand& operand = kernel_.operands[at];
-    if (operand.axes == Axes::All && (operand.map == Map::Listed || !batch_.data(member)[at])) return true;
-  }
-  return batch_.members[member].layout != Batch::kDense;
-}
-
 Word Stager::buffer(size_t operand) {
   constexpr int64_t kBytes = kBufferBytes + 320;  // odd, so that buffers share no cache sets
   if (!buffers_) {

@@ -14,7 +14,13 @@ class Stager {
   explicit Stager(const Batch& batch)
       : batch_(batch), kernel_(batch.kernel), words_(kernel_.operands.size()), repeated_for_(words_.size(), SIZE_MAX) {}
 
-  bool needs_buffers(size_t member) const;
+  bool needs_buffers(size_t member) const {
+    for (size_t at = 0; at < words_.size(); ++at) {
+      const Kernel::Operand& operand = kernel_.operands[at];
+      if (operand.axes == Axes::All && (operand.map == Map::Listed || !batch_.data(member)[at])) return true;
+    }
+    return batch_.members[member].layout != Batch::kDense;
+  }
 
   // The kernel's `data` for these elements. Operands of the kept axis point at result `first`.
   const Word* fetch(size_t member, int64_t begin, int64_t count, int64_t first = 0);
