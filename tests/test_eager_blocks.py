@@ -259,6 +259,16 @@ def test_reading_a_step_count_does_not_split_the_batch():
     assert check("eager", loop, make, unfused=None).unfused_ops < 10  # the later counts need no call at all
 
 
+def test_large_tensors_fuse_one_by_one_around_a_read_in_each_iteration():
+    def loop(ps):
+        for p in ps:
+            update = (p * 2 + 1).abs()
+            p.sub_(update, alpha=update.amax().item() > 0 and 0.5)
+
+    report = check("eager", loop, lists(1, [(200, 200)] * 10), launches=None, unfused=None)
+    assert (report.unfused_ops, report.launches) == (3 * 4, 7 + 1), str(report)
+
+
 def test_temporaries_are_never_allocated_and_a_survivor_costs_no_launch():
     ps, gs = lists(2, [(1000,)] * 8)()
     for _ in range(2):

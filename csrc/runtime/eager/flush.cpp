@@ -37,6 +37,18 @@ bool repeats_a_step(const Trace& trace, const std::vector<int>& selected) {
   }
 }
 
+// A loop that reads a value in each iteration flushes one tensor's chain at a time. If that tensor is large, a kernel
+// of its own still saves trips through memory.
+bool is_a_lone_iteration(Trace& trace, const std::vector<int>& selected) {
+  constexpr int64_t kLarge = 1 << 15, kLeastOps = 3, kMostOps = 256;
+  if (selected.size() > kMostOps) return false;
+  const auto pays = [&](int index) {
+    const Op& op = trace.ops[index];
+    return trace.places[op.output].form->count >= kLarge && op.context && trace.forecast.has_run_alone(op.context);
+  };
+  return std::ranges::count_if(selected, pays) >= kLeastOps;
+}
+
 // Once planning has been interrupted, the rest runs plainly.
 void run_phase(Trace& trace, const std::vector<int>& selected, std::exception_ptr& interrupted) {
   Assignment assignment;
@@ -79,7 +91,11 @@ void execute(Trace& trace, std::vector<int>& selected) {
   gather_folds(trace, selected);
   std::exception_ptr interrupted;
   try {
-    if (!repeats_a_step(trace, selected)) return replay_all(trace, selected, kAlone);
+    if (is_a_lone_iteration(trace, selected)) {
+      for (int op : selected) trace.ops[op].joined = true;
+    } else if (!repeats_a_step(trace, selected)) {
+      return replay_all(trace, selected, kAlone);
+    }
     (trace.has_joins ? run_phases : run_phase)(trace, selected, interrupted);
   } catch (const Shortage& shortage) {
     std::rethrow_exception(shortage.error);

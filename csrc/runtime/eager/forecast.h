@@ -28,6 +28,8 @@ class Forecast {
     return true;
   }
 
+  bool has_run_alone(Context context) { return entry(context).alone >= kEvidence; }
+
   void recorded(Context context) { ++entry(context).recorded; }
 
   // What needed the latest call's forerunners.
