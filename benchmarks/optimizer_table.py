@@ -38,7 +38,7 @@ is also what bounds a step on a GPU, and not that of memory.
 - **fuse** and **independent**: speed-up over the plain step, of `fuse(optimizer)` without and with `independent=True`.
 - **Agrees**: after {steps} steps with a scheduler, both ways' parameters, state and groups match the plain run's within
   1e-7. "Rounding" means that they differ by no more than ten times what a plain run does whose gradients are off in the
-  last bit.
+  last bit of a dtype that the step uses.
 - **Calls**: fused launches and ops left to PyTorch, in the second step under `fuse(optimizer)`.
 - **Why not**: why `independent=True` ran that step on every parameter.
 """
@@ -89,10 +89,10 @@ def eager_row(name: str) -> dict[str, Any]:
     worst = max(distance(runs[way].values(), want) for way in ("fuse", "independent"))
     agrees = "yes"
     if worst > 1e-7:
-        nudges = (
-            torch.finfo(dtype).eps for dtype in (torch.float64, torch.float32) if any(x.dtype == dtype for x in want)
-        )
-        own = max(distance(trained(name, "plain", nudge).values(), want) for nudge in nudges)
+        used = f"{fused} {[x.dtype for x in want]}"
+        dtypes = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+        nudges = (torch.finfo(x).eps for x in dtypes if re.search(rf"\b{str(x).removeprefix('torch.')}\b", used))
+        own = max(distance(trained(name, "plain", sign * nudge).values(), want) for nudge in nudges for sign in (1, -1))
         agrees = "rounding" if worst <= 10 * own < torch.inf else f"NO ({worst:.0e})"
     independent = report_on_a_step(runs["independent"])
     why = re.search(r"every parameter, since (.*) \(.* bytes", str(independent))

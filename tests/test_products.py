@@ -76,6 +76,14 @@ def test_products_under_foreach_map(device):
     assert report.unfused_ops == 0 < report.launches <= 20, str(report)
 
 
+def test_a_product_into_a_given_tensor_under_foreach_map(device):
+    xs, outs = exact(2, [(6, 6)] * 4, device)()
+    with fb.explain() as report:
+        fb.foreach_map(lambda x, out: torch.mm(x, x, out=out), xs, outs)
+    assert_same(outs, [x @ x for x in xs])
+    assert (report.launches, report.unfused_ops) == (2, 0), str(report)
+
+
 def test_a_large_or_lone_product_keeps_its_bits(way):
     check(way, lambda xs: [x @ x for x in xs], lists(1, [(200, 200)] * 2), launches=0, unfused=2)
     check(way, lambda xs: [x @ x for x in xs], lists(1, [(20, 20), (9, 9)]), launches=2)

@@ -78,7 +78,8 @@ bool can_multiply_into(Values arguments) {
                    &out = arguments.back().toTensor();
   const auto suits = [&](const c10::IValue& value) {
     const at::Tensor& own = value.toTensor();
-    return own.defined() && own.dtype() == out.dtype() && own.device() == out.device() && !own.is_alias_of(out);
+    return own.defined() && own.dtype() == out.dtype() && own.device() == out.device() &&
+           !same_storage(own.storage(), out.storage());
   };
   if (!out.defined() || !std::ranges::all_of(arguments.slice(0, kTensors), suits) || a.dim() != kRank ||
       b.dim() != kRank)
