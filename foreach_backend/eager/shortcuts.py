@@ -25,7 +25,7 @@ _ARITHMETIC = {
 }
 _OTHERS = """
     addcmul addcdiv lerp sqrt rsqrt abs neg sign reciprocal square pow exp log tanh clamp_min clamp_max maximum minimum
-    zero clone sum mean clamp round amax amin copy gather index_select scatter
+    zero clone sum mean clamp round amax amin copy gather index_select scatter addmm
 """.split()
 _COMPARISONS = "eq ne lt le gt ge".split()
 

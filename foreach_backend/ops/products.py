@@ -40,4 +40,4 @@ _with_addend("baddbmm", 3)
 
 def most_work(cuda: bool) -> int:
     """Multiplications in the largest product that is batched. A larger one keeps the device busy by itself."""
-    return 1 << (35 if cuda else 21)
+    return 1 << (35 if cuda else 18)
