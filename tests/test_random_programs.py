@@ -39,10 +39,10 @@ def _blocks(x):
     return (blocks - blocks.amax(1, keepdim=True)).contiguous()
 
 
-def _row_state(a, b, state):
+def _row_state(a, b):
     if not (b.numel() and b.dim()):
         return a
-    state["kept"].append(peaks := b.amax(-1, keepdim=True))
+    peaks = b.amax(-1, keepdim=True)
     result = a + peaks
     peaks.mul_(2).sub_(b.amin(-1, keepdim=True))
     return result * peaks
@@ -84,7 +84,7 @@ STATEMENTS = {
     "unsqueezed": lambda a, b, s: a * (b.amax(-1) + 1).unsqueeze(-1) if b.numel() and b.dim() else a,
     "crossed": lambda a, b, s: a + b.amax(-1) if b.numel() and b.dim() == 2 and b.size(0) == b.size(1) else a,
     "counted": lambda a, b, s: a + (b > 0).sum(tuple(range(1, b.dim())), keepdim=True) if b.dim() > 1 else a,
-    "row_state": lambda a, b, s: _row_state(a, b, s),
+    "row_state": lambda a, b, s: _row_state(a, b),
     "blocks": lambda a, b, s: _blocks(a * 2).view_as(a) + b,
     "flattened": lambda a, b, s: (a.flatten() * b.reshape(-1)).view(a.shape),
     "flat_": lambda a, b, s: (a.view(-1).add_(1) if a.is_contiguous() else a, a)[1],

@@ -11,10 +11,9 @@ from test_random_programs import READS, REGISTERS, STATEMENTS, build, inputs, se
 
 import foreach_backend as fb
 
+DRAWS = ("random", "like", "uniform_")
 # Each takes two registers and a dict, in which "own" is the row's state.
-OWN = {
-    name: STATEMENTS[name] for name in STATEMENTS.keys() - {"step", "total", "collect", "keep", "flip", "random"}
-} | {
+OWN = {name: STATEMENTS[name] for name in STATEMENTS.keys() - {"step", "total", "collect", "keep", "flip", *DRAWS}} | {
     "store": lambda a, b, s: s["own"].update(m=a.clone()) or b,
     "recall": lambda a, b, s: s["own"].setdefault("m", torch.zeros_like(a)).add_(b),
     "count": lambda a, b, s: s["own"].update(n=s["own"].get("n", 0) + 1) or a * (s["own"]["n"] % 3),
@@ -22,7 +21,7 @@ OWN = {
     "fresh": lambda a, b, s: torch.ones(a.shape, dtype=a.dtype, device=a.device).add_(b),
     "rebind": lambda a, b, s: setattr(a, "data", a * 2) or a,
 }
-FOREIGN = {name: STATEMENTS[name] for name in ("step", "flip", "random")} | {
+FOREIGN = {name: STATEMENTS[name] for name in ("step", "flip", *DRAWS)} | {
     name: READS[name] for name in ("flush", "caught")
 }
 FOREIGN |= {
