@@ -45,7 +45,7 @@ def bodies(odd):
     mixed = st.tuples(usual, st.lists(statement(odd), min_size=1, max_size=2)).flatmap(
         lambda x: st.permutations(x[0] + x[1])
     )
-    return st.one_of(usual, usual, mixed)
+    return st.sampled_from([usual, usual, usual, mixed]).flatmap(lambda chosen: chosen)
 
 
 def execute(body, row, state):

@@ -156,3 +156,13 @@ def test_the_norm_of_one_element_is_its_magnitude(way, dtype, any_device):
         return [[torch.tensor(x, dtype=dtype, device=any_device) for x in ([1 / huge], [[-huge]], huge, [3, -4])]]
 
     check(way, lambda gs: [g.norm() for g in gs], make, launches=None)
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (70_000,)], ids=str)
+def test_a_0_dim_write_beside_a_reduction_that_nothing_uses(way, any_device, shape):
+    def loop(xs, counts):
+        for x, count in zip(xs, counts):
+            x.mul_(count).sum() * count
+            count.add_(1)
+
+    check(way, loop, lambda: [tensors([shape] * 3, any_device), tensors([()] * 3, any_device)], launches=None)

@@ -44,7 +44,7 @@ def source(body: Body) -> str:
         "kLoops": body.has_loop,
         "kRows": body.has_rows,
         "kIndexed": Map.INDEXED in maps,
-        "kReduces": bool(code.reductions),
+        "kReduces": bool(code.partial_bytes),
     }
     members = [f"static constexpr {type(x).__name__} {name} = {str(x).lower()};" for name, x in constants.items()]
     if body.has_rows:

@@ -107,7 +107,9 @@ class Statements:
 
     @property
     def partial_bytes(self) -> int:
-        return ACCUMULATOR_BYTES * len(self.reductions)
+        """A 0-dim store waits for the end of the loop even if no reduction is left, and that takes a Partial too."""
+        waits = self.body.has_loop and bool(self.stores[Axes.NONE])
+        return ACCUMULATOR_BYTES * max(len(self.reductions), waits)
 
     def define(self, index: int) -> list[str]:
         """An operand `k` that has axes is read as `xk[i]`."""
