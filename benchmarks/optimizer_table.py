@@ -39,6 +39,8 @@ is also what bounds a step on a GPU, and not that of memory.
 - **Agrees**: after {steps} steps with a scheduler, both ways' parameters, state and groups match the plain run's within
   1e-7. "Rounding" means that they differ by no more than ten times what a plain run does whose gradients are off in the
   last bit of a dtype that the step uses.
+  A step that divides by the difference of two nearly equal float32 norms, as `pytorch_optimizer`'s ASGD does, can turn
+  one ulp of a sum into more than that.
 - **Calls**: fused launches and ops left to PyTorch, in the second step under `fuse(optimizer)`.
 - **Why not**: why `independent=True` ran that step on every parameter.
 """
