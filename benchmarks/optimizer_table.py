@@ -85,7 +85,7 @@ def report_on_a_step(run: Run) -> Any:
 def eager_row(name: str) -> dict[str, Any]:
     early = Run(name, WAYS["fuse"], TINY, "cpu", torch.float64)
     early.advance(0)
-    fused = report_on_a_step(early)  # a later step may rest, and then counts nothing
+    fused = report_on_a_step(early)
     runs = {way: trained(name, way) for way in ("plain", "fuse", "independent")}
     want = runs["plain"].values()
     worst = max(distance(runs[way].values(), want) for way in ("fuse", "independent"))
@@ -105,7 +105,7 @@ def eager_row(name: str) -> dict[str, Any]:
         "agrees": agrees,
         "fuse": times["plain"] / times["fuse"],
         "independent": times["plain"] / times["independent"],
-        "calls": None if "recording has stopped" in str(fused) else fused.launches + fused.unfused_ops,
+        "calls": fused.launches + fused.unfused_ops,
         "why not": why[1] if why else "",
     }
 
@@ -123,7 +123,7 @@ def summary(rows: list[dict[str, Any]]) -> str:
                 "under 0.9": slower,
             }
         )
-    few = sum(row["calls"] is not None and row["calls"] < len(TINY) for row in rows)
+    few = sum(row["calls"] < len(TINY) for row in rows)
     table = tabulate(lines, "keys", "github", floatfmt=".2f")
     return f"{table}\n\n{few} of them ({few / len(rows):.0%}) need fewer calls in a step than they have tensors."
 

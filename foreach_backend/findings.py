@@ -33,7 +33,6 @@ _REMEDIES = {
     "NumPy": "clone the tensor, or compile the loop",
     "dispatch mode": "move the loop out of the mode, or unwrap the tensors",
     "overlap": "clone the operand",
-    "recording has stopped": "narrow the block to the loop over parameters",
     "DISABLE": "unset that variable",
     "": "write the call in a form that docs/ops.md lists",
 }

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 import torch
 
-from .eager.block import Block, block_at
+from .eager.block import Block, new_block
 from .optimizers import fuse_step
 
 Parameters = ParamSpec("Parameters")
@@ -37,7 +37,7 @@ def fuse(target: Any = _NOTHING, /, *, independent: bool | None = None) -> Any:
     if independent:
         raise TypeError("fuse() takes `independent=True` only with an optimizer; for a function, use foreach_map()")
     if target is _NOTHING:
-        return block_at(0)
+        return new_block()
     if not callable(target) or isinstance(target, (type, torch.nn.Module)):
         raise TypeError(f"fuse() takes an optimizer or a function, not an object of type {type(target).__name__}")
-    return block_at(0)(target)
+    return new_block()(target)

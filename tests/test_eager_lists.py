@@ -84,20 +84,6 @@ def test_a_mix_with_numpy_s_memory():
     check("eager", lambda ps, xs: [(p.neg_(), x.neg_()) for p, x in zip(ps, xs)], inputs, unfused=50)
 
 
-def test_a_block_that_cannot_gain_rests_and_then_tries_again():
-    def loop(x):
-        for _ in range(60):
-            x = (x @ x).softmax(0)
-        return x
-
-    step, x, rested = fb.fuse(loop), torch.eye(4), []
-    for _ in range(40):
-        with fb.explain() as report:
-            assert_same(step(x), loop(x))
-        rested.append("recording has stopped" in str(report))
-    assert rested[:36] == [False] * 2 + [True] * 32 + [False, True]
-
-
 @pytest.mark.parametrize(
     "call",
     [

@@ -32,11 +32,9 @@ class Block:
         pass
 
     def __call__(self, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-        site = _site_of(function)
-
         @functools.wraps(function)
         def fused(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-            with block_at(site):
+            with new_block():
                 return function(*args, **kwargs)
 
         return fused
@@ -57,9 +55,6 @@ def _close(block: object, *exception: object) -> None:
 
 
 class _Recording(Block):
-    def __init__(self, site: int) -> None:
-        self.site = site
-
     def __enter__(self) -> None:
         if sys.is_finalizing():
             return
@@ -70,7 +65,7 @@ class _Recording(Block):
         if native := runtime.loaded():
             opened = native.open_blocks()
             try:
-                native.open_block(self, reason is None and not aten.dynamo_is_watching(), self.site)
+                native.open_block(self, reason is None and not aten.dynamo_is_watching())
             except BaseException:
                 if native.open_blocks() > opened:
                     native.close_block(self)
@@ -86,10 +81,17 @@ def _prepare() -> None:
     with report.timed("building"):
         native = runtime.load()
     guarded, grad = list(escapes.guarded_functions()), aten.tensor_properties()["grad"]
-    native.prepare_eager(planner, guarded, escapes.dlpack_tables(), list(shortcuts()), grad)
+    tables = escapes.dlpack_tables()
+    native.prepare_eager(planner, guarded, tables, list(shortcuts()), grad, escapes.to_numpy(), _storage_slice())
     inductor.wrap_compiled_calls(_unrecorded)
     os.register_at_fork(before=native.flush)
     atexit.register(native.close_all_blocks)
+
+
+def _storage_slice() -> torch.Tensor:
+    with aten.plain_pytorch():
+        whole = torch.zeros(2, dtype=torch.uint8, device="cpu")
+        return whole.set_(whole.untyped_storage()[:1])
 
 
 def _unrecorded(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -110,7 +112,7 @@ class _Forced(_Recording):
         self.record = record
 
     def __enter__(self) -> None:
-        runtime.load().open_block(self, self.record, None)
+        runtime.load().open_block(self, self.record)
 
 
 def probe_apart(probe: Callable[[Block], object]) -> None:
@@ -139,15 +141,8 @@ def why_off() -> str | None:
     return None
 
 
-def block_at(site: int) -> Block:
-    """`site` tells blocks apart, so that one may rest while another records."""
-    return Block() if torch.compiler.is_dynamo_compiling() else _Recording(site)
-
-
-def _site_of(function: Callable[..., Any]) -> int:
-    if torch.compiler.is_dynamo_compiling():
-        return 0
-    return hash((getattr(function, "__qualname__", None), type(getattr(function, "__self__", None)).__qualname__))
+def new_block() -> Block:
+    return Block() if torch.compiler.is_dynamo_compiling() else _Recording()
 
 
 def flush() -> None:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..eager.block import block_at
+from ..eager.block import new_block
 from ..jit import runtime
 from . import trials
 from .surroundings import CONTAINERS, INERT, Saved, Surroundings
@@ -72,7 +72,7 @@ def _map(function: Callable[..., Any], columns: list[list[Any]], shared: dict[st
             return failure
         failure.note("foreach_map", "it ran row by row in a block")
         del mapping  # it holds the tensors that the rows are about to replace
-        with block_at(0):
+        with new_block():
             return [function(*row, **shared) for row in zip(*columns)]
     results: list[Any] = mapping.commit()
     return results

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from ..eager.block import block_at
+from ..eager.block import new_block
 from ..jit import runtime
 from ..mapping import trials
 from ..mapping.surroundings import ATOMS
@@ -81,8 +81,7 @@ class _Attempt(NamedTuple):
 class Stepper:
     """Remembers which kinds of step have been audited, and how long to do without trials."""
 
-    def __init__(self, site: int) -> None:
-        self._site = site
+    def __init__(self) -> None:
         self._audited: set[Hashable] = set()
         self._known: tuple[Survey, int] | None = None
         self._failure = Failure("")
@@ -104,7 +103,7 @@ class Stepper:
                 failure = dropped.failure
             self._begin_rest(failure)
         failure.note("independent=True", "the step ran on every parameter")
-        with block_at(self._site):
+        with new_block():
             call.run()
         return call.result
 

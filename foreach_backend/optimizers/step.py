@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from types import MethodType
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from ..eager.block import block_at
+from ..eager.block import new_block
 from ..mapping.trials import Failure
 from ..private import optim
 from .independent import Call, Stepper
-
-_sites = itertools.count(1)
 
 
 class _FusedStep:
@@ -23,8 +20,7 @@ class _FusedStep:
         self.optimizer = optimizer
         self.independent = False
         self._earlier = vars(optimizer).get("step")
-        self._site = next(_sites)
-        self._stepper = Stepper(self._site)
+        self._stepper = Stepper()
         self._with_hooks = optim.with_hooks(self._inside_hooks)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -39,7 +35,7 @@ class _FusedStep:
                     return step(optimizer, *args, **kwargs)
                 return self._stepper.step(Call(own, optimizer, args, kwargs))
             Failure("other code has wrapped its step").note("independent=True", "the step ran on every parameter")
-        with block_at(self._site):
+        with new_block():
             return earlier(*args, **kwargs) if earlier else own(optimizer, *args, **kwargs)
 
     def _inside_hooks(self, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:

@@ -89,6 +89,10 @@ def guarded_functions() -> Iterator[tuple[object, int]]:
             yield from ((_native(path), guard) for path in paths if path not in _STORAGE_METADATA)
 
 
+def to_numpy() -> object:
+    return _native("TensorBase.numpy")
+
+
 def dlpack_tables() -> list[object]:
     """Capsules of the C functions that other libraries export a tensor with."""
     makers = [getattr(torch._C, name) for name in _matches(torch._C, "*_dlpack_exchange_api")]

@@ -25,6 +25,13 @@ inline bool same_storage(const c10::Storage& a, const c10::Storage& b) {
   return a.unsafeGetStorageImpl() == b.unsafeGetStorageImpl();
 }
 
+inline bool has_python_object(const c10::Storage& storage) {
+  return storage.unsafeGetStorageImpl()->pyobj_slot()->load_pyobj() != nullptr;
+}
+
+// References to a storage other than that of its Python object, which lives as long as it does.
+inline size_t holders(const c10::Storage& storage) { return storage.use_count() - has_python_object(storage); }
+
 inline Strided strided(const at::TensorBase& tensor) { return {tensor.sizes(), tensor.strides()}; }
 
 // False once the storage has been shrunk under the tensor, as FSDP does.

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "core/memory.h"
-#include "eager/block.h"
 #include "eager/results.h"
 #include "eager/schedule.h"
 
@@ -34,11 +33,10 @@ class TraceBinder {
     for (const auto& [component, first, end] : wave_[task.plan].stretches) {
       component_ = component;
       for (row_ = first; row_ < end; ++row_, ++member_) visit(*this);
-      size_t calls = task.ops.size() * (end - first);
+      calls_ += task.ops.size() * (end - first);
       for (size_t at = 0; trace_.fold_steps >= kMinFold && at < task.ops.size(); ++at) {
-        calls += trace_.calls_in(trace_.ops[component->ops[task.ops[at]]]) - component->rows;
+        calls_ += trace_.calls_in(trace_.ops[component->ops[task.ops[at]]]) - component->rows;
       }
-      (trace_.ops[component->ops[0]].signature->op->foreach ? items_ : calls_) += calls;
     }
   }
 
@@ -81,11 +79,7 @@ class TraceBinder {
     has_launched_ = true;
     const bool continues = std::ranges::count(counted_, &step) && !step.kernel->multiplies;
     if (!continues && !step.kernel->multiplies) counted_.push_back(&step);
-    batch.launch(calls_ + items_, continues);
-    int64_t elements = 0;
-    for (const Batch::Member& member : batch.members) elements += member.count;
-    charge(Ledger::launch(step.kernel->device.is_cuda(), calls_, items_, elements / batch.members.size()));
-    calls_ = items_ = 0;
+    batch.launch(std::exchange(calls_, 0), continues);
     for (const Task& task : step.tasks) {
       for (size_t at = 0; rows(task) && at < task.frees.size(); ++at) slabs_[task.plan][task.frees[at]].memory.clear();
     }
@@ -168,7 +162,7 @@ class TraceBinder {
   const Slab* own_slabs_ = nullptr;
   const Component* component_ = nullptr;
   size_t row_ = 0, member_ = 0;
-  int64_t calls_ = 0, items_ = 0;  // that the next launch stands for: of single tensors, and of foreach ops
+  int64_t calls_ = 0;  // that the next launch stands for
 };
 
 }  // namespace fb

@@ -9,6 +9,7 @@
 #include "eager/guards.h"
 #include "eager/planner.h"
 #include "eager/schedule.h"
+#include "eager/sharing.h"
 #include "eager/shortcuts.h"
 #include "eager/trial.h"
 
@@ -28,16 +29,12 @@ void settle_thread() {
 
 void remove_entry(Blocks& blocks, size_t at) {
   const bool was_excluded = blocks.entries[at].was_excluded;
-  const Ledger outer = blocks.entries[at].outer;
   blocks.entries.erase(blocks.entries.begin() + at);
-  blocks.records = !blocks.entries.empty() && blocks.entries.back().records &&
-                   !(at == blocks.entries.size() ? outer : blocks.ledger).resting;
+  blocks.records = !blocks.entries.empty() && blocks.entries.back().records;
   if (at < blocks.entries.size()) {
     blocks.entries[at].was_excluded = was_excluded;
-    blocks.entries[at].outer = outer;
   } else if (&blocks == own_blocks) {
     c10::impl::tls_set_dispatch_key_excluded(kRecordKey, was_excluded);
-    blocks.ledger = outer;
   }
   restore_record_key();
   if (--open_count == 0) disarm_guards();
@@ -81,25 +78,14 @@ Blocks& blocks_of_this_thread() {
 
 }  // namespace
 
-void stop_recording() {
-  own_blocks->records = false;
-  restore_record_key();
-  settle_everything();
-  events::left_unfused("fuse()", kResting, events::current_site());
-}
-
-void open_block(const void* owner, bool record, Ledger ledger) {
+void open_block(const void* owner, bool record) {
   using namespace c10::impl;
   if (trial && !record) trial->fail("it calls code that is not recorded");
-  if (trial) ledger = Ledger();
   if (!record) settle_thread();
   Blocks& blocks = blocks_of_this_thread();
-  if (open_count++ == 0) {
-    arm_guards();
-    Forecast::forget();
-  }
-  blocks.entries.push_back(
-      {owner, record, tls_is_dispatch_key_excluded(kRecordKey), std::exchange(blocks.ledger, ledger)});
+  if (open_count++ == 0) arm_guards();
+  blocks.forecast.forget();
+  blocks.entries.push_back({owner, record, tls_is_dispatch_key_excluded(kRecordKey)});
   blocks.records = record;
   restore_record_key();
   tls_set_dispatch_key_excluded(kRecordKey, false);
@@ -118,7 +104,6 @@ void close_block(const void* owner) {
     }
   });
   own ? settle_thread() : settle_everything();
-  if (own && !own_blocks->entries.empty() && is_its(own_blocks->entries.back())) own_blocks->ledger.close();
 }
 
 void settle_everything() {
@@ -129,8 +114,9 @@ void settle_everything() {
 
 void bind_eager(py::module_& module) {
   module.def("prepare_eager", [](py::object python_planner, py::handle guarded, py::handle dlpack_tables,
-                                 py::handle shortcuts, py::handle grad) {
+                                 py::handle shortcuts, py::handle grad, py::handle to_numpy, py::handle slice) {
     if (planner) return;
+    watch_numpy(to_numpy, slice);  // before a guard is put on the same function
     for (py::handle entry : guarded) {
       const auto [function, kind] = entry.cast<std::pair<py::object, int>>();
       add_guard(function.ptr(), Escape(kind));
@@ -142,9 +128,7 @@ void bind_eager(py::module_& module) {
     register_kernels();
     planner = python_planner.release();
   });
-  module.def("open_block", [](py::handle owner, bool record, std::optional<int64_t> site) {
-    open_block(owner.ptr(), record, Ledger(site.value_or(0), site.has_value()));
-  });
+  module.def("open_block", [](py::handle owner, bool record) { open_block(owner.ptr(), record); });
   module.def("close_block", [](py::handle owner, const py::args&) { close_block(owner.ptr()); });
   module.def("close_all_blocks", [] { close_all(blocks_of_this_thread()); });
   module.def("open_blocks", [] { return own_blocks ? own_blocks->entries.size() : 0; });

@@ -6,7 +6,8 @@
 #include <atomic>
 #include <vector>
 
-#include "eager/ledger.h"
+#include "core/tensors.h"
+#include "eager/forecast.h"
 
 namespace fb {
 
@@ -22,12 +23,11 @@ struct Blocks {
   struct Entry {
     const void* owner;
     bool records, was_excluded;
-    Ledger outer;
   };
 
   std::vector<Entry> entries;        // guarded by the GIL
   std::atomic<bool> records{false};  // the innermost one does
-  Ledger ledger;                     // the innermost one's. Only the thread itself uses it.
+  Forecast forecast;                 // only the thread itself uses it
 };
 
 // Null in threads that have opened none, even if they inherit the dispatch keys of one that has.
@@ -35,24 +35,11 @@ inline thread_local Blocks* own_blocks = nullptr;
 
 inline bool wants_recording() { return own_blocks && own_blocks->records.load(std::memory_order_relaxed); }
 
-inline void charge(int64_t cost) {
-  if (own_blocks) own_blocks->ledger.loss += cost;
-}
-
-void stop_recording();
-
-// For each call that reaches a recording thread. False if the block has stopped recording just now.
-inline bool admit_call(const void* op, const at::TensorBase* first, int64_t ops, int64_t cost) {
-  Ledger& ledger = own_blocks->ledger;
-  ledger.loss += cost;
-  return ledger.admit(op, first, ops) || (stop_recording(), false);
-}
-
 // For after code that has put back a set of keys which it saved earlier.
 inline void restore_record_key() { c10::impl::tls_set_dispatch_key_included(kRecordKey, wants_recording()); }
 
 // These need the GIL. Closing a block that is not open does nothing.
-void open_block(const void* owner, bool record, Ledger ledger = Ledger());
+void open_block(const void* owner, bool record);
 void close_block(const void* owner);
 
 // Runs the pending work of all threads.

@@ -47,7 +47,7 @@ template <class Operands>
 void count_unfused(const char* name, const char* reason, const Operands& operands, int64_t ops = 1) {
   if (trial) trial->fail(name, reason);
   if (!events::listening) return;
-  const events::Site cause = reason == kAlone ? Trace::get().forecast.cause() : events::Site();
+  const events::Site cause = reason == kAlone ? own_blocks->forecast.cause() : events::Site();
   events::left_unfused(name, reason, events::current_site(), ops, bytes_in(operands), cause);
 }
 
@@ -73,7 +73,6 @@ bool count_on_host(const Operator& op, c10::ArrayRef<Argument> args) {
   void* const value = counter.mutable_data_ptr();
   dtype == c10::kFloat ? ++*static_cast<float*>(value) : ++*static_cast<double*>(value);
   bump_version(counter);
-  charge(-Ledger::kReplay);
   return true;
 }
 
@@ -83,7 +82,7 @@ class BoxedCall {
       : handle_(handle), keys_(keys), stack_(stack), base_(stack.size() - handle.schema().arguments().size()) {}
 
   void run() {
-    if (!is_recording() || (dtensor_is_rehearsing() && !any_tensor(is_real_tensor)) || !admit()) return run_plainly();
+    if (!is_recording() || (dtensor_is_rehearsing() && !any_tensor(is_real_tensor))) return run_plainly();
     if (!handle_.operator_name().name.starts_with("aten::")) return run_foreign();
     std::optional<TraceLock> lock(std::in_place);
     Operator& op = operator_of(handle_);
@@ -116,15 +115,6 @@ class BoxedCall {
 
  private:
   c10::ArrayRef<c10::IValue> arguments() const { return c10::ArrayRef<c10::IValue>(stack_).slice(base_); }
-
-  bool admit() const {
-    const c10::IValue* const first = arguments().empty() ? nullptr : &arguments()[0];
-    const bool foreach = first && first->isList() && handle_.operator_name().name.starts_with("aten::_foreach");
-    const int64_t ops = foreach ? first->toListRef().size() : 1;
-    const c10::IValue* const item = foreach && ops ? &first->toListRef()[0] : first;
-    return admit_call(&handle_.operator_name(), item && item->isTensor() ? &item->toTensor() : nullptr, ops,
-                      Ledger::kBoxedCall + 30 * ops);
-  }
 
   void pass_on() { handle_.redispatchBoxed(below_recorder(keys_), &stack_); }
 
@@ -202,7 +192,6 @@ class BoxedCall {
 
   // PyTorch hides what a mode or a subclass does from the recorder, so nothing may be pending then.
   void run_intercepted(const Operator& op) {
-    charge(Ledger::kHandledCall);
     if (!under_other_mode() && holds_only_dtensors()) {
       if (std::strcmp(op.name, "detach") == 0) return pass_on();
       if (op.composite && keys_.has_any(c10::autograd_dispatch_keyset) && (op.python || op.access == Access::View))
@@ -288,7 +277,6 @@ class BoxedCall {
     at::Tensor result;
     Arguments bound;
     bind(op, bound);
-    charge(Ledger::kBoxedRecord);
     if (!record_or_settle(op, bound.args, options(op), result)) return false;
     give(op.destination < 0 ? c10::IValue(std::move(result))
                             : std::move(stack_[base_ + op.parameters[op.destination].index]));
@@ -329,7 +317,6 @@ class BoxedCall {
       for (const Argument& arg : bound.args) args.push_back(arg.strange ? arg : arg.item(item));
       return args;
     };
-    charge(Ledger::kBoxedRecord * count);
     std::vector<std::pair<const Signature*, const char*>> verdicts(count);
     bool any = false;
     const char* reason = "PyTorch refuses it";
@@ -359,7 +346,6 @@ class BoxedCall {
         count_unfused(op.name, reason, c10::ArrayRef<Argument>(args));
         settle_arguments(op, args);
         settle_if_it_waits(op);
-        charge(Ledger::kReplay);
         lock.reset();
         result = run_item(op, item);
         lock.emplace();
@@ -408,7 +394,7 @@ bool record_or_settle(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<
   if (!reason || (reason == kAlone && count_on_host(op, args))) return true;
   count_unfused(op.name, reason, args);
   Trace& trace = Trace::get();
-  if (reason == kAlone) trace.blamed = trace.forecast.cause();
+  if (reason == kAlone) trace.blamed = own_blocks->forecast.cause();
   const auto forgive = c10::make_scope_exit([&] { trace.blamed = {}; });
   settle_arguments(op, args);
   if (!Trace::idle() && op.destination < 0) trace.make_room();

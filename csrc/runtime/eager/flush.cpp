@@ -12,12 +12,17 @@
 namespace fb {
 namespace {
 
+// Null for an op that another thread has recorded.
+Forecast* forecast_of(const Op& op) {
+  return op.context && op.thread == TraceLock::thread() && own_blocks ? &own_blocks->forecast : nullptr;
+}
+
 // Retiring as it goes frees each temporary when the plain loop would have.
 void replay_all(Trace& trace, c10::ArrayRef<int> ops, const char* reason) {
   for (int op : ops) {
     replay(trace, op, reason);
-    charge(Ledger::kReplay * trace.ops[op].rows());
-    if (reason == kAlone) trace.forecast.ran_alone(trace.ops[op].context, trace.cause);
+    Forecast* const forecast = reason == kAlone ? forecast_of(trace.ops[op]) : nullptr;
+    if (forecast) forecast->ran_alone(trace.ops[op].context, trace.cause);
     trace.retire(op);
   }
 }
@@ -44,7 +49,8 @@ bool is_a_lone_iteration(Trace& trace, const std::vector<int>& selected) {
   if (selected.size() > kMostOps) return false;
   const auto pays = [&](int index) {
     const Op& op = trace.ops[index];
-    return trace.places[op.output].form->count >= kLarge && op.context && trace.forecast.has_run_alone(op.context);
+    return trace.places[op.output].form->count >= kLarge && forecast_of(op) &&
+           forecast_of(op)->has_run_alone(op.context);
   };
   return std::ranges::count_if(selected, pays) >= kLeastOps;
 }
@@ -58,7 +64,6 @@ void run_phase(Trace& trace, const std::vector<int>& selected, std::exception_pt
     interrupted = std::current_exception();
   }
   if (interrupted) return replay_all(trace, selected, "planning was interrupted");
-  if (assignment.planned && own_blocks) own_blocks->ledger.planned = true;
   int64_t ops = 0, bytes = 0;
   for (size_t plan = 0; trace.cause.code && plan < assignment.followers.size(); ++plan) {
     if (assignment.schedule->reasons[plan]) continue;
@@ -87,7 +92,6 @@ void run_phases(Trace& trace, const std::vector<int>& selected, std::exception_p
 }
 
 void execute(Trace& trace, std::vector<int>& selected) {
-  charge(Ledger::kFlush);
   gather_folds(trace, selected);
   std::exception_ptr interrupted;
   try {

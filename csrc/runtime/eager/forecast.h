@@ -1,10 +1,9 @@
 // Predicts which calls will run alone. Recording a small op only to replay it costs a third more than running it.
-// A wrong guess loses fusion for a while, and never changes a value.
+// Our rounding is not always ATen's, so a guess may change bits. It therefore rests on the open block's calls alone.
 #pragma once
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cstdint>
 
 #include "core/events.h"
@@ -24,7 +23,7 @@ class Forecast {
   bool expects_alone(Context context, int64_t elements) {
     const Entry& known = entry(context);
     if (elements > kMaxElements || known.alone < kEvidence || known.alone < known.recorded) return false;
-    if (--credit_ <= 0) forget();
+    if (--credit_ <= 0) ++epoch_;
     return true;
   }
 
@@ -32,17 +31,16 @@ class Forecast {
 
   void recorded(Context context) { ++entry(context).recorded; }
 
-  // What needed the latest call's forerunners.
+  // The line that forced the latest call to run alone, when it was last recorded.
   events::Site cause() { return entry(context_).cause; }
 
   void ran_alone(Context context, events::Site cause) {
     ++entry(context).alone;
     entry(context).cause = cause;
-    credit_.store(std::min(credit_ + kCreditPerOp, kMaxCredit), std::memory_order_relaxed);
+    credit_ = std::min(credit_ + kCreditPerOp, kMaxCredit);
   }
 
-  // Needs no lock.
-  static void forget() { ++epoch_, credit_ = 0; }
+  void forget() { ++epoch_, credit_ = 0, context_ = 0; }
 
  private:
   static constexpr int64_t kMaxElements = 8192;  // above it, recording costs little beside the op
@@ -63,8 +61,8 @@ class Forecast {
 
   std::array<Entry, 1 << kTableBits> entries_;
   Context context_ = 0;
-  static inline std::atomic<uint64_t> epoch_{0};
-  static inline std::atomic<int> credit_{0};
+  uint64_t epoch_ = 0;
+  int credit_ = 0;
 };
 
 }  // namespace fb

@@ -10,6 +10,7 @@
 #include "eager/dtensor.h"
 #include "eager/hooks.h"
 #include "eager/plain.h"
+#include "eager/sharing.h"
 #include "eager/shortcuts.h"
 #include "eager/trace.h"
 
@@ -22,8 +23,6 @@ struct Guard : Hook {
 };
 
 using Guards = Hooks<Guard, 384>;
-
-bool exported = false;
 
 // Dynamo makes this call on its way into a compiled function, and again from the same frame on its way out.
 // In between, kernels read raw memory and the guards of compiled code look at the dispatch keys.
@@ -58,10 +57,7 @@ void prepare(Escape kind, const at::Tensor* tensor) {
   const TraceLock lock;
   settle_tensor(*tensor, Access::ReadWrite);
   if (tensor->is_cuda()) Trace::get().settle_streams();
-  if (kind == Escape::Export && tensor->has_storage()) {
-    Trace::get().mark_exported(tensor->storage());
-    exported = true;
-  }
+  if (kind == Escape::Export && tensor->has_storage()) mark_exported(tensor->storage());
 }
 
 PyObject* Guard::enter(const Call& call) const {
@@ -160,9 +156,7 @@ void disarm_guards() {
   }
   Guards::disarm();
   disarm_shortcuts();
-  if (!std::exchange(exported, false) || TraceLock::held()) return;
-  const TraceLock lock;
-  Trace::get().forget_exports();
+  forget_exports();
 }
 
 }  // namespace fb

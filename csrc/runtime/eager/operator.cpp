@@ -3,6 +3,7 @@
 #include <c10/util/ScopeExit.h>
 #include <c10/util/flat_hash_map.h>
 
+#include <sstream>
 #include <unordered_set>
 
 #include "eager/compositions.h"
@@ -40,9 +41,20 @@ void read_binding(Operator& op, py::object binding) {
   op.python = binding.release().ptr();
 }
 
+// Ids order plans and place forecasts, so they follow from the call, and not from which calls the process saw first.
+int id_for(const Signature& signature) {
+  static auto& taken = *new std::unordered_set<int>;
+  std::ostringstream text;
+  text << signature.op->handle.operator_name();
+  text.write(reinterpret_cast<const char*>(&signature.type), sizeof(CallType));
+  for (const c10::IValue& option : signature.options) text << option << ',';
+  int id = std::hash<std::string>()(text.str()) % (1 << 29);
+  while (!taken.insert(id).second) ++id;
+  return id;
+}
+
 void read_signature(Signature& signature, py::object found) {
-  static int count = 0;
-  signature.id = count++;
+  signature.id = id_for(signature);
   signature.destination = position_or_none(found.attr("destination"));
   signature.divisor = position_or_none(found.attr("divisor"));
   signature.dtype = to_dtype(found.attr("dtype"));

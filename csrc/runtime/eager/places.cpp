@@ -182,7 +182,6 @@ void Trace::dissolve_columns() {
       }
       op.output = again(wide.output);
       append(op);
-      charge(Ledger::kDissolve);
     }
   }
 }

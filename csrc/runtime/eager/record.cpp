@@ -4,8 +4,10 @@
 #include <c10/core/DefaultDtype.h>
 
 #include "core/tensors.h"
+#include "eager/block.h"
 #include "eager/outline.h"
 #include "eager/results.h"
+#include "eager/sharing.h"
 #include "eager/trial.h"
 
 namespace fb {
@@ -31,7 +33,7 @@ class Recorder {
         destination_(signature.destination < 0 ? nullptr : args[signature.destination].tensor) {}
 
   const char* record(at::Tensor& result) {
-    if (!trial_ && is_expected_alone()) return kAlone;
+    if (!trial_ && own_blocks && is_expected_alone()) return kAlone;
     if (Trace::idle()) trace_.forms.trim();
     const char* reason = nullptr;
     if ((reason = check_memory()) || (reason = check_numbers()) || (reason = find_result_form()) ||
@@ -55,15 +57,14 @@ class Recorder {
 
  private:
   bool is_expected_alone() {
-    context_ = trace_.forecast.advance(signature_.id);
+    context_ = own_blocks->forecast.advance(signature_.id);
     return !signature_.op->foreach && args_[0].tensor &&
-           trace_.forecast.expects_alone(context_, args_[0].tensor->numel());
+           own_blocks->forecast.expects_alone(context_, args_[0].tensor->numel());
   }
 
   const char* check_memory(const at::Tensor& tensor, int64_t span) const {
     if (!fits_storage(tensor, span)) return "a tensor is larger than its storage";
-    return trace_.is_shared(tensor.storage()) ? "its memory may be shared with NumPy, DLPack or another process"
-                                              : nullptr;
+    return is_shared(tensor.storage()) ? "its memory may be shared with NumPy, DLPack or another process" : nullptr;
   }
 
   const char* check_memory() {
@@ -170,7 +171,7 @@ class Recorder {
 
   void append(const at::Tensor& result) {
     Op op{.signature = &signature_, .site = events::current_site(), .context = context_, .is_short = is_short_};
-    trace_.forecast.recorded(context_);
+    if (context_) own_blocks->forecast.recorded(context_);
     for (size_t at = 0; at < args_.size(); ++at) {
       const Argument& arg = args_[at];
       if (arg.tensor) {

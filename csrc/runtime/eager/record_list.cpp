@@ -2,6 +2,7 @@
 #include "core/tensors.h"
 #include "eager/record.h"
 #include "eager/results.h"
+#include "eager/sharing.h"
 
 namespace fb {
 namespace {
@@ -71,8 +72,7 @@ class ListRecorder {
   bool prepare_scalars() const {
     for (const Argument& arg : args_) {
       if (!arg.tensor) continue;
-      if (arg.tensor->dim() > 0 || !fits_storage(*arg.tensor, 1) || trace_.is_shared(arg.tensor->storage()))
-        return false;
+      if (arg.tensor->dim() > 0 || !fits_storage(*arg.tensor, 1) || is_shared(arg.tensor->storage())) return false;
       trace_.prepare(*arg.tensor, trace_.forms.of({}), false);
     }
     return true;
@@ -123,7 +123,7 @@ class ListRecorder {
       if (!is_like_the_first(*tensor, position)) return kNone;
       const Form* form = guide ? guide[column.rows.size()].form : nullptr;
       if (!form || !Forms::equal(strided(*tensor), *form)) form = trace_.forms.of(strided(*tensor));
-      if (!fits_storage(*tensor, form->span) || trace_.is_shared(tensor->storage())) return kNone;
+      if (!fits_storage(*tensor, form->span) || is_shared(tensor->storage())) return kNone;
       add_row(column, *tensor, form);
     }
     const Form* const shape = shape_of(column);

@@ -42,7 +42,6 @@ void* placeholder(size_t bytes, c10::Device device) {
 }  // namespace
 
 at::Tensor unborn_tensor(const Form& form, c10::ScalarType dtype, c10::Device device) {
-  charge(Ledger::kResult);
   const size_t bytes = form.span * c10::elementSize(dtype);
   c10::Allocator* const allocator = c10::GetAllocator(device.type());
   c10::DataPtr data(bytes ? placeholder(bytes, device) : nullptr, device);

@@ -110,21 +110,24 @@ Assignment schedule_for(const Trace& trace, const std::vector<Component>& compon
     last->in_a_loop |= !last->components.empty() || component.rows > 1 || component.joined;
     last->components.push_back(&component);
   }
+  // The order decides which products share a batch, and so their bits. Ids would make it depend on earlier flushes.
+  c10::SmallVector<Following*, 16> ordered;
+  for (auto& [id, following] : by_plan) ordered.push_back(&following);
+  std::ranges::sort(ordered, {}, [](const Following* following) -> auto& { return following->plan->key; });
   std::vector<int> key;
-  for (const auto& [id, following] : by_plan) key.push_back(2 * id + following.in_a_loop);
+  for (const Following* following : ordered) key.push_back(2 * following->plan->id + following->in_a_loop);
   auto found = cache.schedules.find(key);
-  const bool planned = found == cache.schedules.end();
-  if (planned) {
+  if (found == cache.schedules.end()) {
     const auto ask = [&] {
       py::list plans;
-      for (const auto& [id, following] : by_plan)
-        plans.append(py::make_tuple(following.plan->python, following.in_a_loop));
+      for (const Following* following : ordered)
+        plans.append(py::make_tuple(following->plan->python, following->in_a_loop));
       return to_schedule(planner.attr("schedule")(plans));
     };
     found = cache.schedules.emplace(key, ask_python(ask)).first;
   }
-  Assignment assignment{&found->second, {}, planned};
-  for (auto& [id, following] : by_plan) assignment.followers.push_back(std::move(following.components));
+  Assignment assignment{&found->second, {}};
+  for (Following* following : ordered) assignment.followers.push_back(std::move(following->components));
   return assignment;
 }
 

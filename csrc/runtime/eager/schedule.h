@@ -23,7 +23,6 @@ struct Schedule {
 struct Assignment {
   const Schedule* schedule;
   std::vector<std::vector<const Component*>> followers;  // of each plan
-  bool planned = false;                                  // Python was asked
 };
 
 Assignment schedule_for(const Trace& trace, const std::vector<Component>& components);

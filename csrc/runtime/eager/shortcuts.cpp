@@ -185,7 +185,6 @@ struct Shortcut : Hook {
     if (!tensor || !tensor->is_cpu() || tensor->numel() != 1 || !fits_storage(*tensor, 1)) return proceed(call);
     const c10::ScalarType dtype = tensor->scalar_type();
     if (dtype != c10::kFloat && dtype != c10::kDouble) return proceed(call);
-    admit_call(this, tensor, 1, -Ledger::kQuickCall);
     if (!Trace::idle()) {
       const TraceLock lock;
       settle_tensor(*tensor, Access::Read);
@@ -250,7 +249,6 @@ struct Shortcut : Hook {
 
   PyObject* record_single(const Call& call, const Overload& overload, const Matcher& matcher) const {
     const c10::ArrayRef<Argument> args = matcher.bound.args;
-    if (!admit_call(overload.op, args[0].tensor, 1, 0)) return proceed(call);
     // A trial has to see the results of what runs at once.
     if (trial && overload.op->destination < 0 && !trial->any_symbolic(args)) return proceed(call);
     at::Tensor result;
@@ -261,7 +259,6 @@ struct Shortcut : Hook {
       if (!recorded && overload.op->waits) Trace::get().settle_streams();
     }
     if (!recorded) {
-      charge(Ledger::kDeclined);
       const NotRecording plain;
       return proceed(call);
     }
@@ -270,7 +267,7 @@ struct Shortcut : Hook {
   }
 
   PyObject* record_foreach(const Call& call, const Overload& overload, const Matcher& matcher) const {
-    if (trial || !admit_call(overload.op, matcher.bound.args[0].list[0], matcher.width, 0)) return proceed(call);
+    if (trial) return proceed(call);
     std::vector<at::Tensor> results;
     const auto recorded = [&] {
       const TraceLock lock;

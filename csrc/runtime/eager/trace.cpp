@@ -1,8 +1,6 @@
 #include "eager/trace.h"
 
-#include <ATen/core/CachingHostAllocator.h>
 #include <Python.h>
-#include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <pthread.h>
 
@@ -10,6 +8,7 @@
 #include <mutex>
 
 #include "core/memory.h"
+#include "core/tensors.h"
 #include "eager/trial.h"
 
 namespace fb {
@@ -26,13 +25,6 @@ std::mutex* mutex = new std::mutex;
 thread_local bool locked = false;
 // Dropping a storage that Python has seen may run a finalizer, so that waits until the lock is free.
 std::vector<c10::Storage>& watched_storages = *new std::vector<c10::Storage>;
-
-bool has_python_object(const c10::Storage& storage) {
-  return storage.unsafeGetStorageImpl()->pyobj_slot()->load_pyobj() != nullptr;
-}
-
-// References to a storage other than that of its Python object, which lives as long as it does.
-size_t holders(const c10::Storage& storage) { return storage.use_count() - has_python_object(storage); }
 
 }  // namespace
 
@@ -241,19 +233,6 @@ void Trace::make_room(const at::TensorBase* stepped, c10::Device device) {
     streams.clear();
   }
   streams.push_back(stream);
-}
-
-bool Trace::is_lent(const c10::Storage& storage) const {
-  if (!exported_.empty() && exported_.count(storage.unsafeGetStorageImpl())) return true;
-  if (storage.resizable()) return false;
-  // torch.load and pin_memory also make such storages. A NumPy array on one would hold a second reference.
-  const bool pinned = storage.allocator() && storage.allocator() == at::getHostAllocator(c10::kCUDA);
-  const bool own_memory = pinned || storage.data_ptr().get_deleter() == c10::GetDefaultCPUAllocator()->raw_deleter();
-  return !own_memory || holders(storage) > 1u + (find_buffer(storage) != kNone);
-}
-
-void Trace::mark_exported(const c10::Storage& storage) {
-  exported_.try_emplace(storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl());
 }
 
 }  // namespace fb

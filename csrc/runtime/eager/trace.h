@@ -162,13 +162,6 @@ class Trace {
   // The same before PyTorch allocates, if pending work keeps too much alive that the program has dropped.
   void make_room();
 
-  // True if something outside PyTorch, or another storage, may see the memory.
-  bool is_shared(const c10::Storage& storage) const {
-    return (!exported_.empty() || !storage.resizable()) && is_lent(storage);
-  }
-  void mark_exported(const c10::Storage& storage);
-  void forget_exports() { exported_.clear(); }
-
   template <class Visit>
   void for_each_input(const Op& op, Visit visit) const {
     for (int at = 0; at < kMaxArguments; ++at) {
@@ -241,7 +234,6 @@ class Trace {
   std::vector<int> lists;            // a length, then places
   std::vector<c10::Stream> streams;  // that the pending CUDA work was issued on
   Forms forms;
-  Forecast forecast;
   size_t unchecked_bytes = 0;  // that have come into the trace since orphans were last counted
   bool takes_columns = true;   // until a list is used item by item
   bool has_joins = false;      // iterations may be tied together
@@ -270,7 +262,6 @@ class Trace {
   void use(int op, int place, bool write);
   void release(int place);
   void forget_buffer(Buffer& buffer);
-  bool is_lent(const c10::Storage& storage) const;
   void select_by_address(Selection& selection, const c10::Storage& storage, int64_t begin, int64_t end, bool for_write);
   void run(std::vector<int>& selected);
   void clear();
@@ -287,7 +278,6 @@ class Trace {
   std::map<int64_t, std::pair<int64_t, int>> by_address_;  // where a storage ends: where it begins, and its buffer
   size_t addressed_ = 0;                                   // how many buffers are in there
   std::deque<Form> list_shapes_;
-  std::map<const c10::StorageImpl*, c10::weak_intrusive_ptr<c10::StorageImpl>> exported_;
   size_t orphan_bytes_ = 0, held_bytes_ = 0, counted_buffers_ = 0;
 };
 

@@ -37,7 +37,6 @@ struct PassThrough<Op, kView, Result(Args...)> {
   static Result kernel(c10::DispatchKeySet keys, Args... args) {
     const bool clear = kView ? !keys.has_any(kCompound) : Trace::idle() && !events::listening;
     if (!clear || !is_direct(keys)) return call_boxed<Op>(keys, std::forward<Args>(args)...);
-    admit_call(&handle_of<Op>(), nullptr, 1, Ledger::kQuickCall);
     const c10::impl::ExcludeDispatchKeyGuard plain(kView ? c10::DispatchKeySet() : c10::DispatchKeySet(kRecordKey));
     return Op::redispatch(below_recorder(keys), std::forward<Args>(args)...);
   }
