@@ -46,7 +46,7 @@ def info() -> None:
         _show(feature.name, partial(_state_of, feature))
     if config.disabled():
         print(f"everything runs as plain PyTorch: {config.DISABLED_REASON}")
-    print(f"cache: {config.cache_dir()}, at most {config.cache_bytes() >> 20} MB for each user")
+    _show("cache", lambda: f"{config.cache_dir()}, at most {cache.size_limit() >> 20} MB for each user")
     readable = cache.readable_folders()
     for folder in readable:
         sizes = [status.st_size for status, _ in cache.entries(folder)]

@@ -117,6 +117,23 @@ def test_nothing_is_loaded_that_a_third_user_could_have_written(image, opened):
         {"file": image, "folder": image.parent, "parent": image.parent.parent}[opened].chmod(0o777)
     with another_user():
         assert cache.find("entry") is None
+        if opened != "parent":  # there this user can build a cache of their own
+            with pytest.raises(BuildError, match=f"other users can write to {image.parent}"):
+                cache.fetch("entry", write("code"))
+
+
+def test_a_group_writable_cache_is_named_as_the_cause(image):
+    image.parent.parent.chmod(0o775)
+    os.chown(image.parent.parent, 0, 4343)
+    with another_user(), pytest.raises(BuildError, match=f"other users can write to {image.parent.parent} "):
+        cache.fetch("entry", write("code"))
+
+
+@pytest.mark.parametrize(("name", "value"), [("CXX", "g++ 'unclosed"), ("FOREACH_BACKEND_CACHE_MB", "1.5G")])
+def test_a_bad_variable_is_named_as_the_cause(folder, name, value):
+    done = step(folder, **{name: value})
+    assert done.stdout.strip() == "-3.0 0 0" and name in done.stderr and value in done.stderr
+    assert "probe" not in done.stderr
 
 
 def test_a_filled_cache_needs_no_compiler_and_another_processor_misses(folder):

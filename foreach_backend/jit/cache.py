@@ -27,6 +27,17 @@ class UnwritableError(BuildError):
     """This user has no folder to build in."""
 
 
+class BadLimitError(BuildError, ValueError):
+    """Nothing can be built, since it is not known how much room there is."""
+
+
+def size_limit() -> int:
+    try:
+        return config.cache_bytes()
+    except ValueError as error:
+        raise BadLimitError(str(error)) from None
+
+
 def digest(parts: Iterable[str | bytes]) -> str:
     hashed = hashlib.sha256()
     for part in parts:
@@ -47,7 +58,7 @@ def fetch(name: str, build: Callable[[Path], Path]) -> tuple[Path, bool]:
     """The entry's path, and whether this call built it. `build` works in an empty folder and names its product."""
     if path := find(name):
         return path, False
-    limit = config.cache_bytes()
+    limit = size_limit()
     try:
         path = _own_folder() / name
         with FileLock(f"{path}.lock"):
@@ -61,6 +72,11 @@ def fetch(name: str, build: Callable[[Path], Path]) -> tuple[Path, bool]:
                     made.chmod(0o644)
                     made.replace(final)
     except OSError as error:
+        if opened := _open_part_of_roots_folder():
+            raise UnwritableError(
+                f"the filled cache in {config.cache_dir()} is not used, because other users can write to {opened} and "
+                "so could change its code; remove that right (chmod go-w), or set FOREACH_BACKEND_CACHE_DIR"
+            ) from None
         raise UnwritableError(
             f"something has to be built, but the cache in {config.cache_dir()} cannot be written ({error.strerror}); "
             "fill it ahead with `python -m foreach_backend build` and a few steps, "
@@ -89,11 +105,24 @@ def readable_folders() -> list[Path]:
     """Code is loaded from these, so no other ordinary user may be able to write to them."""
     root, user = config.cache_dir(), os.getuid()
     folders = [root / f"user-{user}"] * _is_guarded(root / f"user-{user}", (user,))
-    if user and _is_guarded(shared := root / "user-0", (0,)):
-        # Whoever may rename a folder on the way could swap it between the check and the load.
-        resolved = shared.resolve()
-        folders += [resolved] * all(_is_guarded(parent, (0, user), sticky_will_do=True) for parent in resolved.parents)
+    if user and _is_guarded(shared := root / "user-0", (0,)) and not _open_parent(shared):
+        folders.append(shared.resolve())
     return folders
+
+
+def _open_parent(folder: Path) -> Path | None:
+    """Whoever may rename a folder on the way could swap it between the check and the load."""
+    parents = folder.resolve().parents
+    return next((x for x in parents if not _is_guarded(x, (0, os.getuid()), sticky_will_do=True)), None)
+
+
+def _open_part_of_roots_folder() -> Path | None:
+    """What keeps this user from a cache that root has filled, if anything does."""
+    shared = config.cache_dir() / "user-0"
+    if not os.getuid() or not os.path.isdir(shared):
+        return None
+    parts = (shared, *(path for _, path in entries(shared)))
+    return next((part for part in parts if not _is_guarded(part, (0,))), None) or _open_parent(shared)
 
 
 def entries(folder: Path) -> list[tuple[os.stat_result, Path]]:

@@ -23,7 +23,11 @@ TORCH_HEADERS = (TORCH_LIBRARIES / "libc10.so").resolve().parent.parent / "inclu
 
 
 def compiler() -> tuple[str, ...]:
-    return tuple(shlex.split(os.environ.get("CXX") or "c++"))
+    text = os.environ.get("CXX", "")
+    try:
+        return tuple(shlex.split(text)) or ("c++",)
+    except ValueError as error:
+        raise BuildError(f"the CXX environment variable, {text!r}, cannot be read as a command: {error}") from None
 
 
 @functools.cache
