@@ -15,7 +15,7 @@ from torch.fx import Graph, GraphModule, Node
 from ..ops import ShapeRule, lookup
 from ..private import fx
 from .calls import CASTS, name_of
-from .effects import reshapes
+from .effects import is_random, reshapes
 
 Compile = Callable[[GraphModule], Callable[..., Any]]
 
@@ -72,7 +72,9 @@ def _has_row(node: Node) -> bool:
     name = name_of(node)
     variant = lookup(name) if name else None
     # Products and indexing are a model's as often as a loop's, and Inductor has its own ways with them.
-    return name in (*CASTS, "norm", "setitem") or (variant is not None and variant.row.shape < ShapeRule.PRODUCT)
+    if name in (*CASTS, "norm", "setitem") or (name and is_random(node, name)):
+        return True
+    return variant is not None and variant.row.shape < ShapeRule.PRODUCT
 
 
 def _computes(node: Node, values: dict[Node, Any]) -> bool:

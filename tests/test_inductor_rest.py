@@ -86,3 +86,19 @@ def test_a_graph_that_is_all_loop_needs_no_inductor():
 def test_an_unknown_value_lists_the_valid_ones():
     with pytest.raises(Exception, match=r"'eager', 'inductor'.*'tvm'"):
         torch.compile(lambda x: x + 1, backend="foreach", options={"rest": "tvm"})(torch.ones(2))
+
+
+def test_random_numbers_are_the_plain_ones_on_both_sides(device):
+    def noisy(ps, x):
+        hidden = torch.nn.functional.dropout(x).cumsum(0)
+        for p in ps:
+            p.add_(torch.randn_like(p)).mul_(torch.rand_like(p))
+        torch.rand(3, device=x.device)
+        return hidden, torch.rand_like(x).sort().values, torch.randn_like(x)
+
+    def run(step):
+        return step(*(given := inputs(device))), given, torch.rand(2, device=device)
+
+    with fb.explain() as report:
+        assert_same(run(with_inductor(noisy)), run(noisy))
+    assert report.launches > 0

@@ -18,7 +18,8 @@ def compile_graph(module: Any, example_inputs: Any) -> Any:
     """From inside a Dynamo backend, on the graph that it was given."""
     from torch._dynamo import lookup_backend
 
-    return lookup_backend("inductor")(module, example_inputs)
+    with _with_atens_random_numbers():
+        return lookup_backend("inductor")(module, example_inputs)
 
 
 def compile_piece(module: Any, backend: str = "inductor") -> Any:
@@ -31,9 +32,17 @@ def compile_piece(module: Any, backend: str = "inductor") -> Any:
     outer = context.fake_mode
     context.fake_mode = next((x.fake_mode for x in examples if hasattr(x, "fake_mode")), outer)
     try:
-        return lookup_backend(backend)(module, examples)
+        with _with_atens_random_numbers():
+            return lookup_backend(backend)(module, examples)
     finally:
         context.fake_mode = outer
+
+
+def _with_atens_random_numbers() -> Any:
+    """Inductor's own draws move the generator in another way, which would change every later number of a loop."""
+    from torch._inductor import config
+
+    return config.patch(fallback_random=True)
 
 
 def wrap_compiled_calls(decorator: Decorator) -> None:
