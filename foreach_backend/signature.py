@@ -183,7 +183,6 @@ def _device(args: Sequence[ArgType], destination: int | None) -> torch.device:
 def _own_options(row: Row, options: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
     own = {}
     for name, value in options.items():
-        name = "ord" if name == "p" else name
         if name in row.options:
             own[name] = value
         elif name == "device":

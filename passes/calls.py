@@ -36,7 +36,7 @@ _OPERATORS: dict[Any, str] = {getattr(operator, dunder): name for dunder, name i
 _REFLECTED = {"sub": "rsub", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 _REFLECTED |= {name: name for name in ("add", "mul", "eq", "ne", "bitwise_and", "bitwise_or", "bitwise_xor")}
 _KEYWORDS = {"input": "self", "x": "self", "scalars": "value", "axis": "dim", "keepdims": "keepdim"}
-_KEYWORDS |= {"batch1": "mat1", "batch2": "mat2"}
+_KEYWORDS |= {"p": "ord", "batch1": "mat1", "batch2": "mat2"}
 CASTS = frozenset("to type type_as float double half bfloat16 long int short char byte bool".split())
 
 Key = int | str  # of a positional or a keyword argument
@@ -139,7 +139,8 @@ def read_calls(node: Node, name: str, values: dict[Node, Any]) -> tuple[list[Cal
 
 def _bind(node: Node, variant: Variant, order: list[int]) -> Call:
     row = variant.row
-    names = [*row.operands, *(["non_blocking"] if row.name == "copy" else row.options)]
+    names = [name for name in row.operands if name not in row.by_keyword]
+    names += ["non_blocking"] if row.name == "copy" else row.options
     if "unbiased" in row.options and len(order) == 2 and isinstance(node.args[1], bool):
         names[1] = "unbiased"
     if len(order) > len(names):
@@ -154,7 +155,7 @@ def _bind(node: Node, variant: Variant, order: list[int]) -> Call:
         if value is REQUIRED:
             raise Unfusable("this form of it is not supported")
         places.append(None if key is None else (key, variant.foreach and isinstance(value, (list, tuple))))
-        operands.append(value)
+        operands.append(2 if (name, value) == ("ord", "fro") else value)
     options = {name: value for name, (_, value) in given.items()}
     if any(isinstance(item, Node) for v in options.values() for item in (v if isinstance(v, (list, tuple)) else [v])):
         raise Unfusable("one of its options changes from call to call")

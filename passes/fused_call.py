@@ -49,7 +49,7 @@ class Member(NamedTuple):
 class FusedCall:
     request: Request
     members: list[Member]
-    bumps: list[int]  # arguments whose version goes up, once per mention
+    bumps: list[int]  # the arguments, or `~n` for result n, whose version goes up, once per mention
     ops: int
     arity: int
     native: Any = field(default=None, init=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,6 +34,7 @@ class _Rewrite:
         self.attributes: dict[str, Any] = {}
         self.copies: dict[Node, Node] = {}
         self.tensors: dict[Ref, Node] = {}
+        self.early_writes: Counter[Ref] = Counter()  # to temporaries that do not exist yet
 
     def run(self, groups: list[Group[None]], demand: Demand | None) -> GraphModule:
         lowering, module = self.lowering, self.lowering.module
@@ -120,8 +122,13 @@ class _Rewrite:
         for _, stage in group.members:
             members.append(self._member(stage, arguments, results))
             for origin in (self.lowering.origins[index] for index in stage.ops):
-                if isinstance(origin, Fused) and origin.written and self._exists(origin.written):
+                if not (isinstance(origin, Fused) and origin.written):
+                    continue
+                if self._exists(origin.written):
                     bumps.append(arguments.setdefault(self._tensor(origin.written), len(arguments)))
+                else:
+                    self.early_writes[origin.written] += 1
+        bumps += [~index for index, ref in enumerate(results) for _ in range(self.early_writes.pop(ref, 0))]
         call = FusedCall(
             group.request(), members, bumps, sum(len(stage.ops) for _, stage in group.members), len(arguments)
         )

@@ -11,7 +11,7 @@ import torch
 from ..dtypes import HALVES, NUMBER_DTYPES, is_integral
 from ..errors import Unfusable
 from ..ops import ShapeRule
-from ..ops.context import MAX_DIMS, ArgType, Kind
+from ..ops.context import KNOWN_VALUES, MAX_DIMS, ArgType, Kind
 from ..ops.products import most_work
 from ..plan.spaces import SHORT_ROW
 from ..private import fx
@@ -41,6 +41,11 @@ class Typer:
             and types[0].kind is types[1].kind is Kind.SCALAR
         ):
             types[unit] = types[unit]._replace(kind=Kind.ONE)
+        if (at := call.row.selector) and operands[at] is not None:
+            if type(operands[at]) not in NUMBER_DTYPES:
+                raise Unfusable("one of its options changes from call to call")
+            kinds = (kind for kind, value in KNOWN_VALUES.items() if value == operands[at])
+            types[at] = types[at]._replace(kind=next(kinds, Kind.NUMBER))
         key = call.key(), *types
         if key not in self._known:
             try:

@@ -53,7 +53,7 @@ def check(way, loop, make_inputs, *, exact=True, launches=1, unfused=0, **option
     with fb.explain() as report:
         result = fused(way, loop, **options)(*inputs)
     assert_same((result, inputs), (expected, expected_inputs), exact)
-    for a, b in zip(tree_leaves(inputs), tree_leaves(expected_inputs)):
+    for a, b in zip(tree_leaves((inputs, result)), tree_leaves((expected_inputs, expected))):
         if isinstance(b, torch.Tensor) and not b.is_inference():
             assert a._version == b._version
     assert launches in (None, report.launches), str(report)
@@ -80,3 +80,37 @@ def python(code, *args, cwd=None, executable=sys.executable, **variables):
     done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=environ | variables, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+class Each(torch.optim.Optimizer):
+    """Calls `begin(self)`, and then `update(self, p)` for each parameter."""
+
+    def __init__(self, ps, update=lambda self, p: p.sub_(p.grad * 0.5), begin=lambda self: None):
+        super().__init__(ps, {"lr": 0.5})
+        self.update, self.begin = update, begin
+
+    def step(self):
+        self.begin(self)
+        for group in self.param_groups:
+            for p in group["params"]:
+                self.update(self, p)
+
+
+def with_gradients(shapes=((4, 3), (5,)) * 9, device="cpu"):
+    torch.manual_seed(0)
+    ps = [torch.nn.Parameter(p) for p in tensors(shapes, device)]
+    for p, g in zip(ps, tensors(shapes, device)):
+        p.grad = g
+    return ps
+
+
+def independent(optimizer):
+    return fb.fuse(optimizer, independent=True)
+
+
+def row_by_row(function, *lists, **shared):
+    return [function(*row, **shared) for row in zip(*lists, strict=True)]
+
+
+def fell_back(report):
+    return "row by row" in str(report) or "every parameter" in str(report)

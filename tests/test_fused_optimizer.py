@@ -11,7 +11,7 @@ from collections import deque
 import numpy
 import pytest
 import torch
-from support import assert_same, tensors
+from support import assert_same, independent, tensors, with_gradients
 from torch.optim import AdamW, lr_scheduler
 
 import foreach_backend as fb
@@ -22,10 +22,6 @@ SHAPES = [(4, 3), (5,), ()] * 8
 @pytest.fixture(params=[False, True], ids=["block", "independent"])
 def wrap(request):
     return lambda optimizer: fb.fuse(optimizer, independent=request.param)
-
-
-def independent(optimizer):
-    return fb.fuse(optimizer, independent=True)
 
 
 def parameters(device="cpu"):
@@ -114,12 +110,83 @@ def test_a_copy_is_plain_and_a_checkpoint_loads(wrap, duplicate):
     compare(run, wrap, exact=False)
 
 
-def test_a_dropped_one_is_freed(wrap):
-    train(optimizer := wrap(AdamW(ps := parameters())))
-    watched = [weakref.ref(x) for x in (optimizer, ps[0], optimizer.state[ps[0]]["exp_avg"].untyped_storage())]
-    del optimizer, ps
-    gc.collect()
+@pytest.fixture
+def no_collector():
+    train(independent(AdamW(parameters())), 3)  # first imports leave cycles of their own
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.parametrize("scheduled", ["never", "before", "after"])
+@pytest.mark.parametrize("kind", [AdamW, torch.optim.Adafactor], ids=["once per shape", "falling back"])
+def test_a_dropped_one_is_freed_at_once(wrap, kind, scheduled, no_collector):
+    optimizer = kind(ps := parameters())
+    scheduler = scheduled == "before" and lr_scheduler.StepLR(optimizer, 1)
+    wrap(optimizer)
+    scheduler = scheduler or (scheduled == "after" and lr_scheduler.StepLR(optimizer, 1))
+    train(optimizer)
+    assert type(optimizer) is kind
+    watched = [weakref.ref(x) for x in (optimizer, ps[0], [*optimizer.state[ps[0]].values()][-1].untyped_storage())]
+    del optimizer, ps, scheduler
     assert [ref() for ref in watched] == [None] * 3
+
+
+@pytest.mark.parametrize("scheduled", [False, True])
+def test_a_kept_step_keeps_its_optimizer(wrap, scheduled):
+    optimizer = torch.optim.SGD(ps := with_gradients(), lr=1.0)
+    want = [p - p.grad for p in ps]
+    assert not scheduled or lr_scheduler.StepLR(optimizer, 1)
+    step = wrap(optimizer).step
+    del optimizer
+    gc.collect()
+    with fb.explain() as report:
+        step()
+    assert_same(ps, want)
+    assert report.launches == 1
+
+
+def test_nothing_that_is_replaced_is_held(no_collector):
+    optimizer = independent(Custom(ps := parameters(), lambda self, i, p, state: state.setdefault("m", p * self.scale)))
+    optimizer.scale = torch.tensor(2.0)
+    train(optimizer, 3)
+    watched = [weakref.ref(x) for x in (optimizer.scale, ps[0], ps[0].grad, optimizer.state[ps[0]]["m"])]
+    optimizer.scale = None
+    del optimizer.state[ps[0]], optimizer.param_groups[0]["params"][0], ps
+    assert [ref() for ref in watched] == [None] * 4
+
+
+def test_other_instances_still_compile_whole(wrap):
+    kind = type("Kind", (torch.optim.Optimizer,), {"step": lambda self: [p.mul_(2) for p in self.weights]})
+    wrap(kind(parameters(), {}))
+    other = kind(ps := parameters(), {})
+    other.weights = ps
+    want = [p * 2 for p in ps]
+    with fb.explain() as report:
+        torch.compile(lambda: other.step(), backend="foreach")()
+    assert_same(ps, want)
+    assert report.launches == 1
+
+
+def test_a_step_that_other_code_has_wrapped():
+    def run(wrap):
+        optimizer, calls = torch.optim.SGD(parameters()), []
+        optimizer.step = lambda step=optimizer.step: calls.append(step())
+        return train(wrap(wrap(optimizer))), calls
+
+    compare(run, independent, "other code")
+
+
+def test_an_audit_that_the_allowance_has_no_room_for(monkeypatch):
+    monkeypatch.setenv("FOREACH_BACKEND_MEMORY_MB", "1")
+    compare(lambda wrap: train(wrap(torch.optim.SGD(with_gradients([(1,)] * 4000))), 1), independent, "allowance")
+
+
+def test_a_long_audit_sees_one_late_position():
+    rate = lambda self, position, p, state: state.setdefault("m", p * 2) + (position == 2900)
+    compare(lambda wrap: train(wrap(Custom(with_gradients([(2,)] * 3000), rate)), 1), independent, "position")
+    rate = lambda self, position, p, state: state.setdefault("m", p * 2).add_(p * 3 + 1)
+    compare(lambda wrap: train(wrap(Custom(with_gradients([(2,)] * 3000), rate)), 2), independent)
 
 
 def test_what_fuse_refuses():
@@ -228,6 +295,7 @@ BROKEN = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*breaks the promise")
 @pytest.mark.parametrize("name", BROKEN)
 @pytest.mark.parametrize("after", [0, 5], ids=["at once", "later"])
 def test_a_broken_promise_costs_no_value(name, after):
@@ -239,7 +307,7 @@ def test_a_broken_promise_costs_no_value(name, after):
             return self.count > after and begin and begin[0](self)
 
         optimizer = Custom(parameters(), lambda self, *row: rate(self, *row) if self.count > after else 0, counted)
-        optimizer.rates = [random.random() for _ in SHAPES]
+        optimizer.rates = [random.random() for _ in SHAPES] if "rates" in why else None
         return train(wrap(optimizer), 10), optimizer.count, getattr(optimizer, "tally", None)
 
     compare(run, independent, why)
@@ -347,14 +415,12 @@ class Wrapper(torch.optim.Optimizer):
         return self.inner.step()
 
 
-def test_a_wrapper_passes_the_promise_on():
-    visits = []
-
+def test_a_wrapper_passes_the_promise_on(capsys):
     def run(wrap):
-        optimizer = wrap(Wrapper(Custom(parameters(), lambda *_: visits.append(0) or 0.5)))
+        optimizer = wrap(Wrapper(Custom(parameters(), lambda *_: print(end=".") or 0.5)))
         train(optimizer, 3)
-        visits.clear()
+        capsys.readouterr()
         return train(optimizer, 2)
 
     compare(run, independent)
-    assert len(visits) == 2 * 4
+    assert capsys.readouterr().out == "." * 2 * 4

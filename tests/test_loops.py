@@ -188,7 +188,7 @@ def test_other_ops_keep_their_place_and_random_numbers_their_order(way, device):
         for p, w, mean, variance in zip(ps, ws, means, variances):
             mean.mul_(0.5)
             p.mul_(2)
-            seen.append(torch.batch_norm(p @ w, None, None, mean, variance, True, 0.1, 1e-5, False))
+            seen.append(torch.batch_norm(p.cumsum(0) + w.t(), None, None, mean, variance, True, 0.1, 1e-5, False))
             p.add_(torch.rand_like(p)).mul_(mean)
             w.add_(torch.nn.functional.dropout(w))
         return seen

@@ -10,7 +10,7 @@ import threading
 import numpy
 import pytest
 import torch
-from support import assert_same, tensors
+from support import assert_same, row_by_row, tensors
 from torch.utils._pytree import tree_leaves
 
 import foreach_backend as fb
@@ -18,10 +18,6 @@ import foreach_backend as fb
 SHAPES = [(5, 3), (7,), (), (0,)] * 5
 Pair = collections.namedtuple("Pair", "first second")
 Mode = enum.Enum("Mode", "UP DOWN")
-
-
-def row_by_row(function, *lists, **shared):
-    return [function(*row, **shared) for row in zip(*lists, strict=True)]
 
 
 def outcome(run, each):
@@ -149,7 +145,7 @@ def test_a_dropped_record_leaves_the_surroundings_as_they_were():
 
         return each(step, tensors(SHAPES)), position, seen, table
 
-    compare(run, "keeps a tensor of one row")
+    compare(run, "outside the rows")
 
 
 def test_a_function_that_reads_back_what_it_changes():
@@ -165,7 +161,7 @@ def test_a_function_that_reads_back_what_it_changes():
         each(lambda name, p: by_name.update({name: p}), "abc", ps[:3])
         return ps, by_name["b"] is ps[1]
 
-    compare(run, "later rows")
+    compare(run, "`offset`")
 
 
 def test_accumulators_and_scratch_space_outside_the_rows():
@@ -321,12 +317,12 @@ def test_an_error_comes_at_its_row_and_unequal_lengths_at_once():
         fb.foreach_map(ps, gs)
 
 
-def test_one_call_per_class_and_one_launch_for_all():
-    ps, seen = tensors(SHAPES), []
+def test_one_call_per_class_and_one_launch_for_all(capsys):
+    ps = tensors(SHAPES)
     with fb.explain() as report:
-        fb.foreach_map(lambda p: seen.append(p.add_(1)), ps)
+        fb.foreach_map(lambda p: print(p.add_(1).dim(), end=""), ps)
     assert (report.launches, report.fused_ops) == (1, len(ps))
-    assert_same(seen, ps[:4])
+    assert capsys.readouterr().out == "2101"
 
 
 def test_pending_work_comes_first_and_a_graph_takes_it_as_a_loop(way):

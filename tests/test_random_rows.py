@@ -1,12 +1,15 @@
 """Hypothesis draws functions for `foreach_map`, and optimizers that keep or break the promise of independence."""
 
+import functools
 import random
+import types
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_same
+from state_places import PLACES, WATCHED
+from support import Each, assert_same, fell_back, independent, row_by_row, with_gradients
 from test_random_programs import READS, REGISTERS, STATEMENTS, build, inputs, seeded
 
 import foreach_backend as fb
@@ -101,7 +104,7 @@ class Drawn(torch.optim.Optimizer):
         return shared["total"]
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*breaks the promise")
 def test_random_optimizers(any_device):
     kept = []
 
@@ -132,3 +135,75 @@ def test_random_optimizers(any_device):
 
     run()
     assert len(kept) // 8 < sum(kept) < len(kept)
+
+
+ROUTES = {
+    "directly": lambda add: add,
+    "a partial": lambda add: functools.partial(lambda add, n: add(n), add),
+    "a decorator": torch.no_grad(),
+    "an attribute": lambda add: (lambda box: lambda n: box.add(n))(types.SimpleNamespace(add=add)),
+    "a long list": lambda add: (lambda box: lambda n: box[-1](n))([None] * 99 + [add]),
+    "a method": lambda add: type("Box", (), {"add": lambda self, n: add(n)})().add,
+    "a callable object": lambda add: type("Box", (), {"__call__": staticmethod(add)})(),
+    "a generator": lambda add: lambda n: list(add(x) for x in [n]),
+    "a model": lambda add: type("Box", (torch.nn.Module,), {"forward": lambda self, n: add(n)})(),
+}
+# Each takes the number of the step, and the row's tensor or None.
+MOMENTS = {
+    "each step": lambda step, p: p is None,
+    "every third step": lambda step, p: p is None and step % 3 == 0,
+    "each row": lambda step, p: p is not None,
+    "each matrix": lambda step, p: p is not None and p.dim() == 2,
+    "each row from the fifth step on": lambda step, p: p is not None and step >= 4,
+    "never": lambda step, p: False,
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*breaks the promise")
+@pytest.mark.parametrize("way_in", ["map", "step"])
+def test_random_python_state(way_in):
+    fused = []
+
+    def outcome(fast, counters, body, feeds_back):
+        clock, parts = types.SimpleNamespace(step=0), []
+        for place, route, moment in counters:
+            add, read = PLACES[place]()
+            parts.append((functools.reduce(lambda add, name: ROUTES[name](add), route, add), read, MOMENTS[moment]))
+
+        def count(p=None):
+            for add, _, is_due in parts:
+                if is_due(clock.step, p):
+                    add(1)
+
+        def update(p, state):
+            count(p)
+            p.copy_(execute(body, [p, p.grad, p.clone()], {"own": state, "scale": 2}))
+            return p.add_(parts[0][1]() % 5) if feeds_back else p
+
+        ps = with_gradients()
+        optimizer, results = Each(ps, lambda self, p: update(p, self.state[p]), lambda self: count()), []
+        step = (independent(optimizer) if fast else optimizer).step
+        if way_in == "map":
+            each = fb.foreach_map if fast else row_by_row
+            step = lambda: (count(), each(update, ps, [optimizer.state[p] for p in ps]))[0]
+        for clock.step in range(7):
+            results.append((caught(step), [read() for _, read, _ in parts]))
+        return results, ps, optimizer.state_dict()["state"]
+
+    counter = st.tuples(
+        st.sampled_from(sorted(WATCHED)) | st.sampled_from(sorted(PLACES.keys() - {"a huge list"})),
+        st.lists(st.sampled_from(sorted(ROUTES)), max_size=8),
+        st.sampled_from(sorted(MOMENTS)),
+    )
+    few_ops = st.lists(st.tuples(st.sampled_from(["store", "count", "item"]), *[st.integers(0, 2)] * 3), max_size=2)
+
+    @seeded
+    @given(st.lists(counter, min_size=1, max_size=2, unique_by=lambda x: x[0]), few_ops, st.booleans())
+    def run(counters, body, feeds_back):
+        want = outcome(False, counters, body, feeds_back)
+        with fb.explain() as report:
+            assert_same(outcome(True, counters, body, feeds_back), want)
+        fused.append(not fell_back(report))
+
+    run()
+    assert len(fused) // 12 < sum(fused) < len(fused)

@@ -7,6 +7,7 @@ import torch
 from support import RAGGED, assert_same, check, fused, lists, tensors
 
 import foreach_backend as fb
+from foreach_backend import kernels
 from foreach_backend.ops import ROWS, ShapeRule
 
 SHAPES = [(3,), (85,), (20001,), (2,)]
@@ -166,3 +167,26 @@ def test_a_0_dim_write_beside_a_reduction_that_nothing_uses(way, any_device, sha
             count.add_(1)
 
     check(way, loop, lambda: [tensors([shape] * 3, any_device), tensors([()] * 3, any_device)], launches=None)
+
+
+@pytest.mark.parametrize(
+    "reduce",
+    [
+        lambda x, number: x.norm(number),
+        lambda x, number: torch.linalg.vector_norm(x, -number, dim=0),
+        lambda x, number: torch._foreach_norm([x], number)[0],
+        lambda x, number: x.var(correction=number),
+        lambda x, number: torch.std(x, 0, correction=2 * number),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+def test_a_changing_number_needs_no_new_kernel(way, any_device, reduce, monkeypatch):
+    asked = []
+    monkeypatch.setattr(
+        kernels, "_find", lambda request, find=kernels._find: asked.append(request.body) or find(request)
+    )
+    for number in (1.25, 2.5, 3):
+        torch.compiler.reset()
+        loop = lambda xs, number=number: [reduce(x, number) for x in xs]
+        check(way, loop, lists(1, [(5, 3), (6, 4), (7, 2)], any_device), exact=False)
+    assert len(set(asked)) <= 1

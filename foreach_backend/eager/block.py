@@ -80,7 +80,7 @@ def _prepare() -> None:
 
     with report.timed("building"):
         native = runtime.load()
-    guarded, grad = list(escapes.guarded_functions()), aten.tensor_properties()["grad"]
+    guarded, grad = list(escapes.guarded_functions()), aten.tensor_property("grad")
     tables = escapes.dlpack_tables()
     native.prepare_eager(planner, guarded, tables, list(shortcuts()), grad, escapes.to_numpy(), _storage_slice())
     inductor.wrap_compiled_calls(_unrecorded)
@@ -135,10 +135,20 @@ RECORDING = Feature("fuse()", _prepare, _probe)
 def why_off() -> str | None:
     if sys.is_finalizing():  # planning needs threads and modules that are gone
         return "Python is shutting down"
-    if reason := config.DISABLED_REASON if config.disabled() else RECORDING.why_off():
-        return reason
-    runtime.loaded().follow_allowance(config.memory_allowance)
-    return None
+    if not follow_environment():
+        return config.DISABLED_REASON
+    return RECORDING.why_off()
+
+
+def follow_environment() -> bool:
+    """Tells the runtime the allowance. False if the package is disabled."""
+    if native := runtime.loaded():
+        return native.follow_environment(_allowance_unless_disabled)  # type: ignore[no-any-return]
+    return not config.disabled() and (RECORDING.check() is not None or follow_environment())
+
+
+def _allowance_unless_disabled() -> int | None:
+    return None if config.disabled() else config.memory_allowance()
 
 
 def new_block() -> Block:

@@ -37,6 +37,10 @@ class Match:
     def unit(self) -> int | None:
         return self.row.unit
 
+    @property
+    def selector(self) -> int | None:
+        return self.row.selector
+
     def call(self, operands: Sequence[Any], options: Sequence[Any]) -> Any:
         arguments = aten.schema(self.overload).arguments
         values = dict(zip(self.options, options, strict=True))
@@ -74,23 +78,25 @@ def _bind(name: str, overload: Any, schema: torch.FunctionSchema) -> Match | Non
     if variant is None or len(schema.returns) > 1 or (outputs and variant.foreach) or name in ("copy", "_foreach_copy"):
         return None
     parameters = []
-    for position, default in enumerate(variant.row.operands.values()):
-        if position >= len(inputs):
+    by_name = {schema.arguments[at].name: at for at in inputs}
+    for position, (operand, default) in enumerate(variant.row.operands.items()):
+        place = by_name.get(operand) if operand in variant.row.by_keyword else dict(enumerate(inputs)).get(position)
+        if place is None:
             if default is REQUIRED:
                 return None
             parameters.append(Parameter(None, default))
             continue
-        argument = schema.arguments[inputs[position]]
+        argument = schema.arguments[place]
         listed = isinstance(argument.type, torch.ListType)
         if argument.name == "scalars" and not listed:  # one tensor that holds a number per item
             return None
         if listed and not variant.foreach and variant.row.shape is not ShapeRule.STACK:
             return None
-        parameters.append(Parameter(inputs[position], None, "Tensor" in str(argument.type), listed and variant.foreach))
+        parameters.append(Parameter(place, None, "Tensor" in str(argument.type), listed and variant.foreach))
     if outputs and variant.row.shape >= ShapeRule.PRODUCT:
         return None
     destination = len(parameters) if outputs else 0 if variant.in_place else None
-    options = inputs[len(parameters) :]
+    options = [at for at in inputs if all(at != parameter.place for parameter in parameters)]
     parameters += [Parameter(at, None, True) for at in outputs]
     numbers = [parameter for parameter in parameters if not parameter.takes_tensor]
     row = scalar_overload(variant, numbers[0].per_item) if numbers else variant.row

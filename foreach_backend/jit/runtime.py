@@ -18,7 +18,7 @@ from ..errors import BuildError
 from . import cache, shared_header, toolchain
 
 # Each folder is one translation unit: torch's headers cost more than the code does.
-_UNITS = (("eager",), ("graph", "core", "launch", "map"))
+_UNITS = (("eager",), ("graph", "core", "launch"), ("map", "watch"))
 _LIBRARIES = ("-lc10", "-ltorch_cpu", "-ltorch_python", "-ldl")
 
 _module: Any = None

@@ -10,7 +10,7 @@ from ..dtypes import C_TYPES, keeps_bits
 from ..effects import Access
 from ..findings import Event
 from ..ir import Axes, Map
-from ..ops.context import MAX_DIMS, Kind, Part
+from ..ops.context import KNOWN_VALUES, MAX_DIMS, Kind, Part
 from ..ops.draws import Draw
 from ..ops.products import most_work
 from ..ops.table import Layout, ShapeRule
@@ -18,12 +18,18 @@ from ..plan.dependencies import MAX_FAN_OUT
 from ..plan.folds import MIN_RUN
 from ..plan.spaces import SHORT_ROW
 from ..private.escapes import Escape
+from ..watch.authors import Author
+from ..watch.facts import Power
+from ..watch.kinds import Contents
+from ..watch.tripwires import Trip
 
 _ENUMS: tuple[type[Enum], ...] = (Access, Axes, Draw, Escape, Event, Kind, Layout, Map, Part, ShapeRule)
+_ENUMS += (Author, Contents, Power, Trip)
 
 
 def text() -> str:
     kept = " || ".join(f"dtype == c10::k{_ATEN_NAMES[dtype]}" for dtype in C_TYPES if keeps_bits(dtype))
+    known = "".join(f"value == {_double(x)} ? Kind::{_name(kind.name)} : " for kind, x in KNOWN_VALUES.items())
     lines = [
         "#pragma once",
         "#include <c10/core/ScalarType.h>",
@@ -33,14 +39,23 @@ def text() -> str:
         f"constexpr int64_t kShortRow = {SHORT_ROW};",
         f"constexpr int64_t most_product_work(bool cuda) {{ return cuda ? {most_work(True)} : {most_work(False)}; }}",
         f"constexpr bool keeps_bits(c10::ScalarType dtype) {{ return {kept}; }}",
+        f"constexpr Kind kind_of_value(double value) {{ return {known}Kind::Number; }}",
         "}",
     ]
     return "\n".join(lines) + "\n"
 
 
 def _enum(kind: type[Enum]) -> str:
-    entries = (f"{name.title().replace('_', '')} = {member.value}" for name, member in kind.__members__.items())
+    entries = (f"{_name(name)} = {member.value}" for name, member in kind.__members__.items())
     return f"enum class {kind.__name__} : uint8_t {{ {', '.join(entries)} }};"
+
+
+def _name(member: str) -> str:
+    return member.title().replace("_", "")
+
+
+def _double(value: float) -> str:
+    return repr(value).replace("inf", "__builtin_inf()")
 
 
 _ATEN_NAMES = {

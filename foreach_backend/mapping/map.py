@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from types import MethodDescriptorType
 from typing import Any, TypeVar
 
 import torch
 
 from ..eager.block import new_block
 from ..jit import runtime
+from ..private import aten
 from . import trials
-from .surroundings import CONTAINERS, INERT, Saved, Surroundings
-from .trials import Failure
+from .trials import Failure, Trial
 
 Result = TypeVar("Result")
-_NOTHING = Surroundings()
 
 
 def foreach_map(function: Callable[..., Result], /, *lists: Iterable[Any], **shared: Any) -> list[Result]:
-    """Gives the results and tensor writes of `[function(*row, **shared) for row in zip(*lists, strict=True)]`.
+    """Has the results and effects of `[function(*row, **shared) for row in zip(*lists, strict=True)]`.
 
-    The function is called once for each class of like rows, and the rest are bound to that record. So its other
-    Python side effects happen per class. Where that cannot be done it runs row by row, and `explain()` says why.
+    The function is called once for each class of like rows, and the rest are bound to that record. So output may
+    happen per class. Where that cannot be done it runs row by row, and `explain()` says why.
     """
     if not callable(function):
         raise TypeError(f"foreach_map() takes a function first, not an object of type {type(function).__name__}")
@@ -47,32 +47,26 @@ def _map(function: Callable[..., Any], columns: list[list[Any]], shared: dict[st
     native = runtime.loaded()
     if native.in_trial():  # the outer trial records these rows as part of one of its own
         return None
-    around, given = _NOTHING, []
-    if shared or type(function) not in INERT:
-        (around := Surroundings()).add(function)
-    for value in shared.values():
-        around.add(value, around.attributes)
-        given += [Saved(value, value.copy())] if type(value) in CONTAINERS else []
-    if refusal := around.refusal():
-        return Failure(refusal)
-    mapping = native.Mapping(native.Rows(columns, None, around.reachable, around.compares), False)
-    try:
-        failure = trials.record(mapping, lambda rows: [function(*row, **shared) for row in rows])
-    except BaseException:
-        around.restore()
-        raise
-    if not failure and around is not _NOTHING:
-        if around.took_something() or any(map(Saved.has_changed, given)):
-            failure = Failure("it changes a container that all rows share")
-        elif around.feedback() or (mapping.kept_stand_ins and around.changed_a_table()):
-            failure = Failure("it changes a variable or a container that later rows or code would read")
-    if failure:
-        around.restore()
-        if not mapping.lacks_room:
-            return failure
-        failure.note("foreach_map", "it ran row by row in a block")
-        del mapping  # it holds the tensors that the rows are about to replace
-        with new_block():
-            return [function(*row, **shared) for row in zip(*columns)]
-    results: list[Any] = mapping.commit()
-    return results
+    runs_python = type(function) is not MethodDescriptorType or shared or aten.has_function_modes()
+    with trials.holding_signals() if runs_python else trials.NO_HOLD:
+        rows = native.Rows(columns, None)
+
+        def record() -> Trial:
+            mapping = native.Mapping(rows)
+            return Trial(mapping, mapping.record_function, function, shared)
+
+        trial = record()
+        if not trial.failure and not trial.changes:
+            results: list[Any] = trial.mapping.commit(None)
+            return results
+        failure = trial.failure
+        if trial.changes:
+            failure = Failure(f"it changes {trial.changes[0]}, which lies outside the rows")
+            trial.undo(record)
+    assert failure
+    if not trial.mapping.lacks_room:
+        return failure
+    failure.note("foreach_map", "it ran row by row in a block")
+    trial = rows = None  # type: ignore[assignment]  # they hold the tensors that the rows are about to replace
+    with new_block():
+        return [function(*row, **shared) for row in zip(*columns)]

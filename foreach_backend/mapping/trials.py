@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import builtins
+import contextlib
 import os
 import random
 import sys
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -16,8 +17,14 @@ from ..eager import block
 from ..features import Feature
 from ..jit import runtime
 from ..private import aten
+from ..watch import changes, facts, tripwires
+from ..watch.changes import Change
 
-_RANDOM = "it draws random numbers"
+NO_HOLD = contextlib.nullcontext()
+
+
+class DroppedTrial(BaseException):
+    """Unwinds the user's code. It is no `Exception`, so that a retry loop or a fallback of theirs lets it through."""
 
 
 class Failure(NamedTuple):
@@ -29,37 +36,92 @@ class Failure(NamedTuple):
         report.note_unfused({report.Unfused(op, f"{consequence}, since {self.reason}", self.file, self.line): 1})
 
 
+class Trial:
+    """One recording. Until `undo`, what it has changed in Python's state stays changed."""
+
+    failure: Failure | None = None
+    changes: Sequence[Change] = ()
+
+    def __init__(self, mapping: Any, record: Callable[..., Any], *arguments: Any) -> None:
+        """An error of the user's is a failure too: running the code plainly raises it at the right place."""
+        self.mapping = mapping
+        if _unwatched_modules:
+            _watch_numpy()
+        try:
+            findings = record(*arguments)
+        except KeyboardInterrupt:
+            self._read(mapping.findings())
+            mapping.swap_kept_values()
+            changes.undo(self.changes)
+            raise
+        except BaseException as error:
+            self.failure = Failure(f"it raised {type(error).__name__}: {str(error).partition(chr(10))[0][:200]}")
+            findings = mapping.findings()
+        if findings:
+            self._read(findings)
+
+    def _read(self, findings: Any) -> None:
+        reason, line, found, codes = findings or ("", (), [], [])
+        if reason:
+            self.failure = Failure(reason, *line)
+        self.changes = changes.read(found)
+        if found and has_company():
+            self.changes = changes.by_this_thread(self.changes, codes)
+
+    def undo(self, repeat: Callable[[], Trial]) -> None:
+        """Puts back what the recorded code has changed, and leaves in `changes` only that.
+
+        Another thread may have written to a container meanwhile. Only the code's own changes recur when it is repeated.
+        """
+        self.mapping.swap_kept_values()
+        changes.undo(self.changes)
+        if not self.changes or not has_company():
+            return
+        second = repeat()
+        second.mapping.swap_kept_values()
+        recurring = {x.place for x in self.changes} & {x.place for x in second.changes}
+        changes.undo([x for x in second.changes if x.place in recurring])
+        changes.redo([x for x in self.changes if x.place not in recurring])
+        self.changes = [x for x in self.changes if x.place in recurring]
+
+    def redo(self) -> None:
+        self.mapping.swap_kept_values()
+        changes.redo(self.changes)
+
+
 def why_no_trial() -> Failure | None:
     if reason := block.why_off() or TRIALS.why_off():
         return Failure(reason)
     if aten.dynamo_is_watching():
         return Failure("it was called from a compiled function")
-    # Comparing records may wait for the device, and a captured graph runs no Python in any case.
+    # A captured graph runs no Python in any case.
     if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
         return Failure("a CUDA graph is being captured")
     return None
 
 
-def record(mapping: Any, body: Callable[[list[tuple[Any, ...]]], list[Any]]) -> Failure | None:
-    """An error of the user's is a failure too: running the code plainly raises it at the right place."""
-    _watch_numpy()
-    spare_normal, raised = _shared_random.gauss_next, None
-    try:
-        mapping.record(body)
-    except Exception as error:
-        raised = Failure(f"it raised {type(error).__name__}: {str(error).partition(chr(10))[0][:200]}")
-    if failure := mapping.failure():
-        raised = Failure(failure[0], *failure[1])
-    # `gauss` draws two at a time, and NumPy loads its generators when they are first named.
-    if _shared_random.gauss_next is not spare_normal or _watch_numpy():
-        _shared_random.gauss_next = spare_normal
-        return Failure(_RANDOM)
-    return raised
+def holding_signals() -> contextlib.AbstractContextManager[Any]:
+    """Handlers, and Ctrl-C, wait until the end of the `with`. So they see whole steps, and their writes stay."""
+    return runtime.loaded().SignalHold() if threading.get_ident() == _main_thread else NO_HOLD
+
+
+def _note_main_thread() -> None:
+    global _main_thread
+    _main_thread = threading.get_ident()
+
+
+_main_thread = threading.main_thread().ident
+os.register_at_fork(after_in_child=_note_main_thread)
 
 
 def fail(reason: str) -> NoReturn:
     runtime.loaded().fail_trial(reason)
     raise RuntimeError(f"foreach_backend: an object of a dropped recording was used later ({reason})")
+
+
+def has_company() -> bool:
+    """True if another thread may run Python."""
+    return len(sys._current_frames()) > 1
 
 
 class _AttributeTrap(str):
@@ -72,57 +134,44 @@ class _AttributeTrap(str):
         return False
 
 
-_shared_random: Any = random.gauss.__self__  # type: ignore[attr-defined]
-_watched_modules: set[str] = set()
+_unwatched_modules = {"numpy.random"}
 
 
-def _native_methods(*classes: type) -> Iterator[Any]:
-    for owner in classes:
-        for name, value in vars(owner).items():
-            if not name.startswith("_") and type(value).__name__ in ("method_descriptor", "cython_function_or_method"):
-                yield value
-
-
-def _watch_numpy() -> bool:
-    """True if it was not watched until now."""
-    if _watched_modules or not hasattr(module := sys.modules.get("numpy.random"), "Generator"):
-        return False
-    assert module is not None
-    for method in _native_methods(module.RandomState, module.Generator, module.BitGenerator):
-        runtime.loaded().add_tripwire(method, _RANDOM, False)
-    _watched_modules.add(module.__name__)
-    return True
+def _watch_numpy() -> None:
+    if hasattr(module := sys.modules.get("numpy.random"), "Generator"):
+        assert module is not None
+        for tripwire in tripwires.of_numpy(module):
+            runtime.loaded().add_tripwire(*tripwire)
+        _unwatched_modules.clear()
 
 
 def _prepare() -> None:
     native = runtime.load()
-    native.set_attribute_trap(_AttributeTrap)
-    native.add_tripwire(builtins.id, "it hashes a row's tensor, or takes its `id`", True)
-    for function in (*_native_methods(random.Random.__mro__[1]), os.urandom):
-        native.add_tripwire(function, _RANDOM, False)
-    for function in (torch.Generator.manual_seed, torch.Generator.seed):
-        native.add_tripwire(function, "it seeds a generator", False)
+    native.prepare_trials(facts, DroppedTrial, _AttributeTrap)
+    for power in facts.powers():
+        native.add_power(*power)
+    for tripwire in tripwires.of_python_and_torch():
+        native.add_tripwire(*tripwire)
     for name, descriptor in aten.tensor_properties().items():
         native.add_property_tripwire(descriptor, f"it uses `{name}`", name.lstrip("_") == "grad")
-    # A stand-in does not lie where its row's tensor does.
-    for name in ("storage_offset", "as_strided", "as_strided_", "as_strided_scatter", "as_strided_copy", "is_set_to"):
-        for function in filter(None, (aten.native_function(name, method) for method in (True, False))):
-            native.add_tripwire(function, f"it calls `{name}`", False)
+    os.register_at_fork(after_in_child=native.forget_other_threads)
 
 
 def _probe() -> None:
     native = runtime.load()
 
-    def failure(function: Callable[[torch.Tensor], Any]) -> Failure | None:
+    def trial(function: Callable[[torch.Tensor], Any]) -> Trial:
         parameter = torch.nn.Parameter(torch.ones(2, device="cpu"))
         vars(parameter)["rate"] = 1
-        mapping = native.Mapping(native.Rows([[parameter]], None, [], False), False)
-        return record(mapping, lambda rows: [function(*row) for row in rows])
+        mapping = native.Mapping(native.Rows([[parameter]], None))
+        return Trial(mapping, mapping.record_function, function, {})
 
     def probe() -> None:
-        assert not (why := failure(lambda p: p.detach().shape)), f"a stand-in cannot be used: {why}"
+        assert not (why := trial(lambda p: p.detach().shape).failure), f"a stand-in cannot be used: {why}"
         for use in (hash, lambda p: p.rate, lambda p: random.random(), lambda p: p.detach()[0].item()):
-            assert failure(use), "a trial misses what it must notice"
+            assert trial(use).failure, "a trial misses what it must notice"
+        # A function in a string belongs to no library.
+        assert trial(eval("lambda p: seen.append(0)", {"seen": []})).changes, "a trial misses a change to a global"
 
     native.side_by_side([probe], 1)
 

@@ -20,11 +20,19 @@ MAX_DIMS = 25  # beyond this, some of ATen's kernels raise
 class Kind(IntEnum):
     ABSENT = 0
     NUMBER = 1
-    ONE = 2  # an `alpha` of 1 between 0-dim tensors, which lets a running sum become a fold
-    SCALAR = 3  # a 0-dim tensor
-    SINGLE = 4  # an integer tensor with one distinct element, which the CPU reads like a number
-    ARRAY = 5
-    LIST = 6  # 0-dim tensors of one dtype
+    # These values have kernels of their own where a row `selects` by an operand.
+    ONE = 2  # also an `alpha` of 1 between 0-dim tensors, which lets a running sum become a fold
+    ZERO = 3
+    TWO = 4
+    INFINITE = 5
+    MINUS_INFINITE = 6
+    SCALAR = 7  # a 0-dim tensor
+    SINGLE = 8  # an integer tensor with one distinct element, which the CPU reads like a number
+    ARRAY = 9
+    LIST = 10  # 0-dim tensors of one dtype
+
+
+KNOWN_VALUES = {Kind.ONE: 1, Kind.ZERO: 0, Kind.TWO: 2, Kind.INFINITE: math.inf, Kind.MINUS_INFINITE: -math.inf}
 
 
 class ArgType(NamedTuple):
@@ -34,7 +42,7 @@ class ArgType(NamedTuple):
 
     @property
     def is_number(self) -> bool:
-        return self.kind in (Kind.NUMBER, Kind.ONE)
+        return Kind.NUMBER <= self.kind < Kind.SCALAR
 
     @property
     def is_tensor(self) -> bool:
@@ -129,6 +137,15 @@ class Context(Builder):
         self.slots.append(Slot(arg.position, part, max(low, least), most, not is_integral(dtype)))
         carrier = torch.int64 if part is Part.INTEGER else torch.float64
         return self.emit(Opcode.NUMBER, carrier, detail=len(self.slots) - 1)
+
+    def setting(self, arg: Arg) -> float | Value:
+        """The operand that a row `selects` by: a known value, or else a finite float64 that is passed at launch."""
+        self.require(arg.type.is_number and not arg.type.dtype.is_complex, "one of its settings is not a real number")
+        if arg.type.kind in KNOWN_VALUES:
+            return KNOWN_VALUES[arg.type.kind]
+        value = self.read(arg, torch.float64)
+        self.slots[-1] = self.slots[-1]._replace(floating=False)
+        return value
 
     def nonzero(self, arg: Arg) -> Value:
         """An integer divisor. Only the CPU raises on zero."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -11,7 +12,7 @@ from ..builder import Value
 from ..dtypes import opmath
 from ..ir import Reduction
 from ..opcodes import Accumulator, Opcode
-from .context import Arg, Context
+from .context import Arg, Context, Kind
 from .table import ShapeRule, op
 
 Dims = int | Sequence[int] | None
@@ -54,45 +55,37 @@ def dot(c: Context, self: Arg, tensor: Arg) -> Value:
     return _sum(c, product.to(torch.int64) if c.integral else product)
 
 
-@op("linalg_vector_norm", "norm", shape=ShapeRule.REDUCE, complex=True)
+@op("linalg_vector_norm", "norm", shape=ShapeRule.REDUCE, complex=True, selects="ord", unpromoted=("ord",))
 def norm(
-    c: Context,
-    self: Arg,
-    *,
-    ord: float | str | None = 2,
-    dim: Dims = None,
-    keepdim: bool = False,
-    dtype: torch.dtype | None = None,
+    c: Context, self: Arg, ord: Any = 2, *, dim: Dims = None, keepdim: bool = False, dtype: torch.dtype | None = None
 ) -> Value:
     _begin(c, dtype)
     c.result = c.dtype.to_real()
-    x = c(self)
-    if ord in (2, None, "fro"):
+    x, order = c(self), 2 if ord is None else c.setting(ord)
+    if isinstance(order, Value):
+        c.min_numel = 1
+        size, lone = abs(x), c.emit(Opcode.COUNT, torch.int64).equals(1)
+        summed = _sum(c, c.where(lone, size, c.math("pow", size, order.to(size.dtype))))
+        return c.where(lone, summed, c.math("pow", summed, (c.constant(1, order.dtype) / order).to(size.dtype)))
+    if order == 2:
         # ATen gives a lone element's magnitude, whose square may overflow or vanish.
         lone = c.emit(Opcode.COUNT, torch.int64).equals(1)
         square = x.real * x.real + x.imag * x.imag if x.dtype.is_complex else x * x
         summed = _reduce(c, Accumulator.MAGNITUDES, c.where(lone, abs(x), square))
         return c.where(lone, summed, c.apply(Opcode.SQRT, summed))
-    if ord == 1:
+    if order == 1:
         return _reduce(c, Accumulator.MAGNITUDES, abs(x))
-    c.require(isinstance(ord, (int, float)) and ord == ord, "this order of norm is not fused")
-    assert isinstance(ord, (int, float))
-    if ord == 0:
+    if order == 0:
         return _sum(c, x.differs(0).to(opmath(c.result)))
-    if math.isfinite(ord):
-        c.min_numel = int(ord < 0)
-        size, lone = abs(x), c.emit(Opcode.COUNT, torch.int64).equals(1)
-        summed = _sum(c, c.where(lone, size, c.math("pow", size, c.constant(ord, size.dtype))))
-        return c.where(lone, summed, c.math("pow", summed, c.constant(1 / ord, size.dtype)))
     c.min_numel = 1
-    return _reduce(c, Accumulator.MAX if ord == math.inf else Accumulator.MIN, abs(x))
+    return _reduce(c, Accumulator.MAX if order == math.inf else Accumulator.MIN, abs(x))
 
 
-@op("powsum", shape=ShapeRule.REDUCE)
-def powsum(c: Context, self: Arg, *, ord: float = 2, dtype: torch.dtype | None = None) -> Value:
+@op("powsum", shape=ShapeRule.REDUCE, selects="ord", unpromoted=("ord",))
+def powsum(c: Context, self: Arg, ord: Any = 2, *, dtype: torch.dtype | None = None) -> Value:
     _begin(c, dtype)
-    c.require(ord in (1, 2), "only sums of first and second powers are fused")
-    return _sum(c, abs(c(self)) if ord == 1 else c(self) * c(self))
+    c.require(ord.type.kind in (Kind.ONE, Kind.TWO), "only sums of first and second powers are fused")
+    return _sum(c, abs(c(self)) if ord.type.kind is Kind.ONE else c(self) * c(self))
 
 
 def _extreme(name: str, accumulator: Accumulator) -> None:
@@ -116,21 +109,18 @@ def _truth(name: str, deciding: bool) -> None:
 
 
 def _spread(name: str, root: bool) -> None:
-    @op(name, shape=ShapeRule.REDUCE)
+    own = ("correction",)
+
+    @op(name, shape=ShapeRule.REDUCE, selects="correction", unpromoted=own, by_keyword=own)
     def spread(
-        c: Context,
-        self: Arg,
-        *,
-        dim: Dims = None,
-        unbiased: bool = True,
-        keepdim: bool = False,
-        correction: float | None = None,
+        c: Context, self: Arg, correction: Any = None, *, dim: Dims = None, unbiased: bool = True, keepdim: bool = False
     ) -> Value:
-        lost = float(unbiased if correction is None else correction)
-        c.require(math.isfinite(lost), "the correction is not finite")
-        c.min_numel = max(math.floor(lost), 0) + 1
+        lost = int(unbiased) if correction is None else c.setting(correction)
+        c.require(isinstance(lost, Value) or math.isfinite(lost), "the correction is not finite")
+        c.min_numel = 1 if isinstance(lost, Value) else int(lost) + 1
         squares = _reduce(c, Accumulator.DEVIATION, c(self).to(torch.float64))
-        variance = squares / (_count(c, squares) - lost)
+        freedom = _count(c, squares) - lost
+        variance = squares / (c.where(freedom < 0, freedom - freedom, freedom) if isinstance(lost, Value) else freedom)
         return (c.apply(Opcode.SQRT, variance) if root else variance).to(opmath(c.dtype))
 
 

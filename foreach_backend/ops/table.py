@@ -67,14 +67,20 @@ class Row:
     complex: bool = False
     fold: Opcode | None = None  # of a running `total = op(total, item)`
     float8: bool = False
+    selects: str | None = None  # an operand whose known values, such as 2 for a norm, get kernels of their own
+    by_keyword: tuple[str, ...] = ()  # operands that stand among the options in a call
     ranks: tuple[int, ...] = ()  # of stand-ins for its first operands, where vectors will not do
     operands: dict[str, Any] = field(default_factory=dict)  # name: default; passed at launch
-    options: dict[str, Any] = field(default_factory=dict)  # name: default; part of the kernel
+    options: dict[str, Any] = field(default_factory=dict)  # name: default; part of the kernel, so never a number
 
     @property
     def unit(self) -> int | None:
         """The position of an `alpha` that keeps the op foldable only while it is 1."""
         return list(self.operands).index("alpha") if self.fold and "alpha" in self.operands else None
+
+    @property
+    def selector(self) -> int | None:
+        return list(self.operands).index(self.selects) if self.selects else None
 
 
 class Variant(NamedTuple):

@@ -17,7 +17,7 @@ _GET_ITER = dis.opmap["GET_ITER"]
 _POSITIONS = "it uses a parameter's position in its group"
 
 
-class Tripwire:
+class Trap:
     """Any use of it fails the trial."""
 
     __slots__ = ("reason",)
@@ -31,35 +31,32 @@ class Tripwire:
 
 # Operators that are missing raise, which fails the trial too. These would have an answer.
 for _name in "setattr bool eq ne hash repr str format len iter contains getitem setitem call".split():
-    setattr(Tripwire, f"__{_name}__", Tripwire.__getattribute__)
+    setattr(Trap, f"__{_name}__", Trap.__getattribute__)
 
 
 class Table(MutableMapping[Any, Any]):
     """The state of the parameters that are shown, and the entries that belong to no parameter."""
 
-    def __init__(
-        self, real: dict[Any, Any], others: dict[Any, Any], shown: Sequence[Any], states: Sequence[Any]
-    ) -> None:
+    def __init__(self, real: dict[Any, Any], others: dict[Any, Any]) -> None:
         self.written = False
         self._address = runtime.loaded().address  # `hash` and `id` would fail the trial
         self._factory = getattr(real, "default_factory", None)
         self._others = others
-        self._states = dict(zip(map(self._address, shown), states))
+        self.states: dict[int, Any] = {}  # by the address of each parameter
         self._count = len(real) - len(others)
 
-    def take_states(self) -> list[Any]:
-        states, self._states = list(self._states.values()), {}
-        return states
+    def show(self, parameters: Sequence[Any], states: Sequence[Any]) -> None:
+        self.states = dict(zip(map(self._address, parameters), states))
 
     def _peek(self, key: Any) -> Any:
-        if (address := self._address(key)) in self._states:
-            return self._states[address]
+        if (address := self._address(key)) in self.states:
+            return self.states[address]
         if isinstance(key, torch.Tensor):
             fail("it looks up the state of a tensor that it did not get from a group")
         return self._others.get(key, ABSENT)
 
     def __getitem__(self, key: Any) -> Any:
-        if (state := self._states.get(self._address(key), ABSENT)) is ABSENT and (state := self._peek(key)) is ABSENT:
+        if (state := self.states.get(self._address(key), ABSENT)) is ABSENT and (state := self._peek(key)) is ABSENT:
             if self._factory is None:
                 raise KeyError(key)
             state = self[key] = self._factory()
@@ -86,7 +83,7 @@ class Table(MutableMapping[Any, Any]):
     def __setitem__(self, key: Any, state: Any) -> None:
         self._peek(key)
         if isinstance(key, torch.Tensor):
-            self._states[self._address(key)] = state
+            self.states[self._address(key)] = state
             self.written = True
         else:
             self._others[key] = state
@@ -129,3 +126,11 @@ class Parameters(list[Any]):
         if counts and list.__len__(self) < self.whole:
             fail(_POSITIONS)
         return list.__iter__(self)
+
+
+def _refuse_change(*args: Any, **kwargs: Any) -> NoReturn:
+    fail("it changes a group's list of parameters")
+
+
+for _name in "append clear extend insert pop remove reverse sort __setitem__ __delitem__ __iadd__ __imul__".split():
+    setattr(Parameters, _name, _refuse_change)

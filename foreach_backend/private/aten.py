@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -51,23 +52,43 @@ def dynamo_is_watching() -> bool:
     return torch._C._dynamo.eval_frame.get_eval_frame_callback() is not None
 
 
+def dynamo_callback_setter() -> Any:
+    return torch._C._dynamo.eval_frame.set_eval_frame
+
+
 def version(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def members_of(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
-    """Where a module keeps the attributes that are not in its `__dict__`."""
-    return tuple(vars(module).get(name, {}) for name in ("_parameters", "_buffers", "_modules"))
+def tensor_property(name: str) -> Any:
+    return vars(torch._C.TensorBase)[name]
 
 
 def tensor_properties() -> dict[str, Any]:
     """The native properties that tell a stand-in from its tensor, and `grad`."""
-    names = ("grad", "_grad", "_base", "_version", "_backward_hooks", "grad_dtype", "_cdata")
-    return {name: vars(torch._C.TensorBase)[name] for name in names if name in vars(torch._C.TensorBase)}
+    names = "grad _grad _base _version _backward_hooks _post_accumulate_grad_hooks grad_dtype _cdata".split()
+    return {name: tensor_property(name) for name in names if name in vars(torch._C.TensorBase)}
+
+
+def operator_types() -> tuple[type, ...]:
+    return torch._ops.OperatorBase, torch._ops.OpOverloadPacket
+
+
+def global_setters() -> list[Any]:
+    """The native functions that change one of torch's settings for good, unless a block guards them anyway."""
+    names = "set_num_threads set_anomaly_enabled _set_warnAlways _set_cudnn_enabled _set_cudnn_benchmark"
+    names += " _set_cudnn_deterministic _set_cudnn_allow_tf32 _cuda_setStream _cuda_setDevice _accelerator_setStream"
+    return [function for name in names.split() if inspect.isbuiltin(function := getattr(torch._C, name, None))]
+
+
+def has_function_modes() -> bool:
+    return torch._C._is_torch_function_mode_enabled()
 
 
 def dispatch_state() -> object:
     """Compares equal while autocast, inference mode and all other modes stay the same."""
-    keys = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    recorder: Any = torch._C._parse_dispatch_key("TESTING_ONLY_GenericMode")  # a trial switches it on
+    sets = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
+    keys = (each.remove(recorder) for each in sets)
     casts = map(torch.get_autocast_dtype, ("cpu", "cuda"))
     return *keys, *casts, torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()

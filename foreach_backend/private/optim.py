@@ -12,9 +12,6 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 Step = Callable[..., Any]
 
 STEP_HOOKS = frozenset(("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"))
-CHECKPOINT_HOOKS = frozenset(
-    f"_optimizer_{verb}state_dict_{when}_hooks" for verb in ("", "load_") for when in ("pre", "post")
-)
 
 _STEP_CODE = Optimizer._optimizer_step_code
 _WRAPPER_CODE = Optimizer.profile_hook_step(lambda: None).__code__
@@ -40,9 +37,22 @@ def needs_wrapper(optimizer: Optimizer) -> bool:
 
 
 def only_tells_a_scheduler(wrapper: Any, step: Step) -> bool:
-    from_scheduler = getattr(wrapper, "__globals__", {}).get("__name__") == "torch.optim.lr_scheduler"
-    return from_scheduler and getattr(wrapper, "__wrapped__", None) is step
+    """True for a scheduler's wrapper around the class's `step`, or around what we have since wrapped there."""
+    if getattr(wrapper, "__globals__", {}).get("__name__") != "torch.optim.lr_scheduler":
+        return False
+    return wrapper.__wrapped__ is step or (hasattr(step, "_fusing_wrapper") and wrapper.__wrapped__ is step.__wrapped__)  # type: ignore[attr-defined]
 
 
-def tell_scheduler(optimizer: Optimizer) -> None:
+def stand_in_for_scheduler(step: Step) -> None:
+    """Schedulers then leave this step alone, and count on it to call `tell_scheduler_for`."""
+    vars(step)["_wrapped_by_lr_sched"] = True
+
+
+def tell_scheduler_for(step: Step, optimizer: Optimizer) -> None:
+    if hasattr(step, "_wrapped_by_lr_sched"):
+        optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def step_and_tell_scheduler(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
     optimizer._opt_called = True  # type: ignore[attr-defined]
+    return type(optimizer).step(optimizer, *args, **kwargs)

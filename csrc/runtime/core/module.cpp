@@ -34,14 +34,21 @@ std::shared_ptr<Kernel> make_kernel(int id, std::string name, py::handle device,
   return kernel;
 }
 
-// Asks Python for the allowance only when its variable has changed, which is far cheaper to find out here.
-void follow_allowance(py::handle read) {
+// Calls `read` only when a variable that every call depends on has changed, which is far cheaper to find out here. It
+// gives the allowance, or None if the package is disabled. False in that case.
+bool follow_environment(py::handle read) {
   static std::optional<std::string> known;
-  const char* const given = std::getenv("FOREACH_BACKEND_MEMORY_MB");
-  const std::string text = given ? given : "";
-  if (known == text) return;
-  allowance = read().cast<size_t>();
+  static bool enabled = true;
+  std::string text;
+  for (const char* name : {"FOREACH_BACKEND_MEMORY_MB", "FOREACH_BACKEND_DISABLE"}) {
+    const char* const given = std::getenv(name);
+    (text += given ? given : "") += '=';
+  }
+  if (known == text) return enabled;
+  const auto bytes = read().cast<std::optional<size_t>>();
   known = text;
+  if (bytes) allowance = *bytes;
+  return enabled = bytes.has_value();
 }
 
 py::list drain_events() {
@@ -59,6 +66,8 @@ void bind(py::module_& module) {
       std::rethrow_exception(error);
     } catch (const c10::Error&) {
       torch::translate_exception_to_python(error);
+    } catch (python_error& raised) {
+      raised.restore();
     }
   });
   py::class_<Kernel, std::shared_ptr<Kernel>>(module, "Kernel", py::module_local())
@@ -66,7 +75,7 @@ void bind(py::module_& module) {
       .def("load_cpu", &Kernel::load_cpu)
       .def("load_cuda", &Kernel::load_cuda)
       .def("load_products", &Kernel::load_products);
-  module.def("follow_allowance", &follow_allowance);
+  module.def("follow_environment", &follow_environment);
   module.def("can_allocate", [](size_t bytes, py::handle device) { return can_allocate(bytes, to_device(device)); });
   module.def("open_driver", &driver::open);
   module.def("listen", [](bool on) { events::listening = on; });

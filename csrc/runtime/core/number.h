@@ -14,6 +14,13 @@ namespace fb {
 
 using Word = unsigned long long;
 
+inline Word word_of(const void* pointer) { return reinterpret_cast<Word>(pointer); }
+
+inline Word mixed(Word hash, Word word) {
+  hash = (hash ^ word) * 0x9e3779b97f4a7c15u;
+  return hash ^ hash >> 32;
+}
+
 struct Slot {
   int position;
   Part part;

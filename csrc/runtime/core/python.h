@@ -16,6 +16,11 @@ namespace fb {
 
 namespace py = pybind11;
 
+// Why there can be no trial, or why its record is of no use.
+struct Refusal {
+  std::string reason;
+};
+
 inline c10::ScalarType to_dtype(py::handle dtype) {
   TORCH_CHECK_TYPE(THPDtype_Check(dtype.ptr()), "expected a dtype");
   return reinterpret_cast<THPDtype*>(dtype.ptr())->scalar_type;
@@ -36,6 +41,8 @@ inline py::object owned(PyObject* made) {
   if (!made) throw py::error_already_set();
   return py::reinterpret_steal<py::object>(made);
 }
+
+inline py::object borrowed(PyObject* object) { return py::reinterpret_borrow<py::object>(object); }
 
 inline py::object to_python(at::Tensor&& tensor) { return owned(THPVariable_Wrap(std::move(tensor))); }
 

@@ -175,7 +175,7 @@ class BoxedCall {
     }
     lock.reset();
     run_plainly();
-    for_each_tensor(arguments(), [](const at::Tensor& result) { trial->add_if_new(result); });
+    for_each_tensor(arguments(), [&](const at::Tensor& result) { trial->add_if_new(result, op.leaves_empty); });
     return true;
   }
 

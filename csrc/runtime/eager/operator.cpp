@@ -37,6 +37,7 @@ void read_binding(Operator& op, py::object binding) {
   op.options = to_vector(binding.attr("options"), to_int);
   op.destination = position_or_none(binding.attr("destination"));
   op.unit = position_or_none(binding.attr("unit"));
+  op.selector = position_or_none(binding.attr("selector"));
   op.foreach = binding.attr("foreach").cast<bool>();
   op.python = binding.release().ptr();
 }
@@ -150,6 +151,7 @@ Operator& operator_of(const c10::OperatorHandle& handle) {
   auto op = std::make_unique<Operator>(Operator{handle});
   op->composite = handle.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
   op->rebinds = name.name == "aten::_has_compatible_shallow_copy_type";
+  op->leaves_empty = name.name.starts_with("aten::empty") || name.name.starts_with("aten::new_empty");
   op->composition = composition_of(name);
   ask_python([&] {
     const py::object facts = planner.attr("classify")(name.name, name.overload_name);

@@ -71,7 +71,8 @@ struct Operator {
   bool composite;
   bool waits;  // on CUDA it may make the host wait for the stream
   bool random;
-  bool rebinds;  // it is asked on the way to `tensor.data = other`
+  bool leaves_empty;  // its result holds nothing in particular
+  bool rebinds;       // it is asked on the way to `tensor.data = other`
 
   const struct Composition* composition = nullptr;
 
@@ -80,7 +81,8 @@ struct Operator {
   std::vector<Parameter> parameters;
   std::vector<int> options;  // their indices in the schema
   int destination = -1;
-  int unit = -1;  // the position of an `alpha` that may be Kind::One
+  int unit = -1;      // the position of an `alpha` that may be Kind::One
+  int selector = -1;  // that of a number whose known values have kinds of their own
   bool foreach = false;
   std::deque<Signature> signatures;
   const Signature* latest = nullptr;

@@ -229,7 +229,8 @@ const Signature* identify(Operator& op, c10::ArrayRef<Argument> args, c10::Array
     } else if (arg.number.defined()) {
       const bool scalars = type.args[0].kind == Kind::Scalar && type.args[1].kind == Kind::Scalar;
       const bool one = int(at) == op.unit && scalars && arg.number.type == c10::kLong && arg.number.integer == 1;
-      type.args[at] = {one ? Kind::One : Kind::Number, arg.number.type};
+      const bool selects = int(at) == op.selector && arg.number.imag == 0;
+      type.args[at] = {selects ? kind_of_value(arg.number.real) : one ? Kind::One : Kind::Number, arg.number.type};
     }
     if (reason) return nullptr;
   }

@@ -1,5 +1,7 @@
 #include "eager/trial.h"
 
+#include <torch/csrc/Exceptions.h>
+
 #include "core/tensors.h"
 
 namespace fb {
@@ -7,18 +9,60 @@ namespace {
 
 const char* const kWritesShared = "it writes a shared tensor";
 
+// A loop that retries after a bare `except` would never end. After this many failures, each line raises.
+constexpr int kMostFailures = 16;
+
+int raise_at_each_line(PyObject*, PyFrameObject*, int event, PyObject*) {
+  return event == PyTrace_LINE ? PyErr_SetNone(dropped_trial.ptr()), -1 : 0;
+}
+
 }  // namespace
 
 void Trial::fail(const std::string& why) {
   if (reason.empty()) reason = why, site = events::current_site();
-  TORCH_CHECK(false, "foreach_backend drops this recording, and will run the code again: ", why);
+  const py::gil_scoped_acquire gil;
+  if (++failures_ == kMostFailures) {
+    users_tracer_ = PyThreadState_Get()->c_tracefunc;
+    users_tracer_argument_ = borrowed(PyThreadState_Get()->c_traceobj);
+    PyEval_SetTrace(raise_at_each_line, nullptr);
+  }
+  PyErr_SetString(dropped_trial.ptr(),
+                  ("foreach_backend drops this recording, and will run the code again: " + why).c_str());
+  python_error error;
+  error.persist();
+  throw std::move(error);
 }
 
 void Trial::fail(const char* op, const char* why) { fail(c10::str("`", op, "` cannot be recorded: ", why)); }
 
+void Trial::stop_unwinding() {
+  if (std::exchange(failures_, 0) >= kMostFailures) PyEval_SetTrace(users_tracer_, users_tracer_argument_.ptr());
+}
+
 void Trial::add(Memory memory) {
-  index_.emplace(memory.storage.unsafeGetStorageImpl(), memories.size());
-  memories.push_back(std::move(memory));
+  const int at = free_.empty() ? memories.size() : free_.back();
+  index_.emplace(memory.storage.unsafeGetStorageImpl(), at);
+  if (before_op && memory.origin == Memory::kMade) recent_.push_back(at);
+  if (free_.empty()) return memories.push_back(std::move(memory));
+  free_.pop_back();
+  memories[at] = std::move(memory);
+}
+
+// One that has survived two looks is likely to be new state, which the plain step would hold too.
+void Trial::forget_dead_memories() {
+  std::vector<int> survivors;
+  for (size_t at = 0; at < recent_.size(); ++at) {
+    Memory& memory = memories[recent_[at]];
+    if (!memory.storage.unique()) {
+      if (at >= older_) survivors.push_back(recent_[at]);
+      continue;
+    }
+    index_.erase(memory.storage.unsafeGetStorageImpl());
+    memory = {{}, Memory::kMade};
+    free_.push_back(recent_[at]);
+  }
+  recent_ = std::move(survivors);
+  older_ = recent_.size();
 }
 
 Trial::Memory* Trial::find(const c10::Storage& storage) {
@@ -44,10 +88,12 @@ void Trial::log_shared_read(const at::Tensor& tensor) {
 }
 
 void Trial::admit(c10::ArrayRef<Argument> args, const at::Tensor* destination) {
+  if (before_op) before_op();
   int owner = kNone;
   const auto see = [&](const at::Tensor* tensor) {
-    const Memory* const memory = find(*tensor);
+    Memory* const memory = find(*tensor);
     if (!memory) return log_shared_read(*tensor);
+    memory->used = true;
     if (memory->owner == kNone) return;
     if (owner != kNone && owner != memory->owner) fail("one op takes tensors of several rows");
     owner = memory->owner;
@@ -77,21 +123,26 @@ void Trial::touch(const at::Tensor& tensor, bool write) {
   Memory* const memory = find(tensor);
   if (!memory) return write ? fail(kWritesShared) : log_shared_read(tensor);
   if (memory->symbolic) fail("it reads a tensor's value to the host");
+  memory->used = true;
   if (!write) return;
   trace.freeze(memory->storage);
   if (!std::exchange(memory->changed, true) && memory->origin == Memory::kKept)
-    memory->original = copy_of(memory->storage);
+    memory->other_value = copy_of(memory->storage);
 }
 
-void Trial::add_if_new(const at::Tensor& result) {
-  if (is_ordinary(result) && result.use_count() == 1 && result.storage().unique() && result.storage().resizable()) {
-    add({result.storage(), Memory::kMade});
-  }
+void Trial::add_if_new(const at::Tensor& result, bool is_empty) {
+  if (!is_ordinary(result) || result.use_count() > 1 || !result.storage().unique() || !result.storage().resizable())
+    return;
+  // Rows are compared by what their new tensors hold, which must not be what happened to lie there.
+  if (is_empty && result.is_cpu() && result.storage().nbytes())
+    std::memset(result.storage().mutable_data(), 0, result.storage().nbytes());
+  add({result.storage(), Memory::kMade});
 }
 
 void Trial::allow_rebinding(const at::Tensor& tensor) {
   const Memory* const memory = find(tensor);
-  if (!memory || memory->origin == Memory::kKept) fail(kWritesShared);
+  if (!memory || memory->origin == Memory::kKept || memory->borrowed) fail(kWritesShared);
+  rebinds_state |= memory->origin == Memory::kRow && memory->node > 0;
 }
 
 void hide_memory(const c10::Storage& storage, std::optional<std::string> message) {

@@ -28,24 +28,32 @@ decltype(auto) call_boxed(c10::DispatchKeySet keys, Args&&... args) {
                                                                   handle_of<Op>(), keys, std::forward<Args>(args)...);
 }
 
-// An op that no row covers has nothing to wait for while nothing is pending. A view of a dense tensor never has.
-template <class Op, bool kView, class Schema = typename Op::schema>
+enum class Work {
+  kNone,       // a view of a dense tensor, which never has to wait
+  kRecorded,   // it gives a view, or else dispatches again for the work that it does
+  kUnrecorded  // no row covers it, so it need not wait while nothing is pending
+};
+
+template <class Op, Work kWork, class Schema = typename Op::schema>
 struct PassThrough;
 
-template <class Op, bool kView, class Result, class... Args>
-struct PassThrough<Op, kView, Result(Args...)> {
+template <class Op, Work kWork, class Result, class... Args>
+struct PassThrough<Op, kWork, Result(Args...)> {
   static Result kernel(c10::DispatchKeySet keys, Args... args) {
-    const bool clear = kView ? !keys.has_any(kCompound) : Trace::idle() && !events::listening;
+    const bool clear = kWork == Work::kUnrecorded ? Trace::idle() && !events::listening : !keys.has_any(kCompound);
     if (!clear || !is_direct(keys)) return call_boxed<Op>(keys, std::forward<Args>(args)...);
-    const c10::impl::ExcludeDispatchKeyGuard plain(kView ? c10::DispatchKeySet() : c10::DispatchKeySet(kRecordKey));
+    const c10::impl::ExcludeDispatchKeyGuard plain(kWork == Work::kRecorded ? c10::DispatchKeySet()
+                                                                            : c10::DispatchKeySet(kRecordKey));
     return Op::redispatch(below_recorder(keys), std::forward<Args>(args)...);
   }
 };
 
 template <class Op>
-using ViewKernel = PassThrough<Op, true>;
+using ViewKernel = PassThrough<Op, Work::kNone>;
 template <class Op>
-using OpaqueKernel = PassThrough<Op, false>;
+using CompositeKernel = PassThrough<Op, Work::kRecorded>;
+template <class Op>
+using OpaqueKernel = PassThrough<Op, Work::kUnrecorded>;
 
 template <template <class> class Kernel, class... Ops>
 void register_unboxed(torch::Library& library) {
@@ -65,9 +73,10 @@ void register_kernels() {
   };
   library("_")->fallback(torch::CppFunction::makeFromBoxedFunction<boxed_kernel>());
   torch::Library& aten = *library("aten");
-  register_unboxed<ViewKernel, view, reshape, t, transpose_int, permute, select_int, slice_Tensor, unsqueeze, detach,
-                   item, at::_ops::is_nonzero, at::_ops::to_device, at::_ops::to_dtype, to_dtype_layout, expand,
-                   view_as, numpy_T, flatten_using_ints, view_dtype, matmul>(aten);
+  register_unboxed<ViewKernel, view, t, transpose_int, permute, select_int, slice_Tensor, unsqueeze, detach, expand,
+                   view_as, numpy_T, view_dtype>(aten);
+  register_unboxed<CompositeKernel, reshape, item, at::_ops::is_nonzero, at::_ops::to_device, at::_ops::to_dtype,
+                   to_dtype_layout, flatten_using_ints, matmul>(aten);
   register_unboxed<OpaqueKernel, linear, conv2d, layer_norm, batch_norm, gelu, dropout, softmax_int>(aten);
 }
 

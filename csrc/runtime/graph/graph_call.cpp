@@ -75,7 +75,7 @@ class ArgumentBinder {
   }
 
   void launch(const Step&, const Batch& batch) const {
-    for (int index : call_.bumps) bump_version(tensor(index));
+    for (int index : call_.bumps) bump_version(index < 0 ? results[~index] : tensor(index));
     const py::gil_scoped_release released;
     batch.launch(call_.ops);
   }

@@ -25,11 +25,25 @@ class Commit {
   explicit Commit(Mapping& mapping)
       : mapping_(mapping), rows_(*mapping.rows), trace_(*mapping.trace), made_(mapping.trial.memories.size()) {}
 
-  py::list run() {
+  py::list run(py::handle finish) {
     const std::vector<bool> given = given_memories(mapping_);
     for (size_t at = 0; at < made_.size(); ++at) allocate(at, given[at]);
     for (size_t at = 0; at < made_.size(); ++at) bind(at, given[at]);
-    run_ops();
+    std::exception_ptr interrupted;
+    try {
+      run_ops();
+      if (PyErr_CheckSignals() < 0) throw py::error_already_set();
+    } catch (const py::error_already_set&) {
+      interrupted = std::current_exception();  // the ops have run all the same, so the state must follow
+    }
+    const py::list results = repeat_outcomes();
+    if (!finish.is_none()) finish(results);
+    if (interrupted) std::rethrow_exception(interrupted);
+    return results;
+  }
+
+ private:
+  py::list repeat_outcomes() {
     const CollectorPause pause;
     const NotRecording plain;
     py::list results(rows_.size());
@@ -46,7 +60,6 @@ class Commit {
     return results;
   }
 
- private:
   // All that can fail for want of memory before the ops run comes before the first write.
   void allocate(size_t index, bool given) {
     const Trial::Memory& memory = mapping_.trial.memories[index];
@@ -214,10 +227,10 @@ bool memory_suffices(const Mapping& mapping) {
   return !device || (extra <= allowance / 2 && can_allocate(extra, *device));
 }
 
-py::list Mapping::commit() {
+py::list Mapping::commit(py::handle finish) {
   TORCH_INTERNAL_ASSERT(trial.reason.empty() && outcomes.size() == shares.size() && !is_spent_);
   is_spent_ = true;
-  return Commit(*this).run();
+  return Commit(*this).run(finish);
 }
 
 }  // namespace fb

@@ -1,16 +1,22 @@
 #include "map/mapping.h"
 
 #include <c10/util/ScopeExit.h>
+#include <torch/csrc/PyInterpreter.h>
 
 #include "core/collector.h"
+#include "core/memory.h"
 #include "core/tensors.h"
 #include "eager/block.h"
 #include "map/tripwires.h"
+#include "watch/frames.h"
+#include "watch/modes.h"
+#include "watch/signals.h"
 
 namespace fb {
 namespace {
 
 constexpr size_t kMostKeptBytes = 1024;
+constexpr size_t kMostAuditedOps = 1024;  // that are held at once
 
 // A trace keeps its forms and its capacity, which makes the next trial cheaper. Guarded by the GIL.
 std::vector<std::unique_ptr<Trace>>& spare_traces = *new std::vector<std::unique_ptr<Trace>>;
@@ -23,62 +29,49 @@ std::unique_ptr<Trace> take_trace() {
   return trace;
 }
 
-// The state of each parameter, or Ellipsis, and the entries that belong to no tensor. No tensor's `__hash__` is called.
-py::tuple read_table(const py::dict& table, const py::list& parameters) {
-  py::list states(parameters.size());
-  py::dict others;
-  std::vector<std::pair<PyObject*, PyObject*>> entries;
-  entries.reserve(table.size());
-  for (const auto [key, value] : table) {
-    if (PyObject_TypeCheck(key.ptr(), reinterpret_cast<PyTypeObject*>(THPVariableClass))) {
-      entries.emplace_back(key.ptr(), value.ptr());
-    } else {
-      others[key] = value;
-    }
+// A tensor that the step also reads by another way must stay apart from its row's, as it was in the audited trial.
+Borrowing borrowing_for(const Trial& audited) {
+  ska::flat_hash_set<const c10::StorageImpl*> shared;
+  for (const Trial::SharedRead& read : audited.shared_reads) shared.insert(read.storage.unsafeGetStorageImpl());
+  for (const Trial::Memory& memory : audited.memories) {
+    if (memory.origin == Trial::Memory::kKept && memory.used) shared.insert(memory.storage.unsafeGetStorageImpl());
   }
-  ska::flat_hash_map<PyObject*, PyObject*> index;
-  for (size_t row = 0; row < parameters.size(); ++row) {
-    PyObject* const parameter = PyList_GET_ITEM(parameters.ptr(), row);
-    PyObject* state = row < entries.size() && entries[row].first == parameter ? entries[row].second : nullptr;
-    if (!state) {
-      if (index.empty()) index.insert(entries.begin(), entries.end());
-      const auto found = index.find(parameter);
-      state = found == index.end() ? Py_Ellipsis : found->second;
-    }
-    PyList_SET_ITEM(states.ptr(), row, Py_NewRef(state));
-  }
-  return py::make_tuple(states, others);
-}
-
-py::object failure_of(const Mapping& mapping) {
-  const Trial& trial = mapping.trial;
-  if (trial.reason.empty()) return py::none();
-  return py::make_tuple(trial.reason, to_python(trial.site));
-}
-
-// The fingerprint of each class and of the kept tensors, or None if two of its rows differ. Then the distinct outlines.
-py::tuple compare_shares(Mapping& mapping) {
-  std::vector<std::optional<Word>> by_class(mapping.rows->classes.size());
-  std::set<Word> outlines;
-  bool alike = true;
-  const std::vector<Fingerprint> found = fingerprints(mapping);
-  for (size_t share = 0; share < mapping.shares.size(); ++share) {
-    std::optional<Word>& known = by_class[mapping.rows->class_of(mapping.shares[share].rows[0])];
-    alike &= known.value_or(found[share].whole) == found[share].whole;
-    known = found[share].whole;
-    outlines.insert(found[share].outline);
-  }
-  by_class.push_back(found.back().whole);
-  outlines.insert(found.back().outline);
-  return py::make_tuple(alike ? py::cast(by_class) : py::none(), outlines);
+  return [shared = std::move(shared), rebinds = audited.rebinds_state](const c10::Storage& storage) {
+    return !rebinds && !shared.count(storage.unsafeGetStorageImpl());
+  };
 }
 
 }  // namespace
 
-Mapping::Mapping(std::shared_ptr<Rows> given, bool every_row)
-    : rows(std::move(given)), trace(take_trace()), trial(*trace) {
+bool has_room_for_an_audit(const Mapping& audited) {
+  // Measured, with the allocator's overhead. Even the smallest allowance has room for a model of a usual size.
+  constexpr size_t kRowBytes = 750, kStandInBytes = 620, kOtherNodeBytes = 160, kLeastRoom = 4 << 20;
+  const Borrowing may_borrow = borrowing_for(audited.trial);
+  size_t bytes = 0;
+  for (const RowClass& kind : audited.rows->classes) {
+    for (int row : kind.rows) {
+      const Node* const nodes = audited.rows->nodes(row);
+      bytes += kRowBytes;
+      for (size_t node = 0; node < kind.nodes.size(); ++node) {
+        const bool is_made = kind.nodes[node].anchor != kNone &&
+                             !(can_be_borrowed(kind, nodes, node) && may_borrow(nodes[node].storage));
+        bytes += is_made ? kStandInBytes : kOtherNodeBytes;
+      }
+    }
+  }
+  return bytes <= std::max<size_t>(allowance, kLeastRoom);
+}
+
+Mapping::Mapping(std::shared_ptr<Rows> given, const Mapping* audited)
+    : rows(std::move(given)), trace(take_trace()), trial(*trace), is_audit_(audited) {
   trial.reason = rows->refusal;
-  if (trial.reason.empty()) shares = every_row ? rows->a_share_per_row() : rows->few_shares();
+  if (!trial.reason.empty()) return;
+  shares = audited ? rows->a_share_per_row() : rows->few_shares();
+  if (rows->of_optimizer) fingerprinter.emplace(trial, shares.size());
+  if (!audited) return;
+  may_borrow_ = borrowing_for(audited->trial);
+  trial.before_op = [this] { shed_ops(); };
+  trial.reserve(rows->all_nodes().size());
 }
 
 Mapping::~Mapping() {
@@ -87,7 +80,7 @@ Mapping::~Mapping() {
   if (is_spent_) keep_spares(std::move(spares_));
   spare_traces.push_back(std::move(trace));
   for (const Trial::Memory& memory : trial.memories) {
-    if (memory.has_value || memory.storage.use_count() <= 1u + memory.spares) continue;
+    if (memory.has_value || memory.borrowed || memory.storage.use_count() <= 1u + memory.spares) continue;
     hide_memory(
         memory.storage,
         "This tensor has no value: it was made for foreach_map or independent=True in a recording that was dropped, "
@@ -95,53 +88,107 @@ Mapping::~Mapping() {
   }
 }
 
-py::list Mapping::run_body(const py::object& body, std::vector<StandIns>& stand_ins) {
+void Mapping::shed_ops() {
+  if (trace->ops.size() < kMostAuditedOps) return;
+  fingerprinter->add_ops();
+  trace->drop();
+  trial.owners.clear();
+  trial.shared_reads.clear();
+  trial.forget_dead_memories();
+}
+
+// A step may count in a small CPU tensor of its optimizer's.
+void Mapping::keep(const at::Tensor& tensor) {
+  if (!rows->of_optimizer || !is_ordinary(tensor) || !tensor.is_cpu() || tensor.storage().nbytes() > kMostKeptBytes)
+    return;
+  if (!trial.find(tensor)) trial.add({tensor.storage(), Trial::Memory::kKept});
+}
+
+void Mapping::add_roots(Watcher& watcher, py::handle roots) const {
+  for (py::handle root : roots) watcher.add_root(root.ptr());
+  for (PyObject* root : rows->atoms.shared) watcher.add_root(root);
+  using Modes = at::impl::PythonTorchFunctionTLS;
+  for (int64_t at = 0; at < Modes::stack_len(); ++at)
+    watcher.add_root(Modes::get_stack_at(at)->ptr(getPyInterpreter()));
+}
+
+py::list Mapping::run_body(const Body& body, Watcher& watcher, std::vector<StandIns>& stand_ins) {
   py::list shown;
   stand_ins.reserve(shares.size());
   for (const Share& share : shares)
-    shown.append(stand_ins.emplace_back(trial, *rows, share, stand_ins.size()).arguments());
+    shown.append(stand_ins.emplace_back(trial, *rows, share, stand_ins.size(), may_borrow_).arguments());
+  const FrameWatch frames(watcher);
   open_block(this, /*record=*/true);
+  std::optional<Modes> modes;
+  if (!watcher.is_empty()) modes.emplace();  // a tensor's own methods leave them alone
   fb::trial = &trial;
   arm_tripwires();
+  if (holds_signals) is_interruptible = true;
   const auto close = c10::make_scope_exit([&] {
+    if (holds_signals) is_interruptible = false;
+    trial.stop_unwinding();
     disarm_tripwires();
+    if (modes && modes->have_changed()) {
+      modes->restore();
+      if (trial.reason.empty()) trial.reason = "it leaves one of torch's modes changed";
+    }
     close_block(this);
     fb::trial = nullptr;
   });
-  return body(shown);
+  return body(shown, [&] {
+    frame_watcher = nullptr;  // a dict's keys may be hashed by Python
+    const auto resume = c10::make_scope_exit([&] { frame_watcher = &watcher; });
+    return !modes || !(modes->have_changed() || watcher.has_changes());
+  });
 }
 
-void Mapping::record(const py::object& body) {
+void Mapping::read_outcomes(const py::list& results, std::vector<StandIns>& stand_ins) {
+  if (fingerprinter) fingerprinter->add_ops(), fingerprinter->add_counters();
+  if (!is_audit_) outcomes.reserve(shares.size());
+  for (size_t share = 0; share < shares.size(); ++share) {
+    Outcome outcome = read_outcome(trial, stand_ins[share], share, rows->atoms, PyList_GET_ITEM(results.ptr(), share));
+    if (fingerprinter) fingerprinter->add_outcome(share, outcome);
+    if (!is_audit_) outcomes.push_back(std::move(outcome));
+  }
+}
+
+void Mapping::read_watcher(const Watcher& watcher, py::handle originals) {
+  if (const py::list found = watcher.changes(); !found.empty()) changes = py::make_tuple(found, watcher.codes());
+  switches = watcher.switches;
+  for (py::handle original : originals) reached_an_original |= watcher.has_reached(original.ptr());
+}
+
+void Mapping::record(const Body& body, py::handle roots, py::handle originals) {
   if (!trial.reason.empty()) return;
   const events::Stopwatch recording;
   // A finalizer would take the trial's tensors and rules for its own.
   const CollectorPause pause;
-  for (py::handle object : rows->of_optimizer ? rows->reachable : py::list()) {
-    if (!THPVariable_CheckExact(object.ptr())) continue;
-    const at::Tensor& tensor = THPVariable_Unpack(object.ptr());
-    if (is_ordinary(tensor) && tensor.is_cpu() && tensor.storage().nbytes() <= kMostKeptBytes) {
-      trial.add({tensor.storage(), Trial::Memory::kKept});
-    }
-  }
+  Watcher watcher(rows->group_sizes, [this](const at::Tensor& tensor) { keep(tensor); });
   std::vector<StandIns> stand_ins;
   const auto release = [&] {
-    return std::ranges::count_if(stand_ins, [&](StandIns& row) { return !row.release(spares_); }) == 0;
+    return std::ranges::count_if(stand_ins,
+                                 [&](StandIns& row) { return !row.release(is_audit_ ? nullptr : &spares_); }) == 0;
   };
   const auto tidy = c10::make_scope_exit(release);
   try {
     {
-      const py::list results = run_body(body, stand_ins);
-      if (!trial.reason.empty()) return;
-      TORCH_INTERNAL_ASSERT(results.size() == shares.size());
-      for (size_t share = 0; share < shares.size(); ++share) {
-        outcomes.push_back(
-            read_outcome(trial, stand_ins[share], share, rows->atoms, PyList_GET_ITEM(results.ptr(), share)));
+      add_roots(watcher, roots);
+      py::object results;
+      try {
+        results = run_body(body, watcher, stand_ins);
+      } catch (...) {
+        read_watcher(watcher, originals);
+        throw;
       }
+      read_watcher(watcher, originals);
+      if (trial.reason.empty() && py::len(results) < shares.size()) trial.reason = "it changes state outside the rows";
+      if (!trial.reason.empty()) return;
+      read_outcomes(results, stand_ins);
     }
-    kept_stand_ins = !release();
-    if (kept_stand_ins && rows->of_optimizer) throw Refusal{"it keeps a parameter or its state in another place"};
+    if (!release() && rows->of_optimizer) throw Refusal{"it keeps a parameter or its state in another place"};
     check_nothing_is_kept();
-    check_rows_are_apart(*this);
+    if (is_audit_) return;
+    check_rows_are_apart(*this, watcher);
     lacks_room = !memory_suffices(*this);
     if (lacks_room) throw Refusal{"it makes or replaces more tensors at once than the memory allowance has room for"};
   } catch (const Refusal& why) {
@@ -149,11 +196,12 @@ void Mapping::record(const py::object& body) {
   }
 }
 
-void Mapping::drop() {
-  for (Trial::Memory& memory : trial.memories) {
-    if (const c10::Storage original = std::move(memory.original)) {
-      std::memcpy(memory.storage.mutable_data(), original.data(), std::min(original.nbytes(), memory.storage.nbytes()));
-    }
+void Mapping::swap_kept_values() {
+  for (const Trial::Memory& memory : trial.memories) {
+    if (!memory.other_value) continue;
+    char* const now = static_cast<char*>(memory.storage.mutable_data());
+    const size_t bytes = std::min(memory.other_value.nbytes(), memory.storage.nbytes());
+    std::swap_ranges(now, now + bytes, static_cast<char*>(memory.other_value.mutable_data()));
   }
 }
 
@@ -161,57 +209,10 @@ void Mapping::drop() {
 void Mapping::check_nothing_is_kept() {
   for (const py::object& spare : spares_) ++trial.find(THPVariable_Unpack(spare.ptr()))->spares;
   for (const Trial::Memory& memory : trial.memories) {
-    const bool per_row = memory.owner != kNone || (memory.changed && !rows->of_optimizer);
-    const size_t own = 1 + (trace->find_buffer(memory.storage) != kNone);
-    if (per_row && memory.storage.use_count() > own + memory.spares)
+    const bool per_row = (memory.owner != kNone && !memory.borrowed) || (memory.changed && !rows->of_optimizer);
+    if (per_row && memory.storage.use_count() > 1u + (trace->find_buffer(memory.storage) != kNone) + memory.spares)
       throw Refusal{"it keeps a tensor of one row outside that row"};
   }
-}
-
-void bind_map(py::module_& module) {
-  find_library_types();
-  bind_snapshot(module);
-  py::class_<Rows, std::shared_ptr<Rows>>(module, "Rows", py::module_local())
-      .def(py::init([](const py::list& columns, std::optional<std::vector<size_t>> groups, const py::list& reachable,
-                       bool compares) {
-        if (!Trace::idle()) {  // counters are read here
-          const py::gil_scoped_release released;
-          settle_everything();
-        }
-        const events::Stopwatch recording;
-        const CollectorPause pause;
-        return std::make_shared<Rows>(columns, std::move(groups), reachable, compares);
-      }));
-  py::class_<Mapping>(module, "Mapping", py::module_local())
-      .def(py::init<std::shared_ptr<Rows>, bool>())
-      .def("record", &Mapping::record)
-      .def("drop", &Mapping::drop)
-      .def("size", [](const Mapping& mapping) { return mapping.shares.size(); })
-      .def_readonly("lacks_room", &Mapping::lacks_room)
-      .def_readonly("kept_stand_ins", &Mapping::kept_stand_ins)
-      .def("sizes",
-           [](const Mapping& mapping) {
-             Word hash = 0;
-             for (const Share& share : mapping.shares) hash = mixed(hash, share.rows.size());
-             return hash;
-           })
-      .def("commit", &Mapping::commit)
-      .def("failure", &failure_of)
-      .def("compare_shares", &compare_shares)
-      .def("groups", [](const Mapping& mapping) {
-        py::list groups;
-        for (const Share& share : mapping.shares) groups.append(share.kind->group);
-        return groups;
-      });
-  module.def("read_table", &read_table);
-  module.def("address", [](py::handle object) { return word_of(object.ptr()); });
-  module.def("in_trial", [] { return trial != nullptr; });
-  module.def("fail_trial", [](const std::string& why) {
-    if (trial) trial->fail(why);
-  });
-  module.def("set_attribute_trap", [](py::object make) { trap_for_attribute = make.release(); });
-  module.def("add_tripwire", &add_tripwire);
-  module.def("add_property_tripwire", &add_property_tripwire);
 }
 
 }  // namespace fb

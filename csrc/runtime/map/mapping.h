@@ -1,52 +1,65 @@
 // One trial of a function on some rows, which is then either dropped or done for all of them.
 #pragma once
 
-#include "map/outcome.h"
+#include "map/fingerprint.h"
+#include "watch/watcher.h"
 
 namespace fb {
 
 class Mapping {
  public:
-  Mapping(std::shared_ptr<Rows> rows, bool every_row);
+  // Gives a result for each row, unless it stops early. `is_unchanged` says whether Python's state and torch's modes
+  // are still as they were.
+  using Body = std::function<py::list(const py::list& rows, c10::function_ref<bool()> is_unchanged)>;
+
+  // Given the trial that it is to check, it is an audit. That shows every row, keeps only the fingerprints of what it
+  // records, and cannot be committed.
+  Mapping(std::shared_ptr<Rows> rows, const Mapping* audited);
   Mapping(const Mapping&) = delete;
   ~Mapping();
 
-  // Calls `body` with a list of stand-in rows. It returns a list with a result for each. Afterwards `trial.reason` says
-  // why the record is of no use, if so.
-  void record(const py::object& body);
-  void drop();
+  // Calls `body` with stand-in rows, and watches the Python state that can be reached from `roots`. Afterwards
+  // `trial.reason` says why the record is of no use, if so. It must not reach any of the `originals`.
+  void record(const Body& body, py::handle roots, py::handle originals);
 
-  // Does for every row what was recorded for its share, and gives the results.
-  py::list commit();
+  // Puts the old values back into the optimizer's own counters. A second call brings back the new ones.
+  void swap_kept_values();
+
+  // Does for every row what was recorded for its share, and gives the results. `finish` is given them first, unless it
+  // is None. That happens even if the work was interrupted.
+  py::list commit(py::handle finish);
 
   std::shared_ptr<Rows> rows;
   std::vector<Share> shares;
   std::unique_ptr<Trace> trace;
   Trial trial;
-  bool kept_stand_ins = false;
-  bool lacks_room = false;
-  std::vector<Outcome> outcomes;  // by share
+  std::vector<Outcome> outcomes;               // by share
+  std::optional<Fingerprinter> fingerprinter;  // for an optimizer
+  bool lacks_room = false, reached_an_original = false;
+
+  // What the watcher found. It is gone by now, since it holds all that it has reached.
+  py::object changes;  // if there are any: they, and the code that ran
+  Word switches = 0;
 
  private:
-  py::list run_body(const py::object& body, std::vector<StandIns>& stand_ins);
+  py::list run_body(const Body& body, Watcher& watcher, std::vector<StandIns>& stand_ins);
+  void add_roots(Watcher& watcher, py::handle roots) const;
+  void read_outcomes(const py::list& results, std::vector<StandIns>& stand_ins);
+  void read_watcher(const Watcher& watcher, py::handle originals);
+  void keep(const at::Tensor& tensor);
+  void shed_ops();
   void check_nothing_is_kept();
 
+  const bool is_audit_;
+  Borrowing may_borrow_;
   std::vector<py::object> spares_;
   bool is_spent_ = false;
 };
 
-// Throws a Refusal unless the rows may run side by side.
 bool memory_suffices(const Mapping& mapping);
-void check_rows_are_apart(const Mapping& mapping);
+bool has_room_for_an_audit(const Mapping& audited);
 
-void bind_snapshot(py::module_& module);
-
-struct Fingerprint {
-  Word whole = 0;    // equal for shares that are treated alike
-  Word outline = 0;  // without sizes, and of numbers only whether they are 0 or 1
-};
-
-// One for each share, and a last one for the kept tensors.
-std::vector<Fingerprint> fingerprints(Mapping& mapping);
+// Throws a Refusal unless the rows may run side by side.
+void check_rows_are_apart(const Mapping& mapping, const Watcher& watcher);
 
 }  // namespace fb

@@ -53,7 +53,7 @@ std::optional<PointerSet> distinct_writes(Rows& rows, const std::vector<NodeUse>
   return written;
 }
 
-bool edits_are_apart(const Mapping& mapping) {
+bool edits_are_apart(const Mapping& mapping, const Watcher& watcher) {
   if (std::ranges::all_of(mapping.outcomes, [](const Outcome& outcome) { return outcome.edits.empty(); })) return true;
   std::vector<NodeUse> uses;
   for (size_t share = 0; share < mapping.shares.size(); ++share) {
@@ -63,11 +63,10 @@ bool edits_are_apart(const Mapping& mapping) {
     }
     for (const Edit& edit : mapping.outcomes[share].edits) uses[first + edit.node].written = true;
   }
-  std::optional<PointerSet> edited =
-      distinct_writes(*mapping.rows, uses, [](const Node& node) { return node.object.ptr(); });
-  const py::list& reachable = mapping.rows->reachable;
-  return edited &&
-         std::none_of(reachable.begin(), reachable.end(), [&](py::handle x) { return edited->contains(x.ptr()); });
+  const auto is_private = [&](const Node& node) { return !watcher.has_reached(node.object.ptr()); };
+  return distinct_writes(*mapping.rows, uses, [](const Node& node) { return node.object.ptr(); }) &&
+         std::ranges::all_of(
+             uses, [&](const NodeUse& use) { return !use.written || all_rows(*mapping.rows, use, is_private); });
 }
 
 std::vector<NodeUse> memory_uses(const Mapping& mapping) {
@@ -97,13 +96,13 @@ std::vector<NodeUse> memory_uses(const Mapping& mapping) {
   return uses;
 }
 
-bool memory_is_apart(const Mapping& mapping) {
+bool memory_is_apart(const Mapping& mapping, const Watcher& watcher) {
   const Trial& trial = mapping.trial;
   const std::vector<NodeUse> uses = memory_uses(mapping);
   std::vector<Trial::SharedRead> shared = trial.shared_reads;
   bool kept_has_changed = false;
   for (const Trial::Memory& memory : trial.memories) {
-    if (memory.origin != Trial::Memory::kKept) continue;
+    if (memory.origin != Trial::Memory::kKept || !memory.used) continue;
     shared.push_back({memory.storage, 0, int64_t(memory.storage.nbytes()), memory.changed});
     kept_has_changed |= memory.changed;
   }
@@ -117,6 +116,7 @@ bool memory_is_apart(const Mapping& mapping) {
     if (std::ranges::all_of(shared, is_clear)) return true;
   }
   std::vector<Extent> extents;
+  for (const auto& [begin, end] : watcher.arrays) extents.push_back({begin, end, 0, false});
   for (const Trial::SharedRead& read : shared) {
     extents.push_back(
         {word_of(read.storage.data()) + read.begin, word_of(read.storage.data()) + read.end, 0, read.written});
@@ -133,9 +133,15 @@ bool memory_is_apart(const Mapping& mapping) {
 
 }  // namespace
 
-void check_rows_are_apart(const Mapping& mapping) {
-  if (!edits_are_apart(mapping)) throw Refusal{"it changes a container or rebinds a tensor that other rows can reach"};
-  if (!memory_is_apart(mapping)) throw Refusal{"a tensor that it writes overlaps another row or a shared tensor"};
+void check_rows_are_apart(const Mapping& mapping, const Watcher& watcher) {
+  const auto is_reached = [&](const Node& node) { return watcher.has_reached(node.object.ptr()); };
+  if (watcher.compares && std::ranges::any_of(mapping.rows->all_nodes(), is_reached)) {
+    throw Refusal{"it may compare a row's tensor or container with a captured one by `is`"};
+  }
+  if (!edits_are_apart(mapping, watcher))
+    throw Refusal{"it changes a container or rebinds a tensor that other rows can reach"};
+  if (!memory_is_apart(mapping, watcher))
+    throw Refusal{"a tensor that it writes overlaps another row or a shared tensor"};
 }
 
 }  // namespace fb

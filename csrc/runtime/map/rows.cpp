@@ -9,9 +9,8 @@ namespace fb {
 
 class Rows::Reader {
  public:
-  Reader(Rows& rows, size_t count, bool compares) : rows_(rows), count_(count) {
+  Reader(Rows& rows, size_t count) : rows_(rows), count_(count) {
     for (py::handle column : rows.columns) columns_.push_back(PySequence_Fast_ITEMS(column.ptr()));
-    for (py::handle object : compares ? rows.reachable : py::list()) reachable_.insert(object.ptr());
   }
 
   void read(size_t row, int group) {
@@ -110,6 +109,7 @@ class Rows::Reader {
     if (depth > kMaxDepth) throw Refusal{"a row is nested too deeply"};
     seen_.back().facts.container = kind;
     describe_container(value, kind, key_);
+    rows_.atoms.note_behaviour(value, kind);
     for_each_item(value, kind, [&](PyObject* key, PyObject* item) {
       if (key && !rows_.atoms.describe(key, key_)) {
         throw Refusal{c10::str("a row holds a dict with a key of type ", Py_TYPE(key)->tp_name)};
@@ -123,8 +123,6 @@ class Rows::Reader {
       if (seen_[at].object == value) return key_.append({kAgain, at}), false;
     }
     if (seen_.size() == kMaxNodes) throw Refusal{"a row holds more than 512 tensors and containers"};
-    if (!reachable_.empty() && reachable_.count(value))
-      throw Refusal{"it may compare a row's tensor or container with `is`"};
     seen_.push_back({value, nullptr});
     rows_.nodes_.push_back({borrowed(value)});
     return true;
@@ -195,23 +193,21 @@ class Rows::Reader {
   const size_t count_;
   const bool prefetches_ = rows_.of_optimizer || count_ > 256;  // fewer tensors are in the cache anyway
   c10::SmallVector<PyObject**, 8> columns_;
-  ska::flat_hash_set<PyObject*> reachable_;
   ska::flat_hash_map<Word, int> by_hash_;
   int last_ = 0;
   Words key_;
   c10::SmallVector<Seen, 16> seen_;
 };
 
-Rows::Rows(const py::list& columns, std::optional<std::vector<size_t>> group_sizes, const py::list& reachable,
-           bool compares)
-    : columns(columns), reachable(reachable), of_optimizer(group_sizes.has_value()) {
+Rows::Rows(const py::list& columns, std::optional<std::vector<size_t>> sizes)
+    : columns(columns), of_optimizer(sizes.has_value()), group_sizes(sizes.value_or(std::vector<size_t>())) {
   const size_t count = py::len(columns[0]);
   for (py::handle column : columns) TORCH_INTERNAL_ASSERT(PyList_CheckExact(column.ptr()) && py::len(column) == count);
   nodes_.reserve(count * columns.size() * (of_optimizer ? 4 : 1)), starts_.reserve(count + 1), class_of_.reserve(count);
-  Reader reader(*this, count, compares);
+  Reader reader(*this, count);
   try {
     int row = 0, group = 0;
-    for (size_t size : group_sizes.value_or(std::vector{count})) {
+    for (size_t size : sizes.value_or(std::vector{count})) {
       TORCH_INTERNAL_ASSERT(row + size <= count);
       while (size-- > 0) reader.read(row++, group);
       ++group;
@@ -231,8 +227,9 @@ Rows::~Rows() {
   }
 }
 
-std::vector<Share> Rows::few_shares() const {
-  std::vector<Share> shares;
+const std::vector<Share>& Rows::few_shares() {
+  std::vector<Share>& shares = few_shares_;
+  if (!shares.empty() || !refusal.empty()) return shares;
   for (const RowClass& kind : classes) shares.push_back({&kind, kind.rows});
   if (!of_optimizer) return shares;
   // Two rows of one class show what depends on a row's place, or on other rows. Those without a gradient may be

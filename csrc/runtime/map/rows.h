@@ -5,11 +5,6 @@
 
 namespace fb {
 
-// Why rows cannot be mapped.
-struct Refusal {
-  std::string reason;
-};
-
 // A tensor or a container of a row. They are numbered as they are first met.
 struct NodeFacts {
   Container container = Container::None;
@@ -42,23 +37,23 @@ struct Share {
 class Rows {
  public:
   // `columns` are lists of one length. With `group_sizes` they are an optimizer's parameters and their states.
-  // `reachable` holds objects that the function has another way to. If it `compares` by `is`, no row may hold one.
-  Rows(const py::list& columns, std::optional<std::vector<size_t>> group_sizes, const py::list& reachable,
-       bool compares);
+  Rows(const py::list& columns, std::optional<std::vector<size_t>> group_sizes);
   Rows(const Rows&) = delete;
   ~Rows();
 
   size_t size() const { return starts_.size() - 1; }
+  c10::ArrayRef<Node> all_nodes() const { return nodes_; }
   Node* nodes(int row) { return nodes_.data() + starts_[row]; }
   PyObject* item(int row, size_t column) const { return PyList_GET_ITEM(PyList_GET_ITEM(columns.ptr(), column), row); }
   int class_of(int row) const { return class_of_[row]; }
 
   // In the order of the rows shown. An optimizer sees more than one row of some classes.
-  std::vector<Share> few_shares() const;
+  const std::vector<Share>& few_shares();
   std::vector<Share> a_share_per_row() const;
 
-  const py::list columns, reachable;
+  const py::list columns;
   const bool of_optimizer;
+  const std::vector<size_t> group_sizes;
   std::vector<RowClass> classes;
   Atoms atoms;
   bool has_foreign_memory = false;  // two storages may be on the same memory
@@ -70,6 +65,7 @@ class Rows {
   std::vector<Node> nodes_;
   std::vector<size_t> starts_ = {0};
   std::vector<int> class_of_;
+  std::vector<Share> few_shares_;
 };
 
 constexpr size_t kRowsAhead = 3;  // how far a pass over the rows prefetches

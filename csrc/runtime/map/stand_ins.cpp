@@ -4,6 +4,7 @@
 
 #include "core/tensors.h"
 #include "eager/results.h"
+#include "eager/sharing.h"
 
 namespace fb {
 namespace {
@@ -12,6 +13,10 @@ namespace {
 // Guarded by the GIL.
 std::vector<py::object>& spare_tensors = *new std::vector<py::object>;
 constexpr size_t kMostSpares = 256, kSparesToTry = 4;
+
+void set_version(const at::Tensor& tensor, int64_t version) {
+  const_cast<c10::VariableVersion&>(tensor.getIntrusivePtr()->version_counter()).set_version(version);
+}
 
 py::object take_spare(PyObject* like) {
   const at::Tensor& model = THPVariable_Unpack(like);
@@ -30,7 +35,7 @@ py::object take_spare(PyObject* like) {
 
 }  // namespace
 
-StandIns::StandIns(Trial& trial, Rows& rows, const Share& share, int owner)
+StandIns::StandIns(Trial& trial, Rows& rows, const Share& share, int owner, const Borrowing& may_borrow)
     : facts(share.kind->nodes),
       real(facts.size()),
       objects(facts.size()),
@@ -41,7 +46,11 @@ StandIns::StandIns(Trial& trial, Rows& rows, const Share& share, int owner)
       bindings_(facts.size()) {
   for (size_t node = 0; node < facts.size(); ++node) real[node] = rows.nodes(row_)[node].object.ptr();
   for (size_t node = 0; node < facts.size(); ++node) {
-    if (facts[node].anchor == int(node)) make_memory(node);
+    if (facts[node].anchor != int(node)) continue;
+    const Node* const nodes = rows.nodes(row_);
+    const bool borrows = may_borrow && can_be_borrowed(*share.kind, nodes, node) && may_borrow(nodes[node].storage) &&
+                         !trial.find(nodes[node].storage);
+    borrows ? borrow(node) : make_memory(node);
   }
   for (size_t node = 0; node < facts.size(); ++node) {
     if (facts[node].container != Container::None || !THPVariable_Unpack(real[node]).getIntrusivePtr()->autograd_meta())
@@ -52,6 +61,33 @@ StandIns::StandIns(Trial& trial, Rows& rows, const Share& share, int owner)
     TORCH_CHECK(found != kNone, "a gradient was replaced while its row was read");
     THPVariable_Unpack(objects[node].ptr()).mutable_grad() = THPVariable_Unpack(objects[found].ptr());
   }
+}
+
+bool can_be_borrowed(const RowClass& kind, const Node* nodes, int node) {
+  const auto has_this_anchor = [&](const NodeFacts& other) { return other.anchor == node; };
+  if (node == 0 || kind.nodes[node].counter || kind.nodes[node].anchor != node ||
+      std::ranges::count_if(kind.nodes, has_this_anchor) > 1)
+    return false;
+  PyObject* const object = nodes[node].object.ptr();
+  const at::Tensor& tensor = THPVariable_Unpack(object);
+  const c10::Storage& storage = nodes[node].storage;
+  return is_bare(object) && !tensor.getIntrusivePtr()->autograd_meta() && !tensor.is_inference() &&
+         tensor.getIntrusivePtr()->version_counter().unique() && storage.resizable() && storage.allocator() &&
+         !has_exports && nodes[node].begin == 0 &&
+         storage.nbytes() == span(strided(tensor)) * size_t(tensor.itemsize());
+}
+
+void StandIns::borrow(int node) {
+  const at::Tensor& tensor = THPVariable_Unpack((objects[node] = borrowed(real[node])).ptr());
+  bindings_[node] = {tensor.storage().unsafeGetStorageImpl(), 0, tensor._version()};
+  set_version(tensor, 0);
+  trial_.add({.storage = tensor.storage(),
+              .origin = Trial::Memory::kRow,
+              .owner = owner_,
+              .symbolic = true,
+              .has_value = false,
+              .node = node,
+              .borrowed = true});
 }
 
 // For the tensors that overlap the anchor.
@@ -103,7 +139,7 @@ void StandIns::dress(int node, int64_t begin) {
     const c10::InferenceMode mode(model.is_inference());
     impl->set_requires_grad(model.requires_grad());
   }
-  if (!impl->is_inference()) const_cast<c10::VariableVersion&>(impl->version_counter()).set_version(0);
+  if (!impl->is_inference()) set_version(THPVariable_Unpack(objects[node].ptr()), 0);
   bindings_[node] = {impl->unsafe_storage().unsafeGetStorageImpl(), impl->storage_offset()};
   trial_.stand_ins.push_back(objects[node].ptr());
   if (PyObject* const attributes = attributes_of(real[node])) {
@@ -165,11 +201,15 @@ bool StandIns::is_rebound(int node) const {
          !Forms::equal(strided(now), strided(model));
 }
 
-bool StandIns::release(std::vector<py::object>& spares) {
+bool StandIns::release(std::vector<py::object>* spares) {
   bool all_gone = true;
   for (size_t node = 0; node < objects.size(); ++node) {
     if (!objects[node]) continue;
-    if (facts[node].container != Container::None) {
+    if (bindings_[node].version != kNone) {
+      set_version(THPVariable_Unpack(real[node]), bindings_[node].version);
+      all_gone &= is_bare(real[node]) && !THPVariable_Unpack(real[node]).requires_grad();
+      objects[node] = {};
+    } else if (facts[node].container != Container::None) {
       all_gone &= Py_REFCNT(objects[node].ptr()) == 1 || facts[node].container == Container::Tuple;
       objects[node] = {};
     } else if (const at::Tensor& tensor = THPVariable_Unpack(objects[node].ptr());
@@ -178,13 +218,13 @@ bool StandIns::release(std::vector<py::object>& spares) {
     }
   }
   for (size_t node = 0; node < objects.size(); ++node) {
-    const bool reusable = objects[node] && !facts[node].counter && !is_rebound(node);
+    const bool reusable = spares && objects[node] && !facts[node].counter && !is_rebound(node);
     const py::object object = std::move(objects[node]);
     if (!object) continue;
     if (object.ref_count() == 1) {
       const auto* const watchers = reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object.ptr()) +
                                                                 Py_TYPE(object.ptr())->tp_weaklistoffset);
-      if (reusable && is_bare(object.ptr()) && !*watchers) spares.push_back(object);
+      if (reusable && is_bare(object.ptr()) && !*watchers) spares->push_back(object);
       continue;
     }
     all_gone = false;

@@ -11,9 +11,15 @@ inline py::handle trap_for_attribute;
 
 void keep_spares(std::vector<py::object> spares);
 
+using Borrowing = std::function<bool(const c10::Storage&)>;
+
+// Whether a node is plain enough for that: nothing but ops can tell it from a stand-in, or change it.
+bool can_be_borrowed(const RowClass& kind, const Node* nodes, int node);
+
 class StandIns {
  public:
-  StandIns(Trial& trial, Rows& rows, const Share& share, int owner);
+  // Where `may_borrow` allows it, a real tensor serves as its own stand-in. That halves the memory of an audit.
+  StandIns(Trial& trial, Rows& rows, const Share& share, int owner, const Borrowing& may_borrow);
 
   // The row, as a tuple with an item for each column.
   py::object arguments();
@@ -22,8 +28,8 @@ class StandIns {
   int find_real(PyObject* real) const;
   bool is_rebound(int node) const;  // by `.data =`, or by a view op in place
 
-  // Returns false if the function has kept one. Such a tensor becomes a view of the real one.
-  bool release(std::vector<py::object>& spares);
+  // Returns false if the function has kept one. Such a tensor becomes a view of the real one. `spares` may be null.
+  bool release(std::vector<py::object>* spares);
 
   const std::vector<NodeFacts>& facts;
   std::vector<PyObject*> real;      // by node
@@ -33,8 +39,10 @@ class StandIns {
   struct Binding {
     const c10::StorageImpl* storage;
     int64_t offset;
+    int64_t version = kNone;  // of a borrowed tensor: the one to put back
   };
 
+  void borrow(int node);
   void make_memory(int anchor);
   void make_tensor(int node, const c10::Storage& storage);
   void dress(int node, int64_t begin);

@@ -4,16 +4,20 @@
 
 #include "eager/hooks.h"
 #include "eager/trial.h"
+#include "watch/frames.h"
 
 namespace fb {
 namespace {
 
 struct Tripwire : Hook {
   std::string reason;
-  bool on_stand_ins;
+  Trip trip;
 
   PyObject* enter(const Call& call) const {
-    if (!trial || (on_stand_ins && std::ranges::count(trial->stand_ins, call.a) == 0)) return proceed(call);
+    if (!trial || (trip == Trip::OnStandIns && std::ranges::count(trial->stand_ins, call.a) == 0) ||
+        (trip == Trip::OutsideOutput && !frame_watcher)) {
+      return proceed(call);
+    }
     try {
       trial->fail(reason);
     } catch (const std::exception&) {
@@ -22,7 +26,7 @@ struct Tripwire : Hook {
   }
 };
 
-using Tripwires = Hooks<Tripwire, 192>;
+using Tripwires = Hooks<Tripwire, 256>;
 
 struct PropertyTripwire {
   PyGetSetDescrObject* descriptor;
@@ -56,10 +60,10 @@ int trials_open = 0;
 
 }  // namespace
 
-void add_tripwire(py::handle function, const std::string& reason, bool on_stand_ins) {
+void add_tripwire(py::handle function, const std::string& reason, Trip trip) {
   if (Tripwire* const tripwire = Tripwires::add(function.ptr())) {
     tripwire->reason = reason;
-    tripwire->on_stand_ins = on_stand_ins;
+    tripwire->trip = trip;
   }
   if (trials_open > 0) Tripwires::arm();
 }

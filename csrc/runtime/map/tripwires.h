@@ -5,8 +5,7 @@
 
 namespace fb {
 
-// With `on_stand_ins`, the function takes one argument, and trips only if that is a stand-in.
-void add_tripwire(py::handle function, const std::string& reason, bool on_stand_ins);
+void add_tripwire(py::handle function, const std::string& reason, Trip trip);
 
 // With `is_grad`, only setting it on a shared tensor trips.
 void add_property_tripwire(py::handle descriptor, const std::string& reason, bool is_grad);

@@ -46,15 +46,21 @@ bool Atoms::describe_other(PyObject* value, Words& words) {
   if (type == &PyComplex_Type) {
     return add(std::bit_cast<Word>(PyComplex_RealAsDouble(value)), std::bit_cast<Word>(PyComplex_ImagAsDouble(value)));
   }
-  if (THPDtype_Check(value) || THPLayout_Check(value) || THPMemoryFormat_Check(value) || PyType_Check(value) ||
-      PyObject_TypeCheck(value, library_types.enumeration)) {
-    return add(word_of(value));
-  }
+  if (THPDtype_Check(value) || THPLayout_Check(value) || THPMemoryFormat_Check(value)) return add(word_of(value));
+  if (PyType_Check(value) || PyObject_TypeCheck(value, library_types.enumeration))
+    return shared.insert(value), add(word_of(value));
   if (!is_numpy_scalar(type)) return false;
   const py::buffer_info bytes = py::reinterpret_borrow<py::buffer>(value).request();
   std::array<Word, 4> bits = {};
   std::memcpy(bits.data(), bytes.ptr, std::min<size_t>(bytes.itemsize, sizeof(bits)));
   return add(bits[0], bits[1], bits[2], bits[3]);
+}
+
+void Atoms::note_behaviour(PyObject* container, Container kind) {
+  if (kind == Container::Tuple && !PyTuple_CheckExact(container))
+    shared.insert(reinterpret_cast<PyObject*>(Py_TYPE(container)));
+  if (Py_TYPE(container) == library_types.default_dict)
+    shared.insert(py::handle(container).attr("default_factory").ptr());
 }
 
 Container container_kind(PyObject* value) {

@@ -1,6 +1,7 @@
 // The Python values that a row may hold besides tensors: atoms, which cannot change, and containers.
 #pragma once
 
+#include <c10/util/flat_hash_map.h>
 #include <torch/csrc/Layout.h>
 #include <torch/csrc/MemoryFormat.h>
 #include <torch/csrc/Size.h>
@@ -13,20 +14,13 @@ namespace fb {
 
 using Words = c10::SmallVector<Word, 128>;
 
-inline Word word_of(const void* pointer) { return reinterpret_cast<Word>(pointer); }
-
-inline Word mixed(Word hash, Word word) {
-  hash = (hash ^ word) * 0x9e3779b97f4a7c15u;
-  return hash ^ hash >> 32;
-}
-
-inline py::object borrowed(PyObject* object) { return py::reinterpret_borrow<py::object>(object); }
-
 // The Python object of a tensor, or None.
 inline py::object wrapped(const at::Tensor& tensor) {
   PyObject* const known = tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();
   return known ? borrowed(known) : owned(THPVariable_Wrap(tensor));
 }
+
+enum class Container { None, Tuple, List, Deque, Dict };
 
 class Atoms {
  public:
@@ -36,13 +30,16 @@ class Atoms {
     return describe_other(value, words);
   }
 
+  // A named tuple's class and a default factory are code that a row brings along.
+  void note_behaviour(PyObject* container, Container kind);
+
+  ska::flat_hash_set<PyObject*> shared;  // such code, classes and enums: all rows of a class have the same ones
+
  private:
   bool describe_other(PyObject* value, Words& words);
 
   py::dict first_equal_;
 };
-
-enum class Container { None, Tuple, List, Deque, Dict };
 
 // Must come before all else here.
 void find_library_types();

@@ -1,0 +1,90 @@
+#include "watch/facts.h"
+
+#include <c10/util/flat_hash_map.h>
+
+namespace fb {
+namespace {
+
+constexpr size_t kMostFacts = 4096;  // of each cache
+
+// It holds no key alive, since a class may hold tensors. Guarded by the GIL.
+template <class Value>
+class WeakCache {
+ public:
+  template <class Make>
+  Value get(PyObject* key, Make make) {
+    const auto found = entries_.find(key);
+    if (found != entries_.end() && is_alive(found->second.key)) return found->second.value;
+    Entry entry{owned(PyWeakref_NewRef(key, nullptr)), make()};
+    if (entries_.size() >= kMostFacts) entries_.clear();
+    return (entries_[key] = std::move(entry)).value;
+  }
+
+ private:
+  struct Entry {
+    py::object key;
+    Value value;
+  };
+
+  static bool is_alive(const py::object& reference) { return !owned(PyObject_CallNoArgs(reference.ptr())).is_none(); }
+
+  ska::flat_hash_map<PyObject*, Entry> entries_;
+};
+
+auto& powers = *new ska::flat_hash_map<PyObject*, Power>;
+
+std::vector<py::object> objects_in(py::handle items) {
+  return to_vector(items, [](py::handle item) { return borrowed(item.ptr()); });
+}
+
+// The nearest base that is not written in Python. It decides what an instance holds besides attributes.
+PyTypeObject* native_base(PyTypeObject* type) {
+  const traverseproc of_a_class = reinterpret_cast<PyTypeObject*>(fact_finder.attr("PythonClass").ptr())->tp_traverse;
+  while (type->tp_traverse == of_a_class) type = type->tp_base;
+  return type;
+}
+
+}  // namespace
+
+std::shared_ptr<const CodeFacts> facts_of_code(PyObject* code) {
+  static auto& known = *new ska::flat_hash_map<PyObject*, std::shared_ptr<const CodeFacts>>;
+  if (const auto found = known.find(code); found != known.end()) return found->second;
+  const py::object found = fact_finder.attr("of_code")(py::handle(code));
+  const auto flag = [&](const char* name) { return bool(py::bool_(found.attr(name))); };
+  auto facts = std::make_shared<const CodeFacts>(
+      CodeFacts{borrowed(code), Author(to_int(found.attr("author"))), objects_in(found.attr("names")),
+                objects_in(found.attr("stores")), objects_in(found.attr("globals")), objects_in(found.attr("inner")),
+                flag("imports"), flag("computes_names"), flag("compares"), found.attr("refusal").cast<std::string>()});
+  if (known.size() >= kMostFacts) known.clear();
+  return known[code] = std::move(facts);
+}
+
+std::shared_ptr<const TypeFacts> facts_of_type(PyTypeObject* type) {
+  static auto& known = *new WeakCache<std::shared_ptr<const TypeFacts>>;
+  const auto handle = [](PyTypeObject* of) { return py::handle(reinterpret_cast<PyObject*>(of)); };
+  return known.get(handle(type).ptr(), [&] {
+    const py::object found = fact_finder.attr("of_type")(handle(type), handle(native_base(type)));
+    const auto to_slot = [](py::handle slot) {
+      const auto [descriptor, name, by_name] = slot.cast<std::tuple<py::object, py::object, bool>>();
+      return TypeFacts::Slot{descriptor, name, by_name};
+    };
+    const auto flag = [&](const char* name) { return found.attr(name).cast<bool>(); };
+    return std::make_shared<const TypeFacts>(TypeFacts{Contents(to_int(found.attr("contents"))),
+                                                       to_vector(found.attr("slots"), to_slot), found.attr("parts"),
+                                                       flag("is_library"), flag("is_switch"), flag("computes_names")});
+  });
+}
+
+bool is_library_module(PyObject* module) {
+  static auto& known = *new WeakCache<bool>;
+  return known.get(module, [&] { return fact_finder.attr("is_library_module")(py::handle(module)).cast<bool>(); });
+}
+
+void add_power(py::handle function, Power power) { powers[function.inc_ref().ptr()] = power; }
+
+std::optional<Power> power_of(PyObject* function) {
+  const auto found = powers.find(function);
+  return found == powers.end() ? std::nullopt : std::optional(found->second);
+}
+
+}  // namespace fb

@@ -1,0 +1,90 @@
+#include "watch/frames.h"
+
+#include <c10/util/ScopeExit.h>
+#include <frameobject.h>
+#include <torch/csrc/Exceptions.h>
+#if PY_MINOR_VERSION == 11
+#include <internal/pycore_frame.h>
+#endif
+
+#include "eager/trial.h"
+
+namespace fb {
+namespace {
+
+#if PY_MINOR_VERSION == 10
+using Frame = PyFrameObject;
+#else
+using Frame = _PyInterpreterFrame;
+#endif
+
+py::object code_of(Frame* frame) {
+#if PY_MINOR_VERSION <= 11
+  return borrowed(reinterpret_cast<PyObject*>(frame->f_code));
+#else
+  return owned(PyUnstable_InterpreterFrame_GetCode(frame));
+#endif
+}
+
+int watches = 0;  // guarded by the GIL
+
+PyObject* evaluate(PyThreadState* thread, Frame* frame, int throwing) {
+  // A debugger's or a profiler's callbacks are no part of the program.
+  Watcher* const watcher = thread->tracing || throwing ? nullptr : frame_watcher;
+  if (!watcher) return _PyEval_EvalFrameDefault(thread, frame, throwing);
+  frame_watcher = nullptr;  // reading the code runs Python too
+  const auto resume = c10::make_scope_exit([&] { frame_watcher = watcher; });
+  Author author = Author::User;
+  try {
+    try {
+      author = watcher->enter(code_of(frame).ptr());
+    } catch (const Refusal& why) {
+      trial->fail(why.reason);
+    }
+  } catch (const std::exception&) {
+    torch::translate_exception_to_python(std::current_exception());
+    throwing = true;
+  }
+  if (author != Author::Output) frame_watcher = watcher;
+  return _PyEval_EvalFrameDefault(thread, frame, throwing);
+}
+
+_PyFrameEvalFunction current_hook() { return _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()); }
+void set_hook(_PyFrameEvalFunction hook) { _PyInterpreterState_SetEvalFrameFunc(PyInterpreterState_Get(), hook); }
+
+// Dynamo keeps its own hook on top while any thread is in a compiled function, and later puts back what it found.
+void remove_hook() {
+  if (current_hook() == evaluate) set_hook(_PyEval_EvalFrameDefault);
+}
+
+// Switching Dynamo on and off makes it put its hook on top again, and pass frames on to ours. If ours were on top, it
+// would be lost when the last thread leaves its compiled function. False if the other hook is not Dynamo's.
+bool go_beneath_dynamo(_PyFrameEvalFunction other) {
+  const py::object set_callback = fact_finder.attr("set_dynamo_callback");
+  set_callback(set_callback(false));
+  if (current_hook() == other) return true;
+  return set_hook(other), false;
+}
+
+}  // namespace
+
+FrameWatch::FrameWatch(Watcher& watcher) {
+  const _PyFrameEvalFunction other = current_hook();
+  set_hook(evaluate);
+  if (other != evaluate && other != _PyEval_EvalFrameDefault && !go_beneath_dynamo(other)) {
+    throw Refusal{"a debugger or another tool has taken over how Python runs"};
+  }
+  frame_watcher = &watcher;
+  ++watches;
+}
+
+FrameWatch::~FrameWatch() {
+  frame_watcher = nullptr;
+  if (--watches == 0) remove_hook();
+}
+
+void FrameWatch::forget_other_threads() {
+  if ((watches = trial != nullptr) == 0) remove_hook();
+}
+
+}  // namespace fb

@@ -1,0 +1,49 @@
+// Torch's modes on this thread, as they were when this was made.
+#pragma once
+
+#include <ATen/ThreadLocalState.h>
+#include <ATen/autocast_mode.h>
+
+namespace fb {
+
+class Modes {
+ public:
+  bool have_changed() const { return summary() != summary_; }
+
+  void restore() const {
+    at::ThreadLocalState::setThreadLocalState(state_);
+    at::autocast::set_autocast_cache_enabled(caches_casts_);
+    while (autocast_depth() > autocast_depth_) at::autocast::decrement_nesting();
+    while (autocast_depth() < autocast_depth_) at::autocast::increment_nesting();
+  }
+
+ private:
+  using Summary = std::array<uint64_t, 13>;
+
+  static int autocast_depth() { return at::autocast::increment_nesting(), at::autocast::decrement_nesting(); }
+
+  static Summary summary() {
+    const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+    const c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
+    return {keys.included_.raw_repr(),
+            keys.excluded_.raw_repr(),
+            autograd.get_grad_mode(),
+            autograd.get_inference_mode(),
+            autograd.get_fw_grad_mode(),
+            autograd.get_multithreading_enabled(),
+            uint64_t(at::impl::PythonTorchFunctionTLS::get_disabled_state()),
+            uint64_t(at::impl::PythonTorchFunctionTLS::stack_len()),
+            at::SavedTensorDefaultHooks::get_tls_state().stack.size(),
+            uint64_t(at::autocast::get_autocast_dtype(c10::kCPU)),
+            uint64_t(at::autocast::get_autocast_dtype(c10::kCUDA)),
+            at::autocast::is_autocast_cache_enabled(),
+            uint64_t(autocast_depth())};
+  }
+
+  const at::ThreadLocalState state_;
+  const Summary summary_ = summary();
+  const bool caches_casts_ = at::autocast::is_autocast_cache_enabled();
+  const int autocast_depth_ = autocast_depth();
+};
+
+}  // namespace fb

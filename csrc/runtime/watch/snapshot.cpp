@@ -1,0 +1,96 @@
+#include "watch/snapshot.h"
+
+#include <c10/util/ScopeExit.h>
+
+namespace fb {
+namespace {
+
+// A subclass may override how it is iterated.
+PyTypeObject* builtin_base(PyObject* container) {
+  PyTypeObject* type = Py_TYPE(container);
+  while (type->tp_base != &PyBaseObject_Type) type = type->tp_base;
+  return type;
+}
+
+py::bytes bytes_in(PyObject* array) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(array, &view, PyBUF_FULL_RO) < 0) throw py::error_already_set();
+  const auto release = c10::make_scope_exit([&] { PyBuffer_Release(&view); });
+  const py::bytes copy(nullptr, view.len);
+  if (PyBuffer_ToContiguous(PyBytes_AS_STRING(copy.ptr()), &view, view.len, 'C') < 0) throw py::error_already_set();
+  return copy;
+}
+
+template <class Visit>
+void for_each_entry(const Snapshot::Place& place, Visit visit) {
+  PyObject* const holder = place.holder.ptr();
+  switch (place.contents) {
+    case Contents::List:
+      for (Py_ssize_t at = 0; at < PyList_GET_SIZE(holder); ++at) visit(PyList_GET_ITEM(holder, at));
+      return;
+    case Contents::Dict:
+    case Contents::Namespace:
+      if (PyODict_Check(holder) && PyDict_GET_SIZE(holder) > 1) {
+        for (py::handle key : owned(PyODict_Type.tp_iter(holder))) {
+          PyObject* const value = PyDict_GetItem(holder, key.ptr());
+          visit(key.ptr()), visit(value ? value : Py_None);
+        }
+      } else {
+        PyObject *key, *value;
+        for (Py_ssize_t at = 0; PyDict_Next(table_of(holder), &at, &key, &value);) visit(key), visit(value);
+      }
+      return;
+    case Contents::Variable:
+      if (PyObject* const value = PyDict_GetItem(table_of(holder), place.key.ptr())) visit(value);
+      return;
+    case Contents::Slot:
+      if (PyObject* const value = Py_TYPE(place.key.ptr())->tp_descr_get(place.key.ptr(), holder, nullptr)) {
+        return visit(owned(value).ptr());
+      }
+      return PyErr_Clear();
+    case Contents::Array:
+      return visit(bytes_in(holder).ptr());
+    default:
+      for (py::handle item : owned(builtin_base(holder)->tp_iter(holder))) visit(item.ptr());
+  }
+}
+
+}  // namespace
+
+size_t entry_count(PyObject* container, Contents contents) {
+  if (contents == Contents::Dict) return PyDict_GET_SIZE(container);
+  return builtin_base(container)->tp_as_sequence->sq_length(container);
+}
+
+std::span<const py::object> Snapshot::add(Place place) {
+  const size_t begin = ends_.empty() ? 0 : ends_.back();
+  entries_.resize(begin);  // in case an earlier call has thrown
+  for_each_entry(place, [&](PyObject* entry) { entries_.push_back(borrowed(entry)); });
+  ends_.push_back(entries_.size());
+  const bool is_array = places_.emplace_back(std::move(place)).contents == Contents::Array;
+  return {entries_.data() + begin, is_array ? 0 : entries_.size() - begin};
+}
+
+py::list Snapshot::changes() const {
+  py::list found;
+  for (size_t at = 0; at < places_.size(); ++at) {
+    const Place& place = places_[at];
+    const size_t begin = at ? ends_[at - 1] : 0, end = ends_[at];
+    size_t next = begin;
+    bool same = true;
+    for_each_entry(place, [&](PyObject* entry) {
+      same = same && next < end &&
+             (place.contents == Contents::Array ? entries_[next++].equal(py::handle(entry))
+                                                : entries_[next++].ptr() == entry);
+    });
+    if (same && next == end) continue;
+    py::list now;
+    for_each_entry(place, [&](PyObject* entry) { now.append(entry); });
+    const auto or_none = [](const py::object& object) { return object ? object : py::none(); };
+    found.append(py::make_tuple(int(place.contents), place.holder, or_none(place.key), or_none(place.name),
+                                std::vector(entries_.begin() + begin, entries_.begin() + end), now));
+  }
+  return found;
+}
+
+}  // namespace fb

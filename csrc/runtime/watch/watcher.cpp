@@ -1,0 +1,349 @@
+#include "watch/watcher.h"
+
+#include <torch/csrc/autograd/variable.h>
+
+namespace fb {
+namespace {
+
+// A snapshot of this size takes some milliseconds. A model of 10,000 modules has a third as many entries.
+constexpr size_t kMostEntries = 1 << 20, kMostCompared = 1 << 25;
+
+C10_ALWAYS_INLINE bool is_atom(PyObject* object) {
+  const PyTypeObject* const type = Py_TYPE(object);
+  return type == &PyUnicode_Type || type == &PyFloat_Type || type == &PyLong_Type || type == &PyBool_Type ||
+         object == Py_None || type == &PyMethodDescr_Type;
+}
+
+bool is_dunder(PyObject* name) {
+  return PyUnicode_GET_LENGTH(name) > 4 && PyUnicode_READ_CHAR(name, 0) == '_' && PyUnicode_READ_CHAR(name, 1) == '_';
+}
+
+// Of a class or a module. Nothing that is worth changing lies there, but much that cannot be watched.
+bool is_description(PyObject* name) {
+  return std::ranges::any_of(
+      std::array{"__annotations__", "__builtins__", "__loader__", "__spec__", "__dataclass_fields__", "__orig_bases__"},
+      [&](const char* known) { return PyUnicode_CompareWithASCIIString(name, known) == 0; });
+}
+
+bool has_attributes(PyObject* object) { return Py_TYPE(object)->tp_dictoffset != 0; }
+
+std::string text_of(PyObject* string) {
+  return owned(PyUnicode_AsEncodedString(string, "utf-8", "backslashreplace")).cast<std::string>();
+}
+
+PyObject* interned(const char* text) { return PyUnicode_InternFromString(text); }
+
+}  // namespace
+
+void Watcher::add_root(PyObject* object) {
+  if (is_atom(object)) return;
+  if (seen_.empty()) {  // growing these step by step would cost more than the walk of a usual step
+    seen_.reserve(64), kept_.reserve(64), queue_.reserve(32), unnamed_.reserve(32), names_.reserve(192),
+        entered_.reserve(32);
+    snapshot_.reserve(48, 192);
+  }
+  reach({object, nullptr});
+  drain();
+}
+
+Author Watcher::enter(PyObject* code) {
+  if (const auto found = entered_.find(code); found != entered_.end()) return found->second->author;
+  const std::shared_ptr<const CodeFacts> facts = facts_of_code(code);
+  if (!facts->refusal.empty()) throw Refusal{facts->refusal};
+  if (facts->author == Author::Output) return facts->author;
+  PyObject* const name = reinterpret_cast<PyCodeObject*>(code)->co_name;
+  if (!refusal_.empty()) {
+    // The walk is incomplete, so nothing new may run. But a library must be able to put its own state back.
+    const bool tidies = facts->author == Author::Library && PyUnicode_CompareWithASCIIString(name, "__exit__") == 0;
+    return tidies || facts->author == Author::Own ? facts->author : throw Refusal{refusal_};
+  }
+  const auto [first, last] = scopes_.equal_range(code);
+  if (first == last && facts->author == Author::User) {
+    throw Refusal{c10::str("it runs `", text_of(name), "`, whose variables cannot be watched")};
+  }
+  c10::SmallVector<PyObject*, 4> scopes;
+  for (auto at = first; at != last; ++at) scopes.push_back(at->second);
+  entered_.emplace(code, facts);
+  try {
+    read(*facts);
+    for (PyObject* scope : scopes) expand(code, scope);
+    drain();
+  } catch (const Refusal& why) {
+    refusal_ = why.reason;
+    entered_.erase(code);
+    throw;
+  }
+  return facts->author;
+}
+
+bool Watcher::has_changes() {
+  if ((compared_ += entries_) > kMostCompared)
+    throw Refusal{"it can reach too much to watch for so many classes of rows"};
+  return !changes().empty();
+}
+
+py::list Watcher::codes() const {
+  py::list found;
+  for (const auto& [code, facts] : entered_) found.append(facts->code);
+  return found;
+}
+
+void Watcher::read(const CodeFacts& code) {
+  const size_t known = names_.size();
+  for (const py::object& name : code.names) names_.insert(name.ptr());
+  if (names_.size() > known) {
+    std::erase_if(unnamed_, [&](const Item& item) { return names_.count(item.name) && (reach_setting(item), true); });
+  }
+  if (code.author != Author::User) return;
+  switches = mixed(switches, word_of(code.code.ptr()));
+  reach({ParameterClass ? ParameterClass : THPVariableClass, nullptr});  // the rows' own classes
+  compares |= code.compares;
+  if (code.computes_names) compute_names();
+  for (const bool is_stored : {true, false}) {
+    for (const py::object& name : is_stored ? code.stores : code.names) {
+      const auto [entry, fresh] = users_names_.emplace(name.ptr(), is_stored);
+      if (!fresh && (entry->second || !is_stored)) continue;
+      entry->second = is_stored;
+      for (PyObject* library : libraries_) look_up(library, name.ptr(), is_stored);
+    }
+  }
+}
+
+// `scope` is a function with this code, or else the globals of the function that defines it.
+void Watcher::expand(PyObject* code, PyObject* scope) {
+  const std::shared_ptr<const CodeFacts> facts = entered_.at(code);
+  const bool trusted = facts->author != Author::User;
+  if (PyFunction_Check(scope)) {
+    static PyObject* const kContents =
+        PyObject_GetAttrString(reinterpret_cast<PyObject*>(&PyCell_Type), "cell_contents");
+    if (PyObject* const cells = PyFunction_GET_CLOSURE(scope)) {
+      static PyObject* const kFreeVariables = interned("co_freevars");
+      const py::object names = kept_.emplace_back(owned(PyObject_GetAttr(code, kFreeVariables)));
+      for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(cells); ++at) {
+        PyObject *const cell = PyTuple_GET_ITEM(cells, at), *const name = PyTuple_GET_ITEM(names.ptr(), at);
+        if (!seen_.insert(cell).second) continue;
+        for (const py::object& value :
+             snapshot_.add({Contents::Slot, borrowed(cell), borrowed(kContents), borrowed(name)})) {
+          reach_setting({value.ptr(), name, trusted});
+        }
+      }
+    }
+    for (PyObject* defaults : {PyFunction_GET_DEFAULTS(scope), PyFunction_GET_KW_DEFAULTS(scope)}) {
+      if (defaults && !trusted) reach({defaults, nullptr});
+    }
+  }
+  if (trusted) return;
+  PyObject* const globals = PyFunction_Check(scope) ? PyFunction_GET_GLOBALS(scope) : scope;
+  for (const py::object& name : facts->globals) {
+    const std::span<const py::object> value = snapshot_.add({Contents::Variable, borrowed(globals), name, name});
+    if (!value.empty()) {
+      reach_setting({value[0].ptr(), name.ptr()});
+    } else if (PyObject* const builtin = PyDict_GetItem(PyEval_GetBuiltins(), name.ptr())) {
+      reach({builtin, name.ptr(), true});
+    }
+  }
+  for (const py::object& inner : facts->inner) {
+    entered_.count(inner.ptr()) ? expand(inner.ptr(), globals) : void(scopes_.emplace(inner.ptr(), globals));
+  }
+  if (!facts->imports) return;
+  for (py::handle module : fact_finder.attr("imported_by")(facts->code, py::handle(globals)))
+    reach({module.ptr(), nullptr});
+}
+
+void Watcher::compute_names() {
+  computes_names_ = true;
+  for (const Item& item : std::exchange(unnamed_, {})) reach_setting(item);
+}
+
+void Watcher::look_up(PyObject* library, PyObject* name, bool is_stored) {
+  if (!is_stored && !PyDict_GetItem(table_of(library), name)) return;
+  for (const py::object& value :
+       snapshot_.add({Contents::Variable, borrowed(library), borrowed(name), borrowed(name)})) {
+    reach({value.ptr(), name, true});
+  }
+}
+
+void Watcher::reach(Item item) {
+  if (is_atom(item.object) || !seen_.insert(item.object).second) return;
+  kept_.push_back(borrowed(item.object));
+  queue_.push_back(item);
+}
+
+// For a value that has a name or a key, and so may steer the code. Of a number only zero counts, since rates change.
+void Watcher::reach_setting(Item item) {
+  PyObject* const value = item.object;
+  if (PyUnicode_CheckExact(value)) {
+    switches = mixed(switches, PyObject_Hash(value));
+  } else if (value == Py_None || PyBool_Check(value)) {
+    switches = mixed(switches, word_of(value));
+  } else if (PyFloat_CheckExact(value) || PyLong_CheckExact(value)) {
+    switches = mixed(switches, PyObject_IsTrue(value));
+  } else {
+    reach(item);
+  }
+}
+
+void Watcher::reach_by_name(PyObject* value, PyObject* name) {
+  // Names in code are interned. A key that is not may still equal one.
+  const bool comparable = PyUnicode_CheckExact(name) && PyUnicode_CHECK_INTERNED(name);
+  if (computes_names_ || !comparable || names_.count(name)) return reach_setting({value, name});
+  unnamed_.push_back({value, name});
+}
+
+void Watcher::drain() {
+  while (!queue_.empty()) {
+    const Item item = queue_.back();
+    queue_.pop_back();
+    visit(item);
+  }
+}
+
+void Watcher::visit(Item item) {
+  PyObject* const object = item.object;
+  if (const std::optional<Power> power = power_of(object)) {
+    if (power == Power::ReachesAnything) refuse(item, "which can reach any variable");
+    return power == Power::Compares ? void(compares = true) : compute_names();
+  }
+  if (PyFunction_Check(object)) {
+    PyObject* const code = PyFunction_GET_CODE(object);
+    entered_.count(code) ? expand(code, object) : void(scopes_.emplace(code, object));
+    return visit_namespace(owned(PyObject_GenericGetDict(object, nullptr)).ptr(), false);
+  }
+  if (PyCFunction_Check(object)) {
+    PyObject* const self = PyCFunction_GET_SELF(object);
+    if (self && !PyModule_Check(self) && !PyCapsule_CheckExact(self)) reach({self, item.name, item.trusted});
+    return;
+  }
+  if (PyType_Check(object)) return visit_class(reinterpret_cast<PyTypeObject*>(object));
+  if (PyModule_Check(object)) {
+    PyObject* const variables = PyModule_GetDict(object);
+    if (is_library_module(object)) return visit_library(variables);
+    reach({reinterpret_cast<PyObject*>(Py_TYPE(object)), item.name});
+    return visit_namespace(variables, true);
+  }
+  if (PyDict_CheckExact(object)) return visit_items(item, Contents::Dict);
+  if (PyList_CheckExact(object)) return visit_items(item, Contents::List);
+  if (PyTuple_CheckExact(object)) return visit_items(item, Contents::Tuple);
+  visit_instance(item);
+}
+
+void Watcher::visit_class(PyTypeObject* type) {
+  if (type->tp_flags & Py_TPFLAGS_IMMUTABLETYPE) return;
+  PyObject* const object = reinterpret_cast<PyObject*>(type);
+  facts_of_type(type)->is_library ? visit_library(object) : visit_namespace(object, true);
+  for (py::handle base : py::handle(type->tp_bases)) reach({base.ptr(), nullptr});
+  reach({reinterpret_cast<PyObject*>(Py_TYPE(object)), nullptr});
+}
+
+// A library's own variables are trusted. But the user's code may keep something there, or put its own function there.
+void Watcher::visit_library(PyObject* holder) {
+  libraries_.push_back(holder);
+  for (const auto& [name, is_stored] : users_names_) look_up(holder, name, is_stored);
+}
+
+// All its variables are saved, but only those that some code names are followed. Python calls special methods unnamed.
+void Watcher::visit_namespace(PyObject* holder, bool has_own_dunders) {
+  const std::span<const py::object> entries = snapshot_.add({Contents::Namespace, borrowed(holder)});
+  for (size_t at = 0; at < entries.size(); at += 2) {
+    PyObject *const name = entries[at].ptr(), *const value = entries[at + 1].ptr();
+    const bool special = has_own_dunders && PyUnicode_Check(name) && is_dunder(name);
+    if (special && (Py_TYPE(value)->tp_call || Py_TYPE(value)->tp_descr_get)) {
+      reach({value, name});
+    } else if (!special || !is_description(name)) {
+      reach_by_name(value, name);
+    }
+  }
+  count({holder, nullptr}, entries.size() / 2);
+}
+
+void Watcher::visit_instance(Item item) {
+  PyObject* const object = item.object;
+  const std::shared_ptr<const TypeFacts> facts = facts_of_type(Py_TYPE(object));
+  if (facts->is_switch) switches = mixed(switches, word_of(object));
+  if (facts->contents == Contents::Exempt ||
+      (facts->contents == Contents::Opaque && item.trusted && Py_TYPE(object)->tp_call)) {
+    return;
+  }
+  if (facts->contents == Contents::Opaque) refuse(item, "whose state cannot be watched");
+  if (facts->computes_names) compute_names();
+  reach({reinterpret_cast<PyObject*>(Py_TYPE(object)), item.name});
+  if (has_attributes(object)) visit_namespace(owned(PyObject_GenericGetDict(object, nullptr)).ptr(), false);
+  for (const TypeFacts::Slot& slot : facts->slots) {
+    for (const py::object& value : snapshot_.add({Contents::Slot, borrowed(object), slot.descriptor, slot.name})) {
+      slot.by_name ? reach_by_name(value.ptr(), slot.name.ptr()) : reach({value.ptr(), item.name, item.trusted});
+    }
+  }
+  if (!facts->parts.is_none()) {
+    const py::object parts = facts->parts(py::handle(object));
+    if (parts.is_none()) refuse(item, "whose state cannot be watched");
+    for (py::handle part : parts) reach({part.ptr(), item.name});
+  }
+  if (THPVariable_Check(object)) return visit_tensor(object);
+  if (facts->contents == Contents::Array) return visit_array(item);
+  if (facts->contents != Contents::Nothing) visit_items(item, facts->contents);
+}
+
+void Watcher::visit_items(Item item, Contents contents) {
+  const size_t length = entry_count(item.object, contents);
+  count(item, length);
+  if (contents == Contents::Tuple) {
+    if (item.name) check_length(item, length);
+    for (size_t at = 0; at < length; ++at) reach({PyTuple_GET_ITEM(item.object, at), item.name});
+    return;
+  }
+  const std::span<const py::object> entries = snapshot_.add({contents, borrowed(item.object), {}, borrowed(item.name)});
+  const bool is_dict = contents == Contents::Dict;
+  if (contents != Contents::Set && !(is_dict && length && PyUnicode_Check(entries[0].ptr())))
+    check_length(item, length);
+  for (size_t at = 0; at < entries.size(); ++at) {
+    if (!is_dict || at % 2 == 0) {
+      reach({entries[at].ptr(), item.name});
+    } else {
+      reach_setting({entries[at].ptr(), PyUnicode_Check(entries[at - 1].ptr()) ? entries[at - 1].ptr() : item.name});
+    }
+  }
+}
+
+void Watcher::visit_array(Item item) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(item.object, &view, PyBUF_FULL_RO) < 0)
+    PyErr_Clear(), refuse(item, "whose state cannot be watched");
+  Word begin = word_of(view.buf), end = begin + view.itemsize;
+  for (int dim = 0; dim < view.ndim; ++dim)
+    (view.strides[dim] < 0 ? begin : end) += (view.shape[dim] - 1) * view.strides[dim];
+  const size_t bytes = view.len, length = view.ndim ? view.shape[0] : 0;
+  const bool can_change = !view.readonly;
+  PyBuffer_Release(&view);
+  if (bytes) arrays.emplace_back(begin, end);
+  check_length(item, length);
+  if (!can_change) return;
+  count(item, bytes / sizeof(Word));
+  snapshot_.add({Contents::Array, borrowed(item.object), {}, borrowed(item.name)});
+}
+
+// Its values are the trial's own concern.
+void Watcher::visit_tensor(PyObject* object) {
+  static PyObject* const kGrad = interned("grad");
+  const at::Tensor& tensor = THPVariable_Unpack(object);
+  const auto* const meta = static_cast<torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
+  if (meta && meta->grad_.defined())
+    reach_by_name(kept_.emplace_back(owned(THPVariable_Wrap(meta->grad_))).ptr(), kGrad);
+  on_tensor_(tensor);
+}
+
+void Watcher::count(Item item, size_t entries) {
+  if ((entries_ += entries) > kMostEntries) refuse(item, "which is too large to watch");
+}
+
+// The position by which such a sequence is indexed would not be the same in the trial.
+void Watcher::check_length(Item item, size_t length) const {
+  if (length > 3 && std::ranges::count(suspect_lengths_, length))
+    refuse(item, "which may have an entry for each parameter");
+}
+
+void Watcher::refuse(Item item, const char* why) {
+  const std::string name = item.name && PyUnicode_Check(item.name) ? c10::str(" by `", text_of(item.name), "`") : "";
+  throw Refusal{c10::str("it can reach an object of type ", Py_TYPE(item.object)->tp_name, name, ", ", why)};
+}
+
+}  // namespace fb

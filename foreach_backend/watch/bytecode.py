@@ -1,0 +1,132 @@
+"""What a piece of code can reach, read from its bytecode."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import importlib.util
+import itertools
+import sys
+from collections.abc import Iterator, Sequence
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
+
+from .authors import Author, author_of
+
+RANDOM = "it draws random numbers"
+
+_NOISE = ("EXTENDED_ARG", "NOP", "PRECALL", "NOT_TAKEN")
+_ATTRIBUTE_OPS = ("_ATTR", "_METHOD", "IMPORT_FROM")
+_GLOBAL_OPS = ("_GLOBAL", "LOAD_NAME", "_OR_GLOBALS")
+_VARIABLE_LOADS = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_FAST_CHECK", "LOAD_DEREF", "LOAD_GLOBAL")
+_LONGEST_CALL = 40  # instructions; a longer one counts as computing its name
+_ACCESSORS = ("getattr", "setattr", "delattr")
+_TABLES = frozenset(("__dict__", "__getattribute__", "__getattr__", "__setattr__", "__delattr__"))
+_TABLES |= {"__getstate__", "__reduce__", "__reduce_ex__"}
+_REFLECTION = frozenset(("__globals__", "__closure__", "__defaults__", "__kwdefaults__", "__subclasses__"))
+_REFLECTION |= {"f_globals", "f_locals", "__builtins__"}
+
+# Functions of a library that change its own state, which is not watched. Each with the end of its file's path.
+_UNWATCHED_EFFECTS = {
+    "gauss": ("random.py", RANDOM),  # it draws two at a time, and keeps one
+    "_find_and_load": ("importlib._bootstrap>", "it imports a module for the first time"),
+    "start": ("threading.py", "it starts a thread"),
+    "_execute_child": ("subprocess.py", "it starts a process"),
+    "set_default_device": ("torch/__init__.py", "it sets the default device"),
+}
+
+
+class CodeFacts(NamedTuple):
+    author: Author
+    names: frozenset[str] = frozenset()  # of attributes, and every string that could be used as one
+    stores: frozenset[str] = frozenset()  # the attributes and outer variables that it assigns or deletes
+    globals: frozenset[str] = frozenset()
+    inner: tuple[CodeType, ...] = ()
+    imports: tuple[tuple[int, str], ...] = ()  # each with its number of leading dots
+    computes_names: bool = False
+    may_store_any: bool = False
+    compares: bool = False  # two objects, by `is`
+    refusal: str = ""
+
+
+def of_code(code: CodeType) -> CodeFacts:
+    author = author_of(code)
+    if author in (Author.OWN, Author.OUTPUT):
+        return CodeFacts(author)
+    instructions = [x for x in dis.get_instructions(code) if x.opname not in _NOISE]
+    strings = {sys.intern(x) for x in _strings(code.co_consts) if x.isidentifier()}
+    attributes = [x for x in instructions if x.opname.endswith(_ATTRIBUTE_OPS) and type(x.argval) is str]
+    variables = [x for x in instructions if x.opname.endswith(("_GLOBAL", "_DEREF"))]
+    stores = {x.argval for x in attributes + variables if x.opname.startswith(("STORE", "DELETE"))}
+    sets_by_string = not {"setattr", "delattr", "__setattr__", "__delattr__"}.isdisjoint(code.co_names)
+    names = frozenset({x.argval for x in attributes} | strings)
+    return CodeFacts(
+        author,
+        names,
+        frozenset(stores | strings if sets_by_string else stores),
+        frozenset(
+            x.argval
+            for at, x in enumerate(instructions)
+            if x.opname.endswith(_GLOBAL_OPS) and not (x.argval in _ACCESSORS and _is_given_a_literal(instructions, at))
+        ),
+        tuple(constant for constant in code.co_consts if isinstance(constant, CodeType)),
+        tuple((dots.argval, x.argval) for dots, x in zip(instructions, instructions[2:]) if x.opname == "IMPORT_NAME"),
+        computes_names=not _TABLES.isdisjoint(names) or any(x.opname == "MATCH_CLASS" for x in instructions),
+        may_store_any=sets_by_string or not {"vars", "__dict__"}.isdisjoint(code.co_names),
+        compares=any(b.opname == "IS_OP" and not _is_constant(a) for a, b in itertools.pairwise(instructions)),
+        refusal=_refusal(code, author, names, stores),
+    )
+
+
+def imported_by(code: CodeType, variables: dict[str, Any]) -> list[ModuleType]:
+    """The modules that its `import` statements give, if they are loaded. Loading one drops the trial."""
+    found = []
+    for dots, name in _imports(code):
+        whole = importlib.util.resolve_name("." * dots + name, variables.get("__package__"))
+        found += [sys.modules[each] for each in (whole, whole.partition(".")[0]) if each in sys.modules]
+    return found
+
+
+@functools.lru_cache(256)
+def _imports(code: CodeType) -> tuple[tuple[int, str], ...]:
+    return of_code(code).imports
+
+
+def _strings(constants: Any) -> Iterator[str]:
+    for constant in constants:
+        if type(constant) is str:
+            yield constant
+        elif type(constant) in (tuple, frozenset):
+            yield from _strings(constant)
+
+
+def _is_constant(instruction: dis.Instruction) -> bool:
+    """Python 3.14 compares `all`, `any` and `tuple` with the built-in ones before it inlines a generator."""
+    return instruction.opname in ("LOAD_CONST", "LOAD_COMMON_CONSTANT", "LOAD_SMALL_INT")
+
+
+def _is_given_a_literal(instructions: Sequence[dis.Instruction], at: int) -> bool:
+    """True for calls such as `getattr(a.b, "name", default)`, whose name is among the code's strings."""
+    rest = (x for x in instructions[at + 1 : at + _LONGEST_CALL])
+    subject = next(x for x in rest if x.opname != "PUSH_NULL")
+    literal = next((x for x in rest if x.opname != "LOAD_ATTR"), subject)
+    if subject.opname not in _VARIABLE_LOADS or literal.opname != "LOAD_CONST" or type(literal.argval) is not str:
+        return False
+    above = 0  # items on the stack. The literal is the whole argument if only the call takes it off.
+    for x in rest:
+        if x.opname in ("CALL", "CALL_FUNCTION") and x.arg == 2 + above:
+            return True
+        if x.opcode in dis.hasjrel + dis.hasjabs or (above == 0 and x.opname.endswith(_ATTRIBUTE_OPS)):
+            return False
+        above += -1 - x.argval if x.opname == "CALL" else dis.stack_effect(x.opcode, x.arg)
+        if above <= 0:
+            return False
+    return False
+
+
+def _refusal(code: CodeType, author: Author, names: frozenset[str], stores: set[str]) -> str:
+    if author is Author.LIBRARY:
+        file, why = _UNWATCHED_EFFECTS.get(code.co_name, ("", ""))
+        return why if code.co_filename.endswith(file) else ""
+    special = names & _REFLECTION or {name for name in stores if name.startswith("__") and name.endswith("__")}
+    return f"`{code.co_name}` uses `{min(special)}`, whose effects cannot be watched" if special else ""

@@ -1,0 +1,187 @@
+"""Signals, other threads and forks that come in the middle of a trial."""
+
+import _thread
+import copy
+import gc
+import os
+import random
+import signal
+import threading
+import types
+
+import pytest
+import torch
+from support import Each, assert_same, fell_back, independent, with_gradients
+
+import foreach_backend as fb
+from foreach_backend import kernels
+
+
+@pytest.fixture
+def meanwhile():
+    """Gives a function for a step to call. Its first call waits while another thread does something."""
+    (orders, order), (answers, answer) = os.pipe(), os.pipe()
+    threads = []
+
+    def start(action):
+        def serve():
+            os.read(orders, 1)
+            try:
+                action()
+            finally:
+                os.write(answer, b"." * 4096)
+            while os.read(orders, 1):
+                pass
+
+        threads.append(threading.Thread(target=serve))
+        threads[0].start()
+        return lambda: os.write(order, b".") and os.read(answers, 1)
+
+    yield start
+    os.close(order), threads[0].join()
+    for descriptor in (orders, answers, answer):
+        os.close(descriptor)
+
+
+@pytest.fixture
+def on_signal():
+    earlier = signal.getsignal(signal.SIGUSR1)
+    yield lambda handler: signal.signal(signal.SIGUSR1, lambda *_: handler())
+    signal.signal(signal.SIGUSR1, earlier)
+
+
+def send(number):
+    signal.pthread_kill(threading.main_thread().ident, number)
+
+
+def test_a_thread_sees_every_parameter(meanwhile):
+    class Slow(torch.optim.SGD):
+        wait = staticmethod(lambda: None)
+
+        def step(self):
+            self.wait()
+            super().step()
+
+    optimizer, saved = independent(Slow(ps := with_gradients(), momentum=0.5)), []
+    optimizer.step()
+    want = copy.deepcopy(optimizer.state_dict())
+    optimizer.wait = meanwhile(lambda: saved.append(copy.deepcopy(optimizer.state_dict())))
+    with fb.explain() as report:
+        optimizer.step()
+    assert_same(saved, [want])
+    assert len(want["state"]) == len(ps) and not fell_back(report)
+
+
+@pytest.mark.parametrize("dropped", [False, True])
+def test_what_a_thread_sets_stays_set(meanwhile, dropped):
+    flags, requests, settings, stop = {"stop": False, "steps": 0}, [], types.SimpleNamespace(stop=False), False
+
+    def ask():
+        nonlocal stop
+        flags["stop"] = settings.stop = optimizer.stop = optimizer.param_groups[0]["stop"] = stop = True
+        requests.append("stop")
+
+    def begin(self):
+        flags["steps"] += 1
+        wait()
+        return flags["stop"], requests, settings.stop, self.stop, stop
+
+    wait = meanwhile(ask)
+    optimizer = Each(with_gradients(), lambda self, p: dropped and p.tolist(), begin)
+    optimizer.stop = False
+    independent(optimizer).step()
+    assert (flags, requests) == ({"stop": True, "steps": 1}, ["stop"])
+    assert settings.stop and optimizer.stop and optimizer.param_groups[0]["stop"] and stop
+
+
+@pytest.mark.parametrize("way", ["step", "map"])
+def test_a_handler_waits_for_the_end_of_the_call(meanwhile, on_signal, way):
+    ps, seen = with_gradients(), []
+    want = [p * 2 for p in ps]
+    on_signal(lambda: seen.append([p.detach().clone() for p in ps]))
+    wait = meanwhile(lambda: send(signal.SIGUSR1))
+    with fb.explain() as report:
+        if way == "map":
+            fb.foreach_map(lambda p: wait() and p.mul_(2), ps)
+        else:
+            independent(Each(ps, lambda self, p: wait() and p.mul_(2))).step()
+    assert_same(seen, [want])
+    assert not fell_back(report)
+
+
+@pytest.mark.parametrize("how", ["a signal", "two signals", "a simulated one", "raised by the planner"])
+def test_ctrl_c_during_a_build_leaves_weights_and_state_in_step(how, monkeypatch):
+    obtain = kernels.obtain
+
+    def interrupted(requests):
+        if how == "raised by the planner":
+            raise KeyboardInterrupt
+        for _ in range(1 + (how == "two signals")):
+            _thread.interrupt_main() if how == "a simulated one" else send(signal.SIGINT)
+            threading.Event().wait(0.01)
+        return obtain(requests)
+
+    plain, ours = (torch.optim.SGD(with_gradients(), lr=0.5, momentum=0.5) for _ in range(2))
+    plain.step(), fb.fuse(lambda: None)()
+    kernels.runtime.load().forget_schedules()
+    monkeypatch.setattr(kernels, "obtain", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        independent(ours).step()
+        threading.Event().wait(1)
+    assert_same(*((x.param_groups[0]["params"], x.state_dict()["state"]) for x in (ours, plain)))
+
+
+def test_a_second_ctrl_c_ends_a_function_that_never_would(meanwhile):
+    def press_twice():
+        send(signal.SIGINT), threading.Event().wait(0.05), send(signal.SIGINT)
+
+    def forever(p):
+        wait()
+        while True:
+            pass
+
+    wait = meanwhile(press_twice)
+    with pytest.raises(KeyboardInterrupt):
+        fb.foreach_map(forever, with_gradients())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_child_that_is_forked_meanwhile_has_its_collector_and_its_signals(meanwhile, on_signal):
+    statuses, seen = [], []
+
+    def fork():
+        if (child := os.fork()) == 0:
+            signal.raise_signal(signal.SIGUSR1)
+            os._exit(gc.isenabled() + 2 * len(seen))
+        statuses.append(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+    on_signal(lambda: seen.append(0))
+    wait = meanwhile(fork)
+    fb.foreach_map(lambda p: wait() and p * 2, with_gradients())
+    assert statuses == [3]
+
+
+def test_another_thread_s_normal_numbers_are_left_alone(meanwhile):
+    random.seed(0)
+    want = [random.gauss(0, 1) for _ in range(2)]
+    random.seed(0)
+    got = []
+    wait = meanwhile(lambda: got.append(random.gauss(0, 1)))
+    with fb.explain() as report:
+        fb.foreach_map(lambda p: wait() and p * 2, with_gradients())
+    assert [*got, random.gauss(0, 1)] == want and not fell_back(report)
+
+
+@pytest.mark.parametrize("leaves", [False, True], ids=["stays", "leaves meanwhile"])
+def test_a_thread_in_a_compiled_function_hides_no_code(meanwhile, leaves):
+    inside, leave, seen = threading.Event(), threading.Event(), []
+    stay = torch._dynamo.run(lambda: (inside.set(), leave.wait()))
+    (thread := threading.Thread(target=stay)).start()
+    inside.wait()
+    wait = meanwhile(lambda: leaves and (leave.set(), thread.join()))
+    count = lambda: seen.append(0)
+    with fb.explain() as report:
+        fb.foreach_map(lambda p: p * 2, with_gradients())
+    fb.foreach_map(lambda p: wait() and count(), with_gradients())
+    leave.set(), thread.join()
+    assert len(seen) == 18 and not fell_back(report)
