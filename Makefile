@@ -1,8 +1,9 @@
 # `make test TORCH=2.11.0` uses that release of torch, in a virtual environment of its own.
+# The other `test-` targets are too slow for CI. docs/architecture.md says what each is for.
 PYTHON ?= python3
 TORCH ?=
 ARGS ?=
-VENV := .venv$(if $(TORCH),-$(TORCH))
+VENV ?= .venv$(if $(TORCH),-$(TORCH))
 # Tests start many interpreters, and each would compile torch's Python again.
 RUN := PYTHONDONTWRITEBYTECODE= PATH="$(CURDIR)/$(VENV)/bin:$$PATH"
 READY := $(VENV)/.ready
@@ -10,7 +11,7 @@ READY := $(VENV)/.ready
 TORCH_VERSIONS ?= 2.11.0 2.12.0 2.13.0 2.14.1
 WHEELS ?= wheels
 
-.PHONY: demo test test-recipes test-versions lint bench bench-quick docs gpu-wheels gpu-check
+.PHONY: demo test test-recipes test-versions test-python3.10 test-python3.14 test-oldest test-asan lint bench bench-quick docs gpu-wheels gpu-check
 
 demo: $(READY)
 	$(RUN) python examples/demo.py
@@ -25,6 +26,21 @@ test-recipes: $(READY)
 
 test-versions:
 	set -e; for version in $(TORCH_VERSIONS); do $(MAKE) test TORCH=$$version; done
+
+test-python3.10 test-python3.14: test-%:
+	$(MAKE) test PYTHON=$* VENV=.venv-$*
+
+test-oldest: VENV := .venv-oldest
+test-oldest:
+	$(MAKE) $(VENV)/.ready TORCH=$(firstword $(TORCH_VERSIONS)) VENV=$(VENV)
+	$(RUN) python -m pip install --quiet $$(sed -n '/^dependencies/{s/"torch[^"]*"//;s/^[^[]*//;s/>=/==/g;s/[][",]//g;p}' pyproject.toml)
+	$(MAKE) test TORCH=$(firstword $(TORCH_VERSIONS)) VENV=$(VENV)
+
+# The compiler is no part of a cache entry's name, so the instrumented runtime and kernels get a cache of their own.
+test-asan: $(READY)
+	CXX='g++ -fsanitize=address -fno-omit-frame-pointer' FOREACH_BACKEND_CACHE_DIR='$(CURDIR)/build/asan' \
+	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 PYTHONMALLOC=malloc $(MAKE) test
 
 lint: $(READY)
 	$(RUN) ruff check

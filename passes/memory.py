@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
@@ -52,6 +53,10 @@ class Window(NamedTuple):
             expected *= size
         return True
 
+    def is_canonical(self) -> bool:
+        """With the strides of `torch.empty`, also where a size is 1."""
+        return self.strides == tuple(math.prod(self.sizes[dim + 1 :]) for dim in range(len(self.sizes)))  # type: ignore[arg-type]
+
     def is_dense(self) -> bool:
         """Contiguous in some order of its dimensions."""
         left = [(stride, size) for size, stride in zip(self.sizes, self.strides) if size != 1]
@@ -89,6 +94,7 @@ class Memory:
         self.views: dict[int, Window] = {}
         self.regions: dict[int, Region] = {}
         self.all_contiguous = True  # so far; otherwise a result's fake strides may differ from its real ones
+        self.has_unusual_ones = False  # so far: strides of size-1 dimensions that `torch.empty` would not give
         self.kept: set[Region] = set()  # the graph's outputs lie there
         self._known: dict[Hashable, int] = {}
         self._anchors: dict[int, Anchor] = {}
@@ -153,6 +159,7 @@ class Memory:
         self.places.append(Place(dtype, (view.sizes, device), not view.sizes, range(0)))
         self.views[at], self.regions[at] = view, region
         self.all_contiguous = self.all_contiguous and view.is_contiguous()
+        self.has_unusual_ones |= 1 in view.sizes and view.is_contiguous() and not view.is_canonical()
         region.places.append(at)
         return at
 

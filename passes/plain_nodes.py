@@ -16,6 +16,7 @@ from .effects import Effect
 from .lowering import Lowering, NotStatic, Plain, Ref
 from .memory import Anchor, Region, Window
 
+_RESHAPES = ("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "_unsafe_view")
 _LIKE_ANOTHER = ("view_as", "reshape_as", "expand_as")
 
 
@@ -33,7 +34,18 @@ class PlainNodes:
 
     def may_alias(self, node: Node, name: str | None, operand: Ref) -> bool:
         sure = self.lowering.memory.is_sure(operand.place) or operand.anchor.region in self.input_regions
-        return effects.may_return_its_operand(node, name, sure)
+        return effects.may_return_its_operand(node, name, sure) or self._has_unsure_strides(node, name, operand)
+
+    def _has_unsure_strides(self, node: Node, name: str | None, operand: Ref) -> bool:
+        """ATen works out the stride of a size-1 dimension afresh, where a fake view may keep an unusual one."""
+        result = self.lowering.values.get(node)
+        if name not in _RESHAPES or not isinstance(result, torch.Tensor) or 1 not in (view := Window.of(result)).sizes:
+            return False
+        memory, region = self.lowering.memory, operand.anchor.region
+        # A fake result may have the usual strides where the real one inherits unusual ones.
+        if memory.has_unusual_ones and region.fused and memory.views[region.places[0]].sizes == view.sizes:
+            return True
+        return not (view.is_canonical() and Window.of(operand.example).is_canonical())
 
     def is_view(self, node: Node, name: str | None, operands: list[Ref]) -> bool:
         storages = set(map(fx.storage_id, fx.tensors_in(self.lowering.values.get(node))))

@@ -320,3 +320,26 @@ def test_whole_rows_move_16_bytes_at_a_time_on_cuda(double):
     make = lambda: [whole_numbers([(64, 384), (512, 32)], "cpu")]
     check("eager", lambda xs: [x.sub_(x.sum(1, keepdim=True)) for x in xs], make, launches=None)
     assert double.narrow_bytes == 0 < double.wide_bytes
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.randn(4, 1, 3).permute(2, 1, 0),
+        lambda: torch.randn(1, 4).t(),
+        lambda: torch.randn(4, 1).t(),
+        lambda: torch.randn(2, 3, 4, 1).permute(0, 3, 1, 2),
+    ],
+)
+def test_strides_of_size_one_dimensions_after_a_view(way, make):
+    views = (lambda t: t.view(t.shape), lambda t: t.reshape_as(t), lambda t: t.reshape(-1).view(t.shape))
+    loop = lambda xs: [(view(x) * 3, view(x * 2).clone(), view(x * 2) + x) for x in xs for view in views]
+    assert check(way, loop, lambda: [[make(), make()]], launches=None, unfused=None).launches > 0
+
+
+def test_a_returned_temporary_counts_its_writes(way):
+    def loop(xs):
+        made = [(x * 2).add_(1).mul_(3) for x in xs]
+        return made, [(x + 1).view(-1).neg_() for x in xs], [y.div_(y.amax()) for y in made]
+
+    check(way, loop, lists(1, [(3, 2), (5, 4)]), launches=None)
