@@ -10,6 +10,7 @@ import enum
 import functools
 import io
 import itertools
+import logging
 import operator
 import os
 import queue
@@ -53,6 +54,16 @@ class _Stats:
     count: int = 0
 
 
+class _AttrDict(dict):
+    def __init__(self, **items):
+        super().__init__(items)
+        self.__dict__ = self
+
+
+def _by_new_keys(counts):
+    return lambda n: counts.update({torch.Size([2]): n}), lambda: sum(counts.values())
+
+
 def _nested(depth):
     inner = outer = [0]
     for _ in range(depth):
@@ -74,6 +85,9 @@ WATCHED |= {
     "a deque": lambda: _item(collections.deque([0]), 0),
     "a Counter": lambda: _item(collections.Counter(), "n"),
     "a defaultdict": lambda: _item(collections.defaultdict(int), (1, 2)),
+    "a dict with new, equal keys": lambda: _by_new_keys(collections.Counter()),
+    "a dict that is its own namespace": lambda: _item(_AttrDict(n=0), "n"),
+    "a logger's attribute": lambda: _attribute(logging.Logger("counted")),
     "an OrderedDict": lambda: _item(collections.OrderedDict(a=0, b=0), "a"),
     "a UserDict": lambda: _item(collections.UserDict(n=0), "n"),
     "a ChainMap": lambda: _item(collections.ChainMap({}, {"n": 0}), "n"),

@@ -61,7 +61,7 @@ if sys.argv[1] == "warm":
     [fb.fuse(loop)() for loop in reversed(loops)]
 with fb.explain() as report, fb.fuse():
     results = [loop() for loop in loops]
-torch.save((results, str(report).partition("fused: ")[2]), sys.argv[2])
+torch.save((results, sorted(str(report).split("\\nfused: ")[1:])), sys.argv[2])
 """
     for name in ("cold", "warm"):
         python(code, name, tmp_path / name)

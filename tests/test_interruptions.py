@@ -3,14 +3,17 @@
 import _thread
 import copy
 import gc
+import itertools
 import os
 import random
 import signal
 import threading
+import time
 import types
 
 import pytest
 import torch
+from state_places import WATCHED
 from support import Each, assert_same, fell_back, independent, with_gradients
 
 import foreach_backend as fb
@@ -92,6 +95,37 @@ def test_what_a_thread_sets_stays_set(meanwhile, dropped):
     independent(optimizer).step()
     assert (flags, requests) == ({"stop": True, "steps": 1}, ["stop"])
     assert settings.stop and optimizer.stop and optimizer.param_groups[0]["stop"] and stop
+
+
+@pytest.mark.parametrize("name", WATCHED)
+def test_a_trial_s_own_writes_are_undone_beside_another_thread(meanwhile, name):
+    meanwhile(lambda: None)
+    (add, read), ps = WATCHED[name](), with_gradients()
+    before = read()
+    fb.foreach_map(lambda p: add(1), ps)
+    assert read() == before + len(ps)
+
+
+def test_a_busy_thread_loses_no_write():
+    stats, made, done = {"rate": 2, "seen": 0}, itertools.count(), threading.Event()
+
+    def count():
+        while not done.wait(0.0002):
+            stats["seen"] += 1
+            next(made)
+
+    (thread := threading.Thread(target=count)).start()
+    try:
+        fb.foreach_map(lambda p: time.sleep(0.05) or p * stats["rate"], with_gradients([(2,)] * 3))
+    finally:
+        done.set(), thread.join()
+    assert stats["seen"] == next(made) > 0
+
+
+def test_a_list_that_a_thread_empties(meanwhile):
+    ps, seen = with_gradients(), []
+    wait = meanwhile(ps.clear)
+    assert fb.foreach_map(lambda p: seen.append(wait()), ps) == seen == []
 
 
 @pytest.mark.parametrize("way", ["step", "map"])

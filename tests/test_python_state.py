@@ -1,13 +1,18 @@
 """After `foreach_map` or a step with `independent=True`, all Python state is the plain run's."""
 
 import collections
+import contextlib
 import functools
+import gc
 import logging
+import sqlite3
 import sys
 import threading
 import time
 import types
 import warnings
+import weakref
+from unittest import mock
 
 import numpy
 import pytest
@@ -296,3 +301,108 @@ def test_a_change_that_the_next_row_takes_back():
         return each(flip, with_gradients([(2,)] * 3 + [(3,)] * 2)), sign
 
     assert "`sign`" in str(mapped(run))
+
+
+DEPTH = 0
+
+
+def _add_depth(p):
+    p.add_(DEPTH)
+
+
+def _one_level_down(p):
+    global DEPTH
+    DEPTH += 1
+    try:
+        _add_depth(p)
+    finally:
+        DEPTH -= 1
+
+
+def test_a_global_that_is_set_and_restored():
+    mapped(lambda each: (each(_one_level_down, ps := with_gradients()), ps, DEPTH))
+    stepped(lambda wrap: (steps(wrap(Each(with_gradients(), lambda self, p: _one_level_down(p)))), DEPTH))
+    assert DEPTH == 0
+
+
+@pytest.mark.parametrize("taken_back", [0, 1])
+def test_arrays_that_overlap(taken_back):
+    def run(each):
+        stats = numpy.zeros(2)
+        hits, holder = stats[:1], types.SimpleNamespace(stats=stats)
+
+        def later():
+            holder.stats[1] += 1 - taken_back
+
+        def count(p):
+            hits[0] += 1
+            later()
+            hits[0] -= taken_back
+
+        return each(count, with_gradients()), stats.tolist()
+
+    mapped(run)
+
+
+def test_the_identity_and_the_class_of_an_optimizer_s_parts():
+    def run(wrap, scale):
+        optimizer = Each(with_gradients(), lambda self, p: p.mul_(scale(self)))
+        optimizer.scales = {id(optimizer): 2, id(optimizer.param_groups[0]): 3}
+        return steps(wrap(optimizer))
+
+    for part in (lambda self: self, lambda self: self.param_groups[0]):
+        scale = lambda self, part=part: self.scales.get(id(part(self)), 1)
+        assert "`id`" in str(stepped(functools.partial(run, scale=scale)))
+    assert not fell_back(stepped(functools.partial(run, scale=lambda self: 1 + isinstance(self.state, dict))))
+
+
+def test_state_that_a_library_keeps():
+    def run(each):
+        called, holder, database = mock.Mock(), types.SimpleNamespace(**{"a/b": []}), sqlite3.connect(":memory:")
+        database.execute("create table seen (n)")
+        ps, finalized = with_gradients(), []
+        each(lambda p: called() and None, ps)
+        each(lambda p: getattr(holder, "a/b").append(1), ps)
+        each(lambda p: database.execute("insert into seen values (1)") and None, ps)
+        each(lambda p: weakref.finalize(p, finalized.append, 1) and None, ps)
+        with contextlib.closing(database):
+            return len(called.call_args_list), vars(holder), database.total_changes, len(finalized)
+
+    mapped(run)
+
+
+def test_an_error_of_the_watcher_s_own_is_not_the_user_s():
+    code = "def rate():\n try:\n  from . import fast\n except ImportError:\n  return 2"
+    exec(code, scope := {"__name__": "script", "__package__": ""})
+
+    def scale(p, rate):
+        try:
+            return p * rate()
+        except Exception:
+            return p * 1
+
+    mapped(lambda each: each(scale, with_gradients(), rate=scope["rate"]))
+
+
+def test_deep_recursion_runs_plainly():
+    down = lambda n: n and down(n - 1) + 1
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(5000)
+    try:
+        assert "too deeply" in str(mapped(lambda each: each(lambda p: p * down(3000), with_gradients())))
+    finally:
+        sys.setrecursionlimit(limit)
+
+
+def test_a_library_s_named_tuple_costs_no_fusion():
+    assert not fell_back(mapped(lambda each: each(lambda p: p * (torch.__version__ >= "2.0"), with_gradients())))
+
+
+def test_a_class_with_slots_is_not_kept_alive():
+    kind = type("Rate", (), {"__slots__": ("value",)})
+    rate, alive = kind(), weakref.ref(kind)
+    rate.value = 2
+    fb.foreach_map(lambda p, rate: p * rate.value, with_gradients(), rate=rate)
+    del kind, rate
+    gc.collect()
+    assert alive() is None

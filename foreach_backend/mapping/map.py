@@ -49,7 +49,7 @@ def _map(function: Callable[..., Any], columns: list[list[Any]], shared: dict[st
         return None
     runs_python = type(function) is not MethodDescriptorType or shared or aten.has_function_modes()
     with trials.holding_signals() if runs_python else trials.NO_HOLD:
-        rows = native.Rows(columns, None)
+        rows = native.Rows(list(map(list.copy, columns)), None)  # another thread may shorten the user's lists
 
         def record() -> Trial:
             mapping = native.Mapping(rows)

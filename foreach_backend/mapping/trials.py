@@ -7,6 +7,7 @@ import os
 import random
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -21,6 +22,7 @@ from ..watch import changes, facts, tripwires
 from ..watch.changes import Change
 
 NO_HOLD = contextlib.nullcontext()
+_LONGEST_PAUSE = 0.2  # seconds
 
 
 class DroppedTrial(BaseException):
@@ -47,6 +49,7 @@ class Trial:
         self.mapping = mapping
         if _unwatched_modules:
             _watch_numpy()
+        self._start = time.perf_counter()
         try:
             findings = record(*arguments)
         except KeyboardInterrupt:
@@ -65,24 +68,29 @@ class Trial:
         if reason:
             self.failure = Failure(reason, *line)
         self.changes = changes.read(found)
-        if found and has_company():
+        if found and codes is not None and has_company():
             self.changes = changes.by_this_thread(self.changes, codes)
 
     def undo(self, repeat: Callable[[], Trial]) -> None:
         """Puts back what the recorded code has changed, and leaves in `changes` only that.
 
-        Another thread may have written to a container meanwhile. Only the code's own changes recur when it is repeated.
+        Another thread may have written to a container meanwhile. A busy thread's writes go on while the code rests, and
+        a single write does not recur when the code is repeated.
         """
+        is_in_doubt = bool(self.changes) and has_company()
+        if is_in_doubt:
+            time.sleep(min(2 * (time.perf_counter() - self._start), _LONGEST_PAUSE))
+            self.changes = [x for x in self.changes if x.still_stands()]
         self.mapping.swap_kept_values()
         changes.undo(self.changes)
-        if not self.changes or not has_company():
+        if not is_in_doubt or not self.changes:
             return
         second = repeat()
         second.mapping.swap_kept_values()
-        recurring = {x.place for x in self.changes} & {x.place for x in second.changes}
-        changes.undo([x for x in second.changes if x.place in recurring])
-        changes.redo([x for x in self.changes if x.place not in recurring])
-        self.changes = [x for x in self.changes if x.place in recurring]
+        recurring = {x.recurs_as for x in self.changes} & {x.recurs_as for x in second.changes}
+        changes.undo([x for x in second.changes if x.recurs_as in recurring])
+        changes.redo([x for x in self.changes if x.recurs_as not in recurring])
+        self.changes = [x for x in self.changes if x.recurs_as in recurring]
 
     def redo(self) -> None:
         self.mapping.swap_kept_values()

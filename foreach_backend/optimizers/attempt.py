@@ -47,6 +47,8 @@ class Attempt:
         self._result = None
         call, twin = setup.call, Twin(setup.anatomy, setup.in_place, shows_nothing=setup.closure is not None)
 
+        mapping.add_stand_ins(twin.parts)
+
         def step() -> None:
             self._result = call.run(twin.optimizer, setup.closure)
 

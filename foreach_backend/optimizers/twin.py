@@ -92,7 +92,7 @@ class Twin:
         self._namespaces: list[tuple[Any, dict[str, Any], dict[str, Any]]] = []  # an optimizer, its own, its twin's
         self._copies: dict[int, Any] = {}  # by the `id` of the original
         self.originals: list[Any] = []
-        self._parts: list[Any] = []  # what stands for each of those
+        self.parts: list[Any] = []  # what stands for each of those
         self.roots: list[Any] = []
         self.writes_table = False
         self._copy(anatomy, shows_nothing)
@@ -104,8 +104,8 @@ class Twin:
             self._lists.append(Trap(_EARLY) if shows_nothing else Parameters(size))
             self._add(group, group | {"params": self._lists[-1]})
             if "param_names" in group:
-                self._parts[-1]["param_names"] = Trap("it uses `param_names`, which has an entry for each parameter")
-        groups = self._parts.copy()
+                self.parts[-1]["param_names"] = Trap("it uses `param_names`, which has an entry for each parameter")
+        groups = self.parts.copy()
         for table, others in zip(anatomy.tables, anatomy.others):
             self._add(table, others := others.copy())
             self._tables.append(Trap(_EARLY) if shows_nothing else Table(table, others))
@@ -121,7 +121,7 @@ class Twin:
 
     def _add(self, original: Any, part: Any) -> None:
         self.originals.append(original)
-        self._parts.append(part)
+        self.parts.append(part)
         self._copies[id(original)] = part
 
     def _copy_attributes(self, optimizer: Optimizer) -> None:
@@ -165,7 +165,7 @@ class Twin:
 
     def split(self, changes: Sequence[Change]) -> tuple[list[Change], list[Change]]:
         """The changes to the twin, as they would be made to the real optimizer, and the others."""
-        originals = dict(zip(map(id, self._parts), self.originals))
+        originals = dict(zip(map(id, self.parts), self.originals))
         own = [change for change in changes if id(change.holder) in originals]
         undo(own)  # or the twin's own references would count in `has_escaped`
         edits = [x._replace(holder=originals[id(x.holder)], after=originals.get(id(x.after), x.after)) for x in own]
@@ -176,7 +176,7 @@ class Twin:
         return any(map(operator.gt, self._count_holders(), self._holders))
 
     def _count_holders(self) -> list[int]:
-        return list(map(sys.getrefcount, self._parts + self._lists))
+        return list(map(sys.getrefcount, self.parts + self._lists))
 
     def dissolve(self) -> None:
         for optimizer, real, attributes in self._namespaces:

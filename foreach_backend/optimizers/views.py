@@ -41,9 +41,13 @@ class Table(MutableMapping[Any, Any]):
         self.written = False
         self._address = runtime.loaded().address  # `hash` and `id` would fail the trial
         self._factory = getattr(real, "default_factory", None)
-        self._others = others
+        self._others, self._kind = others, type(real)
         self.states: dict[int, Any] = {}  # by the address of each parameter
         self._count = len(real) - len(others)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for `isinstance`
+        return self._kind
 
     def show(self, parameters: Sequence[Any], states: Sequence[Any]) -> None:
         self.states = dict(zip(map(self._address, parameters), states))

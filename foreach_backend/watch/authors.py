@@ -22,7 +22,8 @@ class Author(IntEnum):
 
 
 def author_of(code: CodeType) -> Author:
-    package = _package_at(code.co_filename)
+    # A named tuple's constructor is compiled from a string.
+    package = "collections" if code.co_names == ("_tuple_new",) else _package_at(code.co_filename)
     if package is None:
         return Author.USER
     return Author.OWN if package == _OWN_PACKAGE else Author.OUTPUT if package in _OUTPUT else Author.LIBRARY
@@ -59,4 +60,5 @@ def _package_at(file: str) -> str | None:
             return name
     standard = Path(os.__file__).parent
     name = path.relative_to(standard).parts[0].removesuffix(".py") if path.is_relative_to(standard) else ""
-    return name if name in sys.stdlib_module_names or name == "lib-dynload" else None
+    is_standard = name in sys.stdlib_module_names or name == "lib-dynload"
+    return name if is_standard and name != "unittest" else None  # a mock keeps its calls under computed names

@@ -26,13 +26,17 @@ _TABLES |= {"__getstate__", "__reduce__", "__reduce_ex__"}
 _REFLECTION = frozenset(("__globals__", "__closure__", "__defaults__", "__kwdefaults__", "__subclasses__"))
 _REFLECTION |= {"f_globals", "f_locals", "__builtins__"}
 
-# Functions of a library that change its own state, which is not watched. Each with the end of its file's path.
+# Functions of a library that change its own state, which is not watched. Each is known by the end of its file's path,
+# and by its own name or one that it uses.
 _UNWATCHED_EFFECTS = {
-    "gauss": ("random.py", RANDOM),  # it draws two at a time, and keeps one
-    "_find_and_load": ("importlib._bootstrap>", "it imports a module for the first time"),
-    "start": ("threading.py", "it starts a thread"),
-    "_execute_child": ("subprocess.py", "it starts a process"),
-    "set_default_device": ("torch/__init__.py", "it sets the default device"),
+    ("random.py", "gauss"): RANDOM,  # it draws two at a time, and keeps one
+    ("importlib._bootstrap>", "_find_and_load"): "it imports a module for the first time",
+    ("threading.py", "_bootstrap"): "it starts a thread",
+    ("subprocess.py", "_execute_child"): "it starts a process",
+    ("weakref.py", "_registry"): "it uses a finalizer",
+    ("torch/utils/hooks.py", "next_id"): "it registers a hook",
+    ("torch/__init__.py", "set_default_device"): "it sets the default device",
+    ("_ufunc_config.py", "seterr"): "it changes one of NumPy's settings",
 }
 
 
@@ -110,7 +114,8 @@ def _is_given_a_literal(instructions: Sequence[dis.Instruction], at: int) -> boo
     rest = (x for x in instructions[at + 1 : at + _LONGEST_CALL])
     subject = next(x for x in rest if x.opname != "PUSH_NULL")
     literal = next((x for x in rest if x.opname != "LOAD_ATTR"), subject)
-    if subject.opname not in _VARIABLE_LOADS or literal.opname != "LOAD_CONST" or type(literal.argval) is not str:
+    is_name = literal.opname == "LOAD_CONST" and type(literal.argval) is str and literal.argval.isidentifier()
+    if subject.opname not in _VARIABLE_LOADS or not is_name:
         return False
     above = 0  # items on the stack. The literal is the whole argument if only the call takes it off.
     for x in rest:
@@ -126,7 +131,8 @@ def _is_given_a_literal(instructions: Sequence[dis.Instruction], at: int) -> boo
 
 def _refusal(code: CodeType, author: Author, names: frozenset[str], stores: set[str]) -> str:
     if author is Author.LIBRARY:
-        file, why = _UNWATCHED_EFFECTS.get(code.co_name, ("", ""))
-        return why if code.co_filename.endswith(file) else ""
+        known = _UNWATCHED_EFFECTS.items()
+        own = (code.co_name, *code.co_names)
+        return next((why for (file, name), why in known if name in own and code.co_filename.endswith(file)), "")
     special = names & _REFLECTION or {name for name in stores if name.startswith("__") and name.endswith("__")}
     return f"`{code.co_name}` uses `{min(special)}`, whose effects cannot be watched" if special else ""

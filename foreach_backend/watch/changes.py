@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import array
 import collections
+import operator
 import sys
 from collections.abc import Hashable, Iterator, Sequence
 from types import CodeType
 from typing import Any, NamedTuple
+
+import torch
 
 from .bytecode import of_code
 from .kinds import Contents
@@ -31,7 +34,24 @@ class Change(NamedTuple):
 
     @property
     def place(self) -> Hashable:
-        return id(self.holder), self.key if type(self.key) in (str, int, float, tuple) else id(self.key)
+        return id(self.holder), id(self.key) if isinstance(self.key, torch.Tensor) else self.key
+
+    @property
+    def recurs_as(self) -> Hashable:
+        """When the code is repeated. A new key may be another object each time."""
+        return (id(self.holder), type(self.key)) if self.before is UNSET and type(self.key) is not str else self.place
+
+    def still_stands(self) -> bool:
+        """False if the place has been written again."""
+        holder = self.holder
+        if self.contents is Contents.ARRAY:
+            return bool(memoryview(holder).tobytes() == self.after[0])
+        if self.contents is Contents.DICT and self.key is not _ORDER:
+            return dict.get(holder, self.key, UNSET) is self.after
+        if self.key is not None and self.key is not _ORDER:
+            return True  # `by_this_thread` has judged the variables
+        now = list(holder if isinstance(holder, (list, set, dict, collections.deque)) else self.after)
+        return _are_the_same(now, self.after)
 
     def __str__(self) -> str:
         name = self.name if type(self.name) is str else self.key
@@ -60,7 +80,7 @@ class Change(NamedTuple):
 
 
 def undo(changes: Sequence[Change]) -> None:
-    for change in changes:
+    for change in reversed(changes):  # of arrays that overlap, the oldest snapshot must win
         change.write(change.before)
 
 
@@ -71,18 +91,36 @@ def redo(changes: Sequence[Change]) -> None:
 
 def read(found: list[tuple[int, Any, Any, Any, list[Any], list[Any]]]) -> list[Change]:
     """Takes what the native snapshot lists. A dict changes key by key, so that other threads' keys stay apart."""
-    changes: dict[Hashable, Change] = {}
+    changes: list[Change] = []
+    known: set[Hashable] = set()  # the places and the whole tables of which there was an older snapshot
+    dicts = {id(holder) for number, holder, *_ in found if number == Contents.DICT}
+    arrays = [holder for number, holder, *_, before, after in found if number == Contents.ARRAY and before != after]
     for number, holder, key, name, before, after in found:
         contents = Contents(number)
-        if contents in (Contents.DICT, Contents.NAMESPACE):
-            own = list(_changed_entries(contents, holder, name, before, after))
-        elif contents in (Contents.VARIABLE, Contents.SLOT):
-            own = [Change(contents, holder, key, name, *(x[0] if x else UNSET for x in (before, after)))]
-        else:
-            own = [Change(contents, holder, None, name, before, after)]
-        for change in own:
-            changes.setdefault(change.place, change)  # the first snapshot of a place is the oldest
-    return list(changes.values())
+        is_table = contents in (Contents.DICT, Contents.NAMESPACE)
+        if id(holder) in known and contents is not Contents.SLOT:
+            continue
+        if id(holder) in dicts and contents in (Contents.NAMESPACE, Contents.VARIABLE):
+            contents = Contents.DICT  # code can write it without naming a variable
+        if is_table:
+            changes += (x for x in _changed_entries(contents, holder, name, before, after) if x.place not in known)
+            known.add(id(holder))
+        elif key is not None:
+            change = Change(contents, holder, key, name, *(x[0] if x else UNSET for x in (before, after)))
+            changes += [change] * (change.place not in known and change.before is not change.after)
+            known.add(change.place)
+        elif _overlaps(holder, arrays) if contents is Contents.ARRAY else not _are_the_same(before, after):
+            changes.append(Change(contents, holder, None, name, before, after))
+    return changes
+
+
+def _overlaps(given: Any, arrays: list[Any]) -> bool:
+    numpy = sys.modules.get("numpy")
+    return any(given is other or (numpy and numpy.may_share_memory(given, other)) for other in arrays)
+
+
+def _are_the_same(first: list[Any], second: list[Any]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
 def by_this_thread(changes: Sequence[Change], codes: list[CodeType]) -> list[Change]:

@@ -74,7 +74,7 @@ _CONSTANTS += (types.GetSetDescriptorType, types.MemberDescriptorType, type(vars
 _CONSTANTS += (type(vars(TypeFacts)["contents"]), torch.device, torch.finfo, torch.iinfo)
 _CONSTANTS += _SWITCHES[1:]
 # Output, and what fails a trial as soon as it is used.
-_EXEMPT: tuple[type, ...] = (logging.Logger, logging.LoggerAdapter, logging.Handler, dataclasses.Field)
+_EXEMPT: tuple[type, ...] = (logging.Manager, logging.Handler, dataclasses.Field)
 _EXEMPT += (torch.Generator, torch.Stream, torch.Event, *aten.operator_types())
 _MEMBERS = {
     types.MethodType: ("__func__", "__self__"),
@@ -127,10 +127,9 @@ def of_type(kind: type, native: type) -> TypeFacts:
 
 
 def _is_library_function(native: type) -> bool:
-    """Such as a ufunc. A proxy or a foreign function may stand for anything."""
-    if issubclass(native, weakref.ProxyTypes) or native.__module__.endswith("ctypes"):
-        return False
-    return is_library_class(native) and any("__call__" in vars(base) for base in native.__mro__)
+    """Such as a ufunc. Other callable objects, such as a proxy or a database's connection, have state."""
+    is_known = native.__module__.partition(".")[0] in ("builtins", "numpy", "torch")
+    return is_known and native not in weakref.ProxyTypes and any("__call__" in vars(base) for base in native.__mro__)
 
 
 def _loaded(module: str, *names: str) -> tuple[type, ...]:

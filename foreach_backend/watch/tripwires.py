@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import atexit
 import builtins
 import datetime
+import decimal
 import inspect
 import io
 import os
@@ -36,12 +38,17 @@ def of_python_and_torch() -> Iterator[Tripwire]:
 
 
 def _candidates() -> Iterator[Tripwire]:
-    yield builtins.id, "it hashes a row's tensor, or takes its `id`", Trip.ON_STAND_INS
+    yield (
+        builtins.id,
+        "it hashes a row's tensor, or takes the `id` of one or of a part of its optimizer",
+        Trip.ON_STAND_INS,
+    )
     for function in (*_native_methods(random.Random.__mro__[1]), os.urandom):
         yield function, RANDOM, Trip.ALWAYS
     for function in (torch.Generator.manual_seed, torch.Generator.seed, torch.Generator.set_offset):
         yield function, "it seeds a generator", Trip.ALWAYS
-    for function in (os.fork, os.system, os.kill, os.putenv, os.unsetenv, os.chdir, signal.raise_signal):
+    process = (os.fork, os.system, os.kill, os.putenv, os.unsetenv, os.chdir, signal.raise_signal, atexit.register)
+    for function in (*process, decimal.getcontext, decimal.setcontext):
         yield function, f"it calls `{function.__name__}`", Trip.ALWAYS
     yield from ((x, "it changes one of torch's settings", Trip.ALWAYS) for x in aten.global_setters())
     # A stand-in does not lie where its row's tensor does.

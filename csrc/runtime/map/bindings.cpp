@@ -136,6 +136,10 @@ void bind_map(py::module_& module) {
       .def("outline", &outline_of)
       .def("has_room_for_an_audit", &has_room_for_an_audit)
       .def("identify", &identify)
+      .def("add_stand_ins",
+           [](Mapping& mapping, const py::list& objects) {
+             for (py::handle object : objects) mapping.trial.stand_ins.push_back(object.ptr());
+           })
       .def("changes_kept_values",
            [](const Mapping& mapping) {
              return std::ranges::any_of(mapping.trial.memories,

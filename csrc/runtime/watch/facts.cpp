@@ -66,7 +66,9 @@ std::shared_ptr<const TypeFacts> facts_of_type(PyTypeObject* type) {
     const py::object found = fact_finder.attr("of_type")(handle(type), handle(native_base(type)));
     const auto to_slot = [](py::handle slot) {
       const auto [descriptor, name, by_name] = slot.cast<std::tuple<py::object, py::object, bool>>();
-      return TypeFacts::Slot{descriptor, name, by_name};
+      const bool is_member = by_name && Py_IS_TYPE(descriptor.ptr(), &PyMemberDescr_Type);
+      return is_member ? TypeFacts::Slot{{}, name, PyDescr_TYPE(descriptor.ptr()), by_name}
+                       : TypeFacts::Slot{descriptor, name, nullptr, by_name};
     };
     const auto flag = [&](const char* name) { return found.attr(name).cast<bool>(); };
     return std::make_shared<const TypeFacts>(TypeFacts{Contents(to_int(found.attr("contents"))),

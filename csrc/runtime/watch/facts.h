@@ -17,7 +17,8 @@ struct CodeFacts {
 struct TypeFacts {
   struct Slot {
     py::object descriptor, name;
-    bool by_name;  // only code that names it can reach its value
+    PyTypeObject* owner;  // stands for the descriptor of a Python class's slot, which would keep that class alive
+    bool by_name;         // only code that names it can reach its value
   };
 
   Contents contents;

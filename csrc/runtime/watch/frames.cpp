@@ -26,17 +26,22 @@ py::object code_of(Frame* frame) {
 #endif
 }
 
+// Under the hook each Python call also takes room on the C stack, which no recursion limit guards.
+constexpr int kDeepest = 1000;
+
 int watches = 0;  // guarded by the GIL
+thread_local int nesting = 0;
 
 PyObject* evaluate(PyThreadState* thread, Frame* frame, int throwing) {
   // A debugger's or a profiler's callbacks are no part of the program.
   Watcher* const watcher = thread->tracing || throwing ? nullptr : frame_watcher;
   if (!watcher) return _PyEval_EvalFrameDefault(thread, frame, throwing);
   frame_watcher = nullptr;  // reading the code runs Python too
-  const auto resume = c10::make_scope_exit([&] { frame_watcher = watcher; });
+  const auto resume = c10::make_scope_exit([&, outer = nesting++] { frame_watcher = watcher, nesting = outer; });
   Author author = Author::User;
   try {
     try {
+      if (nesting > kDeepest) throw Refusal{"its calls nest too deeply to be watched"};
       author = watcher->enter(code_of(frame).ptr());
     } catch (const Refusal& why) {
       trial->fail(why.reason);

@@ -2,6 +2,8 @@
 
 #include <c10/util/ScopeExit.h>
 
+#include <unordered_set>
+
 namespace fb {
 namespace {
 
@@ -71,19 +73,32 @@ std::span<const py::object> Snapshot::add(Place place) {
   return {entries_.data() + begin, is_array ? 0 : entries_.size() - begin};
 }
 
+bool Snapshot::differs(size_t at) const {
+  const Place& place = places_[at];
+  size_t next = at ? ends_[at - 1] : 0;
+  bool same = true;
+  for_each_entry(place, [&](PyObject* entry) {
+    same = same && next < ends_[at] &&
+           (place.contents == Contents::Array ? entries_[next++].equal(py::handle(entry))
+                                              : entries_[next++].ptr() == entry);
+  });
+  return !same || next != ends_[at];
+}
+
 py::list Snapshot::changes() const {
-  py::list found;
+  // Any two arrays may be on the same memory.
+  const auto holder_of = [](const Place& place) {
+    return place.contents == Contents::Array ? nullptr : place.holder.ptr();
+  };
+  std::unordered_set<PyObject*> holders;
   for (size_t at = 0; at < places_.size(); ++at) {
+    if (differs(at)) holders.insert(holder_of(places_[at]));
+  }
+  py::list found;
+  for (size_t at = 0; !holders.empty() && at < places_.size(); ++at) {
     const Place& place = places_[at];
+    if (!holders.count(holder_of(place))) continue;
     const size_t begin = at ? ends_[at - 1] : 0, end = ends_[at];
-    size_t next = begin;
-    bool same = true;
-    for_each_entry(place, [&](PyObject* entry) {
-      same = same && next < end &&
-             (place.contents == Contents::Array ? entries_[next++].equal(py::handle(entry))
-                                                : entries_[next++].ptr() == entry);
-    });
-    if (same && next == end) continue;
     py::list now;
     for_each_entry(place, [&](PyObject* entry) { now.append(entry); });
     const auto or_none = [](const py::object& object) { return object ? object : py::none(); };

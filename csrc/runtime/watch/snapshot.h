@@ -24,10 +24,13 @@ class Snapshot {
     places_.reserve(places), ends_.reserve(places), entries_.reserve(entries);
   }
 
-  // For each place that differs now: its four fields, its old entries and its new ones.
+  // For each place that differs now: its four fields, its old entries and its new ones. The other places of its holder
+  // come too, oldest first, since a later one may have been added when the code had already made a change.
   py::list changes() const;
 
  private:
+  bool differs(size_t place) const;
+
   std::vector<Place> places_;
   std::vector<py::object> entries_;
   std::vector<size_t> ends_;

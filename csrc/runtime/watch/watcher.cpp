@@ -72,6 +72,10 @@ Author Watcher::enter(PyObject* code) {
     refusal_ = why.reason;
     entered_.erase(code);
     throw;
+  } catch (const py::error_already_set& error) {
+    refusal_ = c10::str("what `", text_of(name), "` can reach cannot be worked out");
+    entered_.erase(code);
+    error.matches(PyExc_Exception) ? throw Refusal{refusal_} : throw;
   }
   return facts->author;
 }
@@ -82,7 +86,8 @@ bool Watcher::has_changes() {
   return !changes().empty();
 }
 
-py::list Watcher::codes() const {
+py::object Watcher::codes() const {
+  if (computes_names_) return py::none();
   py::list found;
   for (const auto& [code, facts] : entered_) found.append(facts->code);
   return found;
@@ -269,7 +274,11 @@ void Watcher::visit_instance(Item item) {
   reach({reinterpret_cast<PyObject*>(Py_TYPE(object)), item.name});
   if (has_attributes(object)) visit_namespace(owned(PyObject_GenericGetDict(object, nullptr)).ptr(), false);
   for (const TypeFacts::Slot& slot : facts->slots) {
-    for (const py::object& value : snapshot_.add({Contents::Slot, borrowed(object), slot.descriptor, slot.name})) {
+    PyObject* const descriptor =
+        slot.owner ? PyDict_GetItem(slot.owner->tp_dict, slot.name.ptr()) : slot.descriptor.ptr();
+    if (slot.owner && !(descriptor && Py_IS_TYPE(descriptor, &PyMemberDescr_Type)))
+      refuse(item, "whose slots have changed");
+    for (const py::object& value : snapshot_.add({Contents::Slot, borrowed(object), borrowed(descriptor), slot.name})) {
       slot.by_name ? reach_by_name(value.ptr(), slot.name.ptr()) : reach({value.ptr(), item.name, item.trusted});
     }
   }

@@ -27,7 +27,7 @@ class Watcher {
   py::list changes() const { return snapshot_.changes(); }
   // For a look between rows. Throws a Refusal once the looks have cost too much.
   bool has_changes();
-  py::list codes() const;  // that have run
+  py::object codes() const;  // that have run, or None if their names do not tell what they may assign
 
   bool compares = false;  // some code may compare two objects by `is`
   Word switches = 0;      // a hash of which of the user's code ran, and of the flags and strings that it could read
