@@ -46,6 +46,14 @@ def meanwhile():
         os.close(descriptor)
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_is_heard():
+    """A shell makes a background job ignore it."""
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, earlier)
+
+
 @pytest.fixture
 def on_signal():
     earlier = signal.getsignal(signal.SIGUSR1)

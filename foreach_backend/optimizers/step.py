@@ -43,13 +43,14 @@ class _Fusion:
         return step(optimizer, *args, **kwargs)
 
 
-_fusions: dict[int, _Fusion] = {}  # by the optimizer's `id`
+_identity = object.__hash__  # `id` of a twin would drop its trial
+_fusions: dict[int, _Fusion] = {}  # by the optimizer's identity
 
 
 def fuse_step(optimizer: Optimizer, independent: bool | None) -> None:
-    if not (fusion := _fusions.get(id(optimizer))):
-        fusion = _fusions[id(optimizer)] = _Fusion()
-        weakref.finalize(optimizer, _fusions.pop, id(optimizer)).atexit = False
+    if not (fusion := _fusions.get(_identity(optimizer))):
+        fusion = _fusions[_identity(optimizer)] = _Fusion()
+        weakref.finalize(optimizer, _fusions.pop, _identity(optimizer)).atexit = False
     _install(optimizer, fusion)
     if independent is None:
         return
@@ -81,7 +82,7 @@ def _wrapper_on(owner: Any) -> optim.Step:
     @functools.wraps(own)
     def step(self: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
         optim.tell_scheduler_for(step, self)
-        fusion = None if torch.compiler.is_dynamo_compiling() else _fusions.get(id(self))
+        fusion = None if torch.compiler.is_dynamo_compiling() else _fusions.get(_identity(self))
         if fusion is None or fusion.wrapper is not step:
             return own(self, *args, **kwargs)
         return fusion.run(own, self, args, kwargs)

@@ -39,7 +39,8 @@ class Change(NamedTuple):
     @property
     def recurs_as(self) -> Hashable:
         """When the code is repeated. A new key may be another object each time."""
-        return (id(self.holder), type(self.key)) if self.before is UNSET and type(self.key) is not str else self.place
+        is_new = self.before is UNSET and type(self.key) is not str
+        return (id(self.holder), id(type(self.key)), None) if is_new else self.place
 
     def still_stands(self) -> bool:
         """False if the place has been written again."""

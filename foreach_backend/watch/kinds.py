@@ -128,7 +128,7 @@ def of_type(kind: type, native: type) -> TypeFacts:
 
 def _is_library_function(native: type) -> bool:
     """Such as a ufunc. Other callable objects, such as a proxy or a database's connection, have state."""
-    is_known = native.__module__.partition(".")[0] in ("builtins", "numpy", "torch")
+    is_known = str(native.__module__).partition(".")[0] in ("builtins", "numpy", "torch")
     return is_known and native not in weakref.ProxyTypes and any("__call__" in vars(base) for base in native.__mro__)
 
 
