@@ -27,12 +27,10 @@ DTYPES = {
 
 
 def _by_pytorch(draw: Draw, like: torch.Tensor, a: Any, b: Any, seed: int, offset: int) -> torch.Tensor:
-    result = like.new_empty(like.shape)
-    if not like.is_cuda:  # a stand-in, of which only the type is asked
-        return result
-    generator = torch.Generator(like.device).manual_seed(seed)
-    generator.set_offset(offset // 4 * 4)  # a stand-in's is 1
-    return draw.fill(result, a, max(b, a + 1) if draw is Draw.INTEGERS else b, generator)
+    if not like.is_cuda or offset % 4:  # a stand-in, whose numbers are all 1, and of which only the type is asked
+        return like.new_empty(like.shape)
+    values: torch.Tensor = runtime.load().draw_by_aten(draw, like, a, b, seed, offset)
+    return values
 
 
 _LIBRARY = torch.library.Library("foreach_backend", "FRAGMENT")

@@ -1,14 +1,16 @@
 """The body: a typed SSA program for one tensor, free of shapes, addresses and scalar values.
 
 A body runs over two logical axes, each of which stands for any number of a tensor's dimensions and gets its extent at
-launch. A reduction removes the REDUCED axis, or both.
+launch. A reduction removes the REDUCED axis, or both. Beside the first kind, a *crossing* one may remove the KEPT axis.
 """
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from enum import IntEnum, IntFlag
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -28,7 +30,7 @@ class Axes(IntFlag):
 class Map(IntEnum):
     """How a position on an operand's axes leads to its value."""
 
-    STRIDED = 0  # by strides given at launch, which covers broadcasts and views. Along KEPT alone it is contiguous.
+    STRIDED = 0  # by strides given at launch, which covers broadcasts and views. Along one axis it is contiguous.
     HOST = 1  # a 0-dim CPU tensor beside CUDA operands, passed by value
     LISTED = 2  # by a table of 0-dim tensors: one for each element or, with no axes, the items of a fold
     INDEXED = 3  # by strides, except along one dimension, where another operand gives the position
@@ -54,7 +56,9 @@ class Operand(NamedTuple):
     result: int | None = None  # the value to store there, if any
     indices: int | None = None  # of an INDEXED one: the operand that holds the positions,
     dim: int | None = None  # the number that names the dimension,
-    by_vector: bool = False  # and whether there is one position for each slice
+    by_vector: bool = False  # whether there is one position for each slice,
+    wraps: bool = False  # and whether negative ones count from the end
+    splat: bool = False  # it is likely to hold one value for each row, which a CPU kernel then keeps in a register
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,15 @@ class Body:
     @cached_property
     def has_rows(self) -> bool:
         """False if nothing tells the axes apart, so that the elements may be visited in any order."""
-        return Axes.KEPT in self.axes or any(operand.axes == Axes.KEPT for operand in self.operands)
+        return self.crosses or self._has(Axes.KEPT)
+
+    @cached_property
+    def crosses(self) -> bool:
+        """It has results for the columns as well as for the rows."""
+        return self._has(Axes.REDUCED)
+
+    def _has(self, axes: Axes) -> bool:
+        return axes in self.axes or any(operand.axes == axes for operand in self.operands)
 
     def indices(self, opcode: Opcode) -> list[int]:
         return [index for index, instr in enumerate(self.instrs) if instr.opcode is opcode]
@@ -93,7 +105,7 @@ class Body:
             elif instr.opcode is Opcode.REDUCE:
                 found.append(Axes.ALL ^ instr.detail.removes)
             else:
-                found.append(max((found[arg] for arg in instr.args), default=Axes.NONE))
+                found.append(reduce(operator.or_, (found[arg] for arg in instr.args), Axes.NONE))
         return found
 
     @cached_property
@@ -108,6 +120,9 @@ class Body:
         """This body as it looks when every operand is 0-dim."""
         flat = (o._replace(axes=Axes.NONE) if o.map is Map.STRIDED and o.axes == Axes.ALL else o for o in self.operands)
         return replace(self, operands=tuple(flat))
+
+    def splatting(self, chosen: Collection[int]) -> Body:
+        return replace(self, operands=tuple(x._replace(splat=at in chosen) for at, x in enumerate(self.operands)))
 
     def storing(self, stores: tuple[bool, ...]) -> tuple[Body, list[int]]:
         """Keep only the chosen stores. Also returns the indices of the operands that remain."""

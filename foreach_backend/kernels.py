@@ -16,7 +16,7 @@ import torch
 from . import config, report
 from .codegen.statements import Statements
 from .errors import BuildError, fall_back
-from .ir import Body, Request
+from .ir import Axes, Body, Request
 from .jit import runtime
 from .jit.cpu import CpuTarget
 from .jit.cuda import CudaTarget
@@ -94,7 +94,8 @@ def _load(request: Request, code: Any, built: bool) -> BuildError | None:
     code_facts = Statements(body)
     number, name = next(_ids), f"foreach_backend::{name_of(request.ops)}"
     sizes = len(body.indices(Opcode.NUMBER)), code_facts.partial_bytes, code_facts.passes * body.has_rows
-    native = runtime.load().Kernel(number, name, request.device, body.operands, body.loaded, *sizes)
+    packed = code_facts.packed_bytes(Axes.KEPT), code_facts.packed_bytes(Axes.REDUCED), body.crosses
+    native = runtime.load().Kernel(number, name, request.device, body.operands, body.loaded, *sizes, *packed)
     try:
         _target_for(request).load(native, code, body)
     except RuntimeError as error:

@@ -228,6 +228,8 @@ def _run_probe(probe: Callable[..., Any], args: Sequence[ArgType], row: Row, num
     with aten.plain_pytorch(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         count, ranks = len(row.operands), itertools.chain(row.ranks, itertools.repeat(1))
+        if row.shape is ShapeRule.PRODUCT:  # cuBLAS would take a handle and a workspace for this thread, for good
+            args = [arg._replace(device=torch.device("cpu")) for arg in args]
         values = [[_stand_in(arg)] if arg.kind is Kind.LIST else _stand_in(arg, rank) for arg, rank in zip(args, ranks)]
         values = [numbers.get(position, value) for position, value in enumerate(values)]
         return probe(values[:count], values[count] if len(values) > count else None)

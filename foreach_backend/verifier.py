@@ -29,6 +29,9 @@ def _faults(body: Body) -> Iterator[str]:
     for index, (axes, rounds) in enumerate(zip(body.axes, body.rounds)):
         if rounds and (axes == Axes.NONE) == body.has_rows:
             yield f"v{index} uses a reduction of the whole tensor inside a loop"
+        args = {body.axes[arg] for arg in body.instrs[index].args}
+        if body.crosses and axes == Axes.ALL and args & {Axes.KEPT, Axes.REDUCED}:
+            yield f"v{index} spreads a value over a row or a column, in a body with crossing reductions"
 
 
 def _arity_fault(instr: Instr) -> str | None:
@@ -65,4 +68,4 @@ def _operand_fault(body: Body, operand: Operand) -> str | None:
         return "cannot be written"
     if body.instrs[operand.result].dtype != operand.dtype:
         return f"is given a {body.instrs[operand.result].dtype}"
-    return "is given a value that has more axes" if body.axes[operand.result] > operand.axes else None
+    return "is given a value that has more axes" if body.axes[operand.result] | operand.axes != operand.axes else None

@@ -86,6 +86,8 @@ def name_of(node: Node) -> str | None:
         return None
     if node.target is operator.setitem:
         return "setitem"
+    if node.target is operator.getitem and isinstance(node.args[1], Node):
+        return "getitem"
     if node.target is torch.nn.functional.relu and len(node.args) == 1:
         return "relu_" if node.kwargs.get("inplace") else "relu"
     if str(node.target) == "prims.fma.default":
@@ -105,6 +107,8 @@ def read_calls(node: Node, name: str, values: dict[Node, Any]) -> tuple[list[Cal
     order = list(range(len(args)))
     if node.op == "call_method" and name in CASTS:
         return [_cast(node, values)], False
+    if name == "getitem" and is_tensor(args[1]):
+        return [_subscript("index", *args)], False
     if name == "setitem":
         return [_assignment(node, values)], False
     if node.target is torch.nn.functional.relu and name.startswith("relu"):
@@ -126,6 +130,15 @@ def read_calls(node: Node, name: str, values: dict[Node, Any]) -> tuple[list[Cal
     variant = lookup(name, "other" in node.kwargs or (len(args) > 1 and is_tensor(args[1])))
     if variant is None:
         raise Unfusable("it has no fused form")
+    if variant.row.subscript:
+        if (
+            node.kwargs
+            or len(args) != len(variant.row.operands) - 1
+            or not isinstance(args[1], (list, tuple))
+            or len(args[1]) != 1
+        ):
+            raise Unfusable("this form of it is not supported")
+        return [_subscript(name, args[0], args[1][0], *args[2:])], False  # type: ignore[index]
     scaled = list(variant.row.operands)[-1] in ("alpha", "value") and variant.row.unpromoted
     if scaled and not variant.foreach and len(args) == len(variant.row.operands) and is_tensor(args[-1]):
         order.append(order.pop(1))  # the old `add_(alpha, other)`
@@ -192,14 +205,24 @@ def _method_call(name: str, *given: Any) -> Call:
     return Call(variant.row, [*given, *defaults], {}, 0 if variant.in_place else None, spelling)
 
 
+def _subscript(name: str, tensor: Any, index: Any, *source: Any) -> Call:
+    variant = lookup(name)
+    assert variant is not None
+    places = ((0, False), None, (1, True), *[(2, False)] * len(source))
+    spelling = Spelling(getattr(torch.ops.aten, name), 2 + len(source), places)
+    return Call(variant.row, [tensor, 0, index, *source], {}, 0 if variant.in_place else None, spelling)
+
+
 def _assignment(node: Node, values: dict[Node, Any]) -> Call:
-    """`x[...] = y`, `x[:] = y` and `x[mask] = number`."""
+    """`x[...] = y`, `x[:] = y`, `x[mask] = number` and `x[index] = y`."""
     target, index, source = node.args
     written, mask, value = (values.get(arg) if isinstance(arg, Node) else arg for arg in node.args)
     if index is ... or index == slice(None):
         return _method_call("copy_" if isinstance(value, torch.Tensor) else "fill_", target, source)
     if _is_mask_of(mask, written) and not (isinstance(value, torch.Tensor) and value.dim()):
         return _method_call("masked_fill_", target, index, source)
+    if isinstance(mask, torch.Tensor) and isinstance(value, torch.Tensor):
+        return _subscript("index_put_", target, index, source)
     raise Unfusable("it has no fused form")
 
 

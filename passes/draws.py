@@ -82,8 +82,9 @@ def _spell(draw: Draw, a: Any, b: Any, result: Any, model: Any, writer: Writer) 
         or (writer.known[like].dtype, writer.known[like].device) != (result.dtype, result.device)
         or writer.known[like].requires_grad
     ):
-        blank = result.new_empty(result.shape)
-        like = writer.call(torch.empty, (tuple(result.shape),), blank, dtype=result.dtype, device=result.device)
+        geometry = tuple(result.shape), (0,) * result.dim()  # only its shape counts, so it needs no memory
+        blank = result.new_empty_strided(*geometry)
+        like = writer.call(torch.empty_strided, geometry, blank, dtype=result.dtype, device=result.device)
     if not str(name_of(writer.old)).endswith("_"):
         return writer.call(draw.op, (like, a, b, seed, offset), result)
     drawn = writer.call(draw.op, (like, a, b, seed, offset), result.new_empty(result.shape))

@@ -69,6 +69,9 @@ class MemberWriter:
         assert signature is not None
         if signature.shape is ShapeRule.STACK:
             return Derivation([(None, len(op.operands[0]))])
+        if signature.draws:
+            constants: Any = self.lowering.memory.views[op.output].sizes
+            return Derivation([(None, size) for size in constants])
         if self.lowering.program.places[op.output].scalar or signature.args[-1].kind is Kind.LIST:
             return Derivation([])
         operands = tuple(self._geometry(places[0]) if places else None for places in op.operands)

@@ -129,6 +129,8 @@ def _check_product(signature: Signature, tensors: list[torch.Tensor]) -> None:
 def _check_indexing(signature: Signature, own: torch.Tensor, dim: Any, index: torch.Tensor, source: Any = None) -> None:
     if index.dim() != (1 if signature.shape.takes_vector else own.dim()):
         raise Unfusable("the sizes do not match")
+    if signature.row.subscript and source is None and not all(Window.of(x).is_canonical() for x in (own, index)):
+        raise Unfusable("it subscripts a tensor that is not contiguous")
     visited = list(Window.of(own if signature.shape.takes_vector else index).sizes)
     visited[dim] = Window.of(index).sizes[0 if signature.shape.takes_vector else dim]
     if isinstance(source, torch.Tensor) and list(Window.of(source).sizes) != visited:

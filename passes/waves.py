@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from .. import config
+from ..ir import Map
 from ..plan import Op, Program, plan
 from ..plan.groups import Group, group_stages
 from ..private import fx
@@ -64,7 +65,8 @@ class _Usage:
         for group in groups:
             stages = [stage for _, stage in group.members]
             if group.body:
-                used = (sources for stage in stages for at, sources in enumerate(stage.operands) if stage.uses(at))
+                real = [at for at, operand in enumerate(group.body.operands) if operand.map is not Map.POSITION]
+                used = (stage.operands[at] for stage in stages for at in real if stage.uses(at))
                 yield self.regions(source.memory for sources in used for source in sources)
             else:
                 op: Op = self.ops[stages[0].ops[0]]

@@ -99,7 +99,7 @@ def test_the_bits_do_not_depend_on_the_thread_count():
             torch.set_num_threads(threads)
             with fb.explain() as report, fb.fuse():
                 results.append([(x.sum(dim), x.var(dim)) for x in xs for dim in (-1, -2)])
-            assert report.launches == 1
+            assert report.launches == 2  # short rows of matrices are reduced together with their columns
     finally:
         torch.set_num_threads(before)
     for result in results[1:]:
@@ -255,7 +255,9 @@ def adafactor_inputs(device, shapes=((9, 32), (3, 4, 5), (2, 3, 7, 6), (70, 3)) 
 
 def test_tensors_of_different_ranks_share_launches(way, any_device):
     loop = lambda *columns: [adafactor(*row) for row in zip(*columns)]
-    check(way, loop, adafactor_inputs(any_device), exact=False, launches=5)
+    check(
+        way, loop, adafactor_inputs(any_device), exact=False, launches=8
+    )  # 4 for the matrices, and 4 more for the other ranks
 
 
 def test_rows_under_foreach_map(any_device):
@@ -268,7 +270,7 @@ def test_rows_under_foreach_map(any_device):
     with fb.explain() as report:
         fb.foreach_map(adafactor, *got)
     assert_same(got, want, exact=False)
-    assert (report.launches, report.unfused_ops) == (5, 0), str(report)
+    assert (report.launches, report.unfused_ops) == (8, 0), str(report)
 
 
 def test_sizes_that_vary_when_compiled(device):
@@ -303,7 +305,7 @@ def test_new_sizes_need_no_new_plan(device):
     step(*adafactor_inputs(device, [(9, 32), (5, 4)])())
     with fb.explain() as report:
         step(*adafactor_inputs(device, [(11, 3), (6, 70), (2, 8)])())
-    assert report.launches == 5 and "planning 0.0 ms" in str(report), str(report)
+    assert report.launches == 4 and "planning 0.0 ms" in str(report), str(report)
 
 
 @pytest.mark.parametrize("call", [lambda x: x.sum(2), lambda x: x.sum((0, -2)), lambda x: x[:, :0].amax(1)])

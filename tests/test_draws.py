@@ -160,6 +160,24 @@ def test_new_random_tensors_are_temporaries_that_are_never_stored(way, stream, d
     assert double.wide_bytes + double.narrow_bytes == 2 * 4 * sum(COUNTS)
 
 
+def test_eight_lanes_share_their_calls_too(stream):
+    ps, model = [torch.zeros(count, dtype=torch.int16) for count in COUNTS], Model()
+    fb.fuse(lambda: [p.random_(999, generator=stream) for p in ps])()
+    assert_same([p.float() for p in ps], [model.draw(Draw.INTEGERS, count, 0, 999) for count in COUNTS])
+
+
+def test_compiled_noise_counts_as_no_memory(stream, double, monkeypatch):
+    monkeypatch.setenv("FOREACH_BACKEND_MEMORY_MB", "1")
+    ps = [torch.zeros(256, 256) for _ in range(24)]
+    double.peak_bytes, double.dry = double.held_bytes, 1
+    try:
+        with fb.explain() as report:
+            fused("compile", lambda ps: [p.add_(torch.randn(p.shape) + torch.rand_like(p)) for p in ps])(ps)
+    finally:
+        double.dry = 0
+    assert report.launches == 1 and double.peak_bytes - double.held_bytes < ps[0].nbytes
+
+
 def test_a_drawn_tensor_keeps_its_order_beside_another_layout(stream):
     ps, model = [torch.zeros(64, 80).t() for _ in range(2)], Model()
     with fb.explain() as report, fb.fuse():
@@ -197,6 +215,6 @@ def test_four_passes_share_one_philox_call(stream):
         [p.uniform_(generator=stream) for p in ps]
     options = CudaTarget(90, large_tables=False).options()[0]
     ptx = nvrtc.run(cuda.source(source.call_args.args[0]), options, "PTX")[0].decode()
-    (shared,) = (run for run in re.split(r"\bbra\b|\$L__BB\w+:", ptx) if run.count("st.global.v4") == 4)
+    (shared,) = (run for run in re.split(r"\bbra\b|\$L__BB\w+:", ptx) if "shfl.sync.bfly" in run)
     products = re.findall(r"\bmul\.\w+\.[us]\d+\s[^;]*(?:3528531795|3449720151|-766435501|-845247145)", shared)
-    assert round(len(products) / 20) == 4  # calls, of 20 products each, for 16 elements
+    assert round(len(products) / 20) == 1 and "st.global.v4" in ptx  # one call, of 20 products, for four elements

@@ -5,8 +5,13 @@ import torch
 from support import assert_same, check, fused, lists, tensors
 
 import foreach_backend as fb
+from foreach_backend import kernels
 
 SHAPES = [(9,), (12, 8), (5, 7), (4, 3, 6), (300, 40)]
+
+
+def on_the_host(device):
+    return device == "cpu" and kernels.target_of(torch.device(device)).sees_indices
 
 
 def with_indices(device, dim, by_vector, repeats=False, dtype=torch.float32):
@@ -29,7 +34,7 @@ def test_gather_and_scatter(way, any_device, dim, dtype):
             p.scatter_(dim, index, p.gather(dim, index) * 0.5 - torch.gather(g, dim, index))
             g.scatter_(dim, index, 3)
 
-    check(way, loop, with_indices(any_device, dim, False, dtype=dtype), launches=3)
+    check(way, loop, with_indices(any_device, dim, False, dtype=dtype), launches=1 if on_the_host(any_device) else 3)
 
 
 @pytest.mark.parametrize("dim", [0, -1])
@@ -39,6 +44,71 @@ def test_index_select_and_index_copy(way, any_device, dim):
             p.index_copy_(dim, index, g.index_select(dim, index) * 2)
 
     check(way, loop, with_indices(any_device, dim, True))
+
+
+UPDATES = {
+    "rows": lambda p, index: p.index_copy_(0, index, p.index_select(0, index) * 2 + 1),
+    "subscripts": lambda p, index: p.__setitem__(index, p[index] * 2 + 1),
+    "an expanded index": lambda p, index: p.scatter_(
+        0, wide := index[:, None].expand(-1, p.shape[1]), p.gather(0, wide) + 1
+    ),
+}
+
+
+@pytest.mark.parametrize("repeats", [False, True])
+@pytest.mark.parametrize("name", UPDATES)
+def test_gather_update_and_scatter_are_one_kernel_on_the_cpu(way, any_device, name, repeats):
+    def make():
+        ps = tensors([(90, 640), (300, 70), (9, 3)], any_device)
+        indices = [torch.randint(5, (len(p),)) if repeats else torch.randperm(len(p))[2:] for p in ps]
+        return ps, [index.to(any_device) for index in indices]
+
+    def loop(ps, indices):
+        for p, index in zip(ps, indices):
+            UPDATES[name](p, index)
+
+    check(way, loop, make, launches=1 if on_the_host(any_device) else 2)
+
+
+def test_what_is_gathered_from_other_rows_is_read_before_any_is_written(way):
+    def loop(ps, sources, targets):
+        for p, source, target in zip(ps, sources, targets):
+            p[target] = p[source] + 1
+            p.index_copy_(1, target, p.index_select(0, target))
+
+    check(
+        way,
+        loop,
+        lambda: [tensors([(200, 200)] * 2), *([torch.randperm(200) for _ in range(2)] for _ in range(2))],
+        launches=2,
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32], ids=str)
+def test_a_subscript_counts_negative_indices_from_the_end(way, any_device, dtype):
+    def loop(ps, gs, indices):
+        for p, g, index in zip(ps, gs, indices):
+            p[index] -= g[index] * 0.5
+        return [p[index] for p, index in zip(ps, indices)]
+
+    def make():
+        shapes = [*SHAPES, (5, 1, 3)]
+        return *lists(2, shapes, any_device)(), [
+            torch.tensor([-1, 0, 1 - shape[0]], dtype=dtype).to(any_device) for shape in shapes
+        ]
+
+    check(way, loop, make, launches=None)
+
+
+def test_other_subscripts_stay_pytorch_s(way):
+    def loop(ps, index):
+        for p in ps:
+            p[index] = 2
+            p[index] = p[0] * 2
+            p.index_put_((index,), p[index], accumulate=True)
+        return [(p.t()[index], p[:, index], p[index, index], p[index[None]], p[index[0]] * 2) for p in ps]
+
+    check(way, loop, lambda: [tensors([(4, 5)] * 2), torch.tensor([2, 0])], launches=None, unfused=None)
 
 
 def test_picked_values_are_results_and_feed_reductions(way, any_device):
@@ -80,6 +150,7 @@ def test_a_scatter_into_a_temporary_keeps_the_rest_of_it(way, any_device):
 CALLS = {
     "gather": lambda p, index: p.copy_(p.gather(0, index[:, None].expand(3, 4))),
     "index_select": lambda p, index: p.copy_(p.index_select(0, index)),
+    "subscript": lambda p, index: p.copy_(p[index * 4]),
     "scatter_": lambda p, index: p.scatter_(0, index[:, None].expand(3, 4), p * 2),
     "index_copy_": lambda p, index: p.index_copy_(0, index, p * 2),
 }

@@ -1,13 +1,14 @@
 """What NVRTC makes of the generated source. It needs no GPU."""
 
 import re
+from pathlib import Path
 from unittest import mock
 
 import cuda_double
 import pytest
 import torch
 from op_cases import operands, run_chained
-from support import adamw, adamw_inputs, tensors
+from support import adamw, adamw_inputs, python, tensors
 from test_ops import DTYPES, legal_cases
 from test_reductions import reduce_all
 
@@ -21,6 +22,13 @@ from foreach_backend.passes import fuse_graph
 
 pytestmark = pytest.mark.skipif(not cuda_double.HAS_NVRTC, reason="only torch's CUDA builds bring NVRTC")
 ARCHITECTURES = [75, 80, 90, 120]
+# Only the path that a launch takes for aligned columns.
+WIDE_ENTRY = """
+extern "C" __global__ void wide(const __grid_constant__ fb::Table<64> table, fb::u32* scratch) {
+  const fb::Body::Walker<fb::Body::kLanes> walk(table.words, table.words, table.words + 8, blockIdx.x, scratch);
+  fb::Body::run(table.words, table.words, table.words, walk.rows.reduced, walk.rows.results, walk);
+}
+"""
 
 
 def cuda_sources(loop, *inputs):
@@ -76,6 +84,31 @@ def test_a_norm_has_four_wide_loads_in_flight(dtype):
     ptx = nvrtc.run(source, CudaTarget(90, large_tables=False).options()[0], "PTX")[0].decode()
     straight_runs = re.split(r"\bbra\b|\$L__BB\w+:", ptx)
     assert max(len(re.findall(r"ld\.global(?:\.\w+)*?\.(?:v4\.[ubf]32|v2\.[ub]64)", run)) for run in straight_runs) >= 4
+
+
+@pytest.mark.parametrize("dims", [(0,), (0, 1)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_column_reduction_loads_16_bytes_across_columns(dtype, dims):
+    (source,) = cuda_sources(lambda x: [x.sum(dim) for dim in dims], *tensors([(8, 8)], dtype=dtype))
+    only_wide = source.replace("FB_ENTRY_POINTS(fb::Body)", WIDE_ENTRY)
+    ptx = nvrtc.run(only_wide, CudaTarget(90, large_tables=False).options()[0], "PTX")[0].decode()
+    loads = re.findall(r"ld\.global(?:\.nc)?\.(v4\.[ubf]32|v2\.[ub]64|[ubf](?:16|32))", ptx)
+    assert loads and all(load.startswith("v") for load in loads) and ".local" not in ptx
+
+
+def test_a_variance_of_floats_uses_no_double():
+    for source in cuda_sources(lambda x: (x.var(), x.std(1)), *tensors([(8, 8)])):
+        assert not re.search(
+            r"\b(add|mul|div|fma|sqrt)[.\w]*\.f64",
+            nvrtc.run(source, CudaTarget(90, False).options()[0], "PTX")[0].decode(),
+        )
+
+
+def test_no_kernel_of_a_stock_or_benchmarked_step_spills():
+    table = python(
+        "import cuda_kernels; raise SystemExit(cuda_kernels.main())", cwd=Path(__file__).parent.parent / "benchmarks"
+    )
+    assert "adamw, 3 roundings" in table.stdout and "torch.optim.Adafactor" in table.stdout
 
 
 @pytest.mark.parametrize(

@@ -38,8 +38,9 @@ SECTIONS = {
         [ShapeRule.REDUCE, ShapeRule.DOT],
     ),
     "Indexing": (
-        "`scatter` and `index_copy` fuse in place only, with a source of the index's size. In a block on the CPU an\n"
-        "index is checked at the call, so the work that computes it runs first.\n\n",
+        "`index` and `index_put` are `x[index]` of a contiguous tensor and `x[index] = y`, by a vector of integers.\n"
+        "`scatter`, `index_copy` and `index_put` fuse in place only, with a source of the index's size. In a block\n"
+        "on the CPU an index is checked at the call, so the work that computes it runs first.\n\n",
         [shape for shape in ShapeRule if shape.is_indexed],
     ),
     "Matrix products": (

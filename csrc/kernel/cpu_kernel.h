@@ -24,6 +24,17 @@ FB_INLINE void prefetch_beyond(const T* tile, int n) {
     __builtin_prefetch(reinterpret_cast<const char*>(tile) + 2048 + byte);
 }
 
+// An operand that has one value for a whole run.
+template <class T>
+struct Splat {
+  const T value;
+  FB_INLINE explicit Splat(T value) : value(value) {}
+  FB_INLINE T operator[](i64) const { return value; }
+};
+
+template <class T>
+FB_INLINE void prefetch_beyond(Splat<T>, int) {}
+
 // An argument of a tile function is a tile, or one value for all elements.
 template <class T>
 FB_INLINE T element(const T* tile, int i) {

@@ -12,7 +12,8 @@ constexpr int kBlock = 2048;
 // Contiguous elements, `length` of them for each of some results.
 struct Piece {
   int first, results, length;
-  bool across;  // neighbours in memory belong to different results, as in a column sum
+  bool across;              // neighbours in memory belong to different results, as in a column sum
+  void* columns = nullptr;  // the state of crossing reductions, from the piece's first column
 };
 
 }  // namespace fb

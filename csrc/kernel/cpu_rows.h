@@ -28,6 +28,8 @@ struct Tile {
     return lines > 0;
   }
   FB_INLINE int size() const { return lines * width; }
+  FB_INLINE bool has_wide_rows() const { return !across && width >= 32; }
+  FB_INLINE int column() const { return column_; }
 
   const bool across;
   int start = 0, first = 0, lines = 0, width = 0;
@@ -37,10 +39,28 @@ struct Tile {
   int line_ = 0, column_ = 0;
 };
 
-// Asks for what the next block of rows will need, while this one's passes keep the processor busy.
+// Goes through a tile's rows in runs that are short enough for prefetches and arithmetic to overlap.
+struct Run {
+  FB_INLINE explicit Run(const Tile& tile) : lines_(tile.lines), width_(tile.width), left_(width_) {}
+
+  FB_INLINE bool advance() {
+    offset += length;
+    if ((left_ -= length) == 0) left_ = width_, ++line;
+    length = minimum(left_, kTile);
+    return line < lines_;
+  }
+
+  int line = 0, offset = 0, length = 0;
+
+ private:
+  const int lines_, width_;
+  int left_;
+};
+
+// Asks for what a later block of rows will need, while this one's passes keep the processor busy.
 template <class T>
 FB_INLINE void prefetch_block(const T* tile, int n) {
-  const char* const next = reinterpret_cast<const char*>(tile + kBlock);
+  const char* const next = reinterpret_cast<const char*>(tile + 2 * kBlock);
   for (i64 byte = 0; byte < n * i64(sizeof(T)); byte += 64) __builtin_prefetch(next + byte, 0, 2);
 }
 
@@ -83,6 +103,8 @@ template <class Narrow>
 FB_INLINE auto widened(Narrow floats) {
 #if defined(__AVX512F__) && !defined(__clang__)  // GCC would convert each half by itself
   return __builtin_ia32_cvtps2pd512_mask(floats, Vector<double, 64>::Type{}, -1, 4);
+#elif defined(__AVX2__) && !defined(__clang__)
+  return __builtin_ia32_cvtps2pd256(floats);
 #else
   return __builtin_convertvector(floats, typename Vector<double, 2 * sizeof(Narrow)>::Type);
 #endif
@@ -92,6 +114,7 @@ template <bool kPositive>
 FB_INLINE Sum<float, kPositive> reduce_run(Sum<float, kPositive>, const float* x, i64 n) {
   constexpr i64 kLanes = kVectorBytes / sizeof(double), kVectors = kRowLanes / kLanes;
   using Narrow = float __attribute__((vector_size(kVectorBytes / 2), aligned(4)));
+  using Pair = float __attribute__((vector_size(kVectorBytes), aligned(4)));
   using Wide = Vector<double, kVectorBytes>::Type;
   double total = 0;
   i64 i = 0;
@@ -99,8 +122,12 @@ FB_INLINE Sum<float, kPositive> reduce_run(Sum<float, kPositive>, const float* x
     Wide lanes[kVectors] = {};
     const Narrow* at = reinterpret_cast<const Narrow*>(x);
     for (; kPositive && i + 4 * kRowLanes <= n; i += 4 * kRowLanes, at += 4 * kVectors) {
-      _Pragma("GCC unroll 8") for (int k = 0; k < kVectors; ++k) {
-        lanes[k] += widened((at[k] + at[k + kVectors]) + (at[k + 2 * kVectors] + at[k + 3 * kVectors]));
+      _Pragma("GCC unroll 8") for (int k = 0; k < kVectors; k += 2) {
+        const auto pair = [&](int row) { return *reinterpret_cast<const Pair*>(at + k + row * kVectors); };
+        const Pair sums = (pair(0) + pair(1)) + (pair(2) + pair(3));
+        Narrow halves[2];
+        __builtin_memcpy(halves, &sums, sizeof(halves));
+        lanes[k] += widened(halves[0]), lanes[k + 1] += widened(halves[1]);
       }
     }
     for (; i + kRowLanes <= n; i += kRowLanes, at += kVectors) {
@@ -219,10 +246,13 @@ struct Results : Fields<Accumulator> {
   template <class T>
   __attribute__((noinline)) void add(const T* __restrict__ x, const Tile& tile) {
     const i64 first = tile.first, lines = tile.lines, width = tile.width;
-    if (!tile.across) {
-      for (i64 line = 0; line < lines; ++line) merge(first + line, reduce_run(Accumulator(), x + line * width, width));
-      return;
-    }
+    if (tile.across) return add_across(x, first, tile);
+    for (i64 line = 0; line < lines; ++line) merge(first + line, reduce_run(Accumulator(), x + line * width, width));
+  }
+
+  template <class T>
+  __attribute__((noinline)) void add_across(const T* __restrict__ x, i64 first, const Tile& tile) {
+    const i64 lines = tile.lines, width = tile.width;
     for (i64 line = 0; line < lines; ++line, x += width) {
       FB_INDEPENDENT for (i64 i = 0; i < width; ++i) {
         Accumulator own = this->get(first + i);

@@ -204,6 +204,7 @@ template <class Index, int N, int kOperands>
 struct IndexedCursor {
   const StridedCursor<N, kOperands>& at;
   int index;
+  bool wraps;
 
   FB_INLINE bool is_row() const { return N == 1 || at.stride(index, 0) == 0; }
 
@@ -211,16 +212,16 @@ struct IndexedCursor {
   template <class T>
   FB_INLINE Word address(int operand, int lane) const {
     const Word* const along = at.layout + 1 + int(at.layout[0]) * (1 + kOperands) + 2 * operand;
-    const i64 position =
-        *global<Index>(at.data[index] + (at.offsets[index] + lane * at.stride(index, 0)) * sizeof(Index));
+    i64 position = *global<Index>(at.data[index] + (at.offsets[index] + lane * at.stride(index, 0)) * sizeof(Index));
+    if (wraps && position < 0) position += along[1];
     FB_ASSERT(Word(position) < along[1] && "index out of bounds");
     return at.data[operand] + (at.offsets[operand] + lane * at.stride(operand, 0) + position * along[0]) * sizeof(T);
   }
 };
 
 template <class Index, int N, int kOperands>
-FB_INLINE IndexedCursor<Index, N, kOperands> indexed(const StridedCursor<N, kOperands>& at, int index) {
-  return {at, index};
+FB_INLINE IndexedCursor<Index, N, kOperands> indexed(const StridedCursor<N, kOperands>& at, int index, bool wraps) {
+  return {at, index, wraps};
 }
 
 template <class T, class Index, int N, int kOperands>
@@ -239,41 +240,28 @@ FB_INLINE void store(const IndexedCursor<Index, N, kOperands>& cursor, int opera
   for (int i = 0; i < N; ++i) *global<T>(cursor.template address<T>(operand, i)) = lanes.values[i];
 }
 
-// N elements that neighbouring threads of ATen's grid draw, in one of the four passes that share their Philox calls.
-template <int N, int kPass>
-struct DrawCursor : DenseCursor<N> {
-  u32 thread, round;
-};
-
-// The operand's word is the number of threads in that grid.
-template <class T, int N>
-FB_INLINE Lanes<T, N> positions_from(const DenseCursor<N>& at, int operand, u32 first, u32 step) {
-  Lanes<T, N> lanes;
-  const u32 threads = at.data[operand];
-#pragma unroll
-  for (int i = 0; i < N; ++i) lanes[i] = Word((first + i * step) / threads) << 32 | (first + i * step) % threads;
-  return lanes;
+template <int kDepth, class Fetch>
+FB_INLINE auto fetch_ahead(Fetch fetch, i64 at, i64 step) {
+  auto work = fetch(at);
+  if constexpr (kDepth == 1) {
+    return work;
+  } else {
+    return [work, later = fetch_ahead<kDepth - 1>(fetch, at + step, step)]() mutable { work(), later(); };
+  }
 }
 
-template <class T, int N>
-FB_INLINE Lanes<T, N> positions(const DenseCursor<N>& at, int operand) {
-  return positions_from<T>(at, operand, at.index, 1);
+// `fetch` loads the operands at a position, and returns the rest of the work on them. Loads run kDepth steps ahead.
+template <int kDepth, class Fetch>
+FB_INLINE void walk(Fetch fetch, i64 at, i64 end, i64 step) {
+  if constexpr (kDepth > 1) {
+#pragma unroll 1
+    for (; at + (kDepth - 1) * step < end; at += kDepth * step) fetch_ahead<kDepth>(fetch, at, step)();
+  }
+#pragma unroll 1
+  for (; at < end; at += step) fetch(at)();
 }
 
-template <class T, int N, int kOperands>
-FB_INLINE Lanes<T, N> positions(const StridedCursor<N, kOperands>& at, int operand) {
-  return positions_from<T>(at, operand, at.offsets[operand], at.stride(operand, 0));
-}
-
-template <class T, int N, int kPass>
-FB_INLINE Lanes<T, N> positions(const DrawCursor<N, kPass>& at, int) {
-  Lanes<T, N> lanes;
-#pragma unroll
-  for (int i = 0; i < N; ++i) lanes[i] = Word(at.round) << 34 | Word(kPass) << 32 | u32(at.thread + i);
-  return lanes;
-}
-
-// An operand of the kept axis.
+// An operand of one axis.
 template <class T>
 struct Contiguous {
   Word address;

@@ -3,7 +3,9 @@
 
 #define FB_CUDA_SOURCE
 
+#include "cuda_bands.h"
 #include "cuda_rows.h"
+#include "philox.h"
 
 namespace fb {
 
@@ -39,8 +41,7 @@ struct Chunk {
       }
     } else {
       last = end - (end - first) % kLanes;
-      const i64 rest = Body::kDraws >= 0 && head == 0 ? for_each_round(fetch, first, last) : first;
-      for_each_aligned(fetch, rest, last);
+      for_each_aligned(fetch, first, last);
     }
     const int before = int(maximum<i64>(first - from, 0)), loose = before + int(end - last);
 #pragma unroll 1
@@ -49,28 +50,15 @@ struct Chunk {
     }
   }
 
-  // Where the tensor has four whole passes of ATen's grid, a chunk takes as many elements but other ones: those that
-  // share Philox calls, which the compiler then makes once. Returns where the rest of the chunk begins.
-  template <class Fetch>
-  FB_INLINE i64 for_each_round(Fetch fetch, i64 first, i64 last) const {
-    if constexpr (Body::kDraws >= 0) {
-      const u32 threads = data[Body::kDraws], end = minimum<u32>(last, u32(count) / (4 * threads) * (4 * threads));
-#pragma unroll 1
-      for (u32 call = first / 4 + threadIdx.x * kLanes; call < end / 4; call += kStep) {
-        const u32 round = call / threads, thread = call % threads, index = 4 * round * threads + thread;
-        fetch(DrawCursor<kLanes, 0>{{data, extra, index}, thread, round})();
-        fetch(DrawCursor<kLanes, 1>{{data, extra, index + threads}, thread, round})();
-        fetch(DrawCursor<kLanes, 2>{{data, extra, index + 2 * threads}, thread, round})();
-        fetch(DrawCursor<kLanes, 3>{{data, extra, index + 3 * threads}, thread, round})();
-      }
-      return maximum<i64>(first, end);
-    }
-    return first;
-  }
-
   template <class Fetch>
   FB_INLINE void for_each_aligned(Fetch fetch, i64 first, i64 last) const {
-    const auto fetch_at = [&](i64 index) { return fetch(DenseCursor<kLanes>{data, extra, index}); };
+    const auto fetch_at = [&](i64 index) {
+      if constexpr (Body::kDraws >= 0) {
+        return fetch(DrawCursor<kLanes>(data, extra, index, data[Body::kDraws], first == begin ? count : 0));
+      } else {
+        return fetch(DenseCursor<kLanes>{data, extra, index});
+      }
+    };
     walk<Body::kDepth>(fetch_at, first + threadIdx.x * kLanes, last, kStep);
   }
 
@@ -96,12 +84,7 @@ struct Chunk {
 template <class Partial>
 FB_INLINE void merge_block(Partial& partial) {
   __shared__ Packed<Partial> warps[kThreads / kWarp];
-  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    auto other = Packed<Partial>::of(partial);
-#pragma unroll
-    for (u32& word : other.words) word = __shfl_down_sync(0xffffffffu, word, distance);
-    partial.merge(other.partial());
-  }
+  merge_neighbours(partial, kWarp);
   if (threadIdx.x % kWarp == 0) warps[threadIdx.x / kWarp] = Packed<Partial>::of(partial);
   __syncthreads();
   if (threadIdx.x == 0) {
@@ -115,27 +98,29 @@ FB_INLINE void merge_block(Partial& partial) {
 template <class Partial>
 FB_INLINE bool merge_tensor(Partial& partial, const Word* words, int member, u32 first_block, u32 end_block) {
   u32* const counters = reinterpret_cast<u32*>(words[table::kScratch]);
-  volatile u32* const partials = counters + words[table::kMembers];
-  constexpr int kWords = Packed<Partial>::kWords;
-  __shared__ bool last;
-  if (threadIdx.x == 0) {
-    const auto packed = Packed<Partial>::of(partial);
-    FB_CHECK_ACCESS(const_cast<u32*>(partials + Word(blockIdx.x + 1) * kWords - 1));
-    for (int k = 0; k < kWords; ++k) partials[Word(blockIdx.x) * kWords + k] = packed.words[k];
-    __threadfence();
-    last = atomicAdd(counters + member, 1u) == end_block - first_block - 1;
-    __threadfence();
-  }
-  __syncthreads();
-  if (!last) return false;
+  const auto words_of = [&](Word block) { return counters + words[table::kMembers] + block * Packed<Partial>::kWords; };
+  if (threadIdx.x == 0) Packed<Partial>::of(partial).write(words_of(blockIdx.x));
+  if (!arrives_last(counters + member, end_block - first_block)) return false;
   partial = Partial();
   for (u32 block = first_block + threadIdx.x; block < end_block; block += kThreads) {
-    Packed<Partial> packed;
-    for (int k = 0; k < kWords; ++k) packed.words[k] = partials[Word(block) * kWords + k];
-    partial.merge(packed.partial());
+    partial.merge(Packed<Partial>::read(words_of(block)));
   }
   merge_block(partial);
   return true;
+}
+
+template <class Body>
+FB_INLINE void run_rows(const Word* data, const Word* numbers, const Word* extra, const Word* words, u32 block,
+                        u32* scratch) {
+  const auto& rows = *reinterpret_cast<const table::Rows*>(words);
+  if constexpr (table::has_wide_columns(Body::kAccumulatorBytes, Body::kLanes)) {
+    using Wide = typename Body::template Walker<Body::kLanes>;
+    if (rows.wide && (Body::kCrosses || rows.inner > 1)) {
+      return Body::run(data, numbers, extra, rows.reduced, rows.results, Wide(data, extra, words, block, scratch));
+    }
+  }
+  using Narrow = typename Body::template Walker<1>;
+  Body::run(data, numbers, extra, rows.reduced, rows.results, Narrow(data, extra, words, block, scratch));
 }
 
 template <class Body>
@@ -167,8 +152,7 @@ FB_INLINE void run_table(const Word* words) {
     const i64 count = records[member * kWidth + table::kCount], size = words[table::kChunk];
     if constexpr (Body::kRows) {
       u32* const scratch = reinterpret_cast<u32*>(words[table::kScratch]) + count;
-      const Team<Body> team(data, extra, extra + links.layout, blockIdx.x - first_block, scratch);
-      Body::run(data, numbers, extra, team.rows.reduced, team);
+      run_rows<Body>(data, numbers, extra, extra + links.layout, blockIdx.x - first_block, scratch);
     } else {
       typename Body::Partial partial;
       const Chunk<Body> chunk{data, extra, links.layout, (blockIdx.x - first_block) * size, size, count};

@@ -26,15 +26,19 @@ constexpr unsigned short kDense = 0x8000, kShifted = 0x100, kHeadMask = 0xff;
 
 // For a kernel with rows, Links::layout is the offset of one of these, which a layout follows. The record's count is
 // then where the tensor's scratch begins, in 32-bit words.
+// With crossing reductions, a block takes a band of whole rows instead of a segment.
 struct Rows {
   long long results, reduced, inner;  // result k has the elements (k / inner * reduced + r) * inner + k % inner
-  long long length;                   // of a segment: the share of the reduced axis that one block takes
+  long long length;                   // of a segment: the share of the reduced axis that one block takes. Or of a band.
   unsigned int segments;
   unsigned short team;  // threads for each result
-  unsigned short wide;  // all operands are dense, and every row is aligned
+  unsigned short wide;  // all operands are dense, and every line of memory is aligned
 };
 
 constexpr int kThreads = 256;
+
+// A thread that reads neighbouring columns has accumulators for each, and a block's must fit in shared memory.
+constexpr bool has_wide_columns(int accumulator_bytes, int lanes) { return accumulator_bytes * (lanes + 1) <= 160; }
 
 // Parameters may take 4,096 bytes, or 32,764 from CUDA 12.1.
 constexpr int kSmallWords = 4096 / 8, kLargeWords = 32764 / 8;

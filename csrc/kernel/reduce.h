@@ -21,7 +21,7 @@ template <class T>
 struct Running {
   using Type = T;
 };
-#ifndef __CUDACC_RTC__
+#ifndef FB_CUDA_SOURCE
 template <>
 struct Running<float> {
   using Type = double;
@@ -83,6 +83,28 @@ struct Deviation {
     count = total;
   }
   FB_INLINE T value() const { return squares; }
+};
+
+// For GPUs. The mean is kept as a distance from the first value, so a large one does not use up a float's digits.
+template <>
+struct Deviation<float> {
+  float count = 0, origin = 0, mean = 0, squares = 0;
+
+  FB_INLINE void add(float x) { merge({1, x, 0, x - x}); }
+  FB_INLINE void merge(const Deviation& other) {
+    if (other.count == 0) return;
+    if (count == 0) origin = other.origin;
+    const float total = count + other.count, distance = (other.origin - origin) + (other.mean - mean);
+#ifdef __CUDA_ARCH__
+    const float share = __fdividef(other.count, total);  // within 2 ulp, and no subroutine
+#else
+    const float share = other.count / total;
+#endif
+    squares += other.squares + distance * (distance * count * share);
+    mean += distance * share;
+    count = total;
+  }
+  FB_INLINE float value() const { return squares; }
 };
 
 }  // namespace fb

@@ -37,32 +37,41 @@ def _functions(code: Statements) -> list[str]:
     merge = ["Partial0 partial0;", *block("for (i64 k = 0; k < chunks; ++k)", [f"partial0.merge({chunk});"])]
     finish = ["int failed = 0;", *(merge if code.reductions else []), *code.finish(), "return failed;"]
     return [
-        *code.partial_struct(0),
-        *block(f"FB_EXPORT int fb_run({PARAMETERS}, i64 length, Partial0* result)", run),
+        *code.partial_struct("partial0"),
+        *block(f"FB_EXPORT int fb_run({PARAMETERS}, const i64* lengths, bool splats, Partial0* result)", run),
         *block(f"FB_EXPORT int fb_finish({PARAMETERS}, const char* partials, i64 chunks)", finish),
     ]
 
 
 def _loops(code: Statements) -> list[str]:
-    instrs, values = code.body.instrs, code.values_in(0)
-    lines = code.invariants(values)
-    elements = [index for index in values if code.axes[index]]
+    """Each run has a length, and its own words in `data`. A length of 0 ends them."""
+    opening = f"for (; const i64 length = *lengths; ++lengths, data += {len(code.body.operands)})"
+    runs = block(opening, _run(code, splats=False))
+    if any(operand.splat for operand in code.body.operands):
+        runs = [*block("if (splats)", block(opening, _run(code, splats=True))), *block("else", runs)]
+    return [
+        *code.invariants(code.values_in(0)),
+        *(f"Lanes<{code.accumulator(index)}> l{index};" for index in code.reductions),
+        *runs,
+        *(f"result->r{index} = l{index}.join();" for index in code.reductions),
+    ]
+
+
+def _run(code: Statements, splats: bool) -> list[str]:
+    instrs = code.body.instrs
+    elements = [index for index in code.values_in(0) if code.axes[index]]
     stores = [(value, code.store(at, value)) for at, value in code.stores_in(0).items()]
     if not code.reductions and all(instrs[index].opcode is not Opcode.MATH for index in elements):
         statements = [*code.defined(elements, Axes.ALL), *(line for _, line in stores)]
         loop = block("FB_INDEPENDENT for (i64 i = 0; i < length; ++i)", statements)
-        return [*lines, *pointers(code, Axes.ALL, "0"), *loop]
+        return [*pointers(code, Axes.ALL, "0", splats), *loop]
     reduced = {index: instrs[index].args[0] for index in code.reductions}
     tile = [
         "const int n = length - start < kTile ? length - start : kTile;",
-        *pointers(code, Axes.ALL, "start"),
+        *pointers(code, Axes.ALL, "start", splats),
         *(f"prefetch_beyond(x{instrs[i].detail}, n);" for i in elements if instrs[i].opcode is Opcode.LOAD),
+        *(f"alignas(64) {code.value_type(value)} t{value}[kTile];" for value in sorted(set(reduced.values()))),
         *tile_loops(code, elements, size="kTile", given={}, stores=stores, left=reduced.values()),
         *(f"l{index}.add(t{value}, n);" for index, value in reduced.items()),
     ]
-    return [
-        *lines,
-        *(f"Lanes<{code.accumulator(index)}> l{index};" for index in reduced),
-        *block("for (i64 start = 0; start < length; start += kTile)", tile),
-        *(f"result->r{index} = l{index}.join();" for index in reduced),
-    ]
+    return block("for (i64 start = 0; start < length; start += kTile)", tile)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from ..dtypes import C_TYPES, FLOAT8S, HALVES
 from ..ir import Axes, Body, Instr, Map
-from ..opcodes import Opcode
+from ..opcodes import Accumulator, Opcode
 
 # Every accumulator of csrc/kernel/reduce.h fits in this.
 ACCUMULATOR_BYTES = 32
@@ -14,7 +14,6 @@ PARAMETERS = "const Word* data, const Word* numbers, const Word* extra, i64 coun
 
 # Any other opcode is the function of its name in csrc/kernel/scalar.h.
 _SPELLINGS = {
-    Opcode.COUNT: "count",
     Opcode.NONZERO: "{0}",
     Opcode.SELECT: "{0} ? {1} : {2}",
     Opcode.COMPLEX: "{0}, {1}",
@@ -48,11 +47,14 @@ def _rounded(instr: Instr, expression: str) -> str:
 
 
 class Statements:
-    """Value `n` is the variable `vn`. The code may use the PARAMETERS, and `partialn` once pass `n` has ended."""
+    """Value `n` is the variable `vn`. The code may use the PARAMETERS, and `partialn` once pass `n` has ended.
+
+    `count` is the length of the reduced axis, and in a body with rows `kept` is that of the other.
+    """
 
     def __init__(self, body: Body) -> None:
         self.body, self.axes, self.rounds = body, body.axes, body.rounds
-        self.stores: dict[Axes, dict[int, int]] = {Axes.NONE: {}, Axes.KEPT: {}, Axes.ALL: {}}  # operand: value
+        self.stores: dict[Axes, dict[int, int]] = {Axes(axes): {} for axes in range(4)}  # operand: value
         for at, operand in enumerate(body.operands):
             if operand.result is not None:
                 self.stores[operand.axes][at] = operand.result
@@ -89,6 +91,10 @@ class Statements:
     def reductions_in(self, number: int) -> list[int]:
         return [index for index in self.reductions if self.rounds[index] == number + 1]
 
+    def partial(self, index: int) -> str:
+        """The variable that holds a reduction's accumulator."""
+        return "crossing" if self.axes[index] == Axes.REDUCED else f"partial{self.rounds[index] - 1}"
+
     def stores_in(self, number: int) -> dict[int, int]:
         """Elements are written in the last pass, so that every pass can load them afresh."""
         return self.stores[Axes.ALL] if number == self.passes - 1 else {}
@@ -99,8 +105,8 @@ class Statements:
         checks = (index for index in self._looped_checks if self.rounds[index] == number)
         return self.needed([*self.stores_in(number).values(), *reduced, *checks], Axes.ALL)
 
-    def partial_struct(self, number: int) -> list[str]:
-        own, name = self.reductions_in(number), f"Partial{number}"
+    def partial_struct(self, variable: str) -> list[str]:
+        own, name = [index for index in self.reductions if self.partial(index) == variable], variable.title()
         merge = block(f"void merge(const {name}& other)", (f"r{i}.merge(other.r{i});" for i in own))
         size = f"static_assert(sizeof({name}) <= {max(self.partial_bytes, 1)});"
         return [*block(f"struct {name}", [*(f"{self.accumulator(i)} r{i};" for i in own), *merge], "};"), size]
@@ -110,6 +116,11 @@ class Statements:
         """A 0-dim store waits for the end of the loop even if no reduction is left, and that takes a Partial too."""
         waits = self.body.has_loop and bool(self.stores[Axes.NONE])
         return ACCUMULATOR_BYTES * max(len(self.reductions), waits)
+
+    def packed_bytes(self, axis: Axes) -> int:
+        """The most that a CUDA thread's accumulators for one result on this axis take."""
+        own = [self.body.instrs[index] for index in self.reductions if self.axes[index] == axis]
+        return sum(max(x.dtype.itemsize, 4) * (4 if x.detail.accumulator is Accumulator.DEVIATION else 2) for x in own)
 
     def define(self, index: int) -> list[str]:
         """An operand `k` that has axes is read as `xk[i]`."""
@@ -135,9 +146,11 @@ class Statements:
             case Opcode.MATH:
                 return f"fb::{instr.detail}({', '.join(names)})"
             case Opcode.DRAW:
-                return f"draw_{instr.detail.name.lower()}({', '.join(names)})"
+                return f"bit_cast<{self.value_type(index)}>(d{index}[i])"
+            case Opcode.COUNT:
+                return "kept" if instr.detail == Axes.KEPT else "count"
             case Opcode.REDUCE:
-                return f"partial{self.rounds[index] - 1}.r{index}.value()"
+                return f"{self.partial(index)}.r{index}.value()"
             case Opcode.CAST:
                 return _rounded(instr, names[0])
             case Opcode.BITCAST:

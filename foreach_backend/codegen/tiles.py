@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from ..ir import Axes
 from ..opcodes import Opcode
 from .statements import Statements, block
 
 
-def pointers(code: Statements, axes: Axes, start: str) -> list[str]:
+def pointers(code: Statements, axes: Axes, start: str, splats: bool = False) -> list[str]:
     return [
-        f"auto* const x{at} = reinterpret_cast<{code.stored_type(at)}*>(data[{at}]) + {start};"
+        f"const Splat x{at}{{*reinterpret_cast<{code.stored_type(at)}*>(data[{at}])}};"
+        if splats and operand.splat
+        else f"auto* const x{at} = reinterpret_cast<{code.stored_type(at)}*>(data[{at}]) + {start};"
         for at, operand in enumerate(code.body.operands)
         if operand.axes == axes
     ]
@@ -24,12 +26,12 @@ def tile_loops(
     size: str,
     given: Mapping[int, str],
     stores: Sequence[tuple[int, str]],
-    left: Iterable[int] = (),
+    left: Collection[int] = (),
 ) -> list[str]:
     """Library calls would stop vectorisation, so the loop is split at each. Values cross in tiles `tn`.
 
     `given` are values that vary too, with their expressions. Each store is a value and the statement that writes it.
-    The values in `left` are in their tiles afterwards.
+    The values in `left` are in their tiles afterwards, which the caller declares.
     """
     instrs = code.body.instrs
     step = dict.fromkeys(given, 0)  # the first loop in which a value is known
@@ -50,7 +52,7 @@ def tile_loops(
 
     crossing = {value for at in range(last + 1) for value in inputs(at) if step[value] < at and value not in read}
     tiled = crossing | {*calls, *left} | {arg for index in calls for arg in instrs[index].args if arg in step}
-    lines = [f"alignas(64) {code.value_type(index)} t{index}[{size}];" for index in sorted(tiled)]
+    lines = [f"alignas(64) {code.value_type(index)} t{index}[{size}];" for index in sorted(tiled.difference(left))]
     for at in range(last + 1):
         for index in (index for index in calls if step[index] == at):
             arguments = ", ".join(f"t{arg}" if arg in step else f"v{arg}" for arg in instrs[index].args)

@@ -10,7 +10,7 @@ import torch
 
 from .. import effects
 from ..effects import Access
-from ..ops import Row, ShapeRule, lookup, scalar_overload
+from ..ops import Row, ShapeRule, Variant, lookup, scalar_overload
 from ..ops.table import REQUIRED
 from ..private import aten
 
@@ -20,6 +20,7 @@ class Parameter(NamedTuple):
     fallback: object = None  # the row's default, where the schema lacks the operand
     takes_tensor: bool = False
     per_item: bool = False  # a list of a foreach op
+    in_list: bool = False  # the one item of a list
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,9 @@ class Match:
         arguments = aten.schema(self.overload).arguments
         values = dict(zip(self.options, options, strict=True))
         values.update(
-            (p.place, [v] if p.per_item else v) for p, v in zip(self.parameters, operands) if p.place is not None
+            (p.place, [v] if p.per_item or p.in_list else v)
+            for p, v in zip(self.parameters, operands)
+            if p.place is not None
         )
         positional = [values[at] for at, argument in enumerate(arguments) if not argument.kwarg_only]
         result = self.overload(*positional, **{a.name: values[at] for at, a in enumerate(arguments) if a.kwarg_only})
@@ -77,6 +80,8 @@ def _bind(name: str, overload: Any, schema: torch.FunctionSchema) -> Match | Non
     variant = lookup(name, any(argument.name == "other" for argument in schema.arguments))
     if variant is None or len(schema.returns) > 1 or (outputs and variant.foreach) or name in ("copy", "_foreach_copy"):
         return None
+    if variant.row.subscript:
+        return _bind_subscript(overload, variant, inputs) if len(inputs) == len(schema.arguments) else None
     parameters = []
     by_name = {schema.arguments[at].name: at for at in inputs}
     for position, (operand, default) in enumerate(variant.row.operands.items()):
@@ -101,3 +106,12 @@ def _bind(name: str, overload: Any, schema: torch.FunctionSchema) -> Match | Non
     numbers = [parameter for parameter in parameters if not parameter.takes_tensor]
     row = scalar_overload(variant, numbers[0].per_item) if numbers else variant.row
     return Match(overload, row, parameters, options, destination, variant.foreach)
+
+
+def _bind_subscript(overload: Any, variant: Variant, inputs: list[int]) -> Match | None:
+    if not isinstance(aten.schema(overload).arguments[0].type, torch.TensorType):  # TorchScript's `list.index`
+        return None
+    tensors = len(variant.row.operands) - 1
+    parameters = [Parameter(at, None, True, in_list=at == 1) for at in range(tensors)]
+    parameters.insert(1, Parameter(None, 0))
+    return Match(overload, variant.row, parameters, inputs[tensors:], 0 if variant.in_place else None, False)

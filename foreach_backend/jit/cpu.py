@@ -26,6 +26,8 @@ _INSTRUCTIONS = {
 
 @dataclass(frozen=True)
 class CpuTarget(Target[Path]):
+    sees_indices = True
+
     def source(self, body: Body) -> str:
         return cpu.source(body)
 

@@ -60,6 +60,9 @@ def bernoulli(c: Context, self: Arg, p: Arg, unused: Arg, seed: Arg, offset: Arg
 
 @op("draw_integers", **_TRAITS)
 def integers(c: Context, self: Arg, low: Arg, high: Arg, seed: Arg, offset: Arg) -> Value:
-    bits = _draw(c, Distribution.BITS, seed, offset).to(torch.int64) & 0xFFFFFFFF
     start = c.read(low, torch.int64)
-    return c.apply(Opcode.FMOD, bits, c.read(high, torch.int64) - start) + start
+    bits, span = _draw(c, Distribution.BITS, seed, offset), (c.read(high, torch.int64) - start).to(torch.int32)
+    # The unsigned remainder, from that of the upper 31 bits: a 64-bit division would take a subroutine and spill.
+    upper = c.apply(Opcode.RIGHT_SHIFT, bits, 1) & 0x7FFFFFFF
+    rest = c.apply(Opcode.FMOD, upper, span) * 2 + (bits & 1)
+    return c.where(rest < span, rest, rest - span).to(torch.int64) + start

@@ -41,3 +41,16 @@ def scatter(c: Context, self: Arg, dim: Arg, index: Arg, src: Arg) -> Value:
 @op("index_copy", shape=ShapeRule.PLACE, ranks=(2, 0, 1, 2), **_TRAITS)
 def index_copy(c: Context, self: Arg, dim: Arg, index: Arg, source: Arg) -> Value:
     return scatter(c, self, dim, index, source)
+
+
+@op("index", shape=ShapeRule.SELECT, subscript=True, ranks=(2,), **_TRAITS)
+def subscript(c: Context, self: Arg, dim: Arg, index: Arg) -> Value:
+    c.require(index.type.dtype in (torch.int64, torch.int32), "its index is a mask")
+    return gather(c, self, dim, index)
+
+
+@op("index_put", shape=ShapeRule.PLACE, subscript=True, ranks=(2, 0, 1, 2), **_TRAITS)
+def assignment(c: Context, self: Arg, dim: Arg, index: Arg, values: Arg, *, accumulate: bool = False) -> Value:
+    c.require(index.type.dtype in (torch.int64, torch.int32), "its index is a mask")
+    c.require(not accumulate, "it accumulates")
+    return scatter(c, self, dim, index, values)

@@ -67,6 +67,7 @@ class Row:
     complex: bool = False
     fold: Opcode | None = None  # of a running `total = op(total, item)`
     float8: bool = False
+    subscript: bool = False  # of `x[index]`: the index comes in a list, for dimension 0, and may be negative
     selects: str | None = None  # an operand whose known values, such as 2 for a norm, get kernels of their own
     by_keyword: tuple[str, ...] = ()  # operands that stand among the options in a call
     ranks: tuple[int, ...] = ()  # of stand-ins for its first operands, where vectors will not do

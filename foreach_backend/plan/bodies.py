@@ -12,9 +12,9 @@ from ..ir import Axes, Body, Map, Operand
 from ..opcodes import Opcode
 from ..ops import ShapeRule
 from ..ops.context import Kind
-from .chains import space_of
 from .dependencies import Links
-from .program import NumberRef, Op, Program, Rows, Source, Stage
+from .program import NumberRef, Op, Place, Program, Rows, Source, Stage
+from .spaces import space_of
 
 
 def write_body(
@@ -36,6 +36,7 @@ class _Key(NamedTuple):
     indices: int | None = None
     dim: int | None = None
     by_vector: bool = False
+    wraps: bool = False
 
 
 class _BodyWriter(Builder):
@@ -45,11 +46,18 @@ class _BodyWriter(Builder):
         space = space_of(self.ops, own)
         has_rows = space and space.reduced and not all(self.ops[index].per_row for index in own)
         self.space = space if has_rows else None
+        self.crosses = any(self._is_crossing(self.ops[index]) for index in own)
         self.operands: dict[_Key, int] = {}
         self.loads: dict[int, Value] = {}
         self.results: dict[int, Value] = {}
         self.targets: dict[int, _Key] = {}  # of the ops that write through an index
         self.loaded_sources: set[int | None] = set()
+
+    def _is_crossing(self, op: Op) -> bool:
+        return bool(self.space and op.space and not self.space.fits(op.space))
+
+    def _result_axis(self, op: Op) -> Axes:
+        return Axes.REDUCED if self._is_crossing(op) else Axes.KEPT
 
     def splice(self, index: int) -> None:
         op = self.ops[index]
@@ -59,6 +67,8 @@ class _BodyWriter(Builder):
         self.stage.numbers += [NumberRef(index, slot) for slot in signature.slots]
         if signature.shape.is_indexed:
             inputs = self._indexed_inputs(index, first_number)
+        elif signature.draws:  # its tensor gives only a shape, which the positions have too
+            inputs = {}
         else:
             # Even an operand whose values go unused is loaded: it can decide the shape and strides.
             inputs = {at: self._input(index, at) for at, places in enumerate(op.operands) if places}
@@ -70,7 +80,9 @@ class _BodyWriter(Builder):
             if opcode is Opcode.NUMBER:
                 detail += first_number
             elif opcode is Opcode.REDUCE and self.space:
-                detail = detail._replace(removes=Axes.REDUCED)
+                detail = detail._replace(removes=Axes.ALL ^ self._result_axis(op))
+            elif opcode is Opcode.COUNT and self._is_crossing(op):
+                detail = Axes.KEPT
             values.append(self.emit(opcode, dtype, *(values[arg] for arg in args), detail=detail))
         self.results[index] = values[signature.result]
 
@@ -78,11 +90,14 @@ class _BodyWriter(Builder):
         places, stage, results = self.places, self.stage, {}
         for place, index in {self.ops[index].output: index for index in self.own}.items():
             op = self.ops[index]
-            axes = Axes.NONE if places[place].scalar else Axes.KEPT if self.space and op.rows_at(place) else Axes.ALL
+            axes = self._result_axis(op) if self.space and op.rows_at(place) else Axes.ALL
+            axes = Axes.NONE if places[place].scalar else axes
             key = self.targets.get(index) or _Key((place,), axes)
             results[self._operand(key)] = self.results[index].view(places[place].dtype).index
         operands = (
-            Operand(self._dtype(key), key.axes, key.map, results.get(at), key.indices, key.dim, key.by_vector)
+            Operand(
+                self._dtype(key), key.axes, key.map, results.get(at), key.indices, key.dim, key.by_vector, key.wraps
+            )
             for key, at in self.operands.items()
         )
         stage.body = Body(tuple(operands), tuple(self.instrs))
@@ -119,7 +134,8 @@ class _BodyWriter(Builder):
         op = self.ops[index]
         assert op.signature is not None
         positions = self._operand(_Key(op.operands[2], Axes.ALL, owner=index))
-        key = _Key(op.operands[0], Axes.ALL, Map.INDEXED, index, positions, dim, op.signature.shape.takes_vector)
+        rules = op.signature.shape.takes_vector, op.signature.row.subscript
+        key = _Key(op.operands[0], Axes.ALL, Map.INDEXED, index, positions, dim, *rules)
         if op.signature.destination is None:
             return {0: self._load(key).view(op.signature.args[0].dtype)}
         self.targets[index] = key
@@ -142,7 +158,14 @@ class _BodyWriter(Builder):
             key = _Key(places, Axes.NONE, Map.STRIDED if arg.device == op.signature.device else Map.HOST)
         else:
             place, space = self.places[places[0]], self.space
-            per_row = space and (op.per_row or (place.domain != space.domain and space.aligns(place)))
-            key = _Key(places, Axes.KEPT if per_row else Axes.ALL)
+            spreads = space and not self.crosses and place.domain != space.domain and space.aligns(place)
+            key = _Key(places, self._result_axis(op) if space and (op.per_row or spreads) else Axes.ALL)
+            if not space and self._seems_a_column(place, op):
+                self.stage.splats |= {self._operand(key)}
         self.loaded_sources.update(sources[place] for place in places)
         return self._load(key).view(arg.dtype)
+
+    def _seems_a_column(self, place: Place, op: Op) -> bool:
+        """A guess will do: the launch looks at the strides."""
+        own, whole = place.arrangement.ones, self.places[op.output].arrangement.ones
+        return op.is_elementwise and place.domain != op.domain and (not (own and whole) or own[-1] > whole[-1])

@@ -11,7 +11,8 @@ from networkx.utils import UnionFind
 
 from ..ops.context import Kind
 from .dependencies import MAX_FAN_OUT, Links
-from .program import Op, Program, Space, Time
+from .program import Op, Program, Time
+from .spaces import are_crossing
 
 # Bounds the build time and the operand count of one kernel.
 MAX_CHAIN = 96
@@ -29,7 +30,7 @@ def find_chains(program: Program, links: list[Links]) -> list[Chain]:
         levels = _earliest_levels(program.ops, links)
         _postpone_array_work(program, links, levels)
         sets = _connect(program, links, levels)
-        if not sum(_part_spaces(program.ops, links, members) for members in sets):
+        if not sum(_part_spaces(program, links, members) for members in sets):
             break
     chains = [Chain(Time(levels[i], -1), [i]) for i, op in enumerate(program.ops) if op.signature is None]
     for members in sets:
@@ -39,20 +40,22 @@ def find_chains(program: Program, links: list[Links]) -> list[Chain]:
     return _append_epilogues(program, links, chains)
 
 
-def space_of(ops: list[Op], members: Iterable[int]) -> Space | None:
-    return next(filter(None, (ops[index].space for index in members)), None)
+def _cross(program: Program, members: list[int]) -> bool:
+    return len(members) <= MAX_CHAIN and are_crossing(program, members)
 
 
-def _part_spaces(ops: list[Op], links: list[Links], members: list[int]) -> bool:
+def _part_spaces(program: Program, links: list[Links], members: list[int]) -> bool:
     """A kernel has one set of axes. Cuts loose the ops that need another than the first, and says if there were any."""
-    first = space_of(ops, members)
-    others = {index: space for index in members if first and (space := ops[index].space) and not space.fits(first)}
-    for index in members if others else ():
+    spaces = {index: space for index in members if (space := program.ops[index].space)}
+    others = {index: space for index, space in spaces.items() if not space.fits(next(iter(spaces.values())))}
+    if not others or _cross(program, members):
+        return False
+    for index in members:
         for earlier in links[index].waits:
             if index in others or earlier in others:
                 together = index in others and earlier in others and others[index].fits(others[earlier])
                 links[index].waits[earlier] &= together
-    return bool(others)
+    return True
 
 
 def _gap(earlier: Op, fusable: bool) -> int:
@@ -78,6 +81,10 @@ def _postpone_array_work(program: Program, links: list[Links], levels: list[int]
         horizon = max(levels[index] for index in family)
         for index in family:
             latest[index] = horizon
+    if len({op.space.reduced for op in program.ops if op.space and op.space.reduced}) > 1:
+        for members in _connect(program, links, levels):
+            for index in members if _cross(program, members) else ():  # they would drift apart
+                latest[index] = levels[index] if program.ops[index].space else latest[index]
     for index in reversed(range(len(levels))):
         op = program.ops[index]
         if op.signature is not None and not op.scalar:
@@ -107,17 +114,24 @@ def _connect(program: Program, links: list[Links], levels: list[int]) -> list[li
         return members
 
     members = gather()
-    spaces = {root: space for root, own in members.items() if (space := space_of(program.ops, own))}
     rivals = [(key[0], dict.fromkeys(sets[index] for index in indices)) for key, indices in readers.items()]
+    joined = dict(members)
     for place, roots in rivals:
         if 1 < len(roots) <= MAX_FAN_OUT and not _are_iterations(program, place, (members[root] for root in roots)):
             for a, b in itertools.combinations(roots, 2):
-                first, second = spaces.get(sets[a]), spaces.get(sets[b])
-                if not (first and second) or first.fits(second):
+                if sets[a] != sets[b] and _can_join(program, joined[sets[a]], joined[sets[b]]):
+                    both = sorted(joined[sets[a]] + joined[sets[b]])
                     sets.union(a, b)
-                    if space := first or second:
-                        spaces[sets[a]] = space
+                    joined[sets[a]] = both
     return list(gather().values())
+
+
+def _can_join(program: Program, first: list[int], second: list[int]) -> bool:
+    """Only a wait can be cut later, so a join must not be what brings two sets of axes together."""
+    own, other = ([space for index in members if (space := program.ops[index].space)] for members in (first, second))
+    if _cross(program, first) or _cross(program, second) or (own and other and not own[0].fits(other[0])):
+        return _cross(program, sorted(first + second))
+    return True
 
 
 def _are_iterations(program: Program, shared: int, chains: Iterable[list[int]]) -> bool:

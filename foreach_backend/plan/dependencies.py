@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
+from .. import kernels
 from .program import Op, Place, Program
 
 # A value with more users than this belongs to the loop, not to one of its iterations.
@@ -33,6 +34,7 @@ def analyse(program: Program) -> list[Links]:
             """`shared` is the one place through which they meet, if there is one. `reads` is of the earlier op."""
             if earlier != index:
                 fusable = shared not in in_memory[earlier] and shared not in in_memory[index]
+                fusable = fusable or (reads and _scatters_what_was_gathered(ops[earlier], ops[index], shared))
                 fusable = fusable and shared is not None and _same_loop(ops[earlier], ops[index], shared, places, reads)
                 link.waits[earlier] = link.waits.get(earlier, True) and fusable
 
@@ -59,6 +61,17 @@ def analyse(program: Program) -> list[Links]:
 
     _detach_shared_values(links)
     return links
+
+
+def _scatters_what_was_gathered(earlier: Op, later: Op, shared: int | None) -> bool:
+    """One kernel can do both only where the host can see whether an index repeats."""
+    if not all(
+        op.signature and op.signature.shape.is_indexed and op.operands[0] == (shared,) for op in (earlier, later)
+    ):
+        return False
+    assert later.signature is not None
+    device, is_index = later.signature.device, (shared,) in (earlier.operands[2], later.operands[2])
+    return earlier.output != shared and not is_index and device.type == "cpu" and kernels.target_of(device).sees_indices
 
 
 def _same_loop(earlier: Op, later: Op, shared: int, places: list[Place], reads: bool) -> bool:

@@ -26,7 +26,8 @@ class Group(Generic[Owner]):
         assert self.body is not None
         first = self.members[0][1]
         stores = tuple(map(any, zip(*(stage.stores for _, stage in self.members), strict=True)))
-        return Request(self.body, stores, first.device, first.names)
+        splats = frozenset().union(*(stage.splats for _, stage in self.members if stage.device.type == "cpu"))
+        return Request(self.body.splatting(splats) if splats else self.body, stores, first.device, first.names)
 
 
 def group_stages(stages: Iterable[tuple[Owner, Stage]]) -> list[Group[Owner]]:

@@ -57,6 +57,11 @@ class Space(NamedTuple):
     def fits(self, other: Space) -> bool:
         return self[:2] == other[:2]
 
+    def is_crossed_by(self, other: Space) -> bool:
+        """True if this one reduces short rows, and the other their columns."""
+        in_rows = self.short and self.reduced == tuple(sorted(self.reduced)) and len(set(self.reduced)) == 2
+        return in_rows and other[:2] == (self.domain, tuple(not reduced for reduced in self.reduced))
+
     def aligns(self, place: Place) -> bool:
         """True if the place, broadcast to the domain, has one element for each row."""
         ones = (True,) * (len(self.ones) - len(place.arrangement.ones)) + place.arrangement.ones
@@ -168,6 +173,7 @@ class Stage:
     device: torch.device = torch.device("cpu")
     spliced: list[Op] = field(default_factory=list)  # the given ops in the body, repeated ones included
     names: tuple[str, ...] = ()
+    splats: frozenset[int] = frozenset()  # the operands that seem to have one value for each row
 
     def uses(self, operand: int) -> bool:
         assert self.body is not None

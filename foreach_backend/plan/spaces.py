@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from networkx.utils import UnionFind
@@ -48,3 +49,23 @@ def _own_space(op: Op, places: list[Place]) -> Space | None:
     ones = places[source].arrangement.ones
     dims = {dim % len(ones) for dim in signature.dims} or range(len(ones))
     return Space(op.domain, tuple(dim in dims for dim in range(len(ones))), ones, op.short)
+
+
+def space_of(ops: list[Op], members: Iterable[int]) -> Space | None:
+    """That of the first op that has one or, if that is crossing, the one that it crosses."""
+    spaces = [space for index in members if (space := ops[index].space)]
+    return next((space for space in spaces if space.is_crossed_by(spaces[0])), spaces[0]) if spaces else None
+
+
+def are_crossing(program: Program, members: Iterable[int]) -> bool:
+    """True if the ops reduce the rows and the columns of the same elements, and one pass over those can do it all."""
+    ops = [program.ops[index] for index in members]
+    rows = space_of(ops, range(len(ops)))
+    reductions = [op for op in ops if op.space and not op.per_row]
+    if rows is None or len({op.space[:2] for op in reductions if op.space}) != 2:
+        return False
+    if not all(op.space is None or rows.fits(op.space) or rows.is_crossed_by(op.space) for op in ops):
+        return False
+    results = {op.output for op in ops if op.space}
+    spreads = any(not results.isdisjoint(op.inputs()) for op in ops if not op.per_row)
+    return not spreads and all(program.places[op.operands[0][0]].arrangement.contiguous for op in reductions)

@@ -27,12 +27,12 @@ _OWN_SOURCES = [path.read_text() for path in sorted(HERE.iterdir()) if path.suff
 
 class Settings(ctypes.Structure):
     NAMES = "version multiprocessors fail_next_launch launches last_grid last_parameter_bytes widest_access"
-    NAMES += " wide_bytes narrow_bytes last_context capturing"
-    WIDE = "held_bytes peak_bytes most_bytes spoil_before_launch"
+    NAMES += " wide_bytes narrow_bytes last_context capturing last_stream dry waits reseeds"
+    WIDE = "placeholder_bytes held_bytes peak_bytes most_bytes spoil_before_launch"
     _fields_ = (*((name, ctypes.c_int) for name in NAMES.split()), *((name, ctypes.c_int64) for name in WIDE.split()))
 
 
-def _build(name, source, *flags):
+def build_library(name, source, *flags):
     def build(folder):
         (folder / "source.cpp").write_text(source)
         common = ["-std=c++20", "-O1", "-fPIC", "-shared", "-I", HERE, "source.cpp"]
@@ -53,7 +53,7 @@ class HostTarget(CudaTarget):
         flags = ["-include", "shim.h", "-I", toolchain.SOURCES / "kernel", "-fvisibility=hidden", "-fno-gnu-unique"]
         flags += ["-ffp-contract=off", "-fwrapv", "-fno-strict-aliasing", *["-DFB_LARGE_TABLE"] * self.large_tables]
         flags += ["-mfma"] * torch.backends.cpu.get_cpu_capability().startswith("AVX")
-        return _build("double-kernel", "\n".join([source, *entries]), *flags)
+        return build_library("double-kernel", "\n".join([source, *entries]), *flags)
 
     def load(self, native, path, body):
         native.load_cuda(bytes(path), cuda_source.lanes(body), self.large_tables)
@@ -61,7 +61,7 @@ class HostTarget(CudaTarget):
 
 @functools.cache
 def _library():
-    path, _ = _build("double-driver", '#include "driver.cpp"', *_TORCH_FLAGS)
+    path, _ = build_library("double-driver", '#include "driver.cpp"', *_TORCH_FLAGS)
     library = ctypes.CDLL(str(path))
     library.double_settings.restype = ctypes.POINTER(Settings)
     library.path = str(path)
@@ -75,15 +75,22 @@ def driver():
 
 
 @functools.cache
-def _generator_maker():
-    flags = ["-isystem", sysconfig.get_path("include"), *_TORCH_FLAGS, "-ltorch_python"]
-    make = ctypes.PyDLL(str(_build("double-generator", '#include "generator.cpp"', *flags)[0])).double_generator
-    make.restype = ctypes.py_object
-    return make
+def python_library(file):
+    flags = [
+        "-isystem",
+        sysconfig.get_path("include"),
+        *_TORCH_FLAGS,
+        "-ltorch_cpu",
+        "-ltorch_python",
+        "-ffp-contract=off",
+    ]
+    return ctypes.PyDLL(str(build_library("double-python", f'#include "{file}"', *flags)[0]))
 
 
 def generator(seed):
-    return _generator_maker()().manual_seed(seed)
+    make = python_library("generator.h").double_generator
+    make.restype = ctypes.py_object
+    return make().manual_seed(seed)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ struct Device {
   void (*check_access)(const void* address, size_t bytes, size_t alignment);
   void (*sync_block)();
   void (*sync_warp)();
-  unsigned (*shuffle_down)(unsigned value, int distance);
+  unsigned (*shuffle)(unsigned value, unsigned lane);
 };
 
 struct Entry {

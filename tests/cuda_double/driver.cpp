@@ -2,7 +2,9 @@
 // Its results say nothing about speed, and are not GPU results.
 #include <c10/core/CPUAllocator.h>
 #include <dlfcn.h>
+#include <sys/mman.h>
 #include <ucontext.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
@@ -16,6 +18,7 @@
 #include <vector>
 
 #include "abi.h"
+#include "settings.h"
 
 namespace {
 
@@ -31,17 +34,6 @@ enum Status {
   kLaunchFailed = 719
 };
 
-struct Settings {
-  int version = 13000, multiprocessors = 2, fail_next_launch = 0;
-  // Of the launches so far.
-  int launches = 0, last_grid = 0, last_parameter_bytes = 0, widest_access = 0;
-  int wide_bytes = 0, narrow_bytes = 0;  // moved by 16-byte accesses, and by others
-  int last_context = 0, capturing = 0;
-  // Of the allocator. It refuses to hold more than `most_bytes`, unless that is 0.
-  int64_t held_bytes = 0, peak_bytes = 0, most_bytes = 0;
-  int64_t* spoil_before_launch = nullptr;  // an index, which a CPU tensor would have had checked by then
-};
-
 Settings settings;
 std::recursive_mutex mutex;
 bool initialised = false;
@@ -54,6 +46,7 @@ int fault = kOk;
 std::map<const char*, size_t> allocations;
 
 struct TrackingAllocator : c10::Allocator {
+  explicit TrackingAllocator(c10::Device device) : device(device) {}
   c10::DataPtr allocate(size_t bytes) override {
     const std::lock_guard lock(mutex);
     const int64_t held = settings.held_bytes + bytes;
@@ -61,9 +54,9 @@ struct TrackingAllocator : c10::Allocator {
                      "the double is out of memory");
     settings.peak_bytes = std::max(settings.peak_bytes, settings.held_bytes = held);
     char* const data = static_cast<char*>(std::aligned_alloc(256, bytes / 256 * 256 + 512));
-    std::memset(data, 0xa5, std::min<size_t>(bytes, 1 << 20));
+    std::memset(data, 0xa5, std::min<size_t>(bytes, settings.dry ? 0 : 1 << 20));
     allocations[data] = bytes;
-    return {data, data, release, c10::kCPU};
+    return {data, data, release, device};
   }
   static void release(void* data) {
     const std::lock_guard lock(mutex);
@@ -72,7 +65,8 @@ struct TrackingAllocator : c10::Allocator {
   }
   c10::DeleterFnPtr raw_deleter() const override { return release; }
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
-} tracking;
+  const c10::Device device;
+} tracking(c10::kCPU), on_device({c10::kCUDA, 0});
 
 struct Function {
   const Entry* entry;
@@ -130,11 +124,11 @@ void meet(Block::Barrier& barrier, int parties) {
 
 void sync_warp() { meet(block.warps[block.device.thread.x / kWarp], kWarp); }
 
-unsigned shuffle_down(unsigned value, int distance) {
+unsigned shuffle(unsigned value, unsigned lane) {
   const int thread = block.device.thread.x;
   block.exchange[thread] = value;
   meet(block.warps[thread / kWarp], kWarp);
-  if (thread % kWarp + distance < kWarp) value = block.exchange[thread + distance];
+  if (lane < kWarp) value = block.exchange[thread / kWarp * kWarp + lane];
   meet(block.warps[thread / kWarp], kWarp);
   return value;
 }
@@ -193,6 +187,8 @@ Settings* double_settings() { return &settings; }
 
 void double_track_allocations(bool on) { c10::SetCPUAllocator(on ? &tracking : c10::GetDefaultCPUAllocator(), 255); }
 
+c10::Allocator* double_device_allocator() { return &on_device; }
+
 int cuInit(unsigned flags) { return flags ? kInvalidValue : (initialised = true, kOk); }
 
 int cuDriverGetVersion(int* version) { return *version = settings.version, kOk; }
@@ -237,12 +233,26 @@ int cuThreadExchangeStreamCaptureMode(int* mode) {
   return std::swap(own, *mode), kOk;
 }
 
-// Only results on a real device ask for these.
-int cuMemGetAllocationGranularity() { return kInvalidValue; }
-int cuMemCreate() { return kInvalidValue; }
-int cuMemAddressReserve() { return kInvalidValue; }
-int cuMemMap() { return kInvalidValue; }
-int cuMemSetAccess() { return kInvalidValue; }
+// Memory for placeholders: a file stands for the physical pages, so that all mappings of it show the same bytes.
+int cuMemGetAllocationGranularity(size_t* bytes, const void*, int) { return *bytes = 2 << 20, kOk; }
+
+int cuMemCreate(uint64_t* memory, size_t bytes, const void*, uint64_t) {
+  settings.placeholder_bytes += bytes;
+  return ftruncate(*memory = memfd_create("placeholder", MFD_CLOEXEC), bytes) ? kInvalidValue : kOk;
+}
+
+int cuMemAddressReserve(void** address, size_t bytes, size_t, uint64_t, uint64_t) {
+  *address = mmap(nullptr, bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return *address == MAP_FAILED ? kInvalidValue : kOk;
+}
+
+int cuMemMap(void* address, size_t bytes, size_t offset, uint64_t memory, uint64_t) {
+  return mmap(address, bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, memory, offset) == MAP_FAILED ? kInvalidValue : kOk;
+}
+
+int cuMemSetAccess(void* address, size_t bytes, const void*, size_t) {
+  return mprotect(address, bytes, PROT_READ | PROT_WRITE) ? kInvalidValue : kOk;
+}
 
 // The image is the path of the kernel as built for the host.
 int cuModuleLoadData(void** module, const void* image) {
@@ -268,11 +278,11 @@ int cuMemsetD32Async(unsigned long long address, unsigned value, size_t count, v
   } catch (const Fault&) {
     return std::exchange(fault, kOk);
   }
-  return std::fill_n(reinterpret_cast<unsigned*>(address), count, value), kOk;
+  return std::fill_n(reinterpret_cast<unsigned*>(address), settings.dry ? 0 : count, value), kOk;
 }
 
 int cuLaunchKernel(void* handle, unsigned grid, unsigned grid_y, unsigned grid_z, unsigned threads, unsigned threads_y,
-                   unsigned threads_z, unsigned shared_bytes, void*, void** parameters, void** extra) {
+                   unsigned threads_z, unsigned shared_bytes, void* stream, void** parameters, void** extra) {
   const auto [entry, context] = *static_cast<Function*>(handle);
   if (current() != context) return kInvalidContext;
   const bool flat = grid_y == 1 && grid_z == 1 && threads_y == 1 && threads_z == 1;
@@ -283,12 +293,14 @@ int cuLaunchKernel(void* handle, unsigned grid, unsigned grid_y, unsigned grid_z
   ++settings.launches;
   if (int64_t* const index = std::exchange(settings.spoil_before_launch, nullptr)) *index = -1;
   settings.last_grid = grid;
+  settings.last_stream = reinterpret_cast<intptr_t>(stream);
   settings.last_context = number_of(context);
   settings.last_parameter_bytes = entry->parameter_bytes;
+  if (settings.dry) return kOk;
   const auto* const words = static_cast<const unsigned long long*>(parameters[0]);
   const std::vector<unsigned long long> copy(words, words + entry->parameter_bytes / 8);
 
-  block.device = {{}, {}, check_access, [] { meet(block.all, block.threads); }, sync_warp, shuffle_down};
+  block.device = {{}, {}, check_access, [] { meet(block.all, block.threads); }, sync_warp, shuffle};
   block.entry = entry, block.parameter = copy.data(), block.threads = threads, block.recent = {};
   std::vector<unsigned> order(grid);  // a GPU promises none
   std::iota(order.begin(), order.end(), 0);

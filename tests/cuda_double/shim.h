@@ -18,7 +18,10 @@ inline void __syncthreads() { device->sync_block(); }
 inline void __syncwarp() { device->sync_warp(); }
 inline void __threadfence() {}
 inline unsigned __shfl_down_sync(unsigned, unsigned value, int distance) {
-  return device->shuffle_down(value, distance);
+  return device->shuffle(value, threadIdx.x % 32 + distance);
+}
+inline unsigned __shfl_xor_sync(unsigned, unsigned value, int bits) {
+  return device->shuffle(value, threadIdx.x % 32 ^ bits);
 }
 
 inline unsigned atomicAdd(unsigned* address, unsigned value) {

@@ -90,7 +90,7 @@ bool is_contiguous(Strided view) {
 
 bool is_dense(Strided view) { return element_count(view.sizes) == 0 || is_packed(view, by_stride(view)); }
 
-std::optional<int64_t> stray_index(const void* data, int64_t itemsize, Strided view, int64_t bound) {
+std::optional<int64_t> stray_index(const void* data, int64_t itemsize, Strided view, int64_t least, int64_t bound) {
   if (element_count(view.sizes) == 0) return {};
   while (!view.sizes.empty() && (view.sizes.back() == 1 || view.strides.back() == 0)) {
     view = {view.sizes.slice(0, view.sizes.size() - 1), view.strides.slice(0, view.sizes.size() - 1)};
@@ -100,12 +100,12 @@ std::optional<int64_t> stray_index(const void* data, int64_t itemsize, Strided v
   for (int64_t at = 0; at < count; ++at) {
     const void* const item = static_cast<const char*>(data) + at * step;
     if (view.sizes.size() > 1) {
-      if (const auto stray = stray_index(item, itemsize, {view.sizes.slice(1), view.strides.slice(1)}, bound))
+      if (const auto stray = stray_index(item, itemsize, {view.sizes.slice(1), view.strides.slice(1)}, least, bound))
         return stray;
       continue;
     }
     const int64_t index = itemsize == 8 ? *static_cast<const int64_t*>(item) : *static_cast<const int32_t*>(item);
-    if (index < 0 || index >= bound) return index;
+    if (index < least || index >= bound) return index;
   }
   return {};
 }

@@ -64,7 +64,7 @@ bool is_contiguous(Strided view);
 bool is_dense(Strided view);
 
 // An element of this int64 or int32 tensor on the CPU that lies outside 0 to `bound`, if there is one.
-std::optional<int64_t> stray_index(const void* data, int64_t itemsize, Strided view, int64_t bound);
+std::optional<int64_t> stray_index(const void* data, int64_t itemsize, Strided view, int64_t least, int64_t bound);
 
 // False if two elements might share an address.
 bool has_distinct_elements(Strided view);

@@ -11,9 +11,10 @@ namespace fb {
 namespace {
 
 std::shared_ptr<Kernel> make_kernel(int id, std::string name, py::handle device, py::handle operands,
-                                    const py::set& loaded, int numbers, int partial_bytes, int passes) {
-  auto kernel =
-      std::make_shared<Kernel>(Kernel{id, std::move(name), to_device(device), {}, numbers, partial_bytes, passes});
+                                    const py::set& loaded, int numbers, int partial_bytes, int passes, int row_bytes,
+                                    int column_bytes, bool crosses) {
+  auto kernel = std::make_shared<Kernel>(Kernel{
+      id, std::move(name), to_device(device), {}, numbers, partial_bytes, passes, row_bytes, column_bytes, crosses});
   for (py::handle given : operands) {
     const auto position = [&](const char* field) { return given.attr(field).cast<std::optional<int>>().value_or(-1); };
     const Kernel::Operand operand{to_dtype(given.attr("dtype")),
@@ -23,7 +24,9 @@ std::shared_ptr<Kernel> make_kernel(int id, std::string name, py::handle device,
                                   position("result") >= 0,
                                   position("indices"),
                                   position("dim"),
-                                  given.attr("by_vector").cast<bool>()};
+                                  given.attr("by_vector").cast<bool>(),
+                                  given.attr("wraps").cast<bool>(),
+                                  given.attr("splat").cast<bool>()};
     kernel->loops |= operand.axes != Axes::None;
     kernel->indexes |= operand.map == Map::Indexed;
     kernel->operands.push_back(operand);

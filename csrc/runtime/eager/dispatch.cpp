@@ -10,6 +10,7 @@
 #include "eager/draws.h"
 #include "eager/dtensor.h"
 #include "eager/plain.h"
+#include "eager/provenance.h"
 #include "eager/record.h"
 
 namespace fb {
@@ -102,7 +103,7 @@ class BoxedCall {
       lock.reset();
       return give(op.composition->run(arguments()));
     }
-    if (!op.python) {
+    if (!is_in_the_table(op)) {
       settle_unknown(op);
     } else if (op.foreach ? record_items(op, lock) : record_whole(op)) {
       return;
@@ -158,9 +159,15 @@ class BoxedCall {
       if (op.access == Access::Metadata) trial->fail(op.name, "it has no fused form");
       trial->allow_rebinding(arguments()[0].toTensor());
     }
+    // `torch.tensor` has just waited for the device, so looking at the values costs little.
+    if (std::strcmp(op.name, "lift_fresh") == 0 && arguments()[0].toTensor().is_cuda()) {
+      const c10::Storage& storage = arguments()[0].toTensor().storage();
+      if (!trial->find(storage))
+        trial->add({.storage = storage, .origin = Trial::Memory::kMade, .history = name_of_contents(storage)});
+    }
     if (op.access == Access::View) return false;
     if (op.access != Access::Metadata && any_tensor([](const at::Tensor& x) { return trial->is_symbolic(x); })) {
-      if (op.python || is_composed(op)) return false;
+      if (is_in_the_table(op) || is_composed(op)) return false;
       if (!op.counted && op.waits) trial->fail("it reads a tensor's value to the host");
       if (!op.composite) trial->fail(op.name, "it has no fused form");
       lock.reset();
@@ -168,14 +175,28 @@ class BoxedCall {
     }
     // Nothing here differs from row to row.
     if (op.access != Access::Metadata && needs_grad()) trial->fail(kNeedsGrad);
+    c10::SmallVector<const at::Tensor*, 4> written;
     for (size_t at = 0; op.access != Access::Metadata && at < arguments().size(); ++at) {
       const c10::AliasInfo* const alias = schema.arguments()[at].alias_info();
       const bool write = schema.is_mutable() ? alias && alias->isWrite() : op.access != Access::Read && !op.python;
-      for_each_tensor(arguments().slice(at, 1), [&](const at::Tensor& tensor) { trial->touch(tensor, write); });
+      for_each_tensor(arguments().slice(at, 1), [&](const at::Tensor& tensor) {
+        trial->touch(tensor, write);
+        if (write) written.push_back(&tensor);
+      });
     }
+    const auto names = names_of_call(*trial, op, arguments());
+    const auto name_of = [&](size_t result) {
+      return names.empty() ? 0 : op.foreach ? names[result % names.size()] : mixed(names[0], result);
+    };
+    for (size_t at = 0; at < written.size() && !names.empty(); ++at) {
+      if (Trial::Memory* const memory = trial->find(*written[at]))
+        memory->history = mixed(memory->history, name_of(at));
+    }
+    size_t results = 0;
     lock.reset();
     run_plainly();
-    for_each_tensor(arguments(), [&](const at::Tensor& result) { trial->add_if_new(result, op.leaves_empty); });
+    for_each_tensor(arguments(),
+                    [&](const at::Tensor& result) { trial->add_if_new(result, op.leaves_empty, name_of(results++)); });
     return true;
   }
 
@@ -231,6 +252,13 @@ class BoxedCall {
     (*getPyInterpreter())->dispatch(handle_, &stack_);
   }
 
+  bool is_in_the_table(const Operator& op) const {
+    if (!op.subscript) return op.python;
+    const c10::ArrayRef<c10::IValue> indices = arguments()[1].toListRef();
+    return indices.size() == 1 && indices[0].isTensor() && indices[0].toTensor().defined() &&
+           indices[0].toTensor().itemsize() > 1;  // a mask is no index
+  }
+
   bool is_composed(const Operator& op) const {
     return op.composition && !keys_.has_any(c10::autocast_dispatch_keyset) &&
            !any_tensor([](const at::Tensor& tensor) { return !is_ordinary(tensor); }) && !needs_grad() &&
@@ -257,8 +285,12 @@ class BoxedCall {
 
   void bind(const Operator& op, Arguments& bound) const {
     for (const Operator::Parameter& parameter : op.parameters) {
-      parameter.index < 0 ? void(bound.args.emplace_back(parameter.fallback))
-                          : bound.add(stack_[base_ + parameter.index]);
+      if (parameter.index < 0) {
+        bound.args.emplace_back(parameter.fallback);
+        continue;
+      }
+      const c10::IValue& value = stack_[base_ + parameter.index];
+      bound.add(parameter.in_list ? value.toListRef()[0] : value);
     }
   }
 

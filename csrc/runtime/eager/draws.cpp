@@ -1,9 +1,9 @@
 #include "eager/draws.h"
 
 #include <ATen/Context.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/Generator.h>
 
+#include "eager/generators.h"
 #include "eager/integers.h"
 #include "eager/plain.h"
 #include "eager/planner.h"
@@ -48,18 +48,6 @@ bool admits(Draw draw, c10::ScalarType dtype, int64_t count, double a, double b)
   return a < b && b - a < kMostRange && a >= (dtype == c10::kByte ? 0 : -most) && b <= most;
 }
 
-struct Share {
-  int64_t seed, offset, end;
-};
-
-Share reserve(at::Generator generator, int64_t count, c10::Device device) {
-  const int64_t each = 4 * driver::Context(device).drawing_threads(count);
-  const std::lock_guard lock(generator.mutex());
-  const int64_t offset = generator.get_offset(), end = offset + 4 * ((count + each - 1) / each);
-  generator.set_offset(end);
-  return {int64_t(generator.current_seed()), offset, end};
-}
-
 struct DrawCall {
   Draw draw;
   c10::Scalar a, b;
@@ -92,15 +80,21 @@ bool draw_on_cpu(const Operator& op, const DrawCall& call, const at::Tensor& tar
   return true;
 }
 
+constexpr const char* kNames[] = {"foreach_backend::draw_uniform", "foreach_backend::draw_normal",
+                                  "foreach_backend::draw_bernoulli", "foreach_backend::draw_integers"};
+
 Operator& operator_for(Draw draw) {
-  static constexpr const char* kNames[] = {"foreach_backend::draw_uniform", "foreach_backend::draw_normal",
-                                           "foreach_backend::draw_bernoulli", "foreach_backend::draw_integers"};
   static std::array<Operator*, 4> known;
   Operator*& op = known[int(draw)];
   return *(op = op ? op : &operator_of(c10::Dispatcher::singleton().findSchemaOrThrow(kNames[int(draw)], "")));
 }
 
 }  // namespace
+
+std::optional<Draw> draw_of(const Operator& op) {
+  const auto found = std::ranges::find(kNames, op.handle.operator_name().name);
+  return found == std::end(kNames) ? std::nullopt : std::optional(Draw(found - kNames));
+}
 
 bool fills_a_new_tensor(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
   const std::string_view name = op.name;
@@ -137,20 +131,21 @@ bool record_draw(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
   // ATen's captured kernels read the offset afresh in each replay.
   if (!is_exact(call->draw, type.dtype, type.device) || driver::Context(type.device).is_capturing()) return false;
 
-  const Share share = reserve(generator, target.numel(), type.device);
+  const std::optional<StreamShare> share = take_share(generator, target.numel(), type.device);
+  if (!share) return false;
   at::Tensor values;
   const char* reason = nullptr;
   {
     const TraceLock lock;
     const at::Tensor like = unborn_tensor(*Trace::get().forms.of(strided(target)), type.dtype, type.device);
-    const Argument args[] = {like, call->a, call->b, c10::Scalar(share.seed), c10::Scalar(share.offset)};
+    const Argument args[] = {like, call->a, call->b, c10::Scalar(share->seed), c10::Scalar(share->offset)};
     if (const Signature* signature = identify(operator_for(call->draw), args, {}, reason))
       reason = record(*signature, args, values);
   }
   if (reason) {
-    const std::lock_guard lock(generator.mutex());
-    if (int64_t(generator.get_offset()) == share.end) generator.set_offset(share.offset);
-    return false;
+    events::left_unfused(op.name, reason, events::current_site(), 1, target.nbytes());
+    const NotRecording plain;
+    values = draw_by_aten(call->draw, target, call->a, call->b, *share);
   }
   if (!is_filling_a_new_tensor || !target.storage().unique()) return target.copy_(values), true;
   target.unsafeGetTensorImpl()->set_storage_keep_dtype(values.storage());
@@ -174,8 +169,13 @@ void bind_draws(py::module_& module) {
     const at::Generator own = generator.is_none() ? at::globalContext().defaultGenerator(device)
                                                   : reinterpret_cast<THPGenerator*>(generator.ptr())->cdata;
     const py::gil_scoped_release released;
-    const Share share = reserve(own, count, device);
+    const StreamShare share = take_share(own, count, device).value();
     return std::pair(share.seed, share.offset);
+  });
+  module.def("draw_by_aten", [](int draw, py::handle like, py::handle a, py::handle b, int64_t seed, int64_t offset) {
+    const at::Tensor values = draw_by_aten(Draw(draw), THPVariable_Unpack(like.ptr()), to_number(a.ptr()).scalar(),
+                                           to_number(b.ptr()).scalar(), {seed, offset});
+    return owned(THPVariable_Wrap(values));
   });
 }
 

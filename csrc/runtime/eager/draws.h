@@ -6,6 +6,9 @@
 
 namespace fb {
 
+// Which distribution it draws from, if it is one of our own ops.
+std::optional<Draw> draw_of(const Operator& op);
+
 // None of these may be called with the trace's lock.
 
 // True for `rand_like` and its kin, where ATen fills a new tensor by a call that may be recorded.

@@ -31,13 +31,15 @@ void read_binding(Operator& op, py::object binding) {
     const py::object fallback = parameter.attr("fallback");
     return Operator::Parameter{position_or_none(parameter.attr("place")),
                                fallback.is_none() ? Number() : to_number(fallback.ptr()),
-                               parameter.attr("takes_tensor").cast<bool>(), parameter.attr("per_item").cast<bool>()};
+                               parameter.attr("takes_tensor").cast<bool>(), parameter.attr("per_item").cast<bool>(),
+                               parameter.attr("in_list").cast<bool>()};
   });
   TORCH_INTERNAL_ASSERT(op.parameters.size() <= kMaxArguments);
   op.options = to_vector(binding.attr("options"), to_int);
   op.destination = position_or_none(binding.attr("destination"));
   op.unit = position_or_none(binding.attr("unit"));
   op.selector = position_or_none(binding.attr("selector"));
+  op.subscript = binding.attr("row").attr("subscript").cast<bool>();
   op.foreach = binding.attr("foreach").cast<bool>();
   op.python = binding.release().ptr();
 }

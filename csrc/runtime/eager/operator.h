@@ -61,7 +61,7 @@ struct Operator {
   struct Parameter {
     int index;  // in the schema, or -1 if it has none and `fallback` stands in
     Number fallback;
-    bool takes_tensor, per_item;
+    bool takes_tensor, per_item, in_list;
   };
 
   c10::OperatorHandle handle;
@@ -80,6 +80,7 @@ struct Operator {
   void* python = nullptr;
   std::vector<Parameter> parameters;
   std::vector<int> options;  // their indices in the schema
+  bool subscript = false;
   int destination = -1;
   int unit = -1;      // the position of an `alpha` that may be Kind::One
   int selector = -1;  // that of a number whose known values have kinds of their own

@@ -72,6 +72,9 @@ Outline outline_of(const Signature& signature, c10::ArrayRef<Argument> args, c10
     case ShapeRule::Product:
       return of_product(signature, forms);
     default:
+      // ATen lays out the result of a subscript like its operands.
+      if (signature.op->subscript && signature.destination < 0 && !(forms[0]->canonical && forms[2]->canonical))
+        return {"it subscripts a tensor that is not contiguous"};
       return of_indexing(signature.shape, args[1].number.integer, forms);
   }
 }

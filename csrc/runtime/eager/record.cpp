@@ -165,8 +165,10 @@ class Recorder {
     if (trial_ && trial_->is_symbolic(index)) return "the CPU must check the values of its index";
     if (!trial_) trace_.settle(index.storage(), 0, INT64_MAX, false);
     const int64_t bound = args_[0].tensor->size(args_[1].number.integer);
-    return stray_index(index.const_data_ptr(), index.itemsize(), *forms_[2], bound) ? "an index is out of range"
-                                                                                    : nullptr;
+    return stray_index(index.const_data_ptr(), index.itemsize(), *forms_[2], signature_.op->subscript ? -bound : 0,
+                       bound)
+               ? "an index is out of range"
+               : nullptr;
   }
 
   void append(const at::Tensor& result) {

@@ -3,7 +3,8 @@
 #include <ATen/ScalarOps.h>
 
 #include "core/tensors.h"
-#include "eager/planner.h"
+#include "eager/draws.h"
+#include "eager/generators.h"
 #include "eager/results.h"
 
 namespace fb {
@@ -47,13 +48,16 @@ struct Replay {
     for (size_t at = 0; at < callee.parameters.size(); ++at) {
       if (callee.parameters[at].index < 0) continue;
       c10::IValue& value = stack[callee.parameters[at].index] = argument(at);
+      if (callee.parameters[at].in_list) value = c10::List<std::optional<at::Tensor>>({value.toTensor()});
       if (!callee.parameters[at].per_item) continue;
       value = value.isTensor() ? c10::IValue(c10::List<at::Tensor>({value.toTensor()}))
                                : c10::IValue(c10::List<c10::Scalar>({value.toScalar()}));
     }
-    const bool is_python = !callee.handle.operator_name().name.starts_with("aten::");
-    is_python ? ask_python([&] { callee.handle.callBoxed(stack); }, Trace::get().streams)
-              : callee.handle.callBoxed(stack);
+    if (const std::optional<Draw> draw = draw_of(callee)) {
+      return draw_by_aten(*draw, stack[0].toTensor(), stack[1].toScalar(), stack[2].toScalar(),
+                          {stack[3].toInt(), stack[4].toInt()});
+    }
+    callee.handle.callBoxed(stack);
     if (signature.destination >= 0) return {};
     return callee.foreach ? stack[0].toListRef()[0].toTensor() : std::move(stack[0]).toTensor();
   }

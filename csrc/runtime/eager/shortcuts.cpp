@@ -249,8 +249,9 @@ struct Shortcut : Hook {
 
   PyObject* record_single(const Call& call, const Overload& overload, const Matcher& matcher) const {
     const c10::ArrayRef<Argument> args = matcher.bound.args;
-    // A trial has to see the results of what runs at once.
-    if (trial && overload.op->destination < 0 && !trial->any_symbolic(args)) return proceed(call);
+    // A trial has to see the results of what runs at once, and all that is done on a device.
+    const int written = overload.op->destination;
+    if (trial && (written < 0 || !args[written].tensor->is_cpu()) && !trial->any_symbolic(args)) return proceed(call);
     at::Tensor result;
     bool recorded;
     {

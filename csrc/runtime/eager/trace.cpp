@@ -169,11 +169,11 @@ int64_t Trace::bytes_in(const Op& op) const {
   return bytes;
 }
 
-void Trace::freeze(const c10::Storage& storage) {
+c10::Storage Trace::freeze(const c10::Storage& storage) {
   const int found = find_buffer(storage);
-  if (found == kNone) return;
-  buffers[found].storage = copy_of(storage);
+  if (found == kNone) return {};
   buffer_index_.erase(storage.unsafeGetStorageImpl());
+  return buffers[found].storage = copy_of(storage);
 }
 
 void Trace::widen(int index, Column column) {

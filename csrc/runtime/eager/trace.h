@@ -142,8 +142,8 @@ class Trace {
   void append(Op op);
   void retire(int op);
 
-  // For trials. The pending ops get a copy of the storage, which is about to change.
-  void freeze(const c10::Storage& storage);
+  // For trials. The pending ops get a copy of the storage, which is about to change. Gives that, if any op needs it.
+  c10::Storage freeze(const c10::Storage& storage);
   void widen(int buffer, Column column);
   void drop();
 

@@ -50,6 +50,7 @@ void Trial::add(Memory memory) {
 
 // One that has survived two looks is likely to be new state, which the plain step would hold too.
 void Trial::forget_dead_memories() {
+  frozen.clear();
   std::vector<int> survivors;
   for (size_t at = 0; at < recent_.size(); ++at) {
     Memory& memory = memories[recent_[at]];
@@ -82,6 +83,12 @@ bool Trial::any_symbolic(c10::ArrayRef<Argument> args) {
   });
 }
 
+void Trial::freeze(const Memory& memory) {
+  const c10::Storage copy = trace.freeze(memory.storage);
+  if (copy && !copy.device().is_cpu())
+    frozen[copy.unsafeGetStorageImpl()] = {.storage = copy, .history = memory.history};
+}
+
 void Trial::log_shared_read(const at::Tensor& tensor) {
   const int64_t itemsize = tensor.itemsize(), begin = tensor.storage_offset() * itemsize;
   shared_reads.push_back({tensor.storage(), begin, begin + span(strided(tensor)) * itemsize});
@@ -106,7 +113,7 @@ void Trial::admit(c10::ArrayRef<Argument> args, const at::Tensor* destination) {
   if (destination) {
     Memory* const memory = find(*destination);
     if (!memory || memory->origin == Memory::kKept) fail(kWritesShared);
-    if (!std::exchange(memory->symbolic, true)) trace.freeze(memory->storage);
+    if (!std::exchange(memory->symbolic, true)) freeze(*memory);
     memory->owner = owner;
   }
   owners.push_back(owner);
@@ -125,18 +132,18 @@ void Trial::touch(const at::Tensor& tensor, bool write) {
   if (memory->symbolic) fail("it reads a tensor's value to the host");
   memory->used = true;
   if (!write) return;
-  trace.freeze(memory->storage);
+  freeze(*memory);
   if (!std::exchange(memory->changed, true) && memory->origin == Memory::kKept)
     memory->other_value = copy_of(memory->storage);
 }
 
-void Trial::add_if_new(const at::Tensor& result, bool is_empty) {
+void Trial::add_if_new(const at::Tensor& result, bool is_empty, Word history) {
   if (!is_ordinary(result) || result.use_count() > 1 || !result.storage().unique() || !result.storage().resizable())
     return;
   // Rows are compared by what their new tensors hold, which must not be what happened to lie there.
   if (is_empty && result.is_cpu() && result.storage().nbytes())
     std::memset(result.storage().mutable_data(), 0, result.storage().nbytes());
-  add({result.storage(), Memory::kMade});
+  add({.storage = result.storage(), .origin = Memory::kMade, .history = history});
 }
 
 void Trial::allow_rebinding(const at::Tensor& tensor) {

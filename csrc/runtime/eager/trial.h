@@ -29,6 +29,7 @@ class Trial {
     bool used = false;         // by any op
     bool borrowed = false;     // in an audit: it is the real tensor's, which serves as its own stand-in
     Word name = 0;             // in fingerprints
+    Word history = 0;          // on a device: the name of its values. See provenance.h.
   };
 
   struct SharedRead {
@@ -61,12 +62,13 @@ class Trial {
 
   // Around a call that runs at once.
   void touch(const at::Tensor& tensor, bool write);
-  void add_if_new(const at::Tensor& result, bool is_empty);
+  void add_if_new(const at::Tensor& result, bool is_empty, Word history);
   void allow_rebinding(const at::Tensor& tensor);
 
   Trace& trace;
   std::vector<Memory> memories;
-  std::vector<int> owners;  // of each op
+  ska::flat_hash_map<const c10::StorageImpl*, Memory> frozen;  // the old values on a device that pending ops read
+  std::vector<int> owners;                                     // of each op
   std::vector<SharedRead> shared_reads;
   std::vector<const void*> stand_ins;  // Python objects whose identity is not the row's
   std::string reason;                  // empty unless it has failed
@@ -75,6 +77,7 @@ class Trial {
   std::function<void()> before_op;  // set in an audit, which keeps only a hash of the older ops
 
  private:
+  void freeze(const Memory& memory);
   void log_shared_read(const at::Tensor& tensor);
 
   ska::flat_hash_map<const c10::StorageImpl*, int> index_;

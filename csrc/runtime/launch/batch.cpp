@@ -25,7 +25,7 @@ class Arrays {
     }
     for (size_t at : arrays_) {
       const bool full = same(operands[at].geometry.sizes, sizes), stored = kernel.operands[at].stored;
-      if (kernel.operands[at].map == Map::Indexed) continue;
+      if (kernel.operands[at].map == Map::Indexed || kernel.operands[at].holds_positions) continue;
       TORCH_CHECK(full || !stored, "foreach_backend: a written tensor must have the size of the result");
       if (full && (stored || !guide_)) guide_ = &operands[at];
     }
@@ -89,11 +89,12 @@ class Arrays {
   const View* guide_ = nullptr;
 };
 
-void check_indices(const View& index, int64_t itemsize, int64_t dim, int64_t bound, bool by_vector) {
-  const std::optional<int64_t> stray = stray_index(index.data, itemsize, index.geometry, bound);
+void check_indices(const View& index, int64_t itemsize, int64_t dim, int64_t bound, const Kernel::Operand& indexed) {
+  const std::optional<int64_t> stray =
+      stray_index(index.data, itemsize, index.geometry, indexed.wraps ? -bound : 0, bound);
   if (!stray) return;
   const std::string message = c10::str("index ", *stray, " is out of bounds for dimension ", dim, " with size ", bound);
-  TORCH_CHECK_INDEX(!by_vector, message);
+  TORCH_CHECK_INDEX(!indexed.by_vector, message);
   TORCH_CHECK(false, message);
 }
 
@@ -111,6 +112,7 @@ void Batch::add(c10::ArrayRef<View> operands, c10::ArrayRef<Word> numbers, RowSh
                     : kernel.multiplies ? place_matrices(operands)
                     : kernel.indexes    ? place_indexed(operands, numbers)
                                         : place(operands));
+  elements += members.back().count;
   for (size_t at = 0; at < operands.size(); ++at) {
     const View& view = operands[at];
     const Kernel::Operand& operand = kernel.operands[at];
@@ -170,8 +172,7 @@ Batch::Member Batch::place_indexed(c10::ArrayRef<View> given, c10::ArrayRef<Word
       operands[operand.index].geometry = seen[operand.index];
     }
     if (kernel.device.is_cpu()) {
-      check_indices(given[operand.index], kernel.operands[operand.index].itemsize(), dim, own.sizes[dim],
-                    operand.by_vector);
+      check_indices(given[operand.index], kernel.operands[operand.index].itemsize(), dim, own.sizes[dim], operand);
     }
   }
   const Arrays arrays(kernel, operands);
@@ -184,7 +185,8 @@ Batch::Member Batch::place_indexed(c10::ArrayRef<View> given, c10::ArrayRef<Word
 Batch::Member Batch::place_rows(c10::ArrayRef<View> operands, RowShape shape) {
   const Arrays arrays(kernel, operands, shape.sizes);
   TORCH_CHECK(same(arrays.sizes, shape.sizes), "foreach_backend: an operand is larger than the reduced tensor");
-  const DimVector kept = arrays.dims(~uint64_t(shape.reduced)), reduced = arrays.by_pitch(shape.reduced);
+  const DimVector kept = arrays.dims(~uint64_t(shape.reduced)),
+                  reduced = kernel.crosses ? arrays.dims(shape.reduced) : arrays.by_pitch(shape.reduced);
   Rows own{1, 1, 1};
   size_t inner = 0;
   for (int64_t dim : kept) own.results *= shape.sizes[dim];
@@ -192,11 +194,14 @@ Batch::Member Batch::place_rows(c10::ArrayRef<View> operands, RowShape shape) {
   for (; inner < kept.size() && (reduced.empty() || arrays.pitch(kept[inner]) < arrays.pitch(reduced[0])); ++inner) {
     own.inner *= shape.sizes[kept[inner]];
   }
-  if (own.results == 0 || (own.inner < kernel.least_inner && own.inner < own.results)) own.inner = 1, inner = 0;
+  if (own.results == 0 || kernel.crosses || (own.inner < kernel.least_inner && own.inner < own.results))
+    own.inner = 1, inner = 0;
   for (size_t at = 0; at < operands.size(); ++at) {
     const View& view = operands[at];
-    if (kernel.operands[at].axes != Axes::Kept || view.unwanted) continue;
-    TORCH_CHECK(element_count(view.geometry.sizes) == own.results && (view.canonical || is_contiguous(view.geometry)),
+    const Axes axis = kernel.operands[at].axes;
+    if ((axis != Axes::Kept && axis != Axes::Reduced) || view.unwanted) continue;
+    const int64_t length = axis == Axes::Kept ? own.results : own.reduced;
+    TORCH_CHECK(element_count(view.geometry.sizes) == length && (view.canonical || is_contiguous(view.geometry)),
                 "foreach_backend: this kernel was made for a contiguous operand with one element for each row");
   }
   DimVector order(kept);

@@ -50,6 +50,7 @@ class Batch {
   const Kernel& kernel;
   std::vector<Member> members;
   std::vector<Rows> rows;
+  int64_t elements = 0;  // of all members
   // Layouts, and lists as a length and addresses. A product's layout is three sizes and strides for each operand, then
   // its rank.
   std::vector<Word> extra;

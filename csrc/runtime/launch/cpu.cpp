@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 
 #include "launch/cpu_rows.h"
+#include "launch/scatters.h"
 #include "launch/staging.h"
 #include "launch/threads.h"
 
@@ -22,7 +23,10 @@ class CpuLaunch {
       starts_.push_back({last.work + member.count + kMemberCost, last.chunk + chunks_in(member.count)});
     }
     partials_.resize(starts_.back().chunk * kernel_.partial_bytes);
-    for (const Kernel::Operand& operand : kernel_.operands) in_order_ |= operand.stored && operand.map == Map::Indexed;
+    const auto scatters = [](const Kernel::Operand& operand) { return operand.stored && operand.map == Map::Indexed; };
+    if (std::ranges::none_of(kernel_.operands, scatters)) return;
+    for (size_t member = 0; member < batch.members.size(); ++member)
+      in_order_.push_back(!scatters_apart(batch, member));
   }
 
   void run_loops() {
@@ -49,6 +53,8 @@ class CpuLaunch {
 
   char* partials(size_t member) { return partials_.data() + starts_[member].chunk * kernel_.partial_bytes; }
 
+  bool is_in_order(size_t member) const { return !in_order_.empty() && in_order_[member]; }
+
   // Runs the chunks that start within this stretch of the batch's work.
   void run_slice(Stager& stager, int64_t begin, int64_t end) {
     const auto before = [](int64_t work, const Start& start) { return work < start.work; };
@@ -56,7 +62,7 @@ class CpuLaunch {
     for (; member < batch_.members.size() && starts_[member].work < end; ++member) {
       const auto element = [&](int64_t work) {
         const int64_t inside = std::max<int64_t>(work - starts_[member].work, 0), count = batch_.members[member].count;
-        return in_order_ && inside ? count : std::min(chunks_in(inside) * kPiece, count);
+        return is_in_order(member) && inside ? count : std::min(chunks_in(inside) * kPiece, count);
       };
       // The processor cannot guess where the next small tensor lies.
       for (size_t at = 0; member + kAhead < batch_.members.size() && at < kernel_.operands.size(); ++at) {
@@ -69,12 +75,14 @@ class CpuLaunch {
   void run(Stager& stager, size_t member, int64_t begin, int64_t end) {
     const bool staged = stager.needs_buffers(member);
     const int64_t step = kernel_.partial_bytes || staged ? kPiece : end - begin;
+    if (is_in_order(member) && begin < end) stager.gather_ahead(member);
     for (; begin < end; begin += step) {
       const int64_t length = std::min(step, end - begin);
       char* const partial = partials(member) + begin / kPiece * kernel_.partial_bytes;
-      const Word* const data = staged || begin ? stager.fetch(member, begin, length) : batch_.data(member);
-      if (kernel_.cpu.run(data, batch_.numbers(member), batch_.extra.data(), batch_.members[member].count, length,
-                          partial)) {
+      const int64_t whole[] = {length, 0};
+      const Runs runs = staged || begin ? stager.fetch_runs(member, begin, length) : Runs{batch_.data(member), whole};
+      if (kernel_.cpu.run(runs.data, batch_.numbers(member), batch_.extra.data(), batch_.members[member].count,
+                          runs.lengths, runs.splats, partial)) {
         failed = true;
       }
       if (staged) stager.put_back();
@@ -85,7 +93,8 @@ class CpuLaunch {
   const Kernel& kernel_;
   std::vector<Start> starts_;
   std::vector<char> partials_;
-  bool in_order_ = false;  // one thread does a whole tensor, so that the last of repeated indices wins
+  // By member, if the kernel scatters. One thread gathers all of it first, and the last of repeated indices wins.
+  std::vector<bool> in_order_;
 };
 
 int64_t launch_cpu(const Batch& batch) {
@@ -102,8 +111,8 @@ int64_t launch_cpu(const Batch& batch) {
 void Kernel::load_cpu(const std::string& path) {
   void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   TORCH_CHECK(library, dlerror());
-  const auto find = [&]<class Function>(Function& function, const char* symbol) {
-    function = reinterpret_cast<Function>(dlsym(library, symbol));
+  const auto find = [&]<class Function>(Function& function, const std::string& symbol) {
+    function = reinterpret_cast<Function>(dlsym(library, symbol.c_str()));
     TORCH_CHECK(function, path, " is not a kernel");
   };
   if (passes == 0) {
@@ -111,10 +120,13 @@ void Kernel::load_cpu(const std::string& path) {
     launch = launch_cpu;
     return;
   }
-  int64_t (*state_bytes)() = nullptr;
-  find(cpu.step, "fb_step"), find(cpu.pass, "fb_pass"), find(cpu.merge, "fb_merge"),
-      find(state_bytes, "fb_state_bytes");
-  cpu.state_bytes = state_bytes();
+  const auto find_steps = [&](CpuSteps& steps, const std::string& name) {
+    int64_t (*state_bytes)() = nullptr;
+    find(steps.step, name + "_step"), find(steps.merge, name + "_merge"), find(state_bytes, name + "_bytes");
+    steps.state_bytes = state_bytes();
+  };
+  find(cpu.pass, "fb_pass"), find_steps(cpu.rows, "fb_rows");
+  if (crosses) find_steps(cpu.columns, "fb_columns");
   least_inner = 16;
   launch = launch_cpu_rows;
 }

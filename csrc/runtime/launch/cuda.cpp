@@ -3,12 +3,10 @@
 #include <c10/core/DeviceGuard.h>
 
 #include <algorithm>
-#include <climits>
 #include <map>
 #include <mutex>
 
-#include "../kernel/cuda_table.h"
-#include "launch/batch.h"
+#include "launch/cuda_grid.h"
 #include "launch/driver.h"
 
 namespace fb {
@@ -16,6 +14,8 @@ namespace {
 
 // Longer lists go through device memory.
 constexpr size_t kMaxInlineList = table::kSmallWords / 2;
+
+constexpr int64_t kMostScratchWords = 4 << 20;  // of a launch with several tensors
 
 bool is_list(const Kernel::Operand& operand) { return operand.map == Map::Listed; }
 
@@ -34,58 +34,6 @@ Kernel::CudaFunctions functions_in(const driver::Context& context, const Kernel&
                             uploads ? context.function(module, "foreach_upload") : nullptr});
 }
 
-// On an H100, elementwise kernels are fastest with chunks of 2,048 to 4,096 elements. A reducing block ends in a
-// merge, and needs 16,384 to 65,536 to hide it. Chunks grow only while blocks still fill the card.
-int64_t chunk_for(const Batch& batch, int multiprocessors) {
-  int64_t total = 0, chunk = table::kThreads * batch.kernel.cuda.lanes;
-  for (const Batch::Member& member : batch.members) total += member.count;
-  const auto grow = [&](int64_t most, int blocks_per_multiprocessor) {
-    while (chunk < most && total / (2 * chunk) >= multiprocessors * blocks_per_multiprocessor) chunk *= 2;
-  };
-  grow(4096, 32);
-  // A thread that draws takes four steps at once.
-  if (std::ranges::count(batch.kernel.operands, Map::Position, &Kernel::Operand::map))
-    grow(4 * table::kThreads * batch.kernel.cuda.lanes, 1);
-  if (batch.kernel.partial_bytes) grow(16384, 2), grow(65536, 32);
-  return chunk;
-}
-
-// Starts the vector accesses where the most traffic is aligned. A shifted store costs more than a shifted load.
-unsigned short dense_layout(const Kernel& kernel, const Word* data) {
-  int best_head = 0, least = INT_MAX;
-  for (int head = 0; head < kernel.cuda.lanes && least > 0; ++head) {
-    int cost = 0;
-    for (size_t at = 0; at < kernel.operands.size(); ++at) {
-      const Kernel::Operand& operand = kernel.operands[at];
-      if (!operand.is_array() || !data[at]) continue;
-      const Word alignment = std::min<int64_t>(operand.itemsize() * kernel.cuda.lanes, 16);
-      if ((data[at] + head * operand.itemsize()) % alignment) cost += 1 + 2 * operand.stored;
-    }
-    if (cost < least) best_head = head, least = cost;
-  }
-  return table::kDense + best_head + (least ? table::kShifted : 0);
-}
-
-// Along rows, a team reads one run of memory. Down columns, 32 teams do. Few results are cut into segments, so that
-// blocks still fill the card.
-table::Rows teams_for(const Batch& batch, size_t member, int multiprocessors) {
-  constexpr uint64_t kWarp = 32, kBlockWork = 65536, kMostSegments = 1024;
-  const Kernel& kernel = batch.kernel;
-  const auto [results, reduced, inner] = batch.rows[member];
-  const bool wide = inner == 1 && reduced % kernel.cuda.lanes == 0 && batch.members[member].layout == Batch::kDense &&
-                    dense_layout(kernel, batch.data(member)) == table::kDense;
-  const uint64_t lanes = wide ? kernel.cuda.lanes : 1, steps = reduced / lanes;
-  const uint64_t team =
-      inner > 1 ? std::min(table::kThreads / std::min(kWarp, std::bit_ceil<uint64_t>(results)), std::bit_ceil(steps))
-      : steps <= kWarp ? std::bit_ceil(steps)
-                       : std::clamp<uint64_t>(std::bit_floor(steps / 4), kWarp, table::kThreads);
-  const uint64_t slots = table::kThreads / team;
-  const bool splits = kernel.passes == 1 && kernel.partial_bytes && results / slots < 8u * multiprocessors;
-  const uint64_t segments = splits ? std::clamp<uint64_t>(slots * reduced / kBlockWork, 1, kMostSegments) : 1;
-  const int64_t length = ((steps + segments - 1) / segments + team - 1) / team * team * lanes;
-  return {results, reduced, inner, length, unsigned(segments), uint16_t(team), wide};
-}
-
 class CudaLaunch {
  public:
   explicit CudaLaunch(const Batch& batch)
@@ -100,7 +48,8 @@ class CudaLaunch {
   int64_t run() {
     for (size_t member = 0; member < batch_.members.size(); ++member) {
       // An empty tensor needs a block only to give its reductions their values.
-      if (kernel_.passes ? !batch_.rows[member].results : !batch_.members[member].count && !kernel_.partial_bytes)
+      if (kernel_.passes ? !batch_.rows[member].results && !kernel_.crosses
+                         : !batch_.members[member].count && !kernel_.partial_bytes)
         continue;
       if (try_append(member)) continue;
       submit();
@@ -117,10 +66,10 @@ class CudaLaunch {
     int64_t scratch_words = 0;
     std::vector<Word> layout;
     if (kernel_.passes) {
-      const table::Rows rows = teams_for(batch_, member, context_.multiprocessors());
-      const int64_t slots = table::kThreads / rows.team, groups = (rows.results + slots - 1) / slots;
-      if (rows.segments > 1) scratch_words = groups * (1 + rows.segments * slots * kernel_.partial_bytes / 4);
-      blocks = groups * rows.segments, count = scratch_words_;
+      const RowGrid grid = grid_for(batch_, member, context_.multiprocessors());
+      const table::Rows& rows = grid.rows;
+      blocks = grid.blocks, count = scratch_words_, scratch_words = grid.scratch_words;
+      if (members_ && scratch_words_ + scratch_words > kMostScratchWords) return false;
       layout.resize(sizeof(rows) / sizeof(Word));
       std::memcpy(layout.data(), &rows, sizeof(rows));
     }
@@ -215,6 +164,7 @@ class CudaLaunch {
     records_.clear();
     extra_.clear();
     layouts_.clear();
+    scratch_.clear();
     members_ = blocks_ = scratch_words_ = 0;
   }
 

@@ -22,10 +22,12 @@ struct Kernel {
     Map map;
     bool loaded, stored;
     int index, dim;
-    bool by_vector;
+    bool by_vector, wraps, splat;
     bool holds_positions = false;  // it is another's `index`
 
-    int64_t itemsize() const { return c10::elementSize(dtype); }
+    int64_t bytes = c10::elementSize(dtype);
+
+    int64_t itemsize() const { return bytes; }
     bool is_array() const { return axes == Axes::All && map != Map::Listed; }
   };
 
@@ -34,8 +36,10 @@ struct Kernel {
   c10::Device device;
   std::vector<Operand> operands;
   int numbers;
-  int partial_bytes;  // 0 unless it reduces
-  int passes;         // over each row; 0 unless it has rows
+  int partial_bytes;            // 0 unless it reduces
+  int passes;                   // over each row; 0 unless it has rows
+  int row_bytes, column_bytes;  // of a CUDA thread's accumulators for one row, and for one column that it crosses
+  bool crosses;
   bool loops = false, indexes = false, multiplies = false;
   int least_inner = 2;                        // columns that are worth reading side by side
   int64_t (*launch)(const Batch&) = nullptr;  // its target's, which returns the number of launches
@@ -43,14 +47,18 @@ struct Kernel {
   template <class... Rest>
   using CpuFunction = int (*)(const Word* data, const Word* numbers, const Word* extra, int64_t count, Rest...);
 
-  struct {
-    CpuFunction<int64_t, void*> run;           // length, partial
-    CpuFunction<const void*, int64_t> finish;  // partials, chunks
-    // With rows. See foreach_backend/codegen/cpu_rows.py.
-    CpuFunction<void*, int, int> step;
-    CpuFunction<void*, int, const Piece&> pass;
+  // For the results along one axis. See foreach_backend/codegen/cpu_rows.py.
+  struct CpuSteps {
+    CpuFunction<int64_t, void*, int, int> step;
     void (*merge)(void* state, const void* other, int results);
     int64_t state_bytes;
+  };
+
+  struct {
+    CpuFunction<const int64_t*, bool, void*> run;  // lengths, splats, partial
+    CpuFunction<const void*, int64_t> finish;      // partials, chunks
+    CpuFunction<int64_t, void*, int, const Piece&> pass;
+    CpuSteps rows, columns;
   } cpu = {};
 
   struct CudaFunctions {

@@ -3,51 +3,13 @@
 #include <algorithm>
 #include <cwchar>
 
+#include "launch/walk.h"
+
 namespace fb {
 namespace {
 
 constexpr int64_t kBufferBytes = kPiece * sizeof(c10::complex<double>);
-
-// One operand's part of a layout in Batch::extra.
-struct Walk {
-  Walk(const Word* layout, size_t operand)
-      : ndim(layout[0]), sizes(reinterpret_cast<const int64_t*>(layout) + 1), strides(sizes + ndim * (1 + operand)) {}
-
-  // True if the `count` elements from `position` lie side by side in memory.
-  bool is_run(IntArrayRef position, int64_t count) const {
-    if (strides[0] == 1 && position[0] + count <= sizes[0]) return true;
-    int64_t expected = 1;
-    for (int dim = 0; dim < ndim; expected *= sizes[dim++]) {
-      if (strides[dim] != expected) return false;
-    }
-    return true;
-  }
-
-  bool repeats_a_row() const {
-    return ndim > 1 && strides[0] == 1 && std::all_of(strides + 1, strides + ndim, std::logical_not<>());
-  }
-
-  C10_ALWAYS_INLINE int64_t offset(IntArrayRef position) const {
-    int64_t result = 0;
-    for (int dim = 0; dim < ndim; ++dim) result += position[dim] * strides[dim];
-    return result;
-  }
-
-  // Calls `visit(position, length)` for each stretch of the innermost dimension.
-  template <class Visit>
-  C10_ALWAYS_INLINE void for_each_run(DimVector position, int64_t count, Visit visit) const {
-    while (count > 0) {
-      const int64_t length = std::min(count, sizes[0] - position[0]);
-      visit(position, length);
-      count -= length;
-      position[0] = 0;
-      for (int dim = 1; dim < ndim && ++position[dim] == sizes[dim]; ++dim) position[dim] = 0;
-    }
-  }
-
-  int ndim;
-  const int64_t *sizes, *strides;
-};
+constexpr int64_t kLeastRun = 128;  // shorter rows are quicker to copy than to start on
 
 // A fill may write 64 bytes too many.
 template <bool kGather, class T>
@@ -110,18 +72,15 @@ void Stager::copy(size_t at) const {
         copy_run<kGather>(std::exchange(buffer, buffer + length), memory + walk.offset(position), stride, length);
       });
     }
-    const Walk indices(layout_, operand.index);
-    const int64_t step = layout_[1 + walk.ndim * (1 + words_.size()) + 2 * at];
-    const bool is_long = kernel_.operands[operand.index].itemsize() == 8;
-    const auto index_at = [&, base = data_[operand.index]](int64_t offset) -> int64_t {
-      return is_long ? reinterpret_cast<const int64_t*>(base)[offset] : reinterpret_cast<const int32_t*>(base)[offset];
-    };
+    const Positions positions(kernel_, data_, layout_, at);
+    const Walk& indices = positions.walk;
+    const int64_t step = positions.step;
     walk.for_each_run(position_, count_, [&](IntArrayRef position, int64_t length) {
       T *const own = std::exchange(buffer, buffer + length), *const row = memory + walk.offset(position);
       const int64_t first = indices.offset(position);
-      if (indices.strides[0] == 0) return copy_run<kGather>(own, row + index_at(first) * step, stride, length);
+      if (indices.strides[0] == 0) return copy_run<kGather>(own, row + positions[first] * step, stride, length);
       for (int64_t i = 0; i < length; ++i) {
-        T& cell = row[i * stride + index_at(first + i * indices.strides[0]) * step];
+        T& cell = row[i * stride + positions[first + i * indices.strides[0]] * step];
         kGather ? own[i] = cell : cell = own[i];
       }
     });
@@ -140,7 +99,7 @@ Word Stager::repeated_row(size_t at, size_t member) {
   return reinterpret_cast<Word>(start);
 }
 
-const Word* Stager::fetch(size_t member, int64_t begin, int64_t count, int64_t first) {
+void Stager::seek(size_t member, int64_t begin, int64_t count) {
   const int64_t layout = count ? batch_.members[member].layout : Batch::kDense;
   data_ = batch_.data(member), count_ = count;
   scattered_.clear();
@@ -150,11 +109,16 @@ const Word* Stager::fetch(size_t member, int64_t begin, int64_t count, int64_t f
     for (int64_t dim = 0, rest = begin; dim < int64_t(layout_[0]); rest /= layout_[++dim])
       position_[dim] = rest % layout_[1 + dim];
   }
+}
+
+const Word* Stager::fetch(size_t member, int64_t begin, int64_t count, int64_t first) {
+  const int64_t layout = count ? batch_.members[member].layout : Batch::kDense;
+  seek(member, begin, count);
   for (size_t at = 0; at < words_.size(); ++at) {
     const Kernel::Operand& operand = kernel_.operands[at];
     const int64_t itemsize = operand.itemsize();
     Word& word = words_[at] = data_[at];
-    if (operand.axes == Axes::None || operand.holds_positions) continue;
+    if (operand.axes == Axes::None || operand.holds_positions || in_place_[at]) continue;
     if (operand.map == Map::Listed) {
       word = buffer(at);
       for (int64_t i = 0; i < count; ++i) {
@@ -163,8 +127,10 @@ const Word* Stager::fetch(size_t member, int64_t begin, int64_t count, int64_t f
       }
     } else if (!word) {
       word = buffer(at);
-    } else if (operand.axes == Axes::Kept || layout == Batch::kDense) {
-      word += (operand.axes == Axes::Kept ? first : begin) * itemsize;
+    } else if (operand.axes != Axes::All || layout == Batch::kDense) {
+      word += (operand.axes == Axes::All ? begin : first) * itemsize;
+    } else if (is_gathered(at, member)) {
+      word = reinterpret_cast<Word>(gathered_[at].data() + begin * itemsize);
     } else if (const Walk walk(layout_, at); operand.map == Map::Strided && walk.is_run(position_, count)) {
       word += walk.offset(position_) * itemsize;
     } else if (operand.map == Map::Strided && !operand.stored && walk.repeats_a_row() &&
@@ -177,6 +143,71 @@ const Word* Stager::fetch(size_t member, int64_t begin, int64_t count, int64_t f
     }
   }
   return words_.data();
+}
+
+// Says whether the splats are.
+bool Stager::choose_in_place(size_t member) {
+  const Word *const data = batch_.data(member), *const layout = batch_.extra.data() + batch_.members[member].layout;
+  bool splats = true;
+  for (size_t at = 0; at < words_.size(); ++at)
+    splats &= !kernel_.operands[at].splat || Walk(layout, at).strides[0] == 0;
+  for (size_t at = 0; at < words_.size(); ++at) {
+    const Kernel::Operand& operand = kernel_.operands[at];
+    const bool in_runs =
+        Walk(layout, at).strides[0] == 1 && (operand.index < 0 || Walk(layout, operand.index).strides[0] == 0);
+    in_place_[at] = operand.is_array() && data[at] && !operand.holds_positions && !is_gathered(at, member) &&
+                    (in_runs || (splats && operand.splat));
+  }
+  return splats;
+}
+
+Runs Stager::fetch_runs(size_t member, int64_t begin, int64_t count) {
+  const int64_t layout = batch_.members[member].layout;
+  if (layout == Batch::kDense || batch_.extra[layout + 1] < kLeastRun) {
+    run_lengths_.assign({count, 0});
+    return {fetch(member, begin, count), run_lengths_.data()};
+  }
+  const bool splats = choose_in_place(member);
+  fetch(member, begin, count);
+  const size_t operands = words_.size();
+  run_lengths_.clear();
+  run_words_.resize_for_overwrite((count / kLeastRun + 2) * operands);
+  Word* words = run_words_.data();
+  int64_t done = 0;
+  Walk(layout_, 0).for_each_run(position_, count, [&](IntArrayRef position, int64_t length) {
+    for (size_t at = 0; at < operands; ++at) {
+      const Kernel::Operand& operand = kernel_.operands[at];
+      int64_t offset = in_place_[at] ? Walk(layout_, at).offset(position) : operand.axes == Axes::All ? done : 0;
+      if (in_place_[at] && operand.map == Map::Indexed) {
+        const Positions positions(kernel_, data_, layout_, at);
+        offset += positions[positions.walk.offset(position)] * positions.step;
+      }
+      *words++ = words_[at] + offset * operand.itemsize();
+    }
+    run_lengths_.push_back(length);
+    done += length;
+  });
+  run_lengths_.push_back(0);
+  std::ranges::fill(in_place_, false);
+  return {run_words_.data(), run_lengths_.data(), splats};
+}
+
+void Stager::gather_ahead(size_t member) {
+  const int64_t count = batch_.members[member].count;
+  seek(member, 0, count);
+  gathered_for_ = member;
+  gathered_.resize(words_.size());
+  for (size_t at = 0; at < words_.size(); ++at) {
+    const Kernel::Operand& operand = kernel_.operands[at];
+    bool is_written = false;
+    for (size_t other = 0; other < words_.size(); ++other)
+      is_written |= kernel_.operands[other].stored && data_[other] == data_[at];
+    gathered_[at].clear();
+    if (operand.map != Map::Indexed || !operand.loaded || !is_written) continue;
+    gathered_[at].resize(count * operand.itemsize() + 64);
+    words_[at] = reinterpret_cast<Word>(gathered_[at].data());
+    copy<true>(at);
+  }
 }
 
 void Stager::put_back() {

@@ -1,29 +1,11 @@
 #include "map/fingerprint.h"
 
-#include "core/tensors.h"
-
 namespace fb {
 namespace {
 
 void add(Fingerprint& print, Word word) { print.whole = mixed(print.whole, word); }
 
-Word hash_of_contents(const c10::Storage& storage) {
-  c10::Storage on_host = storage;
-  if (!storage.device().is_cpu()) {
-    const BareDispatch bare;
-    on_host = bytes_of(storage).cpu().storage();
-  }
-  return std::hash<std::string_view>()({static_cast<const char*>(on_host.data()), on_host.nbytes()});
-}
-
 }  // namespace
-
-// A storage with one holder is a frozen copy. Torch makes some small ones where no trial sees that.
-Word Fingerprinter::identify(const c10::Storage& storage) const {
-  const bool small = storage.device().is_cpu() && storage.nbytes() <= 16;
-  return trial_.find(storage) || small || storage.unique() ? hash_of_contents(storage)
-                                                           : word_of(storage.unsafeGetStorageImpl());
-}
 
 void Fingerprinter::add_ops() {
   constants_.assign(trace_.buffers.size(), 0);
@@ -35,7 +17,7 @@ void Fingerprinter::add_counters() {
     if (memory.origin == Trial::Memory::kRow && memory.changed) add(prints[memory.owner], name_of(memory));
     if (!memory.other_value) continue;
     // A sum, since the order in which the watcher came upon them is no part of the step.
-    prints.back().whole += mixed(word_of(memory.storage.unsafeGetStorageImpl()), hash_of_contents(memory.storage));
+    prints.back().whole += mixed(word_of(memory.storage.unsafeGetStorageImpl()), identify(memory.storage));
     ++prints.back().outline;
   }
 }
@@ -50,7 +32,7 @@ Word Fingerprinter::name_of(Trial::Memory& memory) {
   if (memory.name) return memory.name;
   Word name = mixed(memory.origin + 1, memory.origin == Trial::Memory::kRow ? memory.node : counts_[memory.owner]++);
   name = mixed(name, memory.storage.nbytes());
-  return memory.name = memory.has_value ? mixed(name, hash_of_contents(memory.storage)) : name;
+  return memory.name = memory.has_value ? mixed(name, identify(memory.storage)) : name;
 }
 
 void Fingerprinter::add_place(int at, Fingerprint& print) {

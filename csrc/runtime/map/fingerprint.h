@@ -1,6 +1,7 @@
 // Hashes all that a trial did to each share, in terms that are the same for every row of a class.
 #pragma once
 
+#include "eager/provenance.h"
 #include "map/outcome.h"
 
 namespace fb {
@@ -21,7 +22,7 @@ class Fingerprinter {
   void add_outcome(size_t share, const Outcome& outcome);
 
   // For memory that is the same for all rows. Equal in two trials only if the values are.
-  Word identify(const c10::Storage& storage) const;
+  Word identify(const c10::Storage& storage) const { return name_of_values(trial_, storage); }
 
   std::vector<Fingerprint> prints;  // one for each share, and a last one for the kept tensors
 
