@@ -19,6 +19,7 @@ demo: $(READY)
 test: $(READY)
 	$(RUN) python -m foreach_backend check --device cpu
 	$(RUN) python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(RUN) TYPED_DEVICE=1 python -m pytest -m cuda --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-recipes: $(READY)
 	$(RUN) python -m pip install --quiet --requirement examples/trainers/requirements.txt

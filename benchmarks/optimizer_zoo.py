@@ -156,7 +156,9 @@ class Run:
     def values(self) -> list[torch.Tensor]:
         """The parameters, and every tensor and number of the state and the groups."""
         inner = getattr(self.optimizer, "optimizer", self.optimizer)
-        return list(_values([self.parameters, self.optimizer.state, inner.state, getattr(inner, "param_groups", ())]))
+        # On CUDA, Dynamo turns `capturable` on.
+        groups = [group | {"capturable": None} for group in getattr(inner, "param_groups", ())]
+        return list(_values([self.parameters, self.optimizer.state, inner.state, groups]))
 
 
 def _values(held: Any) -> Iterator[torch.Tensor]:

@@ -1,14 +1,30 @@
 import cuda_double
 import pytest
 import torch
+from cuda_double import device as typed_device
+
+if typed_device.IS_ON:
+    typed_device.install()
 
 CUDA = pytest.param(
     "cuda", marks=[pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 )
 
 
+# The typed device has no Triton, and cannot unpickle. The tests of single ops and the longest ones run on the double.
+NOT_ON_THE_TYPED_DEVICE = (
+    "test_ops.py test_opinfo.py inductor every_way_to_read two_billion test_random_programs[compile".split()
+)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items if typed_device.IS_ON else ():
+        if any(part in item.nodeid for part in NOT_ON_THE_TYPED_DEVICE):
+            item.add_marker(pytest.mark.skip(reason="not on the typed device"))
+
+
 def pytest_configure(config):
-    config.addinivalue_line("markers", "cuda: runs on a real GPU")
+    config.addinivalue_line("markers", "cuda: runs on a GPU, or on the typed device")
 
 
 @pytest.fixture(autouse=True)

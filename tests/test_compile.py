@@ -54,7 +54,9 @@ def test_tensors_given_as_scalars(whole, device):
             p.copy_(x).add_(g, alpha=-rate).addcdiv_(g, g.abs() + 1, value=rate)
             p.sub_(torch.add(g, g, alpha=rate), alpha=rate)
 
-    check("compile", loop, lambda: (*lists(2, device=device)(), torch.tensor(0.3)), exact=False, fullgraph=whole)
+    make = lambda: (*lists(2, device=device)(), torch.tensor(0.3))
+    launches = 1 if device == "cpu" else 2  # the rate is negated on the CPU
+    check("compile", loop, make, exact=False, launches=launches, fullgraph=whole)
 
 
 def test_dynamic_shapes_compile_once(device):

@@ -10,6 +10,8 @@ zoo = pytest.importorskip("optimizer_zoo", reason="it needs the torch-optimizer 
 WAYS, train = zoo.WAYS, zoo.train
 ZOO = {name: entry for name, entry in zoo.ZOO.items() if entry.source != "pytorch_optimizer"}
 SHAPES = [(8, 6), (8,), (5, 8), (5,)]
+# On CUDA a wait for the stream runs all pending work, so no two of their parameters share a launch.
+WAIT_FOR_EACH_PARAMETER = "ASGD A2GradExp A2GradInc A2GradUni Adafactor Lamb NovoGrad SWATS".split()
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -20,7 +22,8 @@ def test_trajectory_under_fuse(name, device):
     for way in ("fuse", "independent"):
         with fb.explain() as report:
             assert_same(train(name, WAYS[way], shapes, 12, device, torch.float64), want, exact=False)
-        assert report.launches > 0 or not ZOO[name].batches, str(report)
+        batches = ZOO[name].batches and not (device == "cuda" and name.partition(" ")[0] in WAIT_FOR_EACH_PARAMETER)
+        assert report.launches > 0 or not batches, str(report)
 
 
 @pytest.mark.parametrize("name", ["AdamW", "AdamW foreach", "SGD", "NAdam foreach", "AveragedModel EMA"])

@@ -1,0 +1,53 @@
+"""A `cuda:0` on the driver double, so that every `is_cuda` branch runs. It lasts for the process. See device.cpp."""
+
+import ctypes
+import os
+import types
+import warnings
+from functools import partial
+from unittest import mock
+
+import torch
+
+from foreach_backend import kernels, signature
+from foreach_backend.jit import cuda
+
+from . import HostTarget, driver, python_library
+
+IS_ON = os.environ.get("TYPED_DEVICE") == "1"
+
+
+def settings():
+    return driver().double_settings().contents
+
+
+def _bytes_of(storage):
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def install():
+    library, native = driver(), python_library("device.cpp").device_install
+    library.double_device_allocator.restype, native.restype = ctypes.c_void_p, ctypes.py_object
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        generator = native(library.double_settings(), ctypes.c_void_p(library.double_device_allocator()))
+    properties = types.SimpleNamespace(
+        name="the typed device", major=9, minor=0, multi_processor_count=2, max_threads_per_multi_processor=512
+    )
+    # Only torch's native calls are replaced, and by native ones. So a trial watches the Python that it would on a card.
+    vars(torch._C).update(_cuda_getDeviceCount=(1).__int__, _cuda_getDevice=(0).__int__)
+    torch.cuda.graphs._cuda_isCurrentStreamCapturing = partial(getattr, settings(), "capturing")
+    vars(torch.cuda).update(_initialized=True, default_generators=(generator,), _cached_device_count=1)
+    vars(torch.cuda).update(
+        _get_device_properties=[properties].__getitem__,
+        _exchange_device=partial(int),
+        _maybe_exchange_device=partial(int),
+    )
+    torch.cuda.synchronize = lambda device=None: torch.accelerator.synchronize()
+    # A storage that Python makes by itself would come from the real allocator.
+    torch.UntypedStorage.clone = lambda self: _bytes_of(self).clone().untyped_storage()
+    # The plain run rounds as the CPU does here. tests/cuda_rules.py has CUDA's own rules.
+    context = signature.Context
+    mock.patch.object(signature, "Context", lambda dtype, _, *rest: context(dtype, torch.device("cpu"), *rest)).start()
+    mock.patch.object(cuda, "driver_version", lambda: settings().version).start()
+    mock.patch.object(kernels.CudaTarget, "of", lambda device: HostTarget(90, large_tables=True)).start()
