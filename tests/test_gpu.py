@@ -5,12 +5,57 @@ from functools import partial
 
 import pytest
 import torch
+from cuda_double import device
 from cuda_rules import RULES
-from support import FLOATS, adamw, adamw_inputs, assert_same, check, fused, lists, tensors
+from support import (
+    FLOATS,
+    adamw,
+    adamw_inputs,
+    assert_same,
+    check,
+    fell_back,
+    fused,
+    independent,
+    lists,
+    tensors,
+    with_gradients,
+)
 
 import foreach_backend as fb
+from foreach_backend import draws
+from foreach_backend.ops.draws import Draw
 
-pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+pytestmark = [pytest.mark.cuda, pytest.mark.skipif(device.IS_ON or not torch.cuda.is_available(), reason="no GPU")]
+
+
+@pytest.mark.parametrize("draw", Draw, ids=lambda draw: draw.name)
+def test_every_draw_passes_its_probe(draw):
+    assert [dtype for dtype in draws.DTYPES[draw] if not draws.is_exact(draw, dtype, torch.device("cuda", 0))] == []
+
+
+def test_an_lstm_with_dropout_beside_fused_draws(way):
+    def run(wrap):
+        torch.manual_seed(0)
+        lstm, ps = torch.nn.LSTM(8, 8, 2, dropout=0.5).cuda(), tensors(device="cuda")
+        noise = wrap(lambda ps: [p.add_(torch.randn_like(p)) for p in ps])
+        return [(lstm(torch.ones(5, 3, 8, device="cuda"))[0], noise(ps)) for _ in range(3)]
+
+    with fb.explain() as report:
+        assert_same(run(partial(fused, way)), run(lambda loop: loop))
+    assert report.launches == 3
+
+
+@pytest.mark.parametrize("capturable", [False, True])
+def test_an_independent_step_never_waits(capturable):
+    rate = torch.tensor(0.01, device="cuda") if capturable else 0.01
+    optimizer = independent(torch.optim.AdamW(with_gradients(device="cuda"), lr=rate, capturable=capturable))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with fb.explain() as report:
+            [optimizer.step() for _ in range(4)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert report.launches >= 4 and not fell_back(report), str(report)
 
 
 def test_a_side_stream_and_its_events(way):
@@ -58,7 +103,7 @@ def test_a_step_does_not_wait_for_the_device(way):
 
 def test_a_list_over_every_device(way):
     devices = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
-    make = lambda: [[tensors([(77,)], device)[0] for device in devices * 2]]
+    make = lambda: [[tensors([(77,)], name)[0] for name in devices * 2]]
     check(way, lambda ps: [p.mul_(2) + 1 for p in ps], make, launches=len(devices))
 
 
