@@ -5,14 +5,14 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .eager.block import flush
-from .fusing import fuse
-from .mapping import foreach_map
-from .report import explain
+from .api import fuse
+from .diagnostics.report import explain
+from .frontends.eager.block import flush
+from .frontends.map import foreach_map
 
 if TYPE_CHECKING:
     from . import passes
-    from .compiler import backend
+    from .frontends.compile import backend
 
 __all__ = ["backend", "explain", "flush", "foreach_map", "fuse", "passes"]
 
@@ -20,7 +20,7 @@ __all__ = ["backend", "explain", "flush", "foreach_map", "fuse", "passes"]
 def __getattr__(name: str) -> Any:
     """These two import Dynamo, which takes seconds that eager mode need not pay."""
     if name == "backend":
-        return importlib.import_module(".compiler", __name__).backend
+        return importlib.import_module(".frontends.compile", __name__).backend
     if name == "passes":
         return importlib.import_module(".passes", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from . import installation, selfcheck
+from .commands import installation, selfcheck
 
 
 def main() -> int:

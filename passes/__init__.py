@@ -7,8 +7,8 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from .rewrite import rewrite
-from .walk import lower
+from .emit.rewrite import rewrite
+from .lower.walk import lower
 
 __all__ = ["fuse_graph"]
 

@@ -11,7 +11,7 @@ from support import adamw, adamw_inputs, assert_same, check, lists, tensors
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import foreach_backend as fb
-from foreach_backend import kernels
+from foreach_backend.backends import kernels
 from foreach_backend.passes import fuse_graph
 
 SMALL_WORDS, LARGE_WORDS, HEADER_WORDS = 512, 4095, 3

@@ -10,9 +10,9 @@ from cuda_rules import RULES, fma, lerp, number, wide
 from support import FLOATS, assert_same, tensors
 
 import foreach_backend as fb
-from foreach_backend import signature
-from foreach_backend.eager import operators
+from foreach_backend.frontends.eager import operators
 from foreach_backend.ops.context import Context, Kind
+from foreach_backend.plan import signature
 
 RECORDING = Path(__file__).parents[2] / "shared/card/recording.pt"
 # A card has its own library of these, which the double cannot run.

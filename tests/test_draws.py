@@ -10,11 +10,11 @@ import torch
 from support import assert_same, check, fused, lists
 
 import foreach_backend as fb
-from foreach_backend import draws
-from foreach_backend.codegen import cuda
-from foreach_backend.jit import nvrtc, runtime
-from foreach_backend.jit.cuda import CudaTarget
-from foreach_backend.ops.draws import Draw
+from foreach_backend.backends import random_ops
+from foreach_backend.backends.cuda import codegen, nvrtc
+from foreach_backend.backends.cuda.target import CudaTarget
+from foreach_backend.jit import runtime
+from foreach_backend.ops.random import Draw
 
 CALLS = {
     "rand": lambda p: torch.rand(p.shape, device=p.device),
@@ -124,7 +124,7 @@ def stream(double):
         return native.reserve_draw(count, device, generator)
 
     native.forget_draws()
-    with mock.patch.multiple(draws, is_exact=lambda *_: True, reserve=reserve):
+    with mock.patch.multiple(random_ops, is_exact=lambda *_: True, reserve=reserve):
         yield generator
     native.forget_draws()
 
@@ -211,10 +211,10 @@ def test_captured_calls_and_odd_ones_are_left_to_aten(way, stream, double):
 @pytest.mark.skipif(not cuda_double.HAS_NVRTC, reason="only torch's CUDA builds bring NVRTC")
 def test_four_passes_share_one_philox_call(stream):
     ps = [torch.ones(4), torch.ones(4)]
-    with mock.patch.object(cuda, "source", wraps=cuda.source) as source, fb.fuse():
+    with mock.patch.object(codegen, "source", wraps=codegen.source) as source, fb.fuse():
         [p.uniform_(generator=stream) for p in ps]
     options = CudaTarget(90, large_tables=False).options()[0]
-    ptx = nvrtc.run(cuda.source(source.call_args.args[0]), options, "PTX")[0].decode()
+    ptx = nvrtc.run(codegen.source(source.call_args.args[0]), options, "PTX")[0].decode()
     (shared,) = (run for run in re.split(r"\bbra\b|\$L__BB\w+:", ptx) if "shfl.sync.bfly" in run)
     products = re.findall(r"\bmul\.\w+\.[us]\d+\s[^;]*(?:3528531795|3449720151|-766435501|-845247145)", shared)
     assert round(len(products) / 20) == 1 and "st.global.v4" in ptx  # one call, of 20 products, for four elements

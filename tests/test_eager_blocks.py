@@ -13,10 +13,10 @@ from support import RAGGED, adamw, adamw_inputs, assert_same, check, lists, pyth
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import foreach_backend as fb
-from foreach_backend import kernels
+from foreach_backend.backends import kernels
+from foreach_backend.backends.cpu.target import CpuTarget
 from foreach_backend.errors import BuildError
 from foreach_backend.jit import runtime
-from foreach_backend.jit.cpu import CpuTarget
 
 
 def halve(ps):

@@ -11,7 +11,7 @@ import torch
 from support import assert_same, check, lists, tensors
 
 import foreach_backend as fb
-from foreach_backend.private import escapes
+from foreach_backend.compat import escapes
 
 
 def saved(tensor, **options):

@@ -8,7 +8,7 @@ import torch
 from support import assert_same, check, lists, tensors
 
 import foreach_backend as fb
-from foreach_backend.eager import planner
+from foreach_backend.frontends.eager import planner
 
 
 def _then_item_by_item(ps, gs):

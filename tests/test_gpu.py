@@ -22,15 +22,17 @@ from support import (
 )
 
 import foreach_backend as fb
-from foreach_backend import draws
-from foreach_backend.ops.draws import Draw
+from foreach_backend.backends import random_ops
+from foreach_backend.ops.random import Draw
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(device.IS_ON or not torch.cuda.is_available(), reason="no GPU")]
 
 
 @pytest.mark.parametrize("draw", Draw, ids=lambda draw: draw.name)
 def test_every_draw_passes_its_probe(draw):
-    assert [dtype for dtype in draws.DTYPES[draw] if not draws.is_exact(draw, dtype, torch.device("cuda", 0))] == []
+    assert [
+        dtype for dtype in random_ops.DTYPES[draw] if not random_ops.is_exact(draw, dtype, torch.device("cuda", 0))
+    ] == []
 
 
 def test_an_lstm_with_dropout_beside_fused_draws(way):

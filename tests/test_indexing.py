@@ -5,7 +5,7 @@ import torch
 from support import assert_same, check, fused, lists, tensors
 
 import foreach_backend as fb
-from foreach_backend import kernels
+from foreach_backend.backends import kernels
 
 SHAPES = [(9,), (12, 8), (5, 7), (4, 3, 6), (300, 40)]
 

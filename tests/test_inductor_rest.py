@@ -8,8 +8,8 @@ from support import assert_same, tensors
 from torch._inductor import metrics
 
 import foreach_backend as fb
-from foreach_backend.passes import seams
-from foreach_backend.private.inductor import compile_piece
+from foreach_backend.compat.inductor import compile_piece
+from foreach_backend.passes.partition import seams
 
 with_inductor = partial(torch.compile, backend="foreach", options={"rest": "inductor"})
 

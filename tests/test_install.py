@@ -10,7 +10,7 @@ import pytest
 import torch
 from support import python
 
-from foreach_backend import selfcheck
+from foreach_backend.commands import selfcheck
 
 ROOT = Path(__file__).parent.parent
 SHIPPED = ("foreach_backend", "passes", "csrc", "pyproject.toml", "setup.py", "README.md", "LICENSE")

@@ -17,7 +17,7 @@ from state_places import WATCHED
 from support import Each, assert_same, fell_back, independent, with_gradients
 
 import foreach_backend as fb
-from foreach_backend import kernels
+from foreach_backend.backends import kernels
 
 
 @pytest.fixture

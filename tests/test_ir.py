@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from foreach_backend.errors import BuildError
-from foreach_backend.ir import Axes, Body, Instr, Map, Operand, Reduction
-from foreach_backend.opcodes import Accumulator, Opcode
-from foreach_backend.verifier import verify
+from foreach_backend.ir.body import Axes, Body, Instr, Map, Operand, Reduction
+from foreach_backend.ir.opcodes import Accumulator, Opcode
+from foreach_backend.ir.verifier import verify
 
 F = torch.float32
 

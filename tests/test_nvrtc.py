@@ -13,12 +13,11 @@ from test_ops import DTYPES, legal_cases
 from test_reductions import reduce_all
 
 import foreach_backend as fb
-from foreach_backend import signature
-from foreach_backend.codegen import cuda
+from foreach_backend.backends.cuda import codegen, nvrtc
+from foreach_backend.backends.cuda.target import CudaTarget
 from foreach_backend.errors import BuildError
-from foreach_backend.jit import nvrtc
-from foreach_backend.jit.cuda import CudaTarget
 from foreach_backend.passes import fuse_graph
+from foreach_backend.plan import signature
 
 pytestmark = pytest.mark.skipif(not cuda_double.HAS_NVRTC, reason="only torch's CUDA builds bring NVRTC")
 ARCHITECTURES = [75, 80, 90, 120]
@@ -39,7 +38,7 @@ def cuda_sources(loop, *inputs):
         as_cuda = lambda dtype, device, *rest: context(dtype, torch.device("cuda"), *rest)
         with mock.patch.object(signature, "Context", as_cuda):
             guard = fuse_graph(module).guard_0
-        found.extend(cuda.source(call.request.body.storing(call.request.stores)[0]) for call in guard.calls)
+        found.extend(codegen.source(call.request.body.storing(call.request.stores)[0]) for call in guard.calls)
         return module
 
     context, backend.__wrapped__ = signature.Context, fb.backend
@@ -117,7 +116,9 @@ def test_no_kernel_of_a_stock_or_benchmarked_step_spills():
     + [(88, "compute_86"), (110, "compute_100"), (990, "compute_120")],
 )
 def test_the_target_is_one_that_the_gpu_can_load(gpu, target):
-    with mock.patch("foreach_backend.jit.nvrtc.architectures", return_value=[75, 80, 86, 87, 90, 100, 101, 120]):
+    with mock.patch(
+        "foreach_backend.backends.cuda.nvrtc.architectures", return_value=[75, 80, 86, 87, 90, 100, 101, 120]
+    ):
         options, product = CudaTarget(gpu, large_tables=False).options()
     assert (options[-1], product) == (f"--gpu-architecture={target}", "CUBIN" if "sm" in target else "PTX")
 

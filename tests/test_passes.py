@@ -10,10 +10,10 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import foreach_backend as fb
-from foreach_backend.ir import Map
+from foreach_backend.ir.body import Map
 from foreach_backend.passes import fuse_graph
-from foreach_backend.passes.fused_call import launch
-from foreach_backend.passes.guard import admit
+from foreach_backend.passes.emit.fused_call import launch
+from foreach_backend.passes.emit.guard import admit
 
 
 def traced(loop, *inputs):

@@ -217,7 +217,7 @@ def test_a_mode_that_each_row_flips():
 
 @pytest.mark.parametrize("way", ["a closure", "a bound method", "a finalizer", "slots"])
 def test_an_optimizer_that_is_reached_in_other_ways(way, monkeypatch):
-    monkeypatch.setattr("foreach_backend.mapping.trials.has_company", lambda: False)
+    monkeypatch.setattr("foreach_backend.frontends.speculation.has_company", lambda: False)
     finalized = []
 
     class Counted(Each):

@@ -7,7 +7,7 @@ import torch
 from support import RAGGED, assert_same, check, fused, lists, tensors
 
 import foreach_backend as fb
-from foreach_backend import kernels
+from foreach_backend.backends import kernels
 from foreach_backend.ops import ROWS, ShapeRule
 
 SHAPES = [(3,), (85,), (20001,), (2,)]

@@ -13,7 +13,8 @@ from support import Each, assert_same, check, fell_back, independent, lists, ten
 from torch.optim import SGD, Adam, AdamW, NAdam
 
 import foreach_backend as fb
-from foreach_backend import draws, signature
+from foreach_backend.backends import random_ops
+from foreach_backend.plan import signature
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not device.IS_ON, reason="the typed device is off")]
 WAYS = {"a block": fb.fuse, "once per shape": independent}
@@ -164,8 +165,8 @@ def test_a_draw_that_stays_alone_runs_no_python():
     threading.setprofile(lambda *_: ran.append("a thread"))
     try:
         with (
-            mock.patch.object(draws.Draw, "fill"),
-            mock.patch.object(draws.runtime, "load", wraps=draws.runtime.load) as load,
+            mock.patch.object(random_ops.Draw, "fill"),
+            mock.patch.object(random_ops.runtime, "load", wraps=random_ops.runtime.load) as load,
             fb.fuse(),
         ):
             load.reset_mock()
@@ -216,7 +217,7 @@ LARGE_STEPS = {
 
 @pytest.mark.parametrize("name", LARGE_STEPS)
 def test_a_7b_model_takes_the_launches_and_the_memory_that_the_manual_states(counts, name):
-    assert draws.is_exact(draws.Draw.NORMAL, torch.float32, torch.device("cuda", 0))
+    assert random_ops.is_exact(random_ops.Draw.NORMAL, torch.float32, torch.device("cuda", 0))
     counts.dry = 1
     ps = [torch.nn.Parameter(torch.empty(shape, device="cuda")) for shape in LLAMA_7B]
     for p in ps:

@@ -59,7 +59,7 @@ def test_a_function_that_behaves_otherwise_turns_fuse_off(unprobed):
 
 
 def test_a_patch_that_dynamo_ignores_is_named_and_the_rest_still_fuses(unprobed):
-    change = "import foreach_backend.private.dynamo as patch; patch.keep_ops_whole = lambda backend: None"
+    change = "import foreach_backend.compat.dynamo as patch; patch.keep_ops_whole = lambda backend: None"
     values, warning = run(change, COMPILED, FOREACH_BACKEND_CACHE_DIR=unprobed)
     assert values == "9.0 2" and "keeping Dynamo from splitting ops is off" in warning
 
@@ -82,5 +82,5 @@ def test_strict_mode_raises(change, variables, cause, unprobed):
 def test_private_api_is_used_in_one_package():
     private = re.compile(r"torch(\.\w+)*\._[a-zA-Z](?!oreach_)|\._(schema|version|cdata)\b(?<!self\._version)")
     root = Path(fb.__file__).parent
-    files = {*root.rglob("*.py"), *(root / "passes").glob("*.py")} - set((root / "private").glob("*.py"))
+    files = {*root.rglob("*.py"), *(root / "passes").rglob("*.py")} - set((root / "compat").glob("*.py"))
     assert [(file.name, found[0]) for file in files for found in private.finditer(file.read_text())] == []

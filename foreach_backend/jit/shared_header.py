@@ -6,22 +6,22 @@ from enum import Enum
 
 import torch
 
-from ..dtypes import C_TYPES, keeps_bits
-from ..effects import Access
-from ..findings import Event
-from ..ir import Axes, Map
+from ..compat.escapes import Escape
+from ..diagnostics.findings import Event
+from ..ir.body import Axes, Map
+from ..ir.dtypes import C_TYPES, keeps_bits
 from ..ops.context import KNOWN_VALUES, MAX_DIMS, Kind, Part
-from ..ops.draws import Draw
+from ..ops.effects import Access
 from ..ops.products import most_work
+from ..ops.random import Draw
 from ..ops.table import Layout, ShapeRule
+from ..plan.accumulations import MIN_RUN
 from ..plan.dependencies import MAX_FAN_OUT
-from ..plan.folds import MIN_RUN
 from ..plan.spaces import SHORT_ROW
-from ..private.escapes import Escape
 from ..watch.authors import Author
 from ..watch.facts import Power
 from ..watch.kinds import Contents
-from ..watch.tripwires import Trip
+from ..watch.traps import Trip
 
 _ENUMS: tuple[type[Enum], ...] = (Access, Axes, Draw, Escape, Event, Kind, Layout, Map, Part, ShapeRule)
 _ENUMS += (Author, Contents, Power, Trip)

@@ -1,6 +1,6 @@
 """The op table. Importing a module of rows registers them."""
 
-from . import arithmetic, copies, draws, elementary, indexing, logic, products, reductions
+from . import arithmetic, copies, elementary, indexing, logic, products, random, reductions
 from .overloads import scalar_overload
 from .table import ROWS, Layout, Row, ShapeRule, Variant, lookup
 
@@ -12,12 +12,12 @@ __all__ = [
     "Variant",
     "arithmetic",
     "copies",
-    "draws",
     "elementary",
     "indexing",
     "logic",
     "lookup",
     "products",
+    "random",
     "reductions",
     "scalar_overload",
 ]

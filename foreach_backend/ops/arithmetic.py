@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import torch
 
-from ..builder import Value
-from ..dtypes import HALVES, opmath
-from ..opcodes import Opcode
+from ..ir.builder import Value
+from ..ir.dtypes import HALVES, opmath
+from ..ir.opcodes import Opcode
 from .context import Arg, Context, Kind
 from .table import Layout, Promotion, op
 

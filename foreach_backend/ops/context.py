@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from ..builder import Builder, Value
-from ..dtypes import is_integral, opmath
 from ..errors import Unfusable
-from ..opcodes import Opcode
+from ..ir.builder import Builder, Value
+from ..ir.dtypes import is_integral, opmath
+from ..ir.opcodes import Opcode
 from .table import Layout
 
 MAX_DIMS = 25  # beyond this, some of ATen's kernels raise

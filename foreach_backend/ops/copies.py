@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..builder import Value
+from ..ir.builder import Value
 from .context import Arg, Context
 from .table import Layout, Promotion, ShapeRule, op
 

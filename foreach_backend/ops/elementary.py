@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ..builder import Value
-from ..dtypes import HALVES
-from ..opcodes import Opcode
+from ..ir.builder import Value
+from ..ir.dtypes import HALVES
+from ..ir.opcodes import Opcode
 from .context import Arg, Context
 from .table import Promotion, op
 

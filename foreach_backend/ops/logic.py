@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import torch
 
-from ..builder import Value
-from ..opcodes import Opcode
+from ..ir.builder import Value
+from ..ir.opcodes import Opcode
 from .context import Arg, Context
 from .table import Layout, Promotion, op
 

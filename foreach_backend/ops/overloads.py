@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..builder import Value
+from ..ir.builder import Value
 from . import arithmetic
 from .context import Arg, Context
 from .table import ROWS, Row, Variant

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from ..builder import Value
-from ..opcodes import Opcode
+from ..ir.builder import Value
+from ..ir.opcodes import Opcode
 from .arithmetic import ONE
 from .context import Arg, Context
 from .table import Layout, Promotion, ShapeRule, op

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from ..builder import Value
-from ..dtypes import opmath
-from ..ir import Reduction
-from ..opcodes import Accumulator, Opcode
+from ..ir.body import Reduction
+from ..ir.builder import Value
+from ..ir.dtypes import opmath
+from ..ir.opcodes import Accumulator, Opcode
 from .context import Arg, Context, Kind
 from .table import ShapeRule, op
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from enum import Enum, IntEnum
 from typing import Any, NamedTuple, TypeVar
 
-from ..builder import Value
-from ..opcodes import Opcode
+from ..ir.builder import Value
+from ..ir.opcodes import Opcode
 
 Lower = TypeVar("Lower", bound=Callable[..., Value])
 REQUIRED = inspect.Parameter.empty

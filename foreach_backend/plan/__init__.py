@@ -1,12 +1,12 @@
 """The planner: from a straight-line program to stages, each one body for one tensor. Every way in uses it."""
 
+from .accumulations import fuse_folds
+from .alignment import align_views
 from .chains import find_chains
 from .dependencies import analyse
-from .folds import fuse_folds
 from .program import Arrangement, Op, Place, Program, Stage
 from .spaces import assign_spaces
 from .stages import build_stages
-from .views import align_views
 
 __all__ = ["Arrangement", "Op", "Place", "Program", "Stage", "plan"]
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from ..builder import Builder, Value
-from ..ir import Axes, Body, Map, Operand
-from ..opcodes import Opcode
+from ..ir.body import Axes, Body, Map, Operand
+from ..ir.builder import Builder, Value
+from ..ir.opcodes import Opcode
 from ..ops import ShapeRule
 from ..ops.context import Kind
 from .dependencies import Links

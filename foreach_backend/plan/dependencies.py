@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from .. import kernels
+from ..backends import kernels
 from .program import Op, Place, Program
 
 # A value with more users than this belongs to the loop, not to one of its iterations.

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 
 import torch
 
-from ..ir import Body, Request
+from ..ir.body import Body, Request
 from .program import Stage, Time
 
 Owner = TypeVar("Owner")

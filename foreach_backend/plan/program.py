@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from ..ir import Body
+from ..ir.body import Body
 from ..ops import ShapeRule
 from ..ops.context import Kind, Slot
-from ..signature import Signature
+from .signature import Signature
 
 
 class Arrangement(NamedTuple):

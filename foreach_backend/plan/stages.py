@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from .alignment import is_cheap
 from .bodies import write_body
 from .chains import Chain
 from .dependencies import Links
 from .program import Program, Stage, Time
-from .views import is_cheap
 
 # Past these, storing a temporary is cheaper than computing it again.
 MAX_RECOMPUTED_OPS = 32

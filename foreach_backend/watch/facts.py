@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import Any
 
-from ..private import aten
+from ..compat import aten
 from .authors import is_library_module
 from .bytecode import imported_by, of_code
 from .kinds import of_type

@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..private import aten
+from ..compat import aten
 from .authors import Author, author_of, is_library_class, is_own_class
 
 

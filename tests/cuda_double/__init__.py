@@ -13,10 +13,10 @@ import pytest
 import torch
 
 import foreach_backend as fb
-from foreach_backend import kernels
-from foreach_backend.codegen import cuda as cuda_source
+from foreach_backend.backends import kernels
+from foreach_backend.backends.cuda import codegen as cuda_source
+from foreach_backend.backends.cuda.target import CudaTarget
 from foreach_backend.jit import cache, runtime, toolchain
-from foreach_backend.jit.cuda import CudaTarget
 
 HERE = Path(__file__).parent
 HAS_NVRTC = torch.version.cuda is not None

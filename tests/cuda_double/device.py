@@ -9,8 +9,9 @@ from unittest import mock
 
 import torch
 
-from foreach_backend import kernels, signature
-from foreach_backend.jit import cuda
+from foreach_backend.backends import kernels
+from foreach_backend.backends.cuda import target
+from foreach_backend.plan import signature
 
 from . import HostTarget, driver, python_library
 
@@ -49,5 +50,5 @@ def install():
     # The plain run rounds as the CPU does here. tests/cuda_rules.py has CUDA's own rules.
     context = signature.Context
     mock.patch.object(signature, "Context", lambda dtype, _, *rest: context(dtype, torch.device("cpu"), *rest)).start()
-    mock.patch.object(cuda, "driver_version", lambda: settings().version).start()
+    mock.patch.object(target, "driver_version", lambda: settings().version).start()
     mock.patch.object(kernels.CudaTarget, "of", lambda device: HostTarget(90, large_tables=True)).start()

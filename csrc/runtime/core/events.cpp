@@ -41,10 +41,11 @@ bool is_torch_wrapper(PyCodeObject* code) {
     Py_INCREF(code);
     // Nothing here may run Python, or signal handlers as `str` does: the trace may be locked.
     const std::string file = pybind11::reinterpret_steal<pybind11::bytes>(PyUnicode_EncodeFSDefault(code->co_filename));
-    for (const char* name : {"torch/_tensor.py", "torch/_tensor_str.py", "torch/functional.py", "torch/_ops.py",
-                             "torch/nn/functional.py", "torch/serialization.py", "torch/optim/optimizer.py",
-                             "foreach_backend/mapping/trials.py", "foreach_backend/optimizers/views.py",
-                             "foreach_backend/optimizers/step.py", "foreach_backend/eager/block.py"}) {
+    for (const char* name :
+         {"torch/_tensor.py", "torch/_tensor_str.py", "torch/functional.py", "torch/_ops.py", "torch/nn/functional.py",
+          "torch/serialization.py", "torch/optim/optimizer.py", "foreach_backend/frontends/speculation.py",
+          "foreach_backend/frontends/optimizer/proxies.py", "foreach_backend/frontends/optimizer/step.py",
+          "foreach_backend/frontends/eager/block.py"}) {
       entry->second |= file.ends_with(name);
     }
   }

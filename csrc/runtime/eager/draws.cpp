@@ -29,7 +29,7 @@ bool is_exact(std::optional<Draw> draw, c10::ScalarType dtype, c10::Device devic
   const bool exact = [&] {
     const py::gil_scoped_acquire gil;
     const py::object kind = draw ? py::object(py::int_(int(*draw))) : py::none();
-    return planner.attr("draws").attr("is_exact")(kind, to_python(dtype), to_python(device)).cast<bool>();
+    return planner.attr("random_ops").attr("is_exact")(kind, to_python(dtype), to_python(device)).cast<bool>();
   }();
   const std::lock_guard lock(verdict_mutex);
   return verdicts[key] = exact;

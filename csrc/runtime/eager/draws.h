@@ -1,4 +1,4 @@
-// Records random calls on CUDA. See foreach_backend/draws.py.
+// Records random calls on CUDA. See foreach_backend/backends/random_ops.py.
 #pragma once
 
 #include "core/python.h"

@@ -32,7 +32,7 @@ static_assert(sizeof(CallType) == 4 * kMaxArguments + 1, "it is compared as byte
 
 struct Operator;
 
-// Read from Signature in foreach_backend/signature.py.
+// Read from Signature in foreach_backend/plan/signature.py.
 struct Signature {
   const Operator* op;
   CallType type;

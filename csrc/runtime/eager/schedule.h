@@ -6,7 +6,7 @@
 
 namespace fb {
 
-// Read from Scratch in foreach_backend/eager/planner.py.
+// Read from Scratch in foreach_backend/frontends/eager/planner.py.
 struct Scratch {
   std::vector<int> places;
   std::vector<std::vector<int>> crowds;

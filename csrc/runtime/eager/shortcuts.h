@@ -6,7 +6,7 @@
 
 namespace fb {
 
-// Takes a Shortcut of foreach_backend/eager/shortcuts.py. These need the GIL.
+// Takes a Shortcut of foreach_backend/frontends/eager/fast_paths.py. These need the GIL.
 void add_grad_shortcut(pybind11::handle descriptor);
 void add_shortcut(py::handle entry);
 void arm_shortcuts();

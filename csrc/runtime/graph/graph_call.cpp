@@ -7,7 +7,7 @@
 namespace fb {
 namespace {
 
-// These three are read from passes/fused_call.py, which explains the fields.
+// These three are read from passes/emit/fused_call.py, which explains the fields.
 struct Derivation {
   std::optional<std::vector<std::pair<std::optional<int>, int64_t>>> sizes;
   std::optional<std::vector<int64_t>> strides;

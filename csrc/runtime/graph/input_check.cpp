@@ -6,7 +6,7 @@
 namespace fb {
 namespace {
 
-// Read from Assumption in passes/guard.py.
+// Read from Assumption in passes/emit/guard.py.
 struct Assumption {
   int argument;
   c10::ScalarType dtype;

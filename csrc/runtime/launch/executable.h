@@ -9,7 +9,7 @@
 
 namespace fb {
 
-// These two are read from the classes in foreach_backend/executable.py, which explains the fields.
+// These two are read from the classes in foreach_backend/plan/executable.py, which explains the fields.
 struct Task {
   static constexpr int kNoPlace = INT_MIN;
 

@@ -15,7 +15,7 @@ class Batch;
 struct Piece;
 
 struct Kernel {
-  // Read from Operand in foreach_backend/ir.py.
+  // Read from Operand in foreach_backend/ir/body.py.
   struct Operand {
     c10::ScalarType dtype;
     Axes axes;
@@ -47,7 +47,7 @@ struct Kernel {
   template <class... Rest>
   using CpuFunction = int (*)(const Word* data, const Word* numbers, const Word* extra, int64_t count, Rest...);
 
-  // For the results along one axis. See foreach_backend/codegen/cpu_rows.py.
+  // For the results along one axis. See foreach_backend/backends/cpu/codegen_axes.py.
   struct CpuSteps {
     CpuFunction<int64_t, void*, int, int> step;
     void (*merge)(void* state, const void* other, int results);

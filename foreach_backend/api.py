@@ -1,0 +1,43 @@
+"""`fuse`, in each of its forms."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar, overload
+
+import torch
+
+from .frontends.eager.block import Block, new_block
+from .frontends.optimizer import fuse_step
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+Optimizer = TypeVar("Optimizer", bound=torch.optim.Optimizer)
+_NOTHING: Any = object()
+
+
+@overload
+def fuse() -> Block: ...
+@overload
+def fuse(target: Optimizer, /, *, independent: bool | None = None) -> Optimizer: ...
+@overload
+def fuse(target: Callable[Parameters, Result], /) -> Callable[Parameters, Result]: ...
+def fuse(target: Any = _NOTHING, /, *, independent: bool | None = None) -> Any:
+    """Records elementwise calls, and runs them as fused kernels when the block ends or a value is needed.
+
+    `fuse(optimizer)` makes each of its steps such a block, and returns it. `fuse(function)` is a decorator, and
+    `fuse()` a context manager or a decorator.
+
+    `independent=True` promises that the optimizer steps each parameter on its own, so that its Python need run for only
+    one parameter of each shape. A step that is seen to break the promise runs as it would without it.
+    """
+    if isinstance(target, torch.optim.Optimizer):
+        fuse_step(target, independent)
+        return target
+    if independent:
+        raise TypeError("fuse() takes `independent=True` only with an optimizer; for a function, use foreach_map()")
+    if target is _NOTHING:
+        return new_block()
+    if not callable(target) or isinstance(target, (type, torch.nn.Module)):
+        raise TypeError(f"fuse() takes an optimizer or a function, not an object of type {type(target).__name__}")
+    return new_block()(target)

@@ -1,0 +1,1 @@
+"""From a body to a loaded kernel, for each type of device."""

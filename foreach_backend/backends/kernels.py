@@ -1,0 +1,107 @@
+"""The kernels of this process: each is built at most once, for any way in."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from .. import config
+from ..diagnostics import report
+from ..errors import BuildError, fall_back
+from ..ir.body import Axes, Body, Request
+from ..ir.opcodes import Opcode
+from ..ir.verifier import verify
+from ..jit import runtime
+from .aten import ProductTarget
+from .cpu.target import CpuTarget
+from .cuda.target import CudaTarget
+from .statements import Statements
+from .target import Target
+
+_NAMED_OPS = 4
+
+
+@dataclass
+class Kernel:
+    native: Any
+    stores: tuple[bool, ...]  # at least those asked for
+    kept: list[int]  # the operands of the requested body that it takes
+
+
+_kernels: defaultdict[tuple[Body, torch.device], list[Kernel]] = defaultdict(list)
+_ids = itertools.count()
+
+
+def target_of(device: torch.device) -> Target[Any]:
+    return CudaTarget.of(device) if device.type == "cuda" else CpuTarget()
+
+
+def obtain(requests: Sequence[Request]) -> list[Kernel | BuildError]:
+    """Builds the missing ones side by side. A failure is warned of once, and given in the kernel's place."""
+    missing = list(dict.fromkeys(request for request in requests if _find(request) is None))
+    errors: dict[Request, BuildError] = {}
+    jobs = [partial(_compile, request) for request in missing]
+    with report.timed("building"):
+        products = runtime.load().side_by_side(jobs, torch.get_num_threads()) if jobs else ()
+    for request, built in zip(missing, products):
+        if error := built if isinstance(built, BuildError) else _load(request, *built):
+            fall_back(str(error))
+            errors[request] = error
+    return [_find(request) or errors[request] for request in requests]
+
+
+def name_of(ops: Sequence[str]) -> str:
+    distinct = list(Counter(ops))
+    return "_".join(["fused", *distinct[:_NAMED_OPS], *["etc"] * (len(distinct) > _NAMED_OPS)])
+
+
+def _find(request: Request) -> Kernel | None:
+    """A kernel that can store more will do: which temporaries outlive a loop may differ from step to step."""
+    able = [
+        kernel
+        for kernel in _kernels[request.body, request.device]
+        if all(has or not wants for has, wants in zip(kernel.stores, request.stores, strict=True))
+    ]
+    return min(able, key=lambda kernel: sum(kernel.stores), default=None)
+
+
+def _target_for(request: Request) -> Target[Any]:
+    return ProductTarget() if request.body.is_product else target_of(request.device)
+
+
+def _compile(request: Request) -> tuple[Any, bool] | BuildError:
+    try:
+        target, (body, _) = _target_for(request), request.body.storing(request.stores)
+        verify(body)
+        source = target.source(body)
+        if config.print_source():
+            listing = textwrap.indent(f"{name_of(request.ops)}, for {request.device}\n{body}", "// ")
+            print(f"{listing}\n{source}", file=sys.stderr)
+        return target.compile(source)
+    except BuildError as error:
+        return error
+
+
+def _load(request: Request, code: Any, built: bool) -> BuildError | None:
+    body, kept = request.body.storing(request.stores)
+    code_facts = Statements(body)
+    number, name = next(_ids), f"foreach_backend::{name_of(request.ops)}"
+    sizes = len(body.indices(Opcode.NUMBER)), code_facts.partial_bytes, code_facts.passes * body.has_rows
+    packed = code_facts.packed_bytes(Axes.KEPT), code_facts.packed_bytes(Axes.REDUCED), body.crosses
+    native = runtime.load().Kernel(number, name, request.device, body.operands, body.loaded, *sizes, *packed)
+    try:
+        _target_for(request).load(native, code, body)
+    except RuntimeError as error:
+        return BuildError(f"a kernel cannot be loaded: {error}")
+    dtypes = sorted({str(operand.dtype).removeprefix("torch.") for operand in body.operands})
+    report.note_kernel(number, f"{request.device} {'/'.join(dtypes)}: {', '.join(request.ops)}", built)
+    _kernels[request.body, request.device].append(Kernel(native, request.stores, kept))
+    return None

@@ -1,0 +1,162 @@
+"""Blocks, in which calls are recorded."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from ... import config
+from ...compat import aten, escapes, inductor, probes
+from ...diagnostics import report
+from ...jit import runtime
+from ...jit.features import Feature
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+
+
+class Block:
+    """A block that records nothing."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def __call__(self, function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+        @functools.wraps(function)
+        def fused(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+            with new_block():
+                return function(*args, **kwargs)
+
+        return fused
+
+
+class _NativeExit:
+    """A KeyboardInterrupt can strike at the start of any Python function, so `with` is given a native one."""
+
+    def __get__(self, block: object, owner: type) -> Any:
+        native = runtime.loaded()
+        close = native.close_block if native else _close
+        return close if block is None else MethodType(close, block)
+
+
+def _close(block: object, *exception: object) -> None:
+    if native := runtime.loaded():
+        native.close_block(block)
+
+
+class _Recording(Block):
+    def __enter__(self) -> None:
+        if sys.is_finalizing():
+            return
+        reason = why_off()
+        if reason:
+            caller = next(frame for frame in traceback.extract_stack(limit=3)[::-1] if frame.filename != __file__)
+            report.note_unfused({report.Unfused("fuse()", reason, caller.filename, caller.lineno or 0): 1})
+        if native := runtime.loaded():
+            opened = native.open_blocks()
+            try:
+                native.open_block(self, reason is None and not aten.dynamo_is_watching())
+            except BaseException:
+                if native.open_blocks() > opened:
+                    native.close_block(self)
+                raise
+
+    __exit__ = _NativeExit()
+
+
+def _prepare() -> None:
+    from . import planner
+    from .fast_paths import shortcuts
+
+    with report.timed("building"):
+        native = runtime.load()
+    guarded, grad = list(escapes.guarded_functions()), aten.tensor_property("grad")
+    tables = escapes.dlpack_tables()
+    native.prepare_eager(planner, guarded, tables, list(shortcuts()), grad, escapes.to_numpy(), _storage_slice())
+    inductor.wrap_compiled_calls(_unrecorded)
+    os.register_at_fork(before=native.flush)
+    atexit.register(native.close_all_blocks)
+
+
+def _storage_slice() -> torch.Tensor:
+    with aten.plain_pytorch():
+        whole = torch.zeros(2, dtype=torch.uint8, device="cpu")
+        return whole.set_(whole.untyped_storage()[:1])
+
+
+def _unrecorded(function: Callable[..., Any]) -> Callable[..., Any]:
+    native = runtime.load()
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if not native.is_recording():
+            return function(*args, **kwargs)
+        native.flush()
+        with _Forced(record=False):
+            return function(*args, **kwargs)
+
+    return call
+
+
+class _Forced(_Recording):
+    def __init__(self, record: bool) -> None:
+        self.record = record
+
+    def __enter__(self) -> None:
+        runtime.load().open_block(self, self.record)
+
+
+def probe_apart(probe: Callable[[Block], object]) -> None:
+    """On a new thread, which has none of the caller's modes. It is given a block that records."""
+
+    def run() -> None:
+        with report.explain():  # or the user's reports would count its ops
+            probe(_Forced(record=True))
+
+    runtime.load().side_by_side([run], 1)
+
+
+def _probe() -> None:
+    probe_apart(lambda block: probes.recording(block, runtime.load().is_recording))
+
+
+RECORDING = Feature("fuse()", _prepare, _probe)
+
+
+def why_off() -> str | None:
+    if sys.is_finalizing():  # planning needs threads and modules that are gone
+        return "Python is shutting down"
+    if not follow_environment():
+        return config.DISABLED_REASON
+    return RECORDING.why_off()
+
+
+def follow_environment() -> bool:
+    """Tells the runtime the allowance. False if the package is disabled."""
+    if native := runtime.loaded():
+        return native.follow_environment(_allowance_unless_disabled)  # type: ignore[no-any-return]
+    return not config.disabled() and (RECORDING.check() is not None or follow_environment())
+
+
+def _allowance_unless_disabled() -> int | None:
+    return None if config.disabled() else config.memory_allowance()
+
+
+def new_block() -> Block:
+    return Block() if torch.compiler.is_dynamo_compiling() else _Recording()
+
+
+def flush() -> None:
+    """Runs all recorded work now. Call it before code that reads or writes tensor memory without PyTorch."""
+    if not torch.compiler.is_dynamo_compiling() and (native := runtime.loaded()):
+        native.flush()

@@ -1,0 +1,116 @@
+"""Reads an ATen operator's schema: which row covers it, and otherwise how it touches its tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ...compat import aten
+from ...ops import Row, ShapeRule, Variant, effects, lookup, scalar_overload
+from ...ops.effects import Access
+from ...ops.table import REQUIRED
+
+
+class Parameter(NamedTuple):
+    place: int | None  # in the schema
+    fallback: object = None  # the row's default, where the schema lacks the operand
+    takes_tensor: bool = False
+    per_item: bool = False  # a list of a foreach op
+    in_list: bool = False  # the one item of a list
+
+
+@dataclass(frozen=True)
+class Match:
+    """An operator's arguments, matched to a row."""
+
+    overload: Any
+    row: Row
+    parameters: list[Parameter]  # the row's operands, then `out=`
+    options: list[int]
+    destination: int | None
+    foreach: bool
+
+    @property
+    def unit(self) -> int | None:
+        return self.row.unit
+
+    @property
+    def selector(self) -> int | None:
+        return self.row.selector
+
+    def call(self, operands: Sequence[Any], options: Sequence[Any]) -> Any:
+        arguments = aten.schema(self.overload).arguments
+        values = dict(zip(self.options, options, strict=True))
+        values.update(
+            (p.place, [v] if p.per_item or p.in_list else v)
+            for p, v in zip(self.parameters, operands)
+            if p.place is not None
+        )
+        positional = [values[at] for at, argument in enumerate(arguments) if not argument.kwarg_only]
+        result = self.overload(*positional, **{a.name: values[at] for at, a in enumerate(arguments) if a.kwarg_only})
+        return result[0] if self.foreach and result else result
+
+
+class Facts(NamedTuple):
+    name: str
+    access: Access
+    counted: bool
+    waits: bool
+    random: bool
+    binding: Match | None
+
+
+def classify(qualified_name: str, overload_name: str) -> Facts:
+    space, _, name = qualified_name.partition("::")
+    overload = getattr(getattr(getattr(torch.ops, space), name), overload_name or "default")
+    binding = _bind(name, overload, aten.schema(overload))
+    access = Access.READ_WRITE if binding else effects.access_of(name, overload)
+    counted = access is not Access.VIEW and effects.is_computation(name)
+    waits = effects.may_wait(name, overload) and not (binding and name == "where")
+    return Facts(name, access, counted, waits, effects.is_random(overload), binding)
+
+
+def _bind(name: str, overload: Any, schema: torch.FunctionSchema) -> Match | None:
+    inputs = [at for at, argument in enumerate(schema.arguments) if not argument.is_out]
+    outputs = [at for at, argument in enumerate(schema.arguments) if argument.is_out]
+    variant = lookup(name, any(argument.name == "other" for argument in schema.arguments))
+    if variant is None or len(schema.returns) > 1 or (outputs and variant.foreach) or name in ("copy", "_foreach_copy"):
+        return None
+    if variant.row.subscript:
+        return _bind_subscript(overload, variant, inputs) if len(inputs) == len(schema.arguments) else None
+    parameters = []
+    by_name = {schema.arguments[at].name: at for at in inputs}
+    for position, (operand, default) in enumerate(variant.row.operands.items()):
+        place = by_name.get(operand) if operand in variant.row.by_keyword else dict(enumerate(inputs)).get(position)
+        if place is None:
+            if default is REQUIRED:
+                return None
+            parameters.append(Parameter(None, default))
+            continue
+        argument = schema.arguments[place]
+        listed = isinstance(argument.type, torch.ListType)
+        if argument.name == "scalars" and not listed:  # one tensor that holds a number per item
+            return None
+        if listed and not variant.foreach and variant.row.shape is not ShapeRule.STACK:
+            return None
+        parameters.append(Parameter(place, None, "Tensor" in str(argument.type), listed and variant.foreach))
+    if outputs and variant.row.shape >= ShapeRule.PRODUCT:
+        return None
+    destination = len(parameters) if outputs else 0 if variant.in_place else None
+    options = [at for at in inputs if all(at != parameter.place for parameter in parameters)]
+    parameters += [Parameter(at, None, True) for at in outputs]
+    numbers = [parameter for parameter in parameters if not parameter.takes_tensor]
+    row = scalar_overload(variant, numbers[0].per_item) if numbers else variant.row
+    return Match(overload, row, parameters, options, destination, variant.foreach)
+
+
+def _bind_subscript(overload: Any, variant: Variant, inputs: list[int]) -> Match | None:
+    if not isinstance(aten.schema(overload).arguments[0].type, torch.TensorType):  # TorchScript's `list.index`
+        return None
+    tensors = len(variant.row.operands) - 1
+    parameters = [Parameter(at, None, True, in_list=at == 1) for at in range(tensors)]
+    parameters.insert(1, Parameter(None, 0))
+    return Match(overload, variant.row, parameters, inputs[tensors:], 0 if variant.in_place else None, False)

@@ -1,0 +1,189 @@
+"""What the recorder asks about an operator, a call or a structure that it sees for the first time."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ...backends import kernels, random_ops
+from ...backends.cuda import target
+from ...compat import aten
+from ...diagnostics import report
+from ...errors import BuildError, Unfusable, fall_back
+from ...ir.body import Map
+from ...ops import ShapeRule
+from ...ops.context import ArgType, Kind
+from ...plan import Arrangement, Place, Program, Stage, plan
+from ...plan.executable import Binding, Step, Task
+from ...plan.groups import Group, group_stages
+from ...plan.signature import Signature, describe
+from .operators import Match, classify
+
+__all__ = ["classify", "describe_call", "plan_component", "random_ops", "schedule"]
+
+# The dispatcher passes these as integers.
+_ENUMS: dict[str, Sequence[object]] = {
+    "layout": (torch.strided,),
+    "memory_format": (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d),
+}
+
+
+@report.timed("planning")
+def describe_call(
+    binding: Match, types: list[tuple[int, torch.dtype, torch.device]], values: list[Any]
+) -> Signature | Unfusable:
+    arguments = aten.schema(binding.overload).arguments
+    options = {}
+    for at, value in zip(binding.options, values, strict=True):
+        name = arguments[at].name
+        known = _ENUMS.get(name)
+        options[name] = value if known is None or value is None else known[value] if value < len(known) else ...
+    if any(value is ... for value in options.values()):
+        return Unfusable("one of its options is not supported")
+
+    def probe(operands: list[Any], out: torch.Tensor | None, chosen: dict[str, Any]) -> Any:
+        return binding.call([*operands, out], list(chosen.values()))
+
+    try:
+        signature = describe(
+            binding.row,
+            [ArgType(Kind(kind), dtype, device) for kind, dtype, device in types],
+            options,
+            binding.destination,
+            probe,
+        )
+        if signature.device.type == "cuda":
+            target.driver_version()  # results take their placeholder memory from the driver
+        return signature
+    except Unfusable as reason:
+        return reason
+    except BuildError as error:
+        fall_back(str(error))
+        return Unfusable(str(error))
+
+
+class Plan(NamedTuple):
+    program: Program
+    stages: list[Stage]
+
+
+@report.timed("planning")
+def plan_component(
+    places: list[tuple[torch.dtype, object, bool, int, int, int | None, bool]],
+    details: list[tuple[int, int, int, int | None, bool, bool]],
+    ops: list[tuple[Signature, list[list[int]], int, bool]],
+) -> Plan:
+    """There are no details unless the component has rows or views."""
+    program = Program()
+    made = {output for signature, _, output, _ in ops if signature.destination is None}
+    for dtype, domain, scalar, first, end, fresh, live in places:
+        fresh = fresh if fresh in made else None  # an empty view of a result is in a component of its own
+        program.places.append(Place(dtype, domain, scalar, range(first, end), fresh, live or fresh is None))
+    for place, (twin, rank, ones, order, contiguous, expanded) in zip(program.places, details):
+        place.twin = twin
+        place.arrangement = Arrangement(
+            tuple(bool(ones >> dim & 1) for dim in range(rank)), order, contiguous, expanded
+        )
+    for signature, operands, output, short in ops:
+        program.ops.append(program.call(signature, tuple(map(tuple, operands[: len(signature.args)])), output, short))
+    return Plan(program, plan(program))
+
+
+class Scratch(NamedTuple):
+    """The temporaries that a plan stores."""
+
+    places: list[int]
+    crowds: list[list[int]]  # those that are held at once, at each step that adds one
+    cached: list[int]  # on the CPU, if several steps go over one array: the places of all arrays
+    sorted_by: int | None  # a place: rows in which its shape is equal should be neighbours
+
+
+class Schedule(NamedTuple):
+    fused: list[bool]  # per plan
+    failures: list[str | None]  # per plan: why its kernels could not be built
+    steps: list[Step]
+    scratch: list[Scratch]  # per plan
+
+
+@report.timed("planning")
+def schedule(entries: list[tuple[Plan, bool]]) -> Schedule:
+    """Each entry is a plan, and whether it is known to be part of a loop."""
+    plans = [entry[0] for entry in entries]
+    fused = [False] * len(plans)
+    for group in _groups(plans, range(len(plans))):
+        if len(group.members) > 1 or entries[group.members[0][0]][1]:
+            for owner, _ in group.members:
+                fused[owner] = True
+
+    groups = _groups(plans, [owner for owner, chosen in enumerate(fused) if chosen])
+    chosen = kernels.obtain([group.request() for group in groups])
+    failures: list[str | None] = [None] * len(plans)
+    for group, kernel in zip(groups, chosen, strict=True):
+        for owner, _ in group.members if isinstance(kernel, BuildError) else ():
+            fused[owner], failures[owner] = False, str(kernel)
+
+    steps = []
+    slots: list[dict[int, int]] = [{} for _ in plans]  # place: its number among the plan's temporaries
+    for group, kernel in zip(groups, chosen, strict=True):
+        if members := [(owner, stage) for owner, stage in group.members if fused[owner]]:
+            assert not isinstance(kernel, BuildError)
+            tasks = [_task(owner, plans[owner].program, stage, kernel, slots[owner]) for owner, stage in members]
+            steps.append(Step(kernel.native, tasks))
+    scratch = [Scratch(list(own), [], _cached(plan), _first_factor(plan.program)) for own, plan in zip(slots, plans)]
+    _follow_lifetimes(steps, scratch)
+    return Schedule(fused, failures, steps, scratch)
+
+
+def _groups(plans: list[Plan], owners: Sequence[int]) -> list[Group[int]]:
+    return group_stages((owner, stage) for owner in owners for stage in plans[owner].stages)
+
+
+def _task(owner: int, program: Program, stage: Stage, kernel: kernels.Kernel, slots: dict[int, int]) -> Task:
+    operands = []
+    for at in kernel.kept:
+        (memory, like), place = stage.operands[at][0], program.places[stage.operands[at][0].memory]
+        if not stage.uses(at):
+            operands.append(Binding((), kernel.stores[at]))
+        elif stage.body and stage.body.operands[at].map is Map.POSITION:
+            operands.append(Binding((), False, memory))
+        else:
+            slot = None if place.live or place.fresh is None else slots.setdefault(place.fresh, len(slots))
+            operands.append(Binding((memory,), kernel.stores[at], like, slot))
+    return Task(owner, stage.ops, operands, [(op, slot.position, slot.part) for op, slot in stage.numbers], stage.rows)
+
+
+def _cached(plan: Plan) -> list[int]:
+    uses = Counter(
+        memory
+        for stage in plan.stages
+        for memory in {sources[0].memory for at, sources in enumerate(stage.operands) if stage.uses(at)}
+        if stage.device.type == "cpu" and not plan.program.places[memory].scalar
+    )
+    return [at for at in uses if plan.program.places[at].live] if max(uses.values(), default=0) > 1 else []
+
+
+def _first_factor(program: Program) -> int | None:
+    products = (op for op in program.ops if op.signature and op.signature.shape is ShapeRule.PRODUCT)
+    return next((op.operands[len(op.operands) > 2][0] for op in products), None)
+
+
+def _follow_lifetimes(steps: list[Step], scratch: list[Scratch]) -> None:
+    """Gives each temporary to the last task that uses it to free, and notes which are held together."""
+    uses = [
+        [(task.plan, x.scratch) for task in step.tasks for x in task.operands if x.scratch is not None]
+        for step in steps
+    ]
+    last = {use: number for number, own in enumerate(uses) for use in own}
+    held: list[set[int]] = [set() for _ in scratch]
+    for number, step in enumerate(steps):
+        for plan_number, slot in uses[number]:
+            held[plan_number].add(slot)
+        for at, task in enumerate(step.tasks):
+            own, crowds = held[task.plan], scratch[task.plan].crowds
+            if own and not any(own.issubset(crowd) for crowd in crowds):
+                crowds.append(sorted(own))
+            step.tasks[at] = task._replace(frees=tuple(slot for slot in own if last[task.plan, slot] == number))
+            own.difference_update(step.tasks[at].frees)

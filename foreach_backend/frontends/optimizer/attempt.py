@@ -1,0 +1,154 @@
+"""One trial of a step, and what two of them must agree on."""
+
+from __future__ import annotations
+
+import numbers
+from collections import deque
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from ...jit import runtime
+from ...watch import changes
+from ...watch.changes import Change
+from .. import speculation
+from ..speculation import Failure, Trial
+from .call import ATOMS, Call
+from .shadow import Anatomy, NoTrial, Twin, replaces_a_view
+
+_DEEPEST_COMPARED = 16
+
+
+class ReachedClosure(BaseException):
+    """Ends a trial that only looks for the call of the closure."""
+
+
+class Setup(NamedTuple):
+    call: Call
+    anatomy: Anatomy
+    rows: Any
+    closure: Callable[..., Any] | None = None  # stands for the call's own; the step is then shown no parameter
+    in_place: bool = False
+    audited: Any = None  # for an audit: the mapping that it checks
+
+
+class Effects(NamedTuple):
+    work: Any  # the fingerprints and the result, or else the failure
+    changes: dict[Hashable, tuple[str, Any]]  # by place: its name and its new value
+
+
+class Attempt:
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.mapping = mapping = setup.audited.new_audit() if setup.audited else runtime.loaded().Mapping(setup.rows)
+        self.needs_the_real_one = False
+        self._edits: list[Change] = []  # to the optimizer's attributes and groups; they wait for the commit
+        self._result = None
+        call, twin = setup.call, Twin(setup.anatomy, setup.in_place, shows_nothing=setup.closure is not None)
+
+        mapping.add_stand_ins(twin.parts)
+
+        def step() -> None:
+            self._result = call.run(twin.optimizer, setup.closure)
+
+        def body(shown: list[Any]) -> list[Any]:
+            if not setup.closure:
+                return twin.show(shown, mapping.groups(), step)
+            try:
+                step()
+            except ReachedClosure:
+                pass
+            return []
+
+        try:
+            self._trial = Trial(mapping, mapping.record_step, body, [*twin.roots, call.step, call.loss], twin.originals)
+            self.failure, self._writes_table = self._check(twin), twin.writes_table
+        finally:
+            twin.dissolve()
+
+    @classmethod
+    def first(cls, setup: Setup) -> Attempt:
+        """Steps a twin. A step that cannot do with one gets the real optimizer, if no other thread could see that."""
+        if not setup.anatomy.can_be_copied():
+            if speculation.has_company():
+                raise NoTrial("its class has slots or a finalizer, and other threads are running")
+            return cls(setup._replace(in_place=True))
+        attempt = cls(setup)
+        if not attempt.needs_the_real_one or speculation.has_company():
+            return attempt
+        attempt.undo()
+        return cls(setup._replace(in_place=True))
+
+    @property
+    def changes(self) -> list[Change]:
+        return [*self._edits, *self._trial.changes]
+
+    def _check(self, twin: Twin) -> Failure | None:
+        if self._trial.changes:
+            self._edits, self._trial.changes = twin.split(self._trial.changes)
+            if any(map(replaces_a_view, self._edits)):
+                return self._trial.failure or Failure("it replaces its groups, its parameters or its state")
+        if self.mapping.reached_an_original:
+            self.needs_the_real_one = True
+            return Failure("it reaches its optimizer, a group or the state by another way than through `self`")
+        if not self._trial.failure and twin.has_escaped():
+            self.needs_the_real_one = True
+            return Failure("it keeps its optimizer, a group or the state in another place")
+        return self._trial.failure
+
+    def kind(self) -> Hashable:
+        """An audit vouches for all later steps of the same kind."""
+        if not self._edits and not self._trial.changes:
+            return self.mapping.outline()
+        return self.mapping.outline(), frozenset([(str(x), type(x.after), _growth(x)) for x in self.changes])
+
+    def undo(self) -> None:
+        self._trial.undo(lambda: Attempt(self.setup)._trial)
+
+    def undo_and_describe(self) -> Effects:
+        if self.failure:
+            self.undo()
+            return Effects(self.failure, {})
+        work = self.mapping.fingerprints(), self._frozen(self._result)
+        values = {change.place: self._frozen(change.after) for change in self.changes}
+        self.undo()
+        return Effects(work, {change.place: (str(change), values[change.place]) for change in self.changes})
+
+    def redo(self) -> None:
+        self._trial.redo()
+
+    def commit(self) -> Any:
+        self.mapping.commit(self._finish if self._edits or self._writes_table else None)
+        return self._result
+
+    def _finish(self, states: list[Any]) -> None:
+        changes.redo(self._edits)
+        self.setup.anatomy.keep_states(states)
+
+    def _frozen(self, value: Any, depth: int = _DEEPEST_COMPARED) -> Any:
+        """A copy that compares by value. What cannot be copied equals only itself."""
+        if isinstance(value, numbers.Number) or type(value) in ATOMS:
+            return repr(value)
+        if type(value) in (torch.Tensor, torch.nn.Parameter) and (values := self.mapping.identify(value)):
+            return values, value.dtype, value.shape, value.stride(), value.storage_offset()
+        if depth and isinstance(value, dict):
+            return [(self._frozen(key, 0), self._frozen(item, depth - 1)) for key, item in dict.items(value)]
+        if depth and isinstance(value, (list, tuple, deque)):
+            return [self._frozen(item, depth - 1) for item in value]
+        return value.copy() if isinstance(value, set) else _Itself(value)
+
+
+def _growth(change: Change) -> int | None:
+    """A count that goes up by another amount than in the audit may be one of parameters."""
+    if type(change.before) is int and type(change.after) is int:
+        return change.after - change.before
+    return len(change.after) - len(change.before) if change.key is None and type(change.after) is list else None
+
+
+class _Itself:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Itself) and other.value is self.value

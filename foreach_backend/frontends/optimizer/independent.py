@@ -1,0 +1,143 @@
+"""`independent=True`: steps a few parameters in a trial, and binds the rest to that record."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from ...compat import aten, optim
+from ...jit import runtime
+from .. import speculation
+from ..eager.block import new_block
+from ..speculation import Failure
+from .attempt import Attempt, Effects, ReachedClosure, Setup
+from .call import ATOMS, Call
+from .shadow import Anatomy, NoTrial
+
+_LONGEST_REST = 256  # in steps
+_MOST_AUDITED = 1024
+_UNLIKE = "a parameter's step depends on its position, or on the others"
+
+
+class _BrokenPromise(NoTrial):
+    pass
+
+
+class Stepper:
+    """Remembers which kinds of step have been audited, and how long to do without trials."""
+
+    def __init__(self) -> None:
+        self._audited: set[Hashable] = set()
+        self._unaudited_steps = 0
+        self._failure = Failure("")
+        self._rest = self._rest_left = 0
+        self._is_trusted = True
+
+    def step(self, call: Call) -> Any:
+        failure, was_trusted = speculation.why_no_trial(), self._is_trusted
+        if not failure and runtime.loaded().in_trial():
+            return call.run(call.optimizer)
+        if not failure and (self._rest_left or not was_trusted):
+            self._rest_left -= was_trusted
+            failure = self._failure
+        if not failure:
+            try:
+                return self._step_by_trial(call)
+            except NoTrial as refusal:
+                failure = self._failure = refusal.failure
+                self._is_trusted = not isinstance(refusal, _BrokenPromise)
+            self._rest_left = self._rest = min(max(4 * self._rest, 1), _LONGEST_REST)
+        failure.note("independent=True", "the step ran on every parameter")
+        with new_block():
+            result = call.run(call.optimizer)
+        if was_trusted and not self._is_trusted and self._unaudited_steps:
+            warnings.warn(
+                f"foreach_backend: {type(call.optimizer).__name__} breaks the promise of independent=True, since "
+                f"{failure.reason}. Its steps now run on every parameter. {self._unaudited_steps} earlier steps were "
+                "not audited, and may differ from plain ones.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return result
+
+    def _step_by_trial(self, call: Call) -> Any:
+        if not call.has_plain_arguments:
+            raise NoTrial("it was given more than a closure")
+        if call.closure:
+            _run_closure(call)
+        native = runtime.loaded()
+        with speculation.holding_signals():
+            anatomy = Anatomy(call.optimizer)
+            if optim.has_global_hooks() and _may_run_hooks(anatomy):
+                raise NoTrial("an inner step may run hooks")
+            rows = native.Rows(anatomy.columns, anatomy.sizes)
+            if 2 * rows.shown() > len(anatomy.parameters):
+                raise NoTrial("few parameters are alike in shape, group and state")
+            few = Attempt.first(Setup(call, anatomy, rows))
+            if few.failure:
+                few.undo()
+                raise NoTrial(few.failure)
+            if few.kind() in self._audited and few.mapping.treats_classes_alike():
+                self._unaudited_steps += 1
+                self._rest = 0
+            else:
+                _audit(few)
+                if len(self._audited) > _MOST_AUDITED:
+                    self._audited.clear()
+                self._audited.add(few.kind())
+            return few.commit()
+
+
+def _audit(few: Attempt) -> None:
+    """A few parameters cannot show all that depends on their number. So a new kind of step is recorded whole too.
+
+    It is always the record of the few that is committed, so the bits do not depend on which steps were audited.
+    """
+    expected = found = few.undo_and_describe()
+    if few.mapping.treats_classes_alike():
+        if not few.mapping.has_room_for_an_audit():
+            raise NoTrial("an audit of so many tensors needs more than the memory allowance")
+        if (found := Attempt(few.setup._replace(audited=few.mapping)).undo_and_describe()) == expected:
+            return few.redo()
+    if Attempt(few.setup).undo_and_describe() != expected:
+        raise NoTrial("two trials of one step do not agree, so it cannot be audited")
+    raise _BrokenPromise(_difference(expected, found))
+
+
+def _difference(expected: Effects, found: Effects) -> Failure:
+    if isinstance(found.work, Failure):
+        return found.work._replace(reason=f"{_UNLIKE}: for some parameter {found.work.reason}")
+    changed = expected.changes | found.changes
+    names = (name for place, (name, _) in changed.items() if expected.changes.get(place) != found.changes.get(place))
+    return Failure(f"{_UNLIKE}: it changes {name} for each one" if (name := next(names, None)) else _UNLIKE)
+
+
+def _may_run_hooks(anatomy: Anatomy) -> bool:
+    steps = (vars(base).get("step", len) for base in type(anatomy.optimizers[0]).__mro__[1:])
+    return len(anatomy.optimizers) > 1 or any(optim.runs_hooks(inspect.unwrap(x, stop=optim.runs_hooks)) for x in steps)
+
+
+def _run_closure(call: Call) -> None:
+    """Runs it ahead of the step, if a trial shows that the step does nothing before it."""
+    reached: list[tuple[tuple[Any, ...], dict[str, Any], bool]] = []
+    modes = aten.dispatch_state()
+
+    def stop(*args: Any, **kwargs: Any) -> None:
+        if ATOMS.issuperset(map(type, (*args, *kwargs.values()))) and aten.dispatch_state() == modes:
+            reached.append((args, kwargs, torch.is_grad_enabled()))
+        raise ReachedClosure
+
+    with speculation.holding_signals():
+        begun = Attempt.first(Setup(call, Anatomy(call.optimizer), runtime.loaded().Rows([[]], []), stop))
+        changes_counters = begun.mapping.changes_kept_values()
+        begun.undo()
+    if begun.failure or not reached or begun.changes or changes_counters:
+        raise NoTrial(begun.failure or "calling the closure is not the first thing that it does")
+    args, kwargs, grad_enabled = reached[-1]
+    with torch.set_grad_enabled(grad_enabled):
+        if not call.run_closure(args, kwargs):
+            raise NoTrial("its closure raised an error")

@@ -1,0 +1,187 @@
+"""Trials: recordings of a function on stand-ins, which can be dropped."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from ..compat import aten
+from ..diagnostics import report
+from ..jit import runtime
+from ..jit.features import Feature
+from ..watch import changes, facts, traps
+from ..watch.changes import Change
+from .eager import block
+
+NO_HOLD = contextlib.nullcontext()
+_LONGEST_PAUSE = 0.2  # seconds
+
+
+class DroppedTrial(BaseException):
+    """Unwinds the user's code. It is no `Exception`, so that a retry loop or a fallback of theirs lets it through."""
+
+
+class Failure(NamedTuple):
+    reason: str
+    file: str = ""
+    line: int = 0
+
+    def note(self, op: str, consequence: str) -> None:
+        report.note_unfused({report.Unfused(op, f"{consequence}, since {self.reason}", self.file, self.line): 1})
+
+
+class Trial:
+    """One recording. Until `undo`, what it has changed in Python's state stays changed."""
+
+    failure: Failure | None = None
+    changes: Sequence[Change] = ()
+
+    def __init__(self, mapping: Any, record: Callable[..., Any], *arguments: Any) -> None:
+        """An error of the user's is a failure too: running the code plainly raises it at the right place."""
+        self.mapping = mapping
+        if _unwatched_modules:
+            _watch_numpy()
+        self._start = time.perf_counter()
+        try:
+            findings = record(*arguments)
+        except KeyboardInterrupt:
+            self._read(mapping.findings())
+            mapping.swap_kept_values()
+            changes.undo(self.changes)
+            raise
+        except BaseException as error:
+            self.failure = Failure(f"it raised {type(error).__name__}: {str(error).partition(chr(10))[0][:200]}")
+            findings = mapping.findings()
+        if findings:
+            self._read(findings)
+
+    def _read(self, findings: Any) -> None:
+        reason, line, found, codes = findings or ("", (), [], [])
+        if reason:
+            self.failure = Failure(reason, *line)
+        self.changes = changes.read(found)
+        if found and codes is not None and has_company():
+            self.changes = changes.by_this_thread(self.changes, codes)
+
+    def undo(self, repeat: Callable[[], Trial]) -> None:
+        """Puts back what the recorded code has changed, and leaves in `changes` only that.
+
+        Another thread may have written to a container meanwhile. A busy thread's writes go on while the code rests, and
+        a single write does not recur when the code is repeated.
+        """
+        is_in_doubt = bool(self.changes) and has_company()
+        if is_in_doubt:
+            time.sleep(min(2 * (time.perf_counter() - self._start), _LONGEST_PAUSE))
+            self.changes = [x for x in self.changes if x.still_stands()]
+        self.mapping.swap_kept_values()
+        changes.undo(self.changes)
+        if not is_in_doubt or not self.changes:
+            return
+        second = repeat()
+        second.mapping.swap_kept_values()
+        recurring = {x.recurs_as for x in self.changes} & {x.recurs_as for x in second.changes}
+        changes.undo([x for x in second.changes if x.recurs_as in recurring])
+        changes.redo([x for x in self.changes if x.recurs_as not in recurring])
+        self.changes = [x for x in self.changes if x.recurs_as in recurring]
+
+    def redo(self) -> None:
+        self.mapping.swap_kept_values()
+        changes.redo(self.changes)
+
+
+def why_no_trial() -> Failure | None:
+    if reason := block.why_off() or TRIALS.why_off():
+        return Failure(reason)
+    if aten.dynamo_is_watching():
+        return Failure("it was called from a compiled function")
+    # A captured graph runs no Python in any case.
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return Failure("a CUDA graph is being captured")
+    return None
+
+
+def holding_signals() -> contextlib.AbstractContextManager[Any]:
+    """Handlers, and Ctrl-C, wait until the end of the `with`. So they see whole steps, and their writes stay."""
+    return runtime.loaded().SignalHold() if threading.get_ident() == _main_thread else NO_HOLD
+
+
+def _note_main_thread() -> None:
+    global _main_thread
+    _main_thread = threading.get_ident()
+
+
+_main_thread = threading.main_thread().ident
+os.register_at_fork(after_in_child=_note_main_thread)
+
+
+def fail(reason: str) -> NoReturn:
+    runtime.loaded().fail_trial(reason)
+    raise RuntimeError(f"foreach_backend: an object of a dropped recording was used later ({reason})")
+
+
+def has_company() -> bool:
+    """True if another thread may run Python."""
+    return len(sys._current_frames()) > 1
+
+
+class _AttributeTrap(str):
+    """As a key of a stand-in's `__dict__`, it has the hash of the real key, so a lookup has to compare with it."""
+
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        runtime.loaded().fail_trial(f"it uses the attribute `{self}` that is set on a row's tensor")
+        return False
+
+
+_unwatched_modules = {"numpy.random"}
+
+
+def _watch_numpy() -> None:
+    if hasattr(module := sys.modules.get("numpy.random"), "Generator"):
+        assert module is not None
+        for tripwire in traps.of_numpy(module):
+            runtime.loaded().add_tripwire(*tripwire)
+        _unwatched_modules.clear()
+
+
+def _prepare() -> None:
+    native = runtime.load()
+    native.prepare_trials(facts, DroppedTrial, _AttributeTrap)
+    for power in facts.powers():
+        native.add_power(*power)
+    for tripwire in traps.of_python_and_torch():
+        native.add_tripwire(*tripwire)
+    for name, descriptor in aten.tensor_properties().items():
+        native.add_property_tripwire(descriptor, f"it uses `{name}`", name.lstrip("_") == "grad")
+    os.register_at_fork(after_in_child=native.forget_other_threads)
+
+
+def _probe() -> None:
+    native = runtime.load()
+
+    def trial(function: Callable[[torch.Tensor], Any]) -> Trial:
+        parameter = torch.nn.Parameter(torch.ones(2, device="cpu"))
+        vars(parameter)["rate"] = 1
+        mapping = native.Mapping(native.Rows([[parameter]], None))
+        return Trial(mapping, mapping.record_function, function, {})
+
+    def probe() -> None:
+        assert not (why := trial(lambda p: p.detach().shape).failure), f"a stand-in cannot be used: {why}"
+        for use in (hash, lambda p: p.rate, lambda p: random.random(), lambda p: p.detach()[0].item()):
+            assert trial(use).failure, "a trial misses what it must notice"
+        # A function in a string belongs to no library.
+        assert trial(eval("lambda p: seen.append(0)", {"seen": []})).changes, "a trial misses a change to a global"
+
+    native.side_by_side([probe], 1)
+
+
+TRIALS = Feature("running Python once per shape", _prepare, _probe)

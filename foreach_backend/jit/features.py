@@ -1,0 +1,54 @@
+"""The parts that lean on torch's private API. Each is on only if this torch passes its probe."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from ..errors import BuildError, fall_back
+from . import cache, toolchain
+
+_COMPAT = Path(__file__).parent.parent / "compat"
+
+
+class Feature:
+    """`prepare` runs once in each process, and `probe` until it has passed once for this build of torch."""
+
+    def __init__(self, name: str, prepare: Callable[[], object], probe: Callable[[], object]) -> None:
+        self.name, self._prepare, self._probe = name, prepare, probe
+
+    def why_off(self) -> str | None:
+        """Also tells the user, if it is off."""
+        if self._failure:
+            fall_back(self._failure)
+        return self._failure
+
+    def check(self) -> str | None:
+        """Why it is off, without a word to the user."""
+        return self._failure
+
+    @functools.cached_property
+    def _failure(self) -> str | None:
+        try:
+            self._prepare()
+            cache.fetch_bytes(f"probe-{toolchain.build_key(self.name, _sources())}", self._pass_probe)
+        except BuildError as error:
+            return str(error)
+        except Exception as error:
+            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            return f"{self.name} is off, because torch {torch.__version__} fails its probe ({cause})"
+        return None
+
+    def _pass_probe(self) -> bytes:
+        self._probe()
+        return self.name.encode()
+
+
+@functools.cache
+def _sources() -> str:
+    return cache.digest(
+        [*map(toolchain.sources_digest, ("runtime", "kernel")), *map(Path.read_bytes, sorted(_COMPAT.glob("*.py")))]
+    )

@@ -1,0 +1,106 @@
+"""How an ATen op that runs as plain PyTorch touches its tensors. Every way in asks here."""
+
+from __future__ import annotations
+
+import functools
+import re
+from enum import IntEnum
+from typing import Any
+
+import torch
+
+from ..compat import aten
+
+
+class Access(IntEnum):
+    VIEW = 0  # touches no data, except through other ops
+    METADATA = 1
+    READ = 2
+    READ_WRITE = 3
+    EVERYTHING = 4
+
+
+_VIEWS = frozenset(
+    """_unsafe_view type_as view_as reshape_as expand_as t_ transpose_ squeeze_ unsqueeze_ as_strided_ detach_
+    requires_grad_ retain_grad data set_data size stride numel dim is_complex is_floating_point is_signed is_conj
+    is_neg is_leaf is_same_size is_set_to is_pinned is_contiguous is_nonzero item result_type promote_types output_nr
+    _version _has_compatible_shallow_copy_type broadcast_tensors view_as_real view_as_complex
+    linalg_norm frobenius_norm matmul linalg_matmul tensordot outer cosine_similarity""".split()
+)
+ALLOCATIONS = frozenset(
+    """empty empty_like empty_strided empty_permuted new_empty new_empty_strided scalar_tensor zeros ones full
+    new_zeros new_ones new_full""".split()
+)
+_RANDOM_LIKE = frozenset(("rand_like", "randn_like", "randint_like"))
+HOST_READS = frozenset(("_local_scalar_dense", "equal", "allclose"))
+BOOKKEEPING = frozenset(("set_", "resize_", "resize_as_", "record_stream"))
+# They raise by the values that they find, and programs count on that coming before the writes that follow.
+CHECKS_VALUES = re.compile(r"_?assert|_linalg_check|cholesky|inverse|linalg_(?!.*norm)")
+# They wait for the stream in some uses: a copy between devices, or a mask for an index.
+_SOMETIMES_WAIT = re.compile(r"_to_copy|(_foreach_)?copy_|_?index_put.*|where|nonzero.*|argwhere|_?unique.*")
+_REACHES_PAST_ITS_VIEW = re.compile(r"as_strided|_reshape_alias|_scatter$|^_unsafe|^unsafe|^_nested|^_sparse")
+# Their schemas do not mark what they write.
+_QUIET_WRITERS = ("batch_norm", "instance_norm", "rrelu", "fused_moving_avg")
+
+
+def access_of(name: str, overload: Any) -> Access:
+    schema = aten.schema(overload)
+    # As Dynamo spells `p.data = new`.
+    if name == "shallow_copy_data_" or (name, schema.overload_name) == ("set_", "source_Tensor"):
+        return Access.METADATA
+    if name in BOOKKEEPING:
+        return Access.READ_WRITE
+    if name in _VIEWS or is_view(schema):
+        return Access.VIEW
+    if name == "_backward":
+        return Access.EVERYTHING
+    if schema.is_mutable or hides_a_write(name) or _REACHES_PAST_ITS_VIEW.search(name):
+        return Access.READ_WRITE
+    only_shape = name in _RANDOM_LIKE and "Tensor" not in schema.overload_name
+    return Access.METADATA if name in ALLOCATIONS or only_shape else Access.READ
+
+
+def is_view(schema: torch.FunctionSchema) -> bool:
+    """Also true of ops such as `reshape` and `to`, which copy where they must."""
+    tensors = [argument for argument in schema.arguments if "Tensor" in str(argument.type)]
+    aliases = len(tensors) == 1 or schema.name == "aten::to"
+    return aliases and tensors[0].alias_info is not None and not schema.is_mutable
+
+
+@functools.cache
+def hides_a_write(name: str) -> bool:
+    """TorchScript's ops on lists, such as its `sort`, share names with ATen's and do not count."""
+    schemas = map(aten.schema, overloads(name))
+    written = (
+        argument for schema in schemas for argument in schema.arguments if argument.is_write and not argument.is_out
+    )
+    return any(word in name for word in _QUIET_WRITERS) or any(not isinstance(x.type, torch.ListType) for x in written)
+
+
+def is_computation(name: str | None) -> bool:
+    """Reports do not count allocations, bookkeeping and reads by the host."""
+    return name not in ALLOCATIONS | HOST_READS | BOOKKEEPING | {
+        "item",
+        "tensor",
+        "lift_fresh_copy",
+        "shallow_copy_data_",
+    }
+
+
+def is_random(overload: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in overload.tags
+
+
+def may_read_to_host(overload: Any) -> bool:
+    return not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}.isdisjoint(overload.tags)
+
+
+def may_wait(name: str, overload: Any) -> bool:
+    """On CUDA it may make the host wait for the stream."""
+    return bool(may_read_to_host(overload) or CHECKS_VALUES.match(name) or _SOMETIMES_WAIT.fullmatch(name))
+
+
+@functools.cache
+def overloads(name: str) -> list[Any]:
+    packet: Any = getattr(torch.ops.aten, name, None)
+    return [getattr(packet, overload) for overload in packet.overloads()] if hasattr(packet, "overloads") else []

@@ -1,0 +1,146 @@
+"""Makes a value and its views one place, so that a view of a temporary needs no store.
+
+An op is flat if all its tensors have one layout with no gaps. It does not matter then which sizes and strides they are
+seen through, so flat ops can take those of a view that another op needs.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from dataclasses import replace
+
+from networkx.utils import UnionFind
+
+from ..ir.opcodes import COSTLY
+from ..ops import ShapeRule
+from .program import Op, Place, Program, Source
+
+
+def align_views(program: Program) -> Program:
+    """Also finds the places that may never exist."""
+    places, ops = [replace(place) for place in program.places], program.ops
+    if any(place.twin not in (None, at) for at, place in enumerate(places)):
+        ops = _Aligner(places, ops).run()
+    used = {at for op in ops for at in (*op.inputs(), *op.outputs())}
+    views = Counter(places[at].fresh for at in used)
+    needed = {at for op in ops if op.signature and op.signature.shape >= ShapeRule.PRODUCT for at in op.in_memory}
+    for at in used:
+        places[at].temporary = places[at].fresh is not None and views[places[at].fresh] == 1 and at not in needed
+    return Program(places, ops)
+
+
+def is_cheap(op: Op) -> bool:
+    """It may be done again for every element that its result is broadcast to."""
+    assert op.signature is not None
+    return op.signature.device.type == "cuda" or not any(instr.opcode in COSTLY for instr in op.signature.instrs)
+
+
+class _Aligner:
+    """A family is a set of written places that flat ops link. All of it is seen through one geometry."""
+
+    def __init__(self, places: list[Place], ops: list[Op]) -> None:
+        self.places, self.ops = places, ops
+        self.memories = [at if place.twin is None else place.twin for at, place in enumerate(places)]
+        self.written = {self.memories[op.output] for op in ops if op.signature is not None}
+        self.families = UnionFind()
+        self.pinned: list[int] = []  # places that an op needs as they are
+        self.stored: set[int] = set()  # those of them that it needs in memory
+        self.row_results: list[int] = []  # these may take any contiguous geometry
+        self.owners: dict[int, int] = {}  # flat op: a place of its family
+        self.geometries: dict[int, int] = {}  # family: the place that it is seen like
+        self.made: dict[tuple[int, Hashable], int] = {}
+
+    def run(self) -> list[Op]:
+        for index, op in enumerate(self.ops):
+            self._survey(index, op)
+        self._choose_geometries()
+        return [op if op.signature is None else self._rewrite(index, op) for index, op in enumerate(self.ops)]
+
+    def _arrays(self, op: Op) -> list[int]:
+        return [at for at in (*op.inputs(), *op.outputs()) if not self.places[at].scalar]
+
+    def _is_flat(self, op: Op) -> bool:
+        whole = op.signature is not None and op.signature.reduces and self.places[op.output].scalar
+        orders = {self.places[at].arrangement.order for at in self._arrays(op)}
+        return (op.is_elementwise or whole) and len(orders) == 1 and None not in orders
+
+    def _survey(self, index: int, op: Op) -> None:
+        own = [at for at in self._arrays(op) if self.memories[at] in self.written]
+        if own and self._is_flat(op):
+            self.families.union(*own)
+            self.owners[index] = own[0]
+            return
+        self.stored.update(own if op.signature is None else op.in_memory)
+        for at in own:
+            gives_rows = op.signature is not None and op.signature.reduces and at == op.output
+            (self.row_results if gives_rows else self.pinned).append(at)
+
+    def _choose_geometries(self) -> None:
+        members, twins = defaultdict(list), defaultdict(list)
+        for at in dict.fromkeys((*self.pinned, *self.row_results, *self.families)):
+            members[self.families[at]].append(at)
+            twins[self.memories[at]].append(at)
+        in_order = {self.families[at] for at in self.row_results}
+        flat_ops = defaultdict(list)
+        for index, at in self.owners.items():
+            flat_ops[self.families[at]].append(self.ops[index])
+
+        def may_take(family: int, like: int) -> bool:
+            own, new = (self.places[at].arrangement for at in (members[family][0], like))
+            if new.expanded:
+                alone = all(set(twins[self.memories[at]]) <= {at, like} for at in members[family])
+                dead = all(self.places[at].fresh == at and not self.places[at].live for at in members[family])
+                pure = all(op.is_elementwise and op.output == self.places[op.output].fresh for op in flat_ops[family])
+                once = len({op.output for op in flat_ops[family]}) == len(flat_ops[family]) == len(members[family])
+                stays_in_registers = alone and dead and like not in self.stored
+                return stays_in_registers and pure and once and all(map(is_cheap, flat_ops[family]))
+            return None not in (own.order, new.order) and (family not in in_order or new.contiguous)
+
+        def spread(queue: list[int]) -> None:
+            for family in queue:
+                like = self.geometries[family]
+                for twin in (twin for at in members[family] for twin in twins[self.memories[at]]):
+                    if (other := self.families[twin]) not in self.geometries and may_take(other, like):
+                        self.geometries[other] = like
+                        queue.append(other)
+
+        for at in self.pinned:
+            self.geometries.setdefault(self.families[at], at)
+        spread(list(self.geometries))
+        for family, own in members.items():
+            if family not in self.geometries:
+                self.geometries[family] = own[0]
+                spread([family])
+
+    def _rewrite(self, index: int, op: Op) -> Op:
+        flat = self.geometries[self.families[self.owners[index]]] if index in self.owners else None
+
+        def seen(at: int) -> int:
+            if self.places[at].scalar:
+                return at
+            if flat is not None:
+                return self._seen_like(at, flat)
+            gives_rows = op.signature is not None and op.signature.reduces and at == op.output
+            return self._seen_like(at, self.geometries[self.families[at]] if gives_rows else at)
+
+        operands = tuple(tuple(map(seen, places)) for places in op.operands)
+        domain = op.domain if flat is None else self.places[flat].domain
+        return replace(op, operands=operands, output=seen(op.output), domain=domain, given=op)
+
+    def _seen_like(self, at: int, like: int) -> int:
+        memory, model = self.memories[at], self.places[like]
+        order = model.arrangement.order
+        if (order is None and not model.arrangement.expanded) or self._alike(at, like, memory):
+            return at if order is None else memory
+        key = memory, ("as", like) if order is None else order
+        if key not in self.made:
+            self.made[key] = len(self.places)
+            seen = replace(self.places[memory], domain=model.domain, arrangement=model.arrangement)
+            self.places.append(replace(seen, source=Source(memory, like)))
+        return self.made[key]
+
+    def _alike(self, at: int, like: int, memory: int) -> bool:
+        """The memory's first place will do, or nothing else has that memory."""
+        order = self.places[like].arrangement.order
+        return at == like == memory if order is None else self.places[memory].arrangement.order == order

@@ -1,0 +1,235 @@
+"""Decides whether one call can be fused, and lowers it. Both ways in ask here."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from ..compat import aten
+from ..errors import Unfusable
+from ..ir.body import Instr
+from ..ir.dtypes import C_TYPES, FLOAT8S, is_integral
+from ..ir.opcodes import Opcode
+from ..ops import Layout, Row, ShapeRule
+from ..ops.context import Arg, ArgType, Context, Kind, Slot
+from ..ops.table import Promotion
+
+# Makes the user's own call on stand-ins: (operands, out, options) -> the result, unless it is in place.
+Probe = Callable[[list[Any], torch.Tensor | None, dict[str, Any]], Any]
+
+# Arguments that change nothing at these values.
+_NEUTRAL_OPTIONS: dict[str, tuple[object, ...]] = {
+    "layout": (None, torch.strided),
+    "pin_memory": (None, False),
+    "requires_grad": (False,),
+    "non_blocking": (False, True),
+}
+
+
+class LayoutInput(NamedTuple):
+    position: int
+    converted: bool  # the CPU copies it to the common dtype first, which closes gaps in its strides
+
+
+@dataclass(frozen=True, eq=False)
+class Signature:
+    """A fusable call, apart from its shapes and values. A tensor given as `out=` is the last of `args`."""
+
+    row: Row
+    args: tuple[ArgType, ...]
+    destination: int | None  # the position of the operand that is written, if the result is not new
+    dtype: torch.dtype
+    device: torch.device
+    instrs: tuple[Instr, ...]
+    result: int
+    slots: tuple[Slot, ...] = ()
+    shape: ShapeRule = ShapeRule.BROADCAST
+    layout: Layout = Layout.CONTIGUOUS
+    layout_inputs: tuple[LayoutInput, ...] = ()
+    min_numel: int = 0
+    divisor: int | None = None
+    even_list: bool = False
+    dims: tuple[int, ...] = ()  # of a reduction over some; none means all
+    keepdim: bool = False
+    probe: Callable[[list[Any], torch.Tensor | None], Any] | None = None
+
+    @property
+    def reduces(self) -> bool:
+        return self.shape in (ShapeRule.REDUCE, ShapeRule.DOT)
+
+    @functools.cached_property
+    def draws(self) -> bool:
+        return any(instr.opcode is Opcode.DRAW for instr in self.instrs)
+
+    @property
+    def rank(self) -> int:
+        """Of a product's matrices."""
+        return self.row.ranks[0] if self.shape is ShapeRule.PRODUCT else 0
+
+    @property
+    def fold(self) -> Signature | None:
+        """A run of this call as `total = op(total, item)`, if it can be one op on (total, items)."""
+        if self.row.fold is None or self.destination not in (None, 0) or self.args[-1].kind is Kind.LIST:
+            return None
+        total, item, *rest = self.args
+        uniform = total == item and total.kind is Kind.SCALAR and total.dtype == self.dtype
+        uniform &= not self.row.name.startswith("logical") or self.dtype == torch.bool
+        return _fold(self.row, item, self.destination) if uniform and all(x.kind is Kind.ONE for x in rest) else None
+
+    def judge_number(self, position: int, number: complex) -> None:
+        """Raise what PyTorch raises, if anything, for a number outside its slot's range."""
+        assert self.probe is not None
+        _run_probe(self.probe, self.args, self.row, {position: number})
+
+
+def describe(
+    row: Row, args: Sequence[ArgType], options: Mapping[str, Any], destination: int | None, probe: Probe
+) -> Signature:
+    """Raises Unfusable with the reason if the call must stay in PyTorch."""
+    operands = args[: len(row.operands)]
+    device = _device(args, destination)
+    # Stand-ins have one dimension.
+    chosen = (
+        {**options, "dim": [0]} if row.shape is ShapeRule.REDUCE and options.get("dim") is not None else dict(options)
+    )
+    if isinstance(options.get("dim"), int) and row.shape is ShapeRule.REDUCE:
+        chosen["dim"] = 0
+    if row.name in ("any", "all") and options.get("dim") in ([], ()):
+        raise Unfusable("it reduces over no dimension")
+    options = _own_options(row, options, device)
+
+    def call(values: list[Any], out: torch.Tensor | None) -> Any:
+        return probe(values, out, chosen)
+
+    for dtype in (*(arg.dtype for arg in args), options.get("dtype") or torch.bool):
+        if dtype not in C_TYPES or (dtype.is_complex and not row.complex) or (dtype in FLOAT8S and not row.float8):
+            raise Unfusable(f"{dtype} is not supported for this op")
+    try:
+        expected = _run_probe(call, args, row, {})
+    except Exception as error:
+        raise Unfusable(f"PyTorch refuses it: {str(error).partition(chr(10))[0]}", refused=True) from None
+
+    common = _promote(row, operands)
+    if common not in C_TYPES:
+        raise Unfusable(f"{common} is not supported")
+    c = Context(common, device, row.layout)
+    given = [Arg(position, arg) if arg.kind else None for position, arg in enumerate(operands)]
+    value = row.lower(c, *given, **options).to(c.result)
+    writes_part = row.shape in (ShapeRule.SCATTER, ShapeRule.PLACE)
+    c.require(not writes_part or destination == 0, "only its in-place form is fused")
+    if destination is None:
+        c.require(expected is not None and expected.dtype == c.result, "PyTorch promotes this call in its own way")
+    else:
+        in_place = destination == 0 and row.shape >= ShapeRule.PRODUCT
+        c.require(row.shape is ShapeRule.BROADCAST or in_place, "it is not elementwise, and writes into a given tensor")
+        value = value.to(args[destination].dtype)
+    return Signature(
+        row=row,
+        args=tuple(args),
+        destination=destination,
+        dtype=value.dtype,
+        device=device,
+        instrs=tuple(c.instrs),
+        result=value.index,
+        slots=tuple(c.slots),
+        shape=row.shape,
+        layout=c.layout if row.shape is ShapeRule.BROADCAST else Layout.CONTIGUOUS,
+        layout_inputs=_layout_inputs(row, operands, c),
+        min_numel=c.min_numel,
+        divisor=c.divisor,
+        even_list=c.even_list,
+        dims=(dim,) if isinstance(dim := options.get("dim"), int) else tuple(dim or ()),
+        keepdim=bool(options.get("keepdim")),
+        probe=call,
+    )
+
+
+@functools.cache
+def _fold(row: Row, item: ArgType, destination: int | None) -> Signature:
+    assert row.fold is not None
+    loads = (Instr(Opcode.LOAD, item.dtype, detail=position) for position in (0, 1))
+    instrs = (*loads, Instr(Opcode.FOLD, item.dtype, (0, 1), row.fold))
+    return Signature(row, (item, item._replace(kind=Kind.LIST)), destination, item.dtype, item.device, instrs, 2)
+
+
+def _device(args: Sequence[ArgType], destination: int | None) -> torch.device:
+    """The one device of a call. 0-dim CPU inputs may join any."""
+    tensors = [(position, arg) for position, arg in enumerate(args) if arg.is_tensor]
+    if not tensors:
+        raise Unfusable("it has no tensor operand")
+    binding = {
+        arg.device
+        for position, arg in tensors
+        if arg.kind is not Kind.SCALAR or arg.device.type != "cpu" or position == destination
+    }
+    if len(binding) > 1:
+        raise Unfusable("its tensors are on different devices")
+    device = binding.pop() if binding else torch.device("cpu")
+    if device.type == "cuda" and torch.version.hip:
+        raise Unfusable("ROCm devices are not supported")
+    if device.type not in ("cpu", "cuda"):
+        raise Unfusable(f"{device.type} devices are not supported")
+    if any(arg.device != device and arg.dtype == torch.complex128 for _, arg in tensors):
+        raise Unfusable("a complex128 CPU scalar is too wide to pass to a CUDA kernel")
+    return device
+
+
+def _own_options(row: Row, options: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    own = {}
+    for name, value in options.items():
+        if name in row.options:
+            own[name] = value
+        elif name == "device":
+            if value is not None and torch.device(value) != device:
+                raise Unfusable("it moves data between devices")
+        elif value not in _NEUTRAL_OPTIONS.get(name, ()):
+            raise Unfusable(f"its `{name}` argument is not supported")
+    if own.get("dim") in ([], ()):
+        own["dim"] = None
+    return own
+
+
+def _promote(row: Row, operands: Sequence[ArgType]) -> torch.dtype:
+    if row.promotion is Promotion.SELF:
+        return operands[0].dtype
+    voters = [arg for name, arg in zip(row.operands, operands) if name not in row.unpromoted and arg.kind]
+    with aten.plain_pytorch():
+        dtype = aten.promoted_dtype([_stand_in(arg._replace(device=torch.device("cpu"))) for arg in voters])
+    return torch.get_default_dtype() if row.promotion is Promotion.FLOAT and is_integral(dtype) else dtype
+
+
+def _layout_inputs(row: Row, operands: Sequence[ArgType], c: Context) -> tuple[LayoutInput, ...]:
+    names = list(row.operands)
+    order = c.layout_order or [at for at, arg in enumerate(operands) if arg.kind and names[at] not in row.unpromoted]
+    return tuple(
+        LayoutInput(at, not c.cuda and operands[at].dtype != c.dtype and names[at] not in row.unpromoted)
+        for at in order
+    )
+
+
+def _stand_in(arg: ArgType, rank: int = 1) -> Any:
+    if arg.kind is Kind.ABSENT:
+        return None
+    if arg.is_number:
+        return torch.ones((), dtype=arg.dtype, device="cpu").item()
+    # A graph of fake CUDA tensors can be rewritten on a machine that has no GPU.
+    device = arg.device if torch.cuda.is_available() else torch.device("cpu")
+    return torch.ones(() if arg.kind in (Kind.SCALAR, Kind.LIST) else (2,) * rank, dtype=arg.dtype, device=device)
+
+
+def _run_probe(probe: Callable[..., Any], args: Sequence[ArgType], row: Row, numbers: Mapping[int, complex]) -> Any:
+    """PyTorch itself is the judge of which calls are legal and what dtype they give."""
+    with aten.plain_pytorch(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        count, ranks = len(row.operands), itertools.chain(row.ranks, itertools.repeat(1))
+        if row.shape is ShapeRule.PRODUCT:  # cuBLAS would take a handle and a workspace for this thread, for good
+            args = [arg._replace(device=torch.device("cpu")) for arg in args]
+        values = [[_stand_in(arg)] if arg.kind is Kind.LIST else _stand_in(arg, rank) for arg, rank in zip(args, ranks)]
+        values = [numbers.get(position, value) for position, value in enumerate(values)]
+        return probe(values[:count], values[count] if len(values) > count else None)

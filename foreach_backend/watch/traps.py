@@ -1,0 +1,76 @@
+"""Native functions whose state cannot be watched. In a trial each of them fails it, before it runs."""
+
+from __future__ import annotations
+
+import atexit
+import builtins
+import datetime
+import decimal
+import inspect
+import io
+import os
+import random
+import signal
+import time
+from collections.abc import Iterator
+from enum import IntEnum
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ..compat import aten
+from .bytecode import RANDOM
+
+
+class Trip(IntEnum):
+    ALWAYS = 0
+    ON_STAND_INS = 1  # the function takes one argument
+    OUTSIDE_OUTPUT = 2  # logs and warnings may call it
+
+
+Tripwire = tuple[Any, str, Trip]
+
+
+def of_python_and_torch() -> Iterator[Tripwire]:
+    """What a test helper has replaced with Python is watched like any other code."""
+    return (x for x in _candidates() if inspect.isbuiltin(x[0]) or inspect.ismethoddescriptor(x[0]))
+
+
+def _candidates() -> Iterator[Tripwire]:
+    yield (
+        builtins.id,
+        "it hashes a row's tensor, or takes the `id` of one or of a part of its optimizer",
+        Trip.ON_STAND_INS,
+    )
+    for function in (*_native_methods(random.Random.__mro__[1]), os.urandom):
+        yield function, RANDOM, Trip.ALWAYS
+    for function in (torch.Generator.manual_seed, torch.Generator.seed, torch.Generator.set_offset):
+        yield function, "it seeds a generator", Trip.ALWAYS
+    process = (os.fork, os.system, os.kill, os.putenv, os.unsetenv, os.chdir, signal.raise_signal, atexit.register)
+    for function in (*process, decimal.getcontext, decimal.setcontext):
+        yield function, f"it calls `{function.__name__}`", Trip.ALWAYS
+    yield from ((x, "it changes one of torch's settings", Trip.ALWAYS) for x in aten.global_setters())
+    # A stand-in does not lie where its row's tensor does.
+    for name in ("storage_offset", "as_strided", "as_strided_", "as_strided_scatter", "as_strided_copy", "is_set_to"):
+        for function in filter(None, (aten.native_function(name, method) for method in (True, False))):
+            yield function, f"it calls `{name}`", Trip.ALWAYS
+    clocks = [getattr(time, name + unit) for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")]
+    clocks += (time.process_time, datetime.datetime.now)
+    yield from ((x, "it reads a clock", Trip.OUTSIDE_OUTPUT) for x in clocks)
+    files = (io.FileIO, io.BufferedRandom, io.TextIOWrapper)
+    readers = [x for x in _native_methods(*files) if x.__name__.startswith("read") and x.__name__ != "readable"]
+    yield from ((x, "it reads input", Trip.OUTSIDE_OUTPUT) for x in readers)
+
+
+def of_numpy(module: ModuleType) -> Iterator[Tripwire]:
+    """`module` is numpy.random, which NumPy loads when it is first named."""
+    for method in _native_methods(module.RandomState, module.Generator, module.BitGenerator):
+        yield method, RANDOM, Trip.ALWAYS
+
+
+def _native_methods(*classes: type) -> Iterator[Any]:
+    for owner in classes:
+        for name, value in vars(owner).items():
+            if not name.startswith("_") and type(value).__name__ in ("method_descriptor", "cython_function_or_method"):
+                yield value

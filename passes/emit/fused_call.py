@@ -1,0 +1,81 @@
+"""The node that replaces a group. Its tables are read by csrc/runtime/graph/graph_call.cpp."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import has_side_effect
+
+from ...backends.kernels import Kernel
+from ...ir.body import Request
+from ...jit import runtime
+from ...ops import Layout
+from ...ops.context import Slot
+from ...plan.executable import Binding, Step, Task
+from ...plan.program import Rows
+from ...plan.signature import LayoutInput
+
+
+class Derivation(NamedTuple):
+    """The sizes and strides of a result or a view: spelled out, or else as an elementwise op gives them."""
+
+    sizes: list[tuple[int | None, int]] | None  # each a place and one of its dimensions, or None and the size
+    strides: tuple[int, ...] | None = None  # contiguous, if there are sizes and no strides
+    layout: Layout = Layout.CONTIGUOUS
+    operands: tuple[int | None, ...] = ()  # places, or None for a number
+    layout_inputs: tuple[LayoutInput, ...] = ()
+
+
+class Number(NamedTuple):
+    slot: Slot
+    constant: complex
+    argument: int | None = None  # that gives its value instead
+    judge: Callable[[int, complex], None] | None = None
+
+
+class Member(NamedTuple):
+    """A place is the index of an argument, or `~n` for the new tensor that derivation n describes."""
+
+    operands: list[Binding]
+    rows: Rows | None
+    derivations: list[Derivation]
+    numbers: list[Number]
+
+
+@dataclass(eq=False, repr=False)
+class FusedCall:
+    request: Request
+    members: list[Member]
+    bumps: list[int]  # the arguments, or `~n` for result n, whose version goes up, once per mention
+    ops: int
+    arity: int
+    native: Any = field(default=None, init=False)
+
+    def bind(self, kernel: Kernel) -> None:
+        tasks = [
+            Task(
+                plan=index,
+                ops=[],
+                operands=[member.operands[at]._replace(stored=kernel.stores[at]) for at in kernel.kept],
+                numbers=[(at, number.slot.position, number.slot.part) for at, number in enumerate(member.numbers)],
+                rows=member.rows,
+            )
+            for index, member in enumerate(self.members)
+        ]
+        steps = [Step(kernel.native, tasks)]
+        self.native = runtime.load().GraphCall(steps, self.members, self.bumps, self.ops, self.arity)
+
+    def __deepcopy__(self, memo: object) -> FusedCall:
+        return self
+
+    def __repr__(self) -> str:
+        return f"FusedCall({len(self.members)} x [{', '.join(self.request.ops)}])"
+
+
+@has_side_effect
+def launch(call: FusedCall, *arguments: object) -> list[torch.Tensor]:
+    """Returns the new tensors."""
+    return call.native(arguments)

@@ -1,0 +1,92 @@
+"""Describes one stage to the runtime: the argument or new tensor behind each operand, and its sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ...ir.body import Map
+from ...ops import ShapeRule
+from ...ops.context import Kind
+from ...plan import Op, Stage
+from ...plan.executable import Binding
+from ..lower.lowering import Lowering, Ref
+from .fused_call import Derivation, Member, Number
+
+
+class MemberWriter:
+    """`argument` gives a tensor's position among the call's arguments, and `exists` says if it has been made."""
+
+    def __init__(
+        self, lowering: Lowering, stage: Stage, argument: Callable[[Ref], int], exists: Callable[[Ref], bool]
+    ) -> None:
+        self.lowering, self.stage, self.argument, self.exists = lowering, stage, argument, exists
+        self.creators = {op.output: op for op in stage.spliced if op.signature and op.signature.destination is None}
+        self.derivations: list[Derivation] = []
+        self.derived: dict[tuple[int, bool], int] = {}
+        self.results: list[Ref] = []
+
+    def member(self, numbers: list[Number]) -> Member:
+        stage = self.stage
+        operands = [self._binding(at) for at in range(len(stage.operands))]
+        rows = stage.rows and stage.rows._replace(like=self._geometry(stage.rows.like, by_constants=True))
+        return Member(operands, rows, self.derivations, numbers)
+
+    def _binding(self, at: int) -> Binding:
+        assert self.stage.body is not None
+        sources, holders, stored = self.stage.operands[at], self.lowering.holders, self.stage.stores[at]
+        if not self.stage.uses(at):
+            return Binding((), stored)
+        memory, like = sources[0]
+        geometry = None if like is None else self._geometry(like, by_constants=True)
+        if self.stage.body.operands[at].map is Map.POSITION:
+            return Binding((), False, self._geometry(memory) if geometry is None else geometry)
+        if stored and not self.exists(holders[memory]):
+            self.results.append(holders[memory])
+            return Binding((self._geometry(memory),), stored, geometry)
+        return Binding(tuple(self.argument(holders[source.memory]) for source in sources), stored, geometry)
+
+    def _geometry(self, place: int, by_constants: bool = False) -> int:
+        """A place of the runtime's with these sizes and strides. A new tensor's follow ATen's rules to the letter."""
+        view, facts = self.lowering.memory.views[place], self.lowering.program.places[place]
+        is_lazy = facts.fresh is not None and facts.twin not in (None, place)
+        fixed = is_lazy or (by_constants and view.byte_range() is not None)
+        if not fixed and place not in self.creators:
+            return self.argument(self.lowering.holders[place])
+        if (place, fixed) not in self.derived:
+            constants: Any = view
+            derivation = (
+                Derivation([(None, size) for size in constants.sizes], constants.strides)
+                if fixed
+                else self._derive(self.creators[place])
+            )
+            self.derived[place, fixed] = ~len(self.derivations)
+            self.derivations.append(derivation)
+        return self.derived[place, fixed]
+
+    def _derive(self, op: Op) -> Derivation:
+        signature = op.signature
+        assert signature is not None
+        if signature.shape is ShapeRule.STACK:
+            return Derivation([(None, len(op.operands[0]))])
+        if signature.draws:
+            constants: Any = self.lowering.memory.views[op.output].sizes
+            return Derivation([(None, size) for size in constants])
+        if self.lowering.program.places[op.output].scalar or signature.args[-1].kind is Kind.LIST:
+            return Derivation([])
+        operands = tuple(self._geometry(places[0]) if places else None for places in op.operands)
+        if signature.shape is ShapeRule.BROADCAST:
+            return Derivation(None, None, signature.layout, operands, signature.layout_inputs)
+        tensors = [operand for operand in operands if operand is not None]
+        rank = len(self.lowering.memory.views[op.operands[0][0]].sizes)
+        if signature.shape is ShapeRule.PRODUCT:
+            leading = [(tensors[-2], dim) for dim in range(signature.rank - 1)]
+            return Derivation([*leading, (tensors[-1], signature.rank - 1)])
+        if signature.shape is ShapeRule.GATHER:
+            return Derivation([(tensors[1], dim) for dim in range(rank)])
+        if signature.shape is ShapeRule.SELECT:
+            chosen = self.lowering.dimensions[op.output] % rank
+            return Derivation([(tensors[1], 0) if dim == chosen else (tensors[0], dim) for dim in range(rank)])
+        gone = {dim % rank for dim in signature.dims} or range(rank)
+        dims = (dim for dim in range(rank) if signature.keepdim or dim not in gone)
+        return Derivation([(None, 1) if dim in gone else (tensors[0], dim) for dim in dims])

@@ -1,0 +1,1 @@
+"""Reads an FX graph as a program for the planner."""

@@ -1,0 +1,259 @@
+"""Reads a graph node, in any of its spellings, as calls of rows of the op table."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ...compat import fx
+from ...errors import Unfusable
+from ...ops import ROWS, Row, ShapeRule, Variant, lookup, scalar_overload
+from ...ops.table import REQUIRED
+from .memory import Window
+
+_BINARY = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "floordiv": "floor_divide", "mod": "remainder"}
+_BINARY |= {"pow": "pow", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"}
+_BINARY |= {"lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift"}
+_OTHERS = {
+    "neg": "neg",
+    "abs": "abs",
+    "invert": "bitwise_not",
+    "pos": "positive",
+    "matmul": "matmul",
+    **{name: name for name in "lt le gt ge eq ne".split()},
+}
+_DUNDERS = {
+    **{f"__{python}__": name for python, name in (_BINARY | _OTHERS).items()},
+    **{f"__i{python}__": f"{name}_" for python, name in _BINARY.items()},
+}
+_OPERATORS: dict[Any, str] = {getattr(operator, dunder): name for dunder, name in _DUNDERS.items()} | {abs: "abs"}
+# What `number op tensor` calls on the tensor.
+_REFLECTED = {"sub": "rsub", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+_REFLECTED |= {name: name for name in ("add", "mul", "eq", "ne", "bitwise_and", "bitwise_or", "bitwise_xor")}
+_KEYWORDS = {"input": "self", "x": "self", "scalars": "value", "axis": "dim", "keepdims": "keepdim"}
+_KEYWORDS |= {"p": "ord", "batch1": "mat1", "batch2": "mat2"}
+CASTS = frozenset("to type type_as float double half bfloat16 long int short char byte bool".split())
+
+Key = int | str  # of a positional or a keyword argument
+
+
+class Previous:
+    """As an operand: the result of the call before."""
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How a call was written, so that PyTorch can be asked about it."""
+
+    target: Any  # a function, or a method's name
+    positional: int
+    operands: tuple[tuple[Key, bool] | None, ...]  # where each stands, and whether in a list
+    options: tuple[tuple[str, Key], ...] = ()
+    foreach: bool = False
+
+    def __call__(self, operands: list[Any], out: torch.Tensor | None, options: dict[str, Any]) -> Any:
+        values = {key: options[name] for name, key in self.options}
+        values.update((at[0], [value] if at[1] else value) for at, value in zip(self.operands, operands) if at)
+        args = [values.pop(index) for index in range(self.positional)]
+        kwargs = {str(name): value for name, value in values.items()} | ({} if out is None else {"out": out})
+        function = getattr(torch.Tensor, self.target) if isinstance(self.target, str) else self.target
+        result = function(*args, **kwargs)
+        return result[0] if self.foreach and result else result
+
+
+@dataclass
+class Call:
+    row: Row
+    operands: list[Any]  # the row's, then `out=`
+    options: dict[str, Any]
+    destination: int | None
+    spelling: Spelling
+
+    def key(self) -> Hashable:
+        return self.row, self.spelling, self.destination, repr(self.options)
+
+
+def name_of(node: Node) -> str | None:
+    """The ATen name of what the node calls, if that is PyTorch's own."""
+    if node.op == "call_method":
+        return _DUNDERS.get(str(node.target), str(node.target))
+    if node.op != "call_function":
+        return None
+    if node.target is operator.setitem:
+        return "setitem"
+    if node.target is operator.getitem and isinstance(node.args[1], Node):
+        return "getitem"
+    if node.target is torch.nn.functional.relu and len(node.args) == 1:
+        return "relu_" if node.kwargs.get("inplace") else "relu"
+    if str(node.target) == "prims.fma.default":
+        return "fma"
+    if node.target is torch.norm:
+        return "norm"
+    return _OPERATORS.get(node.target) or fx.builtin_name(node.target)
+
+
+def read_calls(node: Node, name: str, values: dict[Node, Any]) -> tuple[list[Call], bool]:
+    """The calls, and whether they are the items of a foreach op rather than steps toward one result."""
+
+    def is_tensor(arg: Any) -> bool:
+        return isinstance(arg, Node) and isinstance(values.get(arg), torch.Tensor)
+
+    args = node.args
+    order = list(range(len(args)))
+    if node.op == "call_method" and name in CASTS:
+        return [_cast(node, values)], False
+    if name == "getitem" and is_tensor(args[1]):
+        return [_subscript("index", *args)], False
+    if name == "setitem":
+        return [_assignment(node, values)], False
+    if node.target is torch.nn.functional.relu and name.startswith("relu"):
+        return [_method_call(name, args[0])], False
+    if name == "matmul" and len(args) == 2 and not node.kwargs:
+        return [_matrix_product(*args, values)], False
+    if name == "fma":
+        return _product_and_sum(*args), False
+    if node.target in _OPERATORS and not is_tensor(args[0]):
+        name = name.removesuffix("_")
+        if name == "div":
+            return _reflected_division(args[1], args[0]), False
+        if name in _REFLECTED:
+            name, order = _REFLECTED[name], [1, 0]
+    elif node.op == "call_method" and name == "where" and len(args) > 1:
+        order[:2] = 1, 0
+    elif name == "linalg_norm" and (len(args) + len(node.kwargs) == 1 or values[node.all_input_nodes[0]].dim() == 1):
+        name = "norm"
+    variant = lookup(name, "other" in node.kwargs or (len(args) > 1 and is_tensor(args[1])))
+    if variant is None:
+        raise Unfusable("it has no fused form")
+    if variant.row.subscript:
+        if (
+            node.kwargs
+            or len(args) != len(variant.row.operands) - 1
+            or not isinstance(args[1], (list, tuple))
+            or len(args[1]) != 1
+        ):
+            raise Unfusable("this form of it is not supported")
+        return [_subscript(name, args[0], args[1][0], *args[2:])], False  # type: ignore[index]
+    scaled = list(variant.row.operands)[-1] in ("alpha", "value") and variant.row.unpromoted
+    if scaled and not variant.foreach and len(args) == len(variant.row.operands) and is_tensor(args[-1]):
+        order.append(order.pop(1))  # the old `add_(alpha, other)`
+    call = _bind(node, variant, order)
+    calls = _items(call, values) if variant.foreach else [call]
+    if (variant.foreach or fx.is_scalar_overload(node.target)) and not all(map(is_tensor, calls[0].operands)):
+        row = scalar_overload(variant, isinstance(call.operands[-1], (list, tuple)))
+        calls = [replace(call, row=row) for call in calls]
+    return calls, variant.foreach
+
+
+def _bind(node: Node, variant: Variant, order: list[int]) -> Call:
+    row = variant.row
+    names = [name for name in row.operands if name not in row.by_keyword]
+    names += ["non_blocking"] if row.name == "copy" else row.options
+    if "unbiased" in row.options and len(order) == 2 and isinstance(node.args[1], bool):
+        names[1] = "unbiased"
+    if len(order) > len(names):
+        raise Unfusable("this form of it is not supported")
+    given: dict[str, tuple[Key, Any]] = {name: (at, node.args[at]) for name, at in zip(names, order)}
+    given.update((_KEYWORDS.get(key, key), (key, value)) for key, value in node.kwargs.items())
+    out = given.pop("out", ("out", None))[1]
+    places: list[tuple[Key, bool] | None] = []
+    operands = []
+    for name, default in row.operands.items():
+        key, value = given.pop(name, (None, default))
+        if value is REQUIRED:
+            raise Unfusable("this form of it is not supported")
+        places.append(None if key is None else (key, variant.foreach and isinstance(value, (list, tuple))))
+        operands.append(2 if (name, value) == ("ord", "fro") else value)
+    options = {name: value for name, (_, value) in given.items()}
+    if any(isinstance(item, Node) for v in options.values() for item in (v if isinstance(v, (list, tuple)) else [v])):
+        raise Unfusable("one of its options changes from call to call")
+    if not isinstance(options.get("dim"), (int, list, tuple, type(None))):
+        raise Unfusable("this form of it is not supported")
+    keys = tuple((name, key) for name, (key, _) in given.items())
+    destination = len(operands) if out is not None else 0 if variant.in_place else None
+    spelling = Spelling(node.target, len(order), tuple(places), keys, variant.foreach)
+    return Call(row, operands if out is None else [*operands, out], options, destination, spelling)
+
+
+def _items(call: Call, values: dict[Node, Any]) -> list[Call]:
+    listed = [bool(at and at[1]) for at in call.spelling.operands]
+    lengths = {len(operand) for operand, is_list in zip(call.operands, listed) if is_list}
+    if len(lengths) != 1 or 0 in lengths or len(listed) != len(call.operands) or call.row.shape is ShapeRule.STACK:
+        raise Unfusable("this form of it is not supported")
+    for operand, is_list in zip(call.operands, listed):
+        lone = values.get(operand) if isinstance(operand, Node) and not is_list else None
+        if isinstance(lone, torch.Tensor) and lone.dim():
+            raise Unfusable("its numbers come in a tensor")
+    return [
+        replace(call, operands=[x[item] if is_list else x for x, is_list in zip(call.operands, listed)])
+        for item in range(lengths.pop())
+    ]
+
+
+def _method_call(name: str, *given: Any) -> Call:
+    """`given[0].name(*given[1:])`, for a node that is spelled some other way."""
+    variant = lookup(name)
+    assert variant is not None
+    defaults = list(variant.row.operands.values())[len(given) :]
+    places = (*((at, False) for at in range(len(given))), *(None for _ in defaults))
+    spelling = Spelling(name, len(given), places)
+    return Call(variant.row, [*given, *defaults], {}, 0 if variant.in_place else None, spelling)
+
+
+def _subscript(name: str, tensor: Any, index: Any, *source: Any) -> Call:
+    variant = lookup(name)
+    assert variant is not None
+    places = ((0, False), None, (1, True), *[(2, False)] * len(source))
+    spelling = Spelling(getattr(torch.ops.aten, name), 2 + len(source), places)
+    return Call(variant.row, [tensor, 0, index, *source], {}, 0 if variant.in_place else None, spelling)
+
+
+def _assignment(node: Node, values: dict[Node, Any]) -> Call:
+    """`x[...] = y`, `x[:] = y`, `x[mask] = number` and `x[index] = y`."""
+    target, index, source = node.args
+    written, mask, value = (values.get(arg) if isinstance(arg, Node) else arg for arg in node.args)
+    if index is ... or index == slice(None):
+        return _method_call("copy_" if isinstance(value, torch.Tensor) else "fill_", target, source)
+    if _is_mask_of(mask, written) and not (isinstance(value, torch.Tensor) and value.dim()):
+        return _method_call("masked_fill_", target, index, source)
+    if isinstance(mask, torch.Tensor) and isinstance(value, torch.Tensor):
+        return _subscript("index_put_", target, index, source)
+    raise Unfusable("it has no fused form")
+
+
+def _is_mask_of(mask: Any, tensor: Any) -> bool:
+    if not (isinstance(mask, torch.Tensor) and isinstance(tensor, torch.Tensor)):
+        return False
+    alike = [*map(fx.symbolic, mask.shape)] == [*map(fx.symbolic, tensor.shape)]
+    return alike and mask.dtype == torch.bool and mask.device == tensor.device
+
+
+def _cast(node: Node, values: dict[Node, Any]) -> Call:
+    source, result = values.get(node.args[0]), values.get(node)  # type: ignore[arg-type]
+    if not isinstance(source, torch.Tensor) or not isinstance(result, torch.Tensor) or source.device != result.device:
+        raise Unfusable("it moves data between devices")
+    options = {"dtype": result.dtype, "memory_format": node.kwargs.get("memory_format", torch.preserve_format)}
+    spelling = Spelling("to", 1, ((0, False),), tuple((name, name) for name in options))
+    return Call(ROWS["_to_copy"], [node.args[0]], options, None, spelling)
+
+
+def _matrix_product(a: Any, b: Any, values: dict[Node, Any]) -> Call:
+    first, second = (Window.of(values[x]).sizes for x in (a, b))
+    if len(first) not in (2, 3) or len(first) != len(second) or first[:-2] != second[:-2]:
+        raise Unfusable("only products of matrices, or of equal batches of them, are batched")
+    return _method_call("mm" if len(first) == 2 else "bmm", a, b)
+
+
+def _reflected_division(tensor: Any, number: Any) -> list[Call]:
+    """PyTorch computes `number / tensor` as `tensor.reciprocal() * number`."""
+    return [_method_call("reciprocal", tensor), _method_call("mul", Previous, number)]
+
+
+def _product_and_sum(a: Any, b: Any, c: Any) -> list[Call]:
+    """Outside Inductor, Dynamo's `fma` rounds twice."""
+    return [_method_call("mul", a, b), _method_call("add", Previous, c)]

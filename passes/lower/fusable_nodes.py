@@ -1,0 +1,128 @@
+"""Lowers the nodes that rows of the op table cover."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from ...compat import fx
+from ...errors import Unfusable
+from ...ops import Layout, ShapeRule
+from ...plan import Op
+from ...plan.signature import Signature
+from .calls import Call, Previous
+from .lowering import Fused, Lowering, Plain, Ref
+from .memory import Anchor, Region, Window
+from .typer import Typer, has_short_rows
+
+NEEDS_GRAD = "it needs gradients"
+
+
+class FusableNodes:
+    def __init__(self, lowering: Lowering) -> None:
+        self.lowering, self.typer = lowering, Typer()
+
+    def add(self, node: Node, calls: list[Call], foreach: bool) -> None:
+        """Raises Unfusable, and adds nothing, if the whole node is to run plainly."""
+        lowering = self.lowering
+        if lowering.grad_enabled[-1] and any(x.example.requires_grad for x in lowering.refs_of(node.all_input_nodes)):
+            lowering.wants_gradients |= calls[0].row.shape < ShapeRule.PRODUCT
+            raise Unfusable(NEEDS_GRAD)
+        value = lowering.values.get(node)
+        examples = list(value) if foreach and value else [value] * len(calls)
+        verdicts: list[Signature | Unfusable] = []
+        for call, example in zip(calls, examples):
+            try:
+                verdicts.append(self._signature(call, example))
+            except Unfusable as reason:
+                if not foreach or reason.refused:
+                    raise
+                verdicts.append(reason)
+        if not any(isinstance(verdict, Signature) for verdict in verdicts):
+            raise Unfusable(str(verdicts[0]))
+        if any(isinstance(verdict, Signature) and verdict.even_list for verdict in verdicts):
+            self._require_even_list(calls)
+        results: list[Ref] = []
+        for item, (call, example, verdict) in enumerate(zip(calls, examples, verdicts)):
+            if isinstance(verdict, Signature):
+                results.append(self._add_fused(call, verdict, example, results[-1:]))
+            else:
+                results.append(self._add_odd_item(node, item, call, example))
+                lowering.count_unfused(node, str(verdict))
+        lowering.refs[node] = results if foreach else results[-1:]
+        if not foreach:
+            lowering.needs[node] = results[-1].needs
+
+    def _require_even_list(self, calls: list[Call]) -> None:
+        nodes = [operand for call in calls for operand in call.operands if isinstance(operand, Node)]
+        tensors = [ref.example for ref in self.lowering.refs_of(nodes)]
+        if len({(x.dtype, x.device) for x in tensors}) > 1 or not all(Window.of(x).is_dense() for x in tensors):
+            raise Unfusable("its list mixes dtypes or devices, or has a tensor with gaps")
+
+    def _signature(self, call: Call, result: Any) -> Signature:
+        lowering, values = self.lowering, self.lowering.values
+        nodes = [operand for operand in call.operands if isinstance(operand, Node)]
+        if any(isinstance(values.get(node), (list, tuple)) for node in nodes):
+            raise Unfusable("it takes a list that the graph does not spell out")
+        operands = [result if x is Previous else map_arg(x, lambda node: values.get(node, ...)) for x in call.operands]
+        signature = self.typer.signature(call, operands)
+        if signature.destination is not None:
+            written = lowering.refs[call.operands[signature.destination]][0].place
+            others = [ref.place for ref in lowering.refs_of(nodes)]
+            others = [at for at in others if at != written] if signature.shape is ShapeRule.BROADCAST else others[1:]
+            if any(lowering.memory.may_overlap(other, written) for other in others):
+                raise Unfusable("the written tensor overlaps an operand")
+        elif not isinstance(result, torch.Tensor) or (result.dtype, result.device) != (
+            signature.dtype,
+            signature.device,
+        ):
+            raise Unfusable("autocast or another mode changes its dtype")
+        return signature
+
+    def _add_fused(self, call: Call, signature: Signature, example: Any, previous: list[Ref]) -> Ref:
+        lowering = self.lowering
+        operands = []
+        after: set[int] = set()
+        for operand in call.operands:
+            nodes = [x for x in (operand if isinstance(operand, (list, tuple)) else [operand]) if isinstance(x, Node)]
+            refs = previous if operand is Previous else lowering.refs_of(nodes)
+            operands.append(tuple(ref.place for ref in refs))
+            after.update(lowering.needs_of(nodes), *(lowering.needs_for(ref.place) for ref in refs))
+        if signature.destination is None:
+            sure = self._is_sure(signature, Window.of(example), [at for places in operands for at in places])
+            result = lowering.add_ref(example, Anchor(Region(fused=True, sure=sure)), None)
+            lowering.hold(result)
+            lowering.storages[fx.storage_id(example)] = [result.anchor]
+        else:
+            result = lowering.refs[call.operands[signature.destination]][0]
+        if signature.shape.is_indexed and signature.destination is None:
+            lowering.dimensions[result.place] = call.operands[1]
+        short = signature.reduces and has_short_rows(signature, lowering.holders[operands[0][0]].example)
+        op = lowering.program.call(signature, tuple(operands), result.place, short)
+        lowering.add_op(op, Fused(call, None if signature.destination is None else result.counter), after)
+        return result
+
+    def _is_sure(self, signature: Signature, result: Window, operands: list[int]) -> bool:
+        """True where ATen's rules leave no doubt that the result has the fake one's strides."""
+        memory = self.lowering.memory
+        if signature.layout is Layout.CONTIGUOUS:
+            return result.is_contiguous()
+        views = [memory.views[at] for at in operands if memory.views[at].sizes]
+        alike = all(view.order() == result.order() for view in views)
+        in_rows = result.is_contiguous() and all(view.is_row_major() for view in views)
+        return (alike or in_rows) and all(map(memory.is_sure, operands))
+
+    def _add_odd_item(self, node: Node, item: int, call: Call, example: Any) -> Ref:
+        lowering = self.lowering
+        nodes = [operand for operand in call.operands if isinstance(operand, Node)]
+        index = len(lowering.program.ops)
+        fresh = (
+            lowering.add_ref(example, Anchor(Region(sure=False)), node, (index,)) if call.destination is None else None
+        )
+        result = fresh or lowering.refs[call.operands[0]][0]
+        reads = (lowering.grad_mode, *(ref.place for ref in lowering.refs_of(nodes)))
+        lowering.add_op(Op(reads=reads, writes=(result.place,)), Plain(node, item, fresh), lowering.needs_of(nodes))
+        return result

@@ -1,0 +1,91 @@
+"""Spells a random call on CUDA as a share of the generator's stream and a pure op."""
+
+from __future__ import annotations
+
+import operator
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from ...backends import random_ops
+from ...compat import fx
+from ...ops.random import Draw
+from .calls import name_of
+from .respelling import Spelling, Values, Writer
+
+# The distribution, and the names and defaults of its two numbers.
+_IN_PLACE: dict[str, tuple[Draw, dict[str, Any]]] = {
+    "uniform_": (Draw.UNIFORM, {"from": 0.0, "to": 1.0}),
+    "normal_": (Draw.NORMAL, {"mean": 0.0, "std": 1.0}),
+    "bernoulli_": (Draw.BERNOULLI, {"p": 0.5, "": 0.0}),
+    "bernoulli": (Draw.BERNOULLI, {"p": None, "": 0.0}),
+    "random_": (Draw.INTEGERS, {"from": 0, "to": None}),
+}
+_FACTORIES = {"rand": Draw.UNIFORM, "randn": Draw.NORMAL, "randint": Draw.INTEGERS}
+_MOST_ANCESTORS = 256
+_DESCRIBE_THE_RESULT = {"dtype", "device", "layout", "memory_format", "size", "requires_grad"}
+
+
+def find_draw(node: Node, values: Values) -> Spelling | None:
+    name, result = name_of(node) or "", values.get(node)
+    call = _read(node, name)
+    if call is None or not (isinstance(result, torch.Tensor) and fx.is_ordinary(result)) or result.requires_grad:
+        return None
+    draw, a, b = call
+    kinds = (int,) if draw is Draw.INTEGERS else (int, float)
+    if not (all(type(size) is int for size in result.shape) and type(a) in kinds and type(b) in kinds):
+        return None
+    # ATen draws in the order of memory, so the strides must be beyond doubt.
+    model = node.args[0] if name.removesuffix("_like") != name or name in _IN_PLACE else None
+    if not (result.dim() and result.is_contiguous() and random_ops.admits(draw, result, a, b)):
+        return None
+    return partial(_spell, draw, a, b, result, model) if not model or _is_surely_contiguous(model, values) else None
+
+
+def _is_surely_contiguous(node: Any, values: Values) -> bool:
+    """So is everything that it was made from."""
+    queue, seen = [node], {node}
+    for source in queue:
+        if len(seen) > _MOST_ANCESTORS or not all(x.is_contiguous() for x in fx.tensors_in(values.get(source))):
+            return False
+        queue += (fresh := [x for x in source.all_input_nodes if x not in seen])
+        seen.update(fresh)
+    return True
+
+
+def _read(node: Node, name: str) -> tuple[Draw, Any, Any] | None:
+    options = {
+        key: value for key, value in node.kwargs.items() if value is not None and (key, value) != ("pin_memory", False)
+    }
+    if name in _IN_PLACE:
+        draw, defaults = _IN_PLACE[name]
+        names = ["to"] if name == "random_" and len(node.args) == 2 and not options else list(defaults)
+        numbers = defaults | dict(zip(names, node.args[1:])) | options
+        return (draw, *numbers.values()) if len(numbers) == 2 and len(node.args) < 4 else None  # type: ignore[return-value]
+    kind = _FACTORIES.get(name.removesuffix("_like"))
+    if kind is None or options.keys() - _DESCRIBE_THE_RESULT:
+        return None
+    if kind is not Draw.INTEGERS:
+        return kind, 0.0, 1.0
+    bounds = node.args[1:] if name.endswith("_like") else node.args if "size" in options else node.args[:-1]
+    return (kind, *(0, *bounds)[-2:]) if len(bounds) in (1, 2) else None  # type: ignore[return-value]
+
+
+def _spell(draw: Draw, a: Any, b: Any, result: Any, model: Any, writer: Writer) -> Node:
+    share = writer.call(random_ops.reserve, (result.numel(), result.device), (0, 0))
+    seed, offset = (writer.call(operator.getitem, (share, at), 0) for at in (0, 1))
+    like = model and writer.copies[model]
+    if (
+        not like
+        or (writer.known[like].dtype, writer.known[like].device) != (result.dtype, result.device)
+        or writer.known[like].requires_grad
+    ):
+        geometry = tuple(result.shape), (0,) * result.dim()  # only its shape counts, so it needs no memory
+        blank = result.new_empty_strided(*geometry)
+        like = writer.call(torch.empty_strided, geometry, blank, dtype=result.dtype, device=result.device)
+    if not str(name_of(writer.old)).endswith("_"):
+        return writer.call(draw.op, (like, a, b, seed, offset), result)
+    drawn = writer.call(draw.op, (like, a, b, seed, offset), result.new_empty(result.shape))
+    return writer.call("copy_", (like, drawn), result)

@@ -1,0 +1,1 @@
+"""Cuts a graph into the parts that are planned apart."""
