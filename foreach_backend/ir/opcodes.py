@@ -70,7 +70,7 @@ class Accumulator(Enum):
 
 
 class Distribution(Enum):
-    """Of csrc/kernel/philox.h."""
+    """Of csrc/kernel/cuda/philox.h."""
 
     BITS = auto()
     UNIFORM = auto()

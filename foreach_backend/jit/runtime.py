@@ -17,8 +17,8 @@ import torch
 from ..errors import BuildError
 from . import cache, shared_header, toolchain
 
-# Each folder is one translation unit: torch's headers cost more than the code does.
-_UNITS = (("eager",), ("graph", "core", "launch"), ("map", "watch"))
+# Several folders make one translation unit: torch's headers cost more than the code does.
+_UNITS = (("intercept", "record", "trace", "schedule"), ("graph", "core", "launch"), ("speculate", "watch"))
 _LIBRARIES = ("-lc10", "-ltorch_cpu", "-ltorch_python", "-ldl")
 
 _module: Any = None
@@ -76,7 +76,7 @@ def is_built() -> bool:
 def _entry_name() -> str:
     """The compiler is no part of it: there may be none where the entry is used."""
     python = sysconfig.get_config_var("SOABI")
-    table = "".join((toolchain.SOURCES / "kernel" / name).read_text() for name in ("cuda_table.h", "cpu_piece.h"))
+    table = "".join((toolchain.SOURCES / "kernel" / name).read_text() for name in ("cuda/table.h", "cpu/piece.h"))
     # A torch built from source can change its classes and keep its version.
     headers = [toolchain.TORCH_HEADERS / "c10/core" / name for name in ("TensorImpl.h", "DispatchKey.h")]
     if missing := [path for path in headers if not path.exists()]:
@@ -102,14 +102,14 @@ def _build(folder: Path) -> Path:
     (folder / "shared.h").write_text(shared_header.text())
     includes = ["-Icsrc/runtime", "-I.", "-isystem", "torch/include", "-isystem", "python"]
     includes += ["-isystem", "torch/include/torch/csrc/api/include"]
-    compiler = ninja.escape(shlex.join(toolchain.compiler()))
+    compiler, root = ninja.escape(shlex.join(toolchain.compiler())), toolchain.SOURCES / "runtime"
     with (folder / "build.ninja").open("w") as file:
         writer = ninja.Writer(file)
         writer.rule("compile", f"{compiler} {shlex.join([*_flags(), *includes])} -c $in -o $out")
         writer.rule("link", f"{compiler} -shared $in -Ltorch/lib {shlex.join(_LIBRARIES)} -o $out")
         for unit in _UNITS:
-            sources = sorted(path for name in unit for path in (folder / "csrc/runtime" / name).glob("*.cpp"))
-            (folder / f"{unit[0]}.cpp").write_text("".join(f'#include "{p.parent.name}/{p.name}"\n' for p in sources))
+            sources = sorted(path.relative_to(root) for name in unit for path in (root / name).rglob("*.cpp"))
+            (folder / f"{unit[0]}.cpp").write_text("".join(f'#include "{path}"\n' for path in sources))
             writer.build(f"{unit[0]}.o", "compile", f"{unit[0]}.cpp")
         writer.build("runtime.so", "link", [f"{unit[0]}.o" for unit in _UNITS])
     toolchain.run([Path(ninja.BIN_DIR) / "ninja"], folder)

@@ -4,7 +4,7 @@
 #include "core/events.h"
 #include "core/memory.h"
 #include "core/python.h"
-#include "launch/driver.h"
+#include "launch/cuda/driver.h"
 #include "launch/kernel.h"
 
 namespace fb {

@@ -9,7 +9,7 @@
 #include <torch/csrc/autograd/python_variable.h>
 
 #include "core/events.h"
-#include "core/layout.h"
+#include "core/geometry.h"
 #include "core/number.h"
 
 namespace fb {

@@ -5,7 +5,7 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
-#include "core/layout.h"
+#include "core/geometry.h"
 
 namespace fb {
 

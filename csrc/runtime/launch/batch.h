@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "core/layout.h"
+#include "core/geometry.h"
 #include "launch/kernel.h"
 
 namespace fb {

@@ -7,7 +7,7 @@
 #include <internal/pycore_frame.h>
 #endif
 
-#include "eager/trial.h"
+#include "speculate/speculation.h"
 
 namespace fb {
 namespace {

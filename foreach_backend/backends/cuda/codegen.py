@@ -1,4 +1,4 @@
-"""CUDA C++: the body as a struct that csrc/kernel/cuda_kernel.h drives."""
+"""CUDA C++: the body as a struct that csrc/kernel/cuda/kernel.h drives."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def source(body: Body) -> str:
         members += ["using Partial = Partial0;", *block(opening, run)]
         members += block(f"static void finish({PARAMETERS}, const Partial& partial0)", [_UNCHECKED, *code.finish()])
     lines = [
-        '#include "cuda_kernel.h"',
+        '#include "cuda/kernel.h"',
         "namespace fb {",
         *(f"FB_MATH({name})" for name, _ in code.math_functions()),
         *(line for number in range(code.passes) for line in code.partial_struct(f"partial{number}")),

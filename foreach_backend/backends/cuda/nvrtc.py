@@ -60,8 +60,10 @@ def _read(program: ctypes.c_void_p, what: str) -> bytes:
 
 def run(source: str, options: list[str], product: str) -> tuple[bytes, str]:
     """The product, "CUBIN" or "PTX", and the compiler's log."""
-    headers = sorted((toolchain.SOURCES / "kernel").glob("*.h"))
-    texts, names = _strings([path.read_bytes() for path in headers]), _strings([path.name.encode() for path in headers])
+    root = toolchain.SOURCES / "kernel"
+    headers = sorted(root.rglob("*.h"))
+    texts = _strings([path.read_bytes() for path in headers])
+    names = _strings([bytes(path.relative_to(root)) for path in headers])
     program = ctypes.c_void_p()
     _call("CreateProgram", ctypes.byref(program), source.encode(), b"kernel.cu", len(headers), texts, names)
     try:

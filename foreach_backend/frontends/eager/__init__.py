@@ -1,1 +1,1 @@
-"""Eager mode: the Python side of the recorder in csrc/runtime/eager."""
+"""Eager mode: the Python side of the recorder in csrc/runtime."""

@@ -1,4 +1,4 @@
-"""The Python functions that the recorder takes over while a block is open. See csrc/runtime/eager/shortcuts.h."""
+"""The Python functions that the recorder takes over while a block is open. See csrc/runtime/intercept/fast_paths.h."""
 
 from __future__ import annotations
 

@@ -1,0 +1,145 @@
+#include "intercept/block.h"
+
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/Exceptions.h>
+
+#include <list>
+
+#include "intercept/fast_paths.h"
+#include "intercept/guards.h"
+#include "record/random_ops.h"
+#include "record/sharing.h"
+#include "schedule/planner.h"
+#include "schedule/schedule.h"
+#include "speculate/speculation.h"
+
+namespace fb {
+namespace {
+
+// Guarded by the GIL.
+std::list<Blocks>& all_blocks = *new std::list<Blocks>;
+int open_count = 0;
+
+void settle_thread() {
+  if (trial || Trace::idle() || TraceLock::held()) return;
+  const py::gil_scoped_release released;
+  const TraceLock lock;
+  Trace::get().settle_thread();
+}
+
+void remove_entry(Blocks& blocks, size_t at) {
+  const bool was_excluded = blocks.entries[at].was_excluded;
+  blocks.entries.erase(blocks.entries.begin() + at);
+  blocks.records = !blocks.entries.empty() && blocks.entries.back().records;
+  if (at < blocks.entries.size()) {
+    blocks.entries[at].was_excluded = was_excluded;
+  } else if (&blocks == own_blocks) {
+    c10::impl::tls_set_dispatch_key_excluded(kRecordKey, was_excluded);
+  }
+  restore_record_key();
+  if (--open_count == 0) disarm_guards();
+}
+
+bool remove_newest(Blocks& blocks, const void* owner) {
+  for (size_t at = blocks.entries.size(); at-- > 0;) {
+    if (blocks.entries[at].owner == owner) return remove_entry(blocks, at), true;
+  }
+  return false;
+}
+
+// A suspended generator may have left some open.
+void close_all(Blocks& blocks) {
+  const auto remove = c10::make_scope_exit([&] {
+    while (!blocks.entries.empty()) remove_entry(blocks, blocks.entries.size() - 1);
+  });
+  if (&blocks == own_blocks && !blocks.entries.empty()) settle_thread();
+}
+
+// Python drops a thread's dictionary before `join` returns, which is not so for C++'s thread-locals.
+void on_thread_end(PyObject* capsule) {
+  Blocks* const blocks = static_cast<Blocks*>(PyCapsule_GetPointer(capsule, nullptr));
+  try {
+    close_all(*blocks);
+  } catch (const std::exception&) {
+    torch::translate_exception_to_python(std::current_exception());
+    PyErr_WriteUnraisable(nullptr);
+  }
+  if (blocks == own_blocks) own_blocks = nullptr;
+  all_blocks.remove_if([&](const Blocks& other) { return &other == blocks; });
+}
+
+Blocks& blocks_of_this_thread() {
+  if (own_blocks) return *own_blocks;
+  own_blocks = &all_blocks.emplace_back();
+  const py::handle dictionary = PyThreadState_GetDict();
+  dictionary["foreach_backend"] = py::capsule(own_blocks, nullptr, on_thread_end);
+  return *own_blocks;
+}
+
+}  // namespace
+
+void open_block(const void* owner, bool record) {
+  using namespace c10::impl;
+  if (trial && !record) trial->fail("it calls code that is not recorded");
+  if (!record) settle_thread();
+  Blocks& blocks = blocks_of_this_thread();
+  if (open_count++ == 0) arm_guards();
+  blocks.forecast.forget();
+  blocks.entries.push_back({owner, record, tls_is_dispatch_key_excluded(kRecordKey)});
+  blocks.records = record;
+  restore_record_key();
+  tls_set_dispatch_key_excluded(kRecordKey, false);
+}
+
+void close_block(const void* owner) {
+  const auto is_its = [&](const Blocks::Entry& entry) { return entry.owner == owner; };
+  const auto holds_it = [&](const Blocks& blocks) { return std::ranges::any_of(blocks.entries, is_its); };
+  const bool own = own_blocks && holds_it(*own_blocks);
+  if (!own && std::ranges::none_of(all_blocks, holds_it)) return;
+  // Settling lets other threads run, so the entry is looked up again.
+  const auto remove = c10::make_scope_exit([&] {
+    if (own && remove_newest(*own_blocks, owner)) return;
+    for (Blocks& blocks : all_blocks) {
+      if (remove_newest(blocks, owner)) return;
+    }
+  });
+  own ? settle_thread() : settle_everything();
+}
+
+void settle_everything() {
+  if (Trace::idle() || TraceLock::held()) return;
+  const TraceLock lock;
+  Trace::get().settle_all();
+}
+
+void bind_eager(py::module_& module) {
+  module.def("prepare_eager", [](py::object python_planner, py::handle guarded, py::handle dlpack_tables,
+                                 py::handle shortcuts, py::handle grad, py::handle to_numpy, py::handle slice) {
+    if (planner) return;
+    watch_numpy(to_numpy, slice);  // before a guard is put on the same function
+    for (py::handle entry : guarded) {
+      const auto [function, kind] = entry.cast<std::pair<py::object, int>>();
+      add_guard(function.ptr(), Escape(kind));
+    }
+    for (py::handle table : dlpack_tables) add_dlpack_guards(table.cast<py::capsule>().get_pointer());
+    for (py::handle entry : shortcuts) add_shortcut(entry);
+    add_grad_shortcut(grad);
+    if (open_count > 0) arm_guards();
+    register_kernels();
+    planner = python_planner.release();
+  });
+  module.def("open_block", [](py::handle owner, bool record) { open_block(owner.ptr(), record); });
+  module.def("close_block", [](py::handle owner, const py::args&) { close_block(owner.ptr()); });
+  module.def("close_all_blocks", [] { close_all(blocks_of_this_thread()); });
+  module.def("open_blocks", [] { return own_blocks ? own_blocks->entries.size() : 0; });
+  module.def("is_recording", &wants_recording);
+  module.def("flush", &settle_everything, py::call_guard<py::gil_scoped_release>());
+  module.def("side_by_side", &side_by_side);
+  bind_draws(module);
+  module.def("forget_schedules", [] {
+    const TraceLock lock;
+    forget_schedules();
+  });
+}
+
+}  // namespace fb

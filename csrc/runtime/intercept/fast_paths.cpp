@@ -1,0 +1,336 @@
+#include "intercept/fast_paths.h"
+
+#include <ATen/PythonTorchFunctionTLS.h>
+#include <ATen/record_function.h>
+#include <torch/csrc/Exceptions.h>
+
+#include "core/hooks.h"
+#include "intercept/dispatch.h"
+#include "record/plain.h"
+#include "record/record.h"
+
+namespace fb {
+namespace {
+
+// One way to call a function, by its schema.
+struct Overload {
+  struct Parameter {
+    PyObject* keyword;  // interned
+    Number fallback;
+    bool by_position;
+    bool optional = false;
+  };
+
+  struct Option {
+    enum Type { kDims, kFlag, kNumber, kOther };
+    PyObject* keyword;
+    Type type;
+    bool by_position, required;
+  };
+
+  Operator* op;
+  std::vector<Parameter> parameters;
+  std::vector<Option> options;
+  c10::SmallVector<c10::IValue, 4> defaults;  // of the options
+};
+
+bool is_unwatched() {
+  const c10::impl::LocalDispatchKeySet local = c10::impl::tls_local_dispatch_key_set();
+  return local.included_.has(kRecordKey) && !local.excluded_.has(kRecordKey) &&
+         local.excluded_.has_all(
+             c10::DispatchKeySet({c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA})) &&
+         is_direct({}) && !at::impl::torch_function_mode_enabled() && !at::hasCallbacks();
+}
+
+const at::Tensor* exact_tensor(PyObject* object) {
+  if (!THPVariable_CheckExact(object)) return nullptr;
+  const at::Tensor& tensor = THPVariable_Unpack(object);
+  return is_ordinary(tensor) ? &tensor : nullptr;
+}
+
+Number exact_number(PyObject* object) {
+  if (PyFloat_CheckExact(object)) return Number::of_real(PyFloat_AS_DOUBLE(object));
+  int overflow = !PyLong_CheckExact(object);
+  const int64_t integer = overflow ? 0 : PyLong_AsLongLongAndOverflow(object, &overflow);
+  return overflow ? Number() : Number::of_integer(integer);
+}
+
+// The arguments of a call from Python, matched to one overload.
+class Matcher {
+ public:
+  Matcher(PyObject* self, PyObject* positional, PyObject* keywords) : keywords_(keywords) {
+    if (self) given_.push_back(self);
+    for (Py_ssize_t at = 0; positional && at < PyTuple_GET_SIZE(positional); ++at) {
+      given_.push_back(PyTuple_GET_ITEM(positional, at));
+    }
+  }
+
+  bool match(const Overload& overload, bool wraps_numbers) {
+    bound.args.clear();
+    width = 0;
+    if (given_.size() > overload.parameters.size() + overload.options.size()) return false;
+    Py_ssize_t keywords_left = keywords_ ? PyDict_GET_SIZE(keywords_) : 0;
+    for (size_t at = 0; at < overload.parameters.size(); ++at) {
+      const Overload::Parameter& own = overload.parameters[at];
+      PyObject* object = at < given_.size() ? given_[at] : nullptr;
+      if (object && !own.by_position) return false;
+      if (!object && keywords_left && own.keyword && (object = PyDict_GetItem(keywords_, own.keyword))) --keywords_left;
+      Argument& arg = bound.args.emplace_back(own.fallback);
+      if (object ? !read(object, overload.op->parameters[at], at, wraps_numbers, arg)
+                 : !arg.number.defined() && !own.optional)
+        return false;
+    }
+    options = overload.defaults;
+    for (size_t at = 0, place = overload.parameters.size(); at < overload.options.size(); ++at, ++place) {
+      const Overload::Option& own = overload.options[at];
+      PyObject* object = place < given_.size() ? given_[place] : nullptr;
+      if (object && !own.by_position) return false;
+      if (!object && keywords_left && (object = PyDict_GetItem(keywords_, own.keyword))) --keywords_left;
+      if (!object && own.required) return false;
+      if (!object || (object == Py_None && !own.required && overload.defaults[at].isNone())) continue;
+      if (chosen_.empty() || options.data() != chosen_.data()) chosen_ = overload.defaults, options = chosen_;
+      if (!read_option(object, own.type, chosen_[at])) return false;
+    }
+    return keywords_left == 0;
+  }
+
+  Arguments bound;
+  c10::ArrayRef<c10::IValue> options;
+  size_t width = 0;
+
+ private:
+  static bool read_option(PyObject* object, Overload::Option::Type type, c10::IValue& value) {
+    if (type == Overload::Option::kFlag) return value = object == Py_True, PyBool_Check(object);
+    if (type == Overload::Option::kNumber) {
+      const Number number = exact_number(object);
+      return number.defined() && (value = number.scalar(), true);
+    }
+    const bool listed = PyTuple_CheckExact(object) || PyList_CheckExact(object);
+    const c10::ArrayRef<PyObject*> items(listed ? PySequence_Fast_ITEMS(object) : &object,
+                                         listed ? PySequence_Fast_GET_SIZE(object) : 1);
+    if (type != Overload::Option::kDims || items.empty() || items.size() > 7) return false;
+    uint64_t key = 1;
+    for (PyObject* item : items) {
+      const Number dim = exact_number(item);
+      if (dim.type != c10::kLong || dim.integer != int8_t(dim.integer)) return false;
+      key = key << 8 | uint8_t(dim.integer);
+    }
+    // A list costs more to make than the rest of the call does. Guarded by the GIL.
+    static auto& lists = *new ska::flat_hash_map<uint64_t, c10::IValue>;
+    c10::IValue& known = lists[key];
+    if (known.isNone()) {
+      std::vector<int64_t> dims;
+      for (PyObject* item : items) dims.push_back(exact_number(item).integer);
+      known = dims;
+    }
+    return value = known, true;
+  }
+
+  bool read(PyObject* object, const Operator::Parameter& parameter, size_t at, bool wraps_numbers, Argument& arg) {
+    arg = {};
+    if (parameter.per_item) return read_list(object, parameter.takes_tensor, at, arg);
+    if (parameter.takes_tensor && (arg.tensor = exact_tensor(object))) return true;
+    return (!parameter.takes_tensor || (wraps_numbers && at == 1)) && (arg.number = exact_number(object)).defined();
+  }
+
+  bool read_list(PyObject* object, bool of_tensors, size_t at, Argument& arg) {
+    if (!PyList_CheckExact(object) && !PyTuple_CheckExact(object)) return false;
+    const c10::ArrayRef<PyObject*> items(PySequence_Fast_ITEMS(object), PySequence_Fast_GET_SIZE(object));
+    if (items.empty() || (width && items.size() != width)) return false;
+    width = items.size();
+    if (!of_tensors) {
+      bound.numbers.clear();
+      for (PyObject* item : items) {
+        if (!bound.numbers.emplace_back(exact_number(item)).defined()) return false;
+      }
+      return arg.numbers = bound.numbers, true;
+    }
+    // Torch's parser may take a list of 0-dim tensors for one of numbers.
+    if (!THPVariable_CheckExact(items[0]) || (at > 0 && THPVariable_Unpack(items[0]).dim() == 0)) return false;
+    // Another thread may change the list while this one waits for the trace.
+    PyObject* const kept = (held_[at] = owned(PySequence_Tuple(object))).ptr();
+    bound.lists[at].resize(width);
+    for (size_t row = 0; row < width; ++row) {
+      PyObject* const item = PyTuple_GET_ITEM(kept, row);
+      if (!THPVariable_CheckExact(item)) return false;
+      bound.lists[at][row] = &THPVariable_Unpack(item);
+    }
+    return arg.list = bound.lists[at], true;
+  }
+
+  PyObject* const keywords_;
+  c10::SmallVector<c10::IValue, 4> chosen_;
+  c10::SmallVector<PyObject*, 6> given_;
+  std::array<py::object, kMaxArguments> held_;
+};
+
+struct Shortcut : Hook {
+  std::vector<std::pair<std::string, std::string>> names;  // of its overloads
+  bool wraps_numbers, is_method, gives_first, needs_matrices;
+  std::vector<Overload> overloads;
+
+  PyObject* enter(const Call& call) {
+    if (!is_unwatched()) return proceed(call);
+    try {
+      return names.empty() ? read_item(call) : record_call(call);
+    } catch (py::error_already_set& error) {
+      return error.restore(), nullptr;
+    } catch (const std::exception&) {
+      return torch::translate_exception_to_python(std::current_exception()), nullptr;
+    }
+  }
+
+  PyObject* read_item(const Call& call) const {
+    const at::Tensor* const tensor = exact_tensor(call.self);
+    if (!tensor || !tensor->is_cpu() || tensor->numel() != 1 || !fits_storage(*tensor, 1)) return proceed(call);
+    const c10::ScalarType dtype = tensor->scalar_type();
+    if (dtype != c10::kFloat && dtype != c10::kDouble) return proceed(call);
+    if (!Trace::idle()) {
+      const TraceLock lock;
+      settle_tensor(*tensor, Access::Read);
+    }
+    const void* const data = tensor->const_data_ptr();
+    return PyFloat_FromDouble(dtype == c10::kFloat ? *static_cast<const float*>(data)
+                                                   : *static_cast<const double*>(data));
+  }
+
+  void resolve() {
+    std::vector<Overload> found;
+    {
+      const TraceLock lock;
+      for (const auto& [name, overload] : names) {
+        found.push_back({&operator_of(c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str()))});
+      }
+    }
+    for (Overload& overload : found) {
+      TORCH_INTERNAL_ASSERT(overload.op->python, overload.op->name, " has no row");
+      const auto& arguments = overload.op->handle.schema().arguments();
+      for (const Operator::Parameter& parameter : overload.op->parameters) {
+        Overload::Parameter& own =
+            overload.parameters.emplace_back(Overload::Parameter{nullptr, parameter.fallback, false});
+        if (parameter.index < 0) continue;
+        const c10::Argument& argument = arguments[parameter.index];
+        own.by_position = !argument.kwarg_only();
+        if (parameter.index > 0) own.keyword = PyUnicode_InternFromString(argument.name().c_str());
+        const auto& fallback = argument.default_value();
+        if (fallback && fallback->isScalar()) own.fallback = Number::of(fallback->toScalar());
+        own.optional = fallback && fallback->isNone();
+      }
+      for (int index : overload.op->options) {
+        using Option = Overload::Option;
+        const c10::Argument& argument = arguments[index];
+        const std::string type = argument.type()->str();
+        overload.options.push_back({PyUnicode_InternFromString(argument.name().c_str()),
+                                    type.starts_with("int[]") ? Option::kDims
+                                    : type == "bool"          ? Option::kFlag
+                                    : type == "Scalar"        ? Option::kNumber
+                                                              : Option::kOther,
+                                    !argument.kwarg_only(), !argument.default_value()});
+        overload.defaults.push_back(argument.default_value().value_or(c10::IValue()));
+      }
+    }
+    if (overloads.empty()) overloads = std::move(found);
+  }
+
+  PyObject* record_call(const Call& call) {
+    if (overloads.empty()) resolve();
+    const bool takes_arguments = !(definition->ml_flags & METH_NOARGS);
+    PyObject* const positional = takes_arguments ? static_cast<PyObject*>(call.a) : nullptr;
+    Matcher matcher(is_method ? call.self : nullptr, positional,
+                    takes_arguments ? static_cast<PyObject*>(call.b) : nullptr);
+    for (const Overload& overload : overloads) {
+      if (!matcher.match(overload, wraps_numbers)) continue;
+      const auto is_matrix = [](const Argument& arg) { return arg.tensor && arg.tensor->dim() == 2; };
+      if (needs_matrices && !std::ranges::all_of(matcher.bound.args, is_matrix)) break;
+      return overload.op->foreach ? record_foreach(call, overload, matcher) : record_single(call, overload, matcher);
+    }
+    return proceed(call);
+  }
+
+  PyObject* record_single(const Call& call, const Overload& overload, const Matcher& matcher) const {
+    const c10::ArrayRef<Argument> args = matcher.bound.args;
+    // A trial has to see the results of what runs at once, and all that is done on a device.
+    const int written = overload.op->destination;
+    if (trial && (written < 0 || !args[written].tensor->is_cpu()) && !trial->any_symbolic(args)) return proceed(call);
+    at::Tensor result;
+    bool recorded;
+    {
+      const TraceLock lock;
+      recorded = record_or_settle(*overload.op, args, matcher.options, result);
+      if (!recorded && overload.op->waits) Trace::get().settle_streams();
+    }
+    if (!recorded) {
+      const NotRecording plain;
+      return proceed(call);
+    }
+    if (overload.op->destination < 0) return THPVariable_Wrap(std::move(result));
+    return Py_NewRef(call.self);
+  }
+
+  PyObject* record_foreach(const Call& call, const Overload& overload, const Matcher& matcher) const {
+    if (trial) return proceed(call);
+    std::vector<at::Tensor> results;
+    const auto recorded = [&] {
+      const TraceLock lock;
+      return record_list(*overload.op, matcher.bound.args, matcher.options, matcher.width, results);
+    };
+    if (!recorded()) return proceed(call);
+    if (overload.op->destination >= 0) {
+      return Py_NewRef(gives_first ? PyTuple_GET_ITEM(static_cast<PyObject*>(call.a), 0) : Py_None);
+    }
+    py::tuple wrapped(results.size());
+    for (size_t at = 0; at < results.size(); ++at) {
+      PyTuple_SET_ITEM(wrapped.ptr(), at, to_python(std::move(results[at])).release().ptr());
+    }
+    return wrapped.release().ptr();
+  }
+};
+
+using Shortcuts = Hooks<Shortcut, 320>;
+
+PyGetSetDef* grad_property = nullptr;
+getter original_grad = nullptr;
+
+// Optimizers ask each parameter for it several times. For a leaf there is nothing to warn of.
+PyObject* get_grad(PyObject* object, void* closure) {
+  const c10::TensorImpl* const impl = THPVariable_Unpack(object).unsafeGetTensorImpl();
+  const auto* const meta = impl ? static_cast<torch::autograd::AutogradMeta*>(impl->autograd_meta()) : nullptr;
+  if (THPVariable_CheckExact(object) && meta && !meta->is_view_ && !meta->grad_fn_ && meta->grad_.defined() &&
+      !at::impl::torch_function_mode_enabled()) {
+    if (PyObject* const known = meta->grad_.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj()) return Py_NewRef(known);
+  }
+  return original_grad(object, closure);
+}
+
+}  // namespace
+
+void add_shortcut(py::handle entry) {
+  const py::object function = entry.attr("function");
+  const int flags = definition_of(function.ptr())->ml_flags & ~METH_STATIC;
+  if (flags != METH_NOARGS && flags != (METH_VARARGS | METH_KEYWORDS)) return;
+  Shortcut* const shortcut = Shortcuts::add(function.ptr());
+  if (!shortcut) return;
+  shortcut->names = entry.attr("overloads").cast<decltype(shortcut->names)>();
+  shortcut->wraps_numbers = entry.attr("wraps_numbers").cast<bool>();
+  shortcut->gives_first = entry.attr("gives_first").cast<bool>();
+  shortcut->needs_matrices = entry.attr("needs_matrices").cast<bool>();
+  shortcut->is_method = PyObject_TypeCheck(function.ptr(), &PyMethodDescr_Type);
+}
+
+void add_grad_shortcut(py::handle descriptor) {
+  TORCH_CHECK_TYPE(Py_IS_TYPE(descriptor.ptr(), &PyGetSetDescr_Type), "`grad` is not a native property");
+  grad_property = reinterpret_cast<PyGetSetDescrObject*>(descriptor.ptr())->d_getset;
+  original_grad = grad_property->get;
+}
+
+void arm_shortcuts() {
+  Shortcuts::arm();
+  if (grad_property) grad_property->get = get_grad;
+}
+
+void disarm_shortcuts() {
+  Shortcuts::disarm();
+  if (grad_property) grad_property->get = original_grad;
+}
+
+}  // namespace fb

@@ -1,0 +1,83 @@
+// Kernels for the commonest calls that are never recorded. They do what the boxed kernel does, without the cost of
+// boxing.
+#include <ATen/MethodOperators.h>
+#include <ATen/ops/batch_norm_ops.h>
+#include <ATen/ops/conv2d_ops.h>
+#include <ATen/ops/dropout_ops.h>
+#include <ATen/ops/gelu_ops.h>
+#include <ATen/ops/layer_norm_ops.h>
+#include <ATen/ops/linear_ops.h>
+#include <torch/library.h>
+
+#include "intercept/dispatch.h"
+#include "trace/trace.h"
+
+namespace fb {
+namespace {
+
+template <class Op>
+const c10::OperatorHandle& handle_of() {
+  static const c10::OperatorHandle handle = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
+  return handle;
+}
+
+// For all that is out of the ordinary.
+template <class Op, class... Args>
+decltype(auto) call_boxed(c10::DispatchKeySet keys, Args&&... args) {
+  return c10::impl::BoxedKernelWrapper<typename Op::schema>::call(c10::BoxedKernel::makeFromFunction<boxed_kernel>(),
+                                                                  handle_of<Op>(), keys, std::forward<Args>(args)...);
+}
+
+enum class Work {
+  kNone,       // a view of a dense tensor, which never has to wait
+  kRecorded,   // it gives a view, or else dispatches again for the work that it does
+  kUnrecorded  // no row covers it, so it need not wait while nothing is pending
+};
+
+template <class Op, Work kWork, class Schema = typename Op::schema>
+struct PassThrough;
+
+template <class Op, Work kWork, class Result, class... Args>
+struct PassThrough<Op, kWork, Result(Args...)> {
+  static Result kernel(c10::DispatchKeySet keys, Args... args) {
+    const bool clear = kWork == Work::kUnrecorded ? Trace::idle() && !events::listening : !keys.has_any(kCompound);
+    if (!clear || !is_direct(keys)) return call_boxed<Op>(keys, std::forward<Args>(args)...);
+    const c10::impl::ExcludeDispatchKeyGuard plain(kWork == Work::kRecorded ? c10::DispatchKeySet()
+                                                                            : c10::DispatchKeySet(kRecordKey));
+    return Op::redispatch(below_recorder(keys), std::forward<Args>(args)...);
+  }
+};
+
+template <class Op>
+using ViewKernel = PassThrough<Op, Work::kNone>;
+template <class Op>
+using CompositeKernel = PassThrough<Op, Work::kRecorded>;
+template <class Op>
+using OpaqueKernel = PassThrough<Op, Work::kUnrecorded>;
+
+template <template <class> class Kernel, class... Ops>
+void register_unboxed(torch::Library& library) {
+  const auto name = [](std::string base, const std::string& overload) {
+    return overload.empty() ? base : base + "." + overload;
+  };
+  (library.impl(name(Ops::name, Ops::overload_name).c_str(), TORCH_FN(Kernel<Ops>::kernel)), ...);
+}
+
+}  // namespace
+
+// Nothing reaches these kernels unless a block has switched their key on.
+void register_kernels() {
+  using namespace at::_ops;
+  const auto library = [](const char* space) {
+    return new torch::Library(torch::Library::IMPL, space, kRecordKey, __FILE__, __LINE__);
+  };
+  library("_")->fallback(torch::CppFunction::makeFromBoxedFunction<boxed_kernel>());
+  torch::Library& aten = *library("aten");
+  register_unboxed<ViewKernel, view, t, transpose_int, permute, select_int, slice_Tensor, unsqueeze, detach, expand,
+                   view_as, numpy_T, view_dtype>(aten);
+  register_unboxed<CompositeKernel, reshape, item, at::_ops::is_nonzero, at::_ops::to_device, at::_ops::to_dtype,
+                   to_dtype_layout, flatten_using_ints, matmul>(aten);
+  register_unboxed<OpaqueKernel, linear, conv2d, layer_norm, batch_norm, gelu, dropout, softmax_int>(aten);
+}
+
+}  // namespace fb

@@ -1,0 +1,134 @@
+// Runs a batch without rows on the CPU, split among threads by elements.
+#include <dlfcn.h>
+
+#include "launch/cpu/launch_axes.h"
+#include "launch/cpu/scatters.h"
+#include "launch/cpu/staging.h"
+#include "launch/cpu/threads.h"
+
+namespace fb {
+namespace {
+
+constexpr size_t kAhead = 2;
+
+int64_t chunks_in(int64_t count) { return (count + kPiece - 1) / kPiece; }
+
+class CpuLaunch {
+ public:
+  explicit CpuLaunch(const Batch& batch) : batch_(batch), kernel_(batch.kernel) {
+    starts_.reserve(batch.members.size() + 1);
+    starts_.push_back({0, 0});
+    for (const Batch::Member& member : batch.members) {
+      const Start last = starts_.back();
+      starts_.push_back({last.work + member.count + kMemberCost, last.chunk + chunks_in(member.count)});
+    }
+    partials_.resize(starts_.back().chunk * kernel_.partial_bytes);
+    const auto scatters = [](const Kernel::Operand& operand) { return operand.stored && operand.map == Map::Indexed; };
+    if (std::ranges::none_of(kernel_.operands, scatters)) return;
+    for (size_t member = 0; member < batch.members.size(); ++member)
+      in_order_.push_back(!scatters_apart(batch, member));
+  }
+
+  void run_loops() {
+    share_work(
+        starts_.back().work, [&] { return Stager(batch_); },
+        [&](Stager& stager, int64_t begin, int64_t end) { run_slice(stager, begin, end); });
+  }
+
+  void finish() {
+    for (size_t member = 0; member < batch_.members.size(); ++member) {
+      const int64_t count = batch_.members[member].count;
+      const Word *data = batch_.data(member), *numbers = batch_.numbers(member);
+      if (kernel_.cpu.finish(data, numbers, batch_.extra.data(), count, partials(member), chunks_in(count)))
+        failed = true;
+    }
+  }
+
+  std::atomic<bool> failed{false};
+
+ private:
+  struct Start {
+    int64_t work, chunk;
+  };
+
+  char* partials(size_t member) { return partials_.data() + starts_[member].chunk * kernel_.partial_bytes; }
+
+  bool is_in_order(size_t member) const { return !in_order_.empty() && in_order_[member]; }
+
+  // Runs the chunks that start within this stretch of the batch's work.
+  void run_slice(Stager& stager, int64_t begin, int64_t end) {
+    const auto before = [](int64_t work, const Start& start) { return work < start.work; };
+    size_t member = std::upper_bound(starts_.begin(), starts_.end(), begin, before) - starts_.begin() - 1;
+    for (; member < batch_.members.size() && starts_[member].work < end; ++member) {
+      const auto element = [&](int64_t work) {
+        const int64_t inside = std::max<int64_t>(work - starts_[member].work, 0), count = batch_.members[member].count;
+        return is_in_order(member) && inside ? count : std::min(chunks_in(inside) * kPiece, count);
+      };
+      // The processor cannot guess where the next small tensor lies.
+      for (size_t at = 0; member + kAhead < batch_.members.size() && at < kernel_.operands.size(); ++at) {
+        __builtin_prefetch(reinterpret_cast<char*>(batch_.data(member + kAhead)[at]));
+      }
+      run(stager, member, element(begin), element(end));
+    }
+  }
+
+  void run(Stager& stager, size_t member, int64_t begin, int64_t end) {
+    const bool staged = stager.needs_buffers(member);
+    const int64_t step = kernel_.partial_bytes || staged ? kPiece : end - begin;
+    if (is_in_order(member) && begin < end) stager.gather_ahead(member);
+    for (; begin < end; begin += step) {
+      const int64_t length = std::min(step, end - begin);
+      char* const partial = partials(member) + begin / kPiece * kernel_.partial_bytes;
+      const int64_t whole[] = {length, 0};
+      const Runs runs = staged || begin ? stager.fetch_runs(member, begin, length) : Runs{batch_.data(member), whole};
+      if (kernel_.cpu.run(runs.data, batch_.numbers(member), batch_.extra.data(), batch_.members[member].count,
+                          runs.lengths, runs.splats, partial)) {
+        failed = true;
+      }
+      if (staged) stager.put_back();
+    }
+  }
+
+  const Batch& batch_;
+  const Kernel& kernel_;
+  std::vector<Start> starts_;
+  std::vector<char> partials_;
+  // By member, if the kernel scatters. One thread gathers all of it first, and the last of repeated indices wins.
+  std::vector<bool> in_order_;
+};
+
+int64_t launch_cpu(const Batch& batch) {
+  const auto stored_once = [](const Kernel::Operand& operand) { return operand.stored && operand.axes == Axes::None; };
+  CpuLaunch launch(batch);
+  if (batch.kernel.loops) launch.run_loops();
+  if (std::ranges::any_of(batch.kernel.operands, stored_once)) launch.finish();
+  TORCH_CHECK(!launch.failed, "ZeroDivisionError");
+  return 1;
+}
+
+}  // namespace
+
+void Kernel::load_cpu(const std::string& path) {
+  void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  TORCH_CHECK(library, dlerror());
+  const auto find = [&]<class Function>(Function& function, const std::string& symbol) {
+    function = reinterpret_cast<Function>(dlsym(library, symbol.c_str()));
+    TORCH_CHECK(function, path, " is not a kernel");
+  };
+  if (passes == 0) {
+    find(cpu.run, "fb_run"), find(cpu.finish, "fb_finish");
+    launch = launch_cpu;
+    return;
+  }
+  const auto find_steps = [&](CpuSteps& steps, const std::string& name) {
+    int64_t (*state_bytes)() = nullptr;
+    find(steps.step, name + "_step"), find(steps.merge, name + "_merge"), find(state_bytes, name + "_bytes");
+    steps.state_bytes = state_bytes();
+  };
+  find(cpu.pass, "fb_pass"), find_steps(cpu.rows, "fb_rows");
+  if (crosses) find_steps(cpu.columns, "fb_columns");
+  least_inner = 16;
+  launch = launch_cpu_rows;
+}
+
+}  // namespace fb

@@ -1,0 +1,125 @@
+// What the recorder knows of an ATen operator and of its typed calls. Python supplies each fact once.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <array>
+#include <deque>
+
+#include "core/geometry.h"
+#include "core/number.h"
+
+namespace fb {
+
+struct ArgType {
+  Kind kind = Kind::Absent;
+  c10::ScalarType dtype = c10::kBool;
+  c10::Device device = c10::kCPU;
+
+  bool operator==(const ArgType&) const = default;
+};
+
+// A row's operands, then the tensor given as `out=`.
+constexpr int kMaxArguments = 5;
+
+struct CallType {
+  std::array<ArgType, kMaxArguments> args;
+  c10::ScalarType default_dtype;
+
+  bool operator==(const CallType& other) const { return std::memcmp(this, &other, sizeof(CallType)) == 0; }
+};
+static_assert(sizeof(CallType) == 4 * kMaxArguments + 1, "it is compared as bytes");
+
+struct Operator;
+
+// Read from Signature in foreach_backend/plan/signature.py.
+struct Signature {
+  const Operator* op;
+  CallType type;
+  std::vector<c10::IValue> options;
+  const char* reason = nullptr;  // set if the call cannot be recorded, and then nothing below is
+  bool refused = false;          // PyTorch raises
+
+  void* python = nullptr;
+  int id = 0;
+  int destination = -1, divisor = -1;
+  c10::ScalarType dtype = c10::kBool;
+  c10::Device device = c10::kCPU;
+  std::vector<Slot> slots;
+  ShapeRule shape = ShapeRule::Broadcast;
+  Layout layout = Layout::Contiguous;
+  std::vector<LayoutInput> layout_inputs;
+  int64_t min_numel = 0;
+  int rank = 0;
+  std::vector<int64_t> dims;
+  bool keepdim = false, even_list = false;
+  std::shared_ptr<const Signature> fold;  // a run of this call as one op on (total, items)
+  const Signature* folded = nullptr;      // of such an op: the call
+};
+
+struct Operator {
+  struct Parameter {
+    int index;  // in the schema, or -1 if it has none and `fallback` stands in
+    Number fallback;
+    bool takes_tensor, per_item, in_list;
+  };
+
+  c10::OperatorHandle handle;
+  const char* name;
+  Access access;
+  bool counted;  // as an unfused op
+  bool composite;
+  bool waits;  // on CUDA it may make the host wait for the stream
+  bool random;
+  bool leaves_empty;  // its result holds nothing in particular
+  bool rebinds;       // it is asked on the way to `tensor.data = other`
+
+  const struct Composition* composition = nullptr;
+
+  // The rest is set if a row of the op table covers it.
+  void* python = nullptr;
+  std::vector<Parameter> parameters;
+  std::vector<int> options;  // their indices in the schema
+  bool subscript = false;
+  int destination = -1;
+  int unit = -1;      // the position of an `alpha` that may be Kind::One
+  int selector = -1;  // that of a number whose known values have kinds of their own
+  bool foreach = false;
+  std::deque<Signature> signatures;
+  const Signature* latest = nullptr;
+};
+
+// One argument of a call in progress.
+struct Argument {
+  Argument() = default;
+  Argument(const Number& number) : number(number) {}
+  Argument(const c10::Scalar& scalar) : number(Number::of(scalar)), strange(!number.defined()) {}
+  Argument(const at::Tensor& given);
+
+  // What a foreach op makes of it for one item.
+  Argument item(size_t index) const {
+    return !list.empty() ? Argument(*list[index]) : !numbers.empty() ? Argument(numbers[index]) : *this;
+  }
+
+  const at::Tensor* tensor = nullptr;
+  Number number;
+  c10::ArrayRef<const at::Tensor*> list;
+  c10::ArrayRef<Number> numbers;
+  bool strange = false;
+};
+
+// The arguments of a call, in the order of the operator's parameters, with room for their lists.
+struct Arguments {
+  c10::SmallVector<Argument, kMaxArguments> args;
+  std::array<std::vector<const at::Tensor*>, kMaxArguments> lists;
+  std::vector<Number> numbers;  // no op has two such lists
+
+  void add(const c10::IValue& value);
+};
+
+// These three need the trace's lock.
+Operator& operator_of(const c10::OperatorHandle& handle);
+const Signature& signature_of(Operator& op, const CallType& type, c10::ArrayRef<c10::IValue> options);
+const char* keep_text(const std::string& text);
+
+}  // namespace fb

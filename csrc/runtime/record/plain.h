@@ -1,0 +1,39 @@
+// Before PyTorch touches a tensor itself, the pending work that conflicts with that must run.
+#pragma once
+
+#include "core/tensors.h"
+#include "speculate/speculation.h"
+
+namespace fb {
+
+// Needs the trace's lock.
+inline void settle_tensor(const at::Tensor& tensor, Access access) {
+  if (Trace::idle() || !tensor.defined()) return;
+  if (trial) return trial->touch(tensor, access != Access::Read);
+  Trace& trace = Trace::get();
+  if (tensor.is_nested() || tensor.is_quantized() || has_tangent(tensor)) return trace.settle_all();
+  if (tensor.is_sparse()) {
+    const BareDispatch bare;
+    for (const at::Tensor& part : {tensor._values(), tensor._indices()}) settle_tensor(part, access);
+  } else if (!tensor.has_storage()) {
+    trace.settle_all();
+  } else if (access == Access::Read) {
+    const int64_t itemsize = tensor.itemsize(), begin = tensor.storage_offset() * itemsize;
+    trace.settle(tensor.storage(), begin, begin + span(strided(tensor)) * itemsize, false);
+  } else {
+    trace.settle(tensor.storage(), -1, INT64_MAX, true);
+  }
+}
+
+template <class Visit>
+void for_each_tensor(c10::ArrayRef<c10::IValue> values, Visit visit) {
+  for (const c10::IValue& value : values) {
+    if (value.isTensor()) {
+      if (value.toTensor().defined()) visit(value.toTensor());
+    } else if (value.isList()) {
+      for_each_tensor(value.toListRef(), visit);
+    }
+  }
+}
+
+}  // namespace fb

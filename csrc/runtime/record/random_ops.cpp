@@ -1,0 +1,182 @@
+#include "record/random_ops.h"
+
+#include <ATen/Context.h>
+#include <torch/csrc/Generator.h>
+
+#include "launch/cuda/driver.h"
+#include "launch/cuda/generators.h"
+#include "record/integers.h"
+#include "record/plain.h"
+#include "record/record.h"
+#include "schedule/planner.h"
+#include "trace/results.h"
+
+namespace fb {
+namespace {
+
+// From these on ATen takes 64 bits for each integer, and cuts the tensor up.
+constexpr double kMostRange = 1 << 28, kMostBytes = INT32_MAX;
+
+thread_local bool is_probing = false;
+std::mutex& verdict_mutex = *new std::mutex;
+auto& verdicts = *new std::map<std::array<int, 3>, bool>;
+
+bool is_exact(std::optional<Draw> draw, c10::ScalarType dtype, c10::Device device) {
+  if (is_probing) return true;
+  const std::array<int, 3> key{draw ? int(*draw) : -1, int(dtype), device.is_cpu() ? -1 : device.index()};
+  if (const std::lock_guard lock(verdict_mutex); verdicts.contains(key)) return verdicts[key];
+  if (draw && driver::Context(device).is_capturing()) return false;
+  const bool exact = [&] {
+    const py::gil_scoped_acquire gil;
+    const py::object kind = draw ? py::object(py::int_(int(*draw))) : py::none();
+    return planner.attr("random_ops").attr("is_exact")(kind, to_python(dtype), to_python(device)).cast<bool>();
+  }();
+  const std::lock_guard lock(verdict_mutex);
+  return verdicts[key] = exact;
+}
+
+bool admits(Draw draw, c10::ScalarType dtype, int64_t count, double a, double b) {
+  if (count == 0 || double(count) * c10::elementSize(dtype) >= kMostBytes) return false;
+  if (draw == Draw::Bernoulli) return 0 <= a && a <= 1;
+  if (draw != Draw::Integers) {
+    const double most = dtype == c10::kHalf ? 3e4 : 1e38;
+    return std::abs(a) <= most && std::abs(b) <= most && b >= (draw == Draw::Uniform ? a : 0);
+  }
+  // Every value must fit the dtype, and be exact in a double here.
+  const int digits = dtype == c10::kFloat ? 24 : std::min<int>(8 * c10::elementSize(dtype) - (dtype != c10::kByte), 52);
+  const double most = std::ldexp(1, digits);
+  return a < b && b - a < kMostRange && a >= (dtype == c10::kByte ? 0 : -most) && b <= most;
+}
+
+struct DrawCall {
+  Draw draw;
+  c10::Scalar a, b;
+};
+
+std::optional<DrawCall> read_call(const c10::OperatorName& name, c10::ArrayRef<c10::IValue> x) {
+  if (name.name == "aten::uniform_") return DrawCall{Draw::Uniform, x[1].toDouble(), x[2].toDouble()};
+  if (name.name == "aten::normal_") return DrawCall{Draw::Normal, x[1].toDouble(), x[2].toDouble()};
+  if (name.name == "aten::bernoulli_" && x[1].isDouble()) return DrawCall{Draw::Bernoulli, x[1].toDouble(), 0.0};
+  if (name.name != "aten::random_" || x.size() < 3 || !x[x.size() - 2].isInt()) return {};
+  return DrawCall{Draw::Integers, x.size() == 3 ? 0 : x[1].toInt(), x[x.size() - 2].toInt()};
+}
+
+bool has_quick_integers(const at::Tensor& tensor) {
+  return tensor.is_cpu() && tensor.numel() >= kLeastQuickIntegers &&
+         (tensor.scalar_type() == c10::kInt || tensor.scalar_type() == c10::kLong);
+}
+
+bool draw_on_cpu(const Operator& op, const DrawCall& call, const at::Tensor& target, const at::Generator& generator) {
+  auto* const own = dynamic_cast<at::CPUGeneratorImpl*>(generator.unsafeGetGeneratorImpl());
+  if (call.draw != Draw::Integers || !own || !has_quick_integers(target) || !integers_are_atens()) return false;
+  {
+    const TraceLock lock;
+    settle_tensor(target, Access::ReadWrite);
+    if (!Trace::idle()) Trace::get().make_room();
+  }
+  fill_with_integers(target, call.a.toLong(), call.b.toLong() - call.a.toLong(), *own);
+  bump_version(target);
+  events::left_unfused(op.name, "the CPU draws random numbers in order", events::current_site(), 1, target.nbytes());
+  return true;
+}
+
+constexpr const char* kNames[] = {"foreach_backend::draw_uniform", "foreach_backend::draw_normal",
+                                  "foreach_backend::draw_bernoulli", "foreach_backend::draw_integers"};
+
+Operator& operator_for(Draw draw) {
+  static std::array<Operator*, 4> known;
+  Operator*& op = known[int(draw)];
+  return *(op = op ? op : &operator_of(c10::Dispatcher::singleton().findSchemaOrThrow(kNames[int(draw)], "")));
+}
+
+}  // namespace
+
+std::optional<Draw> draw_of(const Operator& op) {
+  const auto found = std::ranges::find(kNames, op.handle.operator_name().name);
+  return found == std::end(kNames) ? std::nullopt : std::optional(Draw(found - kNames));
+}
+
+bool fills_a_new_tensor(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
+  const std::string_view name = op.name;
+  const bool by_number = name == "bernoulli" && arguments.size() == 3 && arguments[1].isDouble();
+  const bool factory = name.starts_with("rand") && !name.starts_with("random") && !name.starts_with("randperm");
+  if (!(by_number || factory) || op.handle.schema().is_mutable()) return false;
+  c10::Device device = c10::kCPU;
+  for (size_t at = 0; at < arguments.size(); ++at) {
+    const c10::IValue& value = arguments[at];
+    if (value.isTensor() && (at > 0 || !is_ordinary(value.toTensor()))) return false;
+    if (value.isTensor() || value.isDevice()) device = value.isTensor() ? value.toTensor().device() : value.toDevice();
+  }
+  if (device.is_cpu() && name == "randint_like" && has_quick_integers(arguments[0].toTensor())) return true;
+  if (device.is_cuda() && !device.has_index()) device.set_index(0);
+  return (device.is_cuda() || device.is_cpu()) && is_exact({}, c10::kFloat, device);
+}
+
+bool record_draw(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
+  const std::optional<DrawCall> call = read_call(op.handle.operator_name(), arguments);
+  if (!call) return false;
+  const at::Tensor& target = arguments[0].toTensor();
+  ArgType type;
+  if (type_of(target, c10::GradMode::is_enabled(), type) || type.kind == Kind::Scalar ||
+      !is_canonical(strided(target)) || (target.is_inference() && !c10::InferenceMode::is_enabled()) ||
+      !fits_storage(target, target.numel()) ||
+      !admits(call->draw, type.dtype, target.numel(), call->a.toDouble(), call->b.toDouble())) {
+    return false;
+  }
+  const c10::IValue& given = arguments.back();
+  at::Generator generator =
+      given.isGenerator() ? given.toGenerator() : at::globalContext().defaultGenerator(type.device);
+  if (!generator.defined() || generator.device().type() != type.device.type()) return false;
+  if (!is_exact({}, c10::kFloat, type.device)) return draw_on_cpu(op, *call, target, generator);
+  // ATen's captured kernels read the offset afresh in each replay.
+  if (!is_exact(call->draw, type.dtype, type.device) || driver::Context(type.device).is_capturing()) return false;
+
+  const std::optional<StreamShare> share = take_share(generator, target.numel(), type.device);
+  if (!share) return false;
+  at::Tensor values;
+  const char* reason = nullptr;
+  {
+    const TraceLock lock;
+    const at::Tensor like = unborn_tensor(*Trace::get().forms.of(strided(target)), type.dtype, type.device);
+    const Argument args[] = {like, call->a, call->b, c10::Scalar(share->seed), c10::Scalar(share->offset)};
+    if (const Signature* signature = identify(operator_for(call->draw), args, {}, reason))
+      reason = record(*signature, args, values);
+  }
+  if (reason) {
+    events::left_unfused(op.name, reason, events::current_site(), 1, target.nbytes());
+    const NotRecording plain;
+    values = draw_by_aten(call->draw, target, call->a, call->b, *share);
+  }
+  if (!is_filling_a_new_tensor || !target.storage().unique()) return target.copy_(values), true;
+  target.unsafeGetTensorImpl()->set_storage_keep_dtype(values.storage());
+  bump_version(target);
+  return true;
+}
+
+void bind_draws(py::module_& module) {
+  module.def("trust_draws", [] { is_probing = true; });
+  module.def("forget_draws", [] {
+    const std::lock_guard lock(verdict_mutex);
+    verdicts.clear();
+  });
+  module.def("admits_draw", [](int draw, py::handle dtype, int64_t count, double a, double b) {
+    return admits(Draw(draw), to_dtype(dtype), count, a, b);
+  });
+  module.def("is_capturing", [](py::handle device) { return driver::Context(to_device(device)).is_capturing(); });
+  module.def("reserve_draw", [](int64_t count, py::handle given, py::handle generator) {
+    const c10::Device device = to_device(given);
+    TORCH_CHECK_TYPE(generator.is_none() || THPGenerator_Check(generator.ptr()), "expected a generator");
+    const at::Generator own = generator.is_none() ? at::globalContext().defaultGenerator(device)
+                                                  : reinterpret_cast<THPGenerator*>(generator.ptr())->cdata;
+    const py::gil_scoped_release released;
+    const StreamShare share = take_share(own, count, device).value();
+    return std::pair(share.seed, share.offset);
+  });
+  module.def("draw_by_aten", [](int draw, py::handle like, py::handle a, py::handle b, int64_t seed, int64_t offset) {
+    const at::Tensor values = draw_by_aten(Draw(draw), THPVariable_Unpack(like.ptr()), to_number(a.ptr()).scalar(),
+                                           to_number(b.ptr()).scalar(), {seed, offset});
+    return owned(THPVariable_Wrap(values));
+  });
+}
+
+}  // namespace fb

@@ -1,0 +1,23 @@
+// Records random calls on CUDA. See foreach_backend/backends/random_ops.py.
+#pragma once
+
+#include "core/python.h"
+#include "record/operator.h"
+
+namespace fb {
+
+// Which distribution it draws from, if it is one of our own ops.
+std::optional<Draw> draw_of(const Operator& op);
+
+// None of these may be called with the trace's lock.
+
+// True for `rand_like` and its kin, where ATen fills a new tensor by a call that may be recorded.
+bool fills_a_new_tensor(const Operator& op, c10::ArrayRef<c10::IValue> arguments);
+inline thread_local bool is_filling_a_new_tensor = false;
+
+// For `uniform_` and its kin. False, with the generator as it was, if the call is left to ATen.
+bool record_draw(const Operator& op, c10::ArrayRef<c10::IValue> arguments);
+
+void bind_draws(py::module_& module);
+
+}  // namespace fb

@@ -1,0 +1,17 @@
+// The sizes of the result of an op that is not elementwise.
+#pragma once
+
+#include "record/operator.h"
+#include "trace/layouts.h"
+
+namespace fb {
+
+struct Outline {
+  const char* reason = nullptr;  // set if PyTorch might refuse the sizes, or the op is better left to it
+  DimVector sizes;
+  bool is_short = false;
+};
+
+Outline outline_of(const Signature& signature, c10::ArrayRef<Argument> args, c10::ArrayRef<const Form*> forms);
+
+}  // namespace fb

@@ -1,0 +1,145 @@
+#include "record/sharing.h"
+
+#include <ATen/MapAllocator.h>
+#include <ATen/core/CachingHostAllocator.h>
+#include <c10/core/CPUAllocator.h>
+
+#include "core/hooks.h"
+#include "core/tensors.h"
+#include "trace/trace.h"
+
+namespace fb {
+namespace {
+
+using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+
+// A weak reference keeps a new storage from taking the address of one that is in the set.
+class StorageSet {
+ public:
+  bool contains(const c10::Storage& storage) const { return members_.contains(storage.unsafeGetStorageImpl()); }
+  void clear() { members_.clear(); }
+
+  void add(const c10::Storage& storage) {
+    if (members_.size() >= next_sweep_) {
+      std::erase_if(members_, [](const auto& member) { return member.second.expired(); });
+      next_sweep_ = 2 * members_.size() + 64;
+    }
+    members_.try_emplace(storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl());
+  }
+
+ private:
+  std::unordered_map<const c10::StorageImpl*, WeakStorage> members_;
+  size_t next_sweep_ = 0;
+};
+
+struct Claim {
+  const char* begin;
+  WeakStorage owner;
+};
+
+struct Sharing {
+  std::mutex mutex;
+  StorageSet exported, seen_by_numpy;
+  std::map<const char*, Claim> claims;  // on mapped files, by where they end
+  bool numpy_may_see_any = false;
+  c10::DeleterFnPtr slice_deleter = nullptr;
+};
+
+Sharing& sharing = *new Sharing;
+
+// Safetensors and `torch.load(mmap=True)` map a file copy-on-write, and give each tensor a slice of that storage.
+bool is_private_mapping(const c10::DataPtr& data) {
+  if (data.get_deleter() == sharing.slice_deleter) {
+    return is_private_mapping(static_cast<const c10::StorageImpl*>(data.get_context())->data_ptr());
+  }
+  const at::MapAllocator* const mapping = at::MapAllocator::fromDataPtr(data);
+  return mapping && !(mapping->flags() & (at::ALLOCATOR_MAPPED_SHARED | at::ALLOCATOR_MAPPED_SHAREDMEM));
+}
+
+// Slices may overlap, which the trace would not notice. So only the first that asks for some bytes may be recorded.
+bool claim(const c10::Storage& storage) {
+  const char *const begin = static_cast<const char*>(storage.data()), *const end = begin + storage.nbytes();
+  for (auto at = sharing.claims.upper_bound(begin); at != sharing.claims.end() && at->second.begin < end;) {
+    if (!at->second.owner.expired()) return at->second.owner._unsafe_get_target() == storage.unsafeGetStorageImpl();
+    at = sharing.claims.erase(at);
+  }
+  if (begin < end) sharing.claims.emplace(end, Claim{begin, storage.getWeakStorageImpl()});
+  return true;
+}
+
+void note_array_on(PyObject* object) {
+  if (!THPVariable_Check(object) || !THPVariable_Unpack(object).has_storage()) return;
+  const std::lock_guard lock(sharing.mutex);
+  sharing.seen_by_numpy.add(THPVariable_Unpack(object).storage());
+}
+
+struct NumpyHook : Hook {
+  PyObject* enter(const Call& call) const { return note_array_on(call.self), proceed(call); }
+};
+
+// An array holds a tensor of its own, and the collector does not know arrays. So that tensor has a reference too many.
+void note_earlier_arrays() {
+  const py::module_ gc = py::module_::import("gc");
+  using Counts = ska::flat_hash_map<PyObject*, Py_ssize_t>;
+  Counts unexplained;
+  const py::list objects = gc.attr("get_objects")();
+  // `gc.freeze` hides all that was there before it, and so this class too.
+  sharing.numpy_may_see_any =
+      std::none_of(objects.begin(), objects.end(), [](py::handle x) { return x.ptr() == THPVariableClass; });
+  for (py::handle object : objects) {
+    if (Py_TYPE(object.ptr()) != reinterpret_cast<PyTypeObject*>(THPVariableClass)) continue;
+    const at::Tensor& tensor = THPVariable_Unpack(object.ptr());
+    if (!is_ordinary(tensor) || tensor.storage().resizable()) continue;
+    // The list has one reference, and C++ has one while it holds the tensor.
+    unexplained[object.ptr()] = object.ref_count() - 1 - (tensor.use_count() > 1);
+  }
+  const auto explain = [](PyObject* held, void* given) {
+    Counts& counts = *static_cast<Counts*>(given);
+    if (const auto found = counts.find(held); found != counts.end()) --found->second;
+    return 0;
+  };
+  for (py::handle object : unexplained.empty() ? py::list() : objects) {
+    Py_TYPE(object.ptr())->tp_traverse(object.ptr(), explain, &unexplained);
+  }
+  for (const auto& [object, count] : unexplained) {
+    if (count > 0) note_array_on(object);
+  }
+}
+
+}  // namespace
+
+bool is_shared_slowly(const c10::Storage& storage) {
+  const std::lock_guard lock(sharing.mutex);
+  if (sharing.exported.contains(storage)) return true;
+  if (storage.resizable()) return !storage.allocator();
+  // `Tensor.numpy`, torch.load and pin_memory all make storages that cannot be resized.
+  const bool held_twice = holders(storage) > 1u + (Trace::get().find_buffer(storage) != kNone);
+  if (held_twice && (sharing.numpy_may_see_any || sharing.seen_by_numpy.contains(storage))) return true;
+  const bool pinned = storage.allocator() && storage.allocator() == at::getHostAllocator(c10::kCUDA);
+  if (pinned || storage.data_ptr().get_deleter() == c10::GetDefaultCPUAllocator()->raw_deleter()) return false;
+  return !is_private_mapping(storage.data_ptr()) || !claim(storage);
+}
+
+void mark_exported(const c10::Storage& storage) {
+  const std::lock_guard lock(sharing.mutex);
+  sharing.exported.add(storage);
+  has_exports = true;
+}
+
+void forget_exports() {
+  const std::lock_guard lock(sharing.mutex);
+  if (has_exports.exchange(false)) sharing.exported.clear();
+  sharing.claims.clear();
+}
+
+void watch_numpy(py::handle to_numpy, py::handle slice) {
+  sharing.slice_deleter = THPVariable_Unpack(slice.ptr()).storage().data_ptr().get_deleter();
+  TORCH_CHECK(sharing.slice_deleter != c10::GetDefaultCPUAllocator()->raw_deleter(), "slicing a storage copies it");
+  Hooks<NumpyHook, 1>::add(to_numpy.ptr());
+  Hooks<NumpyHook, 1>::arm();
+  note_earlier_arrays();
+  // The thread that held the lock does not exist in a forked child.
+  pthread_atfork([] { sharing.mutex.lock(); }, [] { sharing.mutex.unlock(); }, [] { sharing.mutex.unlock(); });
+}
+
+}  // namespace fb

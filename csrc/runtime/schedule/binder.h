@@ -1,0 +1,168 @@
+// Binds an executable's places to those of the trace, for one wave.
+#pragma once
+
+#include "core/memory.h"
+#include "schedule/schedule.h"
+#include "trace/results.h"
+
+namespace fb {
+
+// Some rows of a component.
+struct Stretch {
+  const Component* component;
+  size_t first, end;
+};
+
+// One plan's share of a wave.
+struct Troop {
+  std::vector<Stretch> stretches;
+  size_t rows = 0, scratch_bytes = 0;
+};
+
+// Also the frame of the row that it is at.
+class TraceBinder {
+ public:
+  TraceBinder(Trace& trace, const Schedule& schedule, const std::vector<Troop>& wave, std::vector<const Step*>& counted)
+      : trace_(trace), schedule_(schedule), wave_(wave), counted_(counted), slabs_(wave.size()) {}
+
+  size_t rows(const Task& task) const { return wave_[task.plan].rows; }
+
+  template <class Visit>
+  void for_each_row(const Task& task, Visit visit) {
+    own_slabs_ = slabs_[task.plan].data(), member_ = 0;
+    for (const auto& [component, first, end] : wave_[task.plan].stretches) {
+      component_ = component;
+      for (row_ = first; row_ < end; ++row_, ++member_) visit(*this);
+      calls_ += task.ops.size() * (end - first);
+      for (size_t at = 0; trace_.fold_steps >= kMinFold && at < task.ops.size(); ++at) {
+        calls_ += trace_.calls_in(trace_.ops[component->ops[task.ops[at]]]) - component->rows;
+      }
+    }
+  }
+
+  // So that no shortage can strike once a kernel has run: takes the results' memory, and tries for the temporaries'.
+  void reserve() {
+    for (const Step& step : schedule_.executable.steps()) {
+      for (const Task& task : step.tasks) {
+        for (const Stretch& stretch : wave_[task.plan].stretches) {
+          for (const Task::Operand& operand : task.operands) {
+            if (operand.stored && operand.first != Task::kNoPlace && operand.scratch == Task::kNoPlace) {
+              give(trace_.buffer_of(stretch.component->places[operand.first]));
+            }
+          }
+        }
+      }
+    }
+    std::vector<c10::DataPtr> room;
+    for (size_t plan = 0; plan < wave_.size(); ++plan) {
+      if (wave_[plan].scratch_bytes)
+        room.push_back(allocate(wave_[plan].scratch_bytes, buffer_in(plan, wave_[plan].stretches[0], 0).device));
+    }
+  }
+
+  // Gives back the results' memory. False if it is too late for that.
+  bool undo() {
+    if (has_launched_) return false;
+    for (Buffer* buffer : given_) take_memory(trace_, *buffer);
+    return true;
+  }
+
+  void begin(const Step& step) {
+    for (const Task& task : step.tasks) {
+      for (const Task::Operand& operand : task.operands) {
+        if (operand.scratch != Task::kNoPlace && rows(task)) make_slab(task.plan, operand.scratch);
+      }
+    }
+  }
+
+  void launch(const Step& step, const Batch& batch) {
+    has_launched_ = true;
+    const bool continues = std::ranges::count(counted_, &step) && !step.kernel->multiplies;
+    if (!continues && !step.kernel->multiplies) counted_.push_back(&step);
+    batch.launch(std::exchange(calls_, 0), continues);
+    for (const Task& task : step.tasks) {
+      for (size_t at = 0; rows(task) && at < task.frees.size(); ++at) slabs_[task.plan][task.frees[at]].memory.clear();
+    }
+  }
+
+  C10_ALWAYS_INLINE View view(const Task::Operand& binding, const Kernel::Operand&) {
+    const int at = component_->places[binding.first];
+    if (binding.scratch == Task::kNoPlace) return view_at(at, binding.stored);
+    const Slab& slab = own_slabs_[binding.scratch];
+    const Place& place = trace_.places[at];
+    const Form& form = trace_.form_at(place, row_);
+    return {static_cast<const char*>(slab.memory.get()) + slab.offsets[member_] + place.begin, form, form.canonical};
+  }
+
+  Strided geometry(int place) const { return trace_.form_at(trace_.places[component_->places[place]], row_); }
+
+  void addresses(c10::ArrayRef<int> places, const Kernel::Operand&, std::vector<Word>& items) {
+    for (int item : trace_.list(~component_->places[places[0]])) {
+      items.push_back(reinterpret_cast<Word>(view_at(item, false).data));
+    }
+  }
+
+  C10_ALWAYS_INLINE Word number(const Task::NumberRef& ref) const {
+    return trace_.number(trace_.ops[component_->ops[ref.op]], ref.position, row_).word(ref.part);
+  }
+
+  // Rows of one size follow each other with no gap, so that their matrices are a batch as they lie.
+  static constexpr size_t kAlignment = 64;
+
+ private:
+  // One temporary, for all rows of a troop.
+  struct Slab {
+    c10::DataPtr memory;
+    std::vector<size_t> offsets;
+  };
+
+  Buffer& buffer_in(int plan, const Stretch& stretch, int slot) const {
+    return trace_.buffer_of(stretch.component->places[schedule_.scratch[plan].places[slot]]);
+  }
+
+  void make_slab(int plan, int slot) {
+    slabs_[plan].resize(schedule_.scratch[plan].places.size());
+    Slab& slab = slabs_[plan][slot];
+    if (!slab.offsets.empty()) return;
+    slab.offsets.reserve(wave_[plan].rows);
+    size_t total = 0, last = 0;
+    for (const Stretch& stretch : wave_[plan].stretches) {
+      const Buffer& buffer = buffer_in(plan, stretch, slot);
+      for (size_t row = stretch.first; row < stretch.end; ++row) {
+        const size_t bytes = trace_.row_bytes(buffer, row);
+        if (std::exchange(last, bytes) != bytes) total = (total + kAlignment - 1) / kAlignment * kAlignment;
+        slab.offsets.push_back(std::exchange(total, total + bytes));
+      }
+    }
+    slab.memory = allocate(total, buffer_in(plan, wave_[plan].stretches[0], slot).device);
+  }
+
+  void give(Buffer& buffer) {
+    if (!buffer.unborn) return;
+    given_.push_back(&buffer);
+    give_memory(trace_, buffer);
+  }
+
+  C10_ALWAYS_INLINE View view_at(int at, bool stored) {
+    const Place& place = trace_.places[at];
+    if (Buffer& buffer = trace_.buffers[place.buffer]; buffer.unborn) give(buffer);
+    trace_.prefetch(place, row_ + 8);
+    const Cell cell = trace_.cell(place, row_);
+    const void* const base = stored ? cell.storage.mutable_data() : cell.storage.data();
+    return {static_cast<const char*>(base) + cell.begin, cell.form, cell.form.canonical};
+  }
+
+  Trace& trace_;
+  const Schedule& schedule_;
+  const std::vector<Troop>& wave_;
+  std::vector<const Step*>& counted_;
+  std::vector<std::vector<Slab>> slabs_;  // by plan and slot
+  std::vector<Buffer*> given_;
+  bool has_launched_ = false;
+  const Slab* own_slabs_ = nullptr;
+  const Component* component_ = nullptr;
+  size_t row_ = 0, member_ = 0;
+  int64_t calls_ = 0;  // that the next launch stands for
+};
+
+}  // namespace fb

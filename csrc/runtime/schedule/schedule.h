@@ -1,0 +1,32 @@
+// What to launch for a set of components. Python works it out the first time; later flushes look it up.
+#pragma once
+
+#include "launch/executable.h"
+#include "schedule/components.h"
+
+namespace fb {
+
+// Read from Scratch in foreach_backend/frontends/eager/planner.py.
+struct Scratch {
+  std::vector<int> places;
+  std::vector<std::vector<int>> crowds;
+  std::vector<int> cached;
+  std::optional<int> sorted_by;
+};
+
+struct Schedule {
+  std::vector<const char*> reasons;  // per plan: why it runs as plain PyTorch, if it does
+  Executable executable;
+  std::vector<Scratch> scratch;  // per plan
+};
+
+struct Assignment {
+  const Schedule* schedule;
+  std::vector<std::vector<const Component*>> followers;  // of each plan
+};
+
+Assignment schedule_for(const Trace& trace, const std::vector<Component>& components);
+
+void forget_schedules();
+
+}  // namespace fb

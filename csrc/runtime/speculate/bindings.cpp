@@ -1,0 +1,180 @@
+// What Python sees of trials.
+#include "core/collector.h"
+#include "intercept/block.h"
+#include "speculate/mapping.h"
+#include "speculate/traps.h"
+#include "watch/frames.h"
+#include "watch/signals.h"
+
+namespace fb {
+namespace {
+
+// The state of each parameter, or Ellipsis, and the entries that belong to no tensor. No tensor's `__hash__` is called.
+py::tuple read_table(const py::dict& table, const py::list& parameters) {
+  py::list states(parameters.size());
+  py::dict others;
+  std::vector<std::pair<PyObject*, PyObject*>> entries;
+  entries.reserve(table.size());
+  for (const auto [key, value] : table) {
+    if (PyObject_TypeCheck(key.ptr(), reinterpret_cast<PyTypeObject*>(THPVariableClass))) {
+      entries.emplace_back(key.ptr(), value.ptr());
+    } else {
+      others[key] = value;
+    }
+  }
+  ska::flat_hash_map<PyObject*, PyObject*> index;
+  for (size_t row = 0; row < parameters.size(); ++row) {
+    PyObject* const parameter = PyList_GET_ITEM(parameters.ptr(), row);
+    PyObject* state = row < entries.size() && entries[row].first == parameter ? entries[row].second : nullptr;
+    if (!state) {
+      if (index.empty()) index.insert(entries.begin(), entries.end());
+      const auto found = index.find(parameter);
+      state = found == index.end() ? Py_Ellipsis : found->second;
+    }
+    PyList_SET_ITEM(states.ptr(), row, Py_NewRef(state));
+  }
+  return py::make_tuple(states, others);
+}
+
+std::shared_ptr<Rows> read_rows(const py::list& columns, std::optional<std::vector<size_t>> groups) {
+  if (!Trace::idle()) {  // counters are read here
+    const py::gil_scoped_release released;
+    settle_everything();
+  }
+  const events::Stopwatch recording;
+  const CollectorPause pause;
+  return std::make_shared<Rows>(columns, std::move(groups));
+}
+
+// Gives None for a clean record. Otherwise: the reason if it has failed, its line, the changes and the code that ran.
+py::object findings_of(Mapping& mapping) {
+  if (mapping.trial.reason.empty() && !mapping.changes) return py::none();
+  const py::object changes = mapping.changes ? std::move(mapping.changes) : py::make_tuple(py::list(), py::list());
+  return py::make_tuple(mapping.trial.reason, to_python(mapping.trial.site)) + changes;
+}
+
+py::object record_step(Mapping& mapping, py::handle body, py::handle roots, py::handle originals) {
+  mapping.record([&](const py::list& rows, auto) { return py::list(body(rows)); }, roots, originals);
+  return findings_of(mapping);
+}
+
+py::object record_function(Mapping& mapping, py::handle function, const py::dict& shared) {
+  py::list roots = owned(PyDict_Values(shared.ptr()));
+  roots.append(function);
+  const auto call = [&](const py::list& rows, c10::function_ref<bool()> is_unchanged) {
+    py::list results;
+    for (py::handle row : rows) {
+      if (!results.empty() && !is_unchanged()) break;  // the next row might change it back
+      results.append(owned(PyObject_Call(function.ptr(), row.ptr(), shared.ptr())));
+    }
+    return results;
+  };
+  mapping.record(call, roots, py::tuple());
+  return findings_of(mapping);
+}
+
+// For each class the distinct fingerprints of its rows, and then that of the kept tensors.
+std::vector<std::set<Word>> fingerprints(const Mapping& mapping) {
+  const std::vector<Fingerprint>& prints = mapping.fingerprinter->prints;
+  std::vector<std::set<Word>> by_class(mapping.rows->classes.size());
+  for (size_t share = 0; share < mapping.shares.size(); ++share) {
+    by_class[mapping.rows->class_of(mapping.shares[share].rows[0])].insert(prints[share].whole);
+  }
+  by_class.push_back({prints.back().whole});
+  return by_class;
+}
+
+bool treats_classes_alike(const Mapping& mapping) {
+  const std::vector<Fingerprint>& prints = mapping.fingerprinter->prints;
+  std::vector<std::optional<Word>> by_class(mapping.rows->classes.size());
+  for (size_t share = 0; share < mapping.shares.size(); ++share) {
+    std::optional<Word>& known = by_class[mapping.rows->class_of(mapping.shares[share].rows[0])];
+    if (std::exchange(known, prints[share].whole).value_or(prints[share].whole) != prints[share].whole) return false;
+  }
+  return true;
+}
+
+// Equal for steps of one kind: the same ops on classes of the same sizes, by the same code under the same switches.
+Word outline_of(const Mapping& mapping) {
+  Word hash = mixed(mapping.switches, mapping.fingerprinter->prints.back().outline);
+  for (size_t share = 0; share < mapping.shares.size(); ++share) {
+    hash = mixed(mixed(hash, mapping.shares[share].rows.size()), mapping.fingerprinter->prints[share].outline);
+  }
+  return hash;
+}
+
+std::optional<Word> identify(const Mapping& mapping, py::handle given) {
+  const at::Tensor& tensor = THPVariable_Unpack(given.ptr());
+  return is_ordinary(tensor) ? std::optional(mapping.fingerprinter->identify(tensor.storage())) : std::nullopt;
+}
+
+void forget_other_threads() {
+  CollectorPause::forget_other_threads();
+  FrameWatch::forget_other_threads();
+  forget_held_signals();
+}
+
+struct SignalHold {};
+
+}  // namespace
+
+void bind_map(py::module_& module) {
+  find_library_types();
+  py::class_<Rows, std::shared_ptr<Rows>>(module, "Rows", py::module_local())
+      .def(py::init(&read_rows))
+      .def("shown", [](Rows& rows) { return rows.few_shares().size(); });
+  py::class_<Mapping>(module, "Mapping", py::module_local())
+      .def(py::init([](std::shared_ptr<Rows> rows) { return new Mapping(std::move(rows), nullptr); }))
+      .def("new_audit", [](const Mapping& mapping) { return std::make_unique<Mapping>(mapping.rows, &mapping); })
+      .def("record_step", &record_step)
+      .def("record_function", &record_function)
+      .def("swap_kept_values", &Mapping::swap_kept_values)
+      .def("commit", &Mapping::commit)
+      .def("findings", &findings_of)
+      .def("fingerprints", &fingerprints)
+      .def("treats_classes_alike", &treats_classes_alike)
+      .def("outline", &outline_of)
+      .def("has_room_for_an_audit", &has_room_for_an_audit)
+      .def("identify", &identify)
+      .def("add_stand_ins",
+           [](Mapping& mapping, const py::list& objects) {
+             for (py::handle object : objects) mapping.trial.stand_ins.push_back(object.ptr());
+           })
+      .def("changes_kept_values",
+           [](const Mapping& mapping) {
+             return std::ranges::any_of(mapping.trial.memories,
+                                        [](const Trial::Memory& x) { return bool(x.other_value); });
+           })
+      .def("groups",
+           [](const Mapping& mapping) {
+             py::list groups;
+             for (const Share& share : mapping.shares) groups.append(share.kind->group);
+             return groups;
+           })
+      .def_readonly("lacks_room", &Mapping::lacks_room)
+      .def_readonly("reached_an_original", &Mapping::reached_an_original);
+  // A KeyboardInterrupt can strike at the start of any Python function, so `with` is given native ones.
+  py::class_<SignalHold>(module, "SignalHold", py::module_local())
+      .def(py::init<>())
+      .def("__enter__", [](py::handle) { hold_signals(); })
+      .def("__exit__", [](py::handle, py::handle, py::handle, py::handle) { release_signals(); });
+  module.def("prepare_trials", [](py::object facts, py::object dropped, py::object attribute_trap) {
+    fact_finder = facts.release(), dropped_trial = dropped.release(), trap_for_attribute = attribute_trap.release();
+  });
+  module.def("add_power", [](py::handle function, int power) { add_power(function, Power(power)); });
+  module.def("add_tripwire",
+             [](py::handle function, const std::string& why, int trip) { add_tripwire(function, why, Trip(trip)); });
+  module.def("add_property_tripwire", &add_property_tripwire);
+  module.def("forget_other_threads", &forget_other_threads);
+  module.def("read_table", &read_table);
+  // A step calls it for each use of `state`, and pybind11 would cost more than the lookup.
+  static PyMethodDef address = {"address", [](PyObject*, PyObject* object) { return PyLong_FromVoidPtr(object); },
+                                METH_O};
+  module.attr("address") = owned(PyCFunction_New(&address, nullptr));
+  module.def("in_trial", [] { return trial != nullptr; });
+  module.def("fail_trial", [](const std::string& why) {
+    if (trial) trial->fail(why);
+  });
+}
+
+}  // namespace fb

@@ -1,0 +1,218 @@
+#include "speculate/mapping.h"
+
+#include <c10/util/ScopeExit.h>
+#include <torch/csrc/PyInterpreter.h>
+
+#include "core/collector.h"
+#include "core/memory.h"
+#include "core/tensors.h"
+#include "intercept/block.h"
+#include "speculate/traps.h"
+#include "watch/frames.h"
+#include "watch/modes.h"
+#include "watch/signals.h"
+
+namespace fb {
+namespace {
+
+constexpr size_t kMostKeptBytes = 1024;
+constexpr size_t kMostAuditedOps = 1024;  // that are held at once
+
+// A trace keeps its forms and its capacity, which makes the next trial cheaper. Guarded by the GIL.
+std::vector<std::unique_ptr<Trace>>& spare_traces = *new std::vector<std::unique_ptr<Trace>>;
+
+std::unique_ptr<Trace> take_trace() {
+  if (spare_traces.empty()) return std::make_unique<Trace>(/*for_trials=*/true);
+  std::unique_ptr<Trace> trace = std::move(spare_traces.back());
+  spare_traces.pop_back();
+  trace->forms.trim();
+  return trace;
+}
+
+// A tensor that the step also reads by another way must stay apart from its row's, as it was in the audited trial.
+Borrowing borrowing_for(const Trial& audited) {
+  ska::flat_hash_set<const c10::StorageImpl*> shared;
+  for (const Trial::SharedRead& read : audited.shared_reads) shared.insert(read.storage.unsafeGetStorageImpl());
+  for (const Trial::Memory& memory : audited.memories) {
+    if (memory.origin == Trial::Memory::kKept && memory.used) shared.insert(memory.storage.unsafeGetStorageImpl());
+  }
+  return [shared = std::move(shared), rebinds = audited.rebinds_state](const c10::Storage& storage) {
+    return !rebinds && !shared.count(storage.unsafeGetStorageImpl());
+  };
+}
+
+}  // namespace
+
+bool has_room_for_an_audit(const Mapping& audited) {
+  // Measured, with the allocator's overhead. Even the smallest allowance has room for a model of a usual size.
+  constexpr size_t kRowBytes = 750, kStandInBytes = 620, kOtherNodeBytes = 160, kLeastRoom = 4 << 20;
+  const Borrowing may_borrow = borrowing_for(audited.trial);
+  size_t bytes = 0;
+  for (const RowClass& kind : audited.rows->classes) {
+    for (int row : kind.rows) {
+      const Node* const nodes = audited.rows->nodes(row);
+      bytes += kRowBytes;
+      for (size_t node = 0; node < kind.nodes.size(); ++node) {
+        const bool is_made = kind.nodes[node].anchor != kNone &&
+                             !(can_be_borrowed(kind, nodes, node) && may_borrow(nodes[node].storage));
+        bytes += is_made ? kStandInBytes : kOtherNodeBytes;
+      }
+    }
+  }
+  return bytes <= std::max<size_t>(allowance, kLeastRoom);
+}
+
+Mapping::Mapping(std::shared_ptr<Rows> given, const Mapping* audited)
+    : rows(std::move(given)), trace(take_trace()), trial(*trace), is_audit_(audited) {
+  trial.reason = rows->refusal;
+  if (!trial.reason.empty()) return;
+  shares = audited ? rows->a_share_per_row() : rows->few_shares();
+  if (rows->of_optimizer) fingerprinter.emplace(trial, shares.size());
+  if (!audited) return;
+  may_borrow_ = borrowing_for(audited->trial);
+  trial.before_op = [this] { shed_ops(); };
+  trial.reserve(rows->all_nodes().size());
+}
+
+Mapping::~Mapping() {
+  trace->drop();
+  // One that a failed trial has seen may have joined an autograd graph.
+  if (is_spent_) keep_spares(std::move(spares_));
+  spare_traces.push_back(std::move(trace));
+  for (const Trial::Memory& memory : trial.memories) {
+    if (memory.has_value || memory.borrowed || memory.storage.use_count() <= 1u + memory.spares) continue;
+    hide_memory(
+        memory.storage,
+        "This tensor has no value: it was made for foreach_map or independent=True in a recording that was dropped, "
+        "and kept where that could not be undone. Return it, or keep it in its row.");
+  }
+}
+
+void Mapping::shed_ops() {
+  if (trace->ops.size() < kMostAuditedOps) return;
+  fingerprinter->add_ops();
+  trace->drop();
+  trial.owners.clear();
+  trial.shared_reads.clear();
+  trial.forget_dead_memories();
+}
+
+// A step may count in a small CPU tensor of its optimizer's.
+void Mapping::keep(const at::Tensor& tensor) {
+  if (!rows->of_optimizer || !is_ordinary(tensor) || !tensor.is_cpu() || tensor.storage().nbytes() > kMostKeptBytes)
+    return;
+  if (!trial.find(tensor)) trial.add({tensor.storage(), Trial::Memory::kKept});
+}
+
+void Mapping::add_roots(Watcher& watcher, py::handle roots) const {
+  for (py::handle root : roots) watcher.add_root(root.ptr());
+  for (PyObject* root : rows->atoms.shared) watcher.add_root(root);
+  using Modes = at::impl::PythonTorchFunctionTLS;
+  for (int64_t at = 0; at < Modes::stack_len(); ++at)
+    watcher.add_root(Modes::get_stack_at(at)->ptr(getPyInterpreter()));
+}
+
+py::list Mapping::run_body(const Body& body, Watcher& watcher, std::vector<StandIns>& stand_ins) {
+  py::list shown;
+  stand_ins.reserve(shares.size());
+  for (const Share& share : shares)
+    shown.append(stand_ins.emplace_back(trial, *rows, share, stand_ins.size(), may_borrow_).arguments());
+  const FrameWatch frames(watcher);
+  open_block(this, /*record=*/true);
+  std::optional<Modes> modes;
+  if (!watcher.is_empty()) modes.emplace();  // a tensor's own methods leave them alone
+  fb::trial = &trial;
+  arm_tripwires();
+  if (holds_signals) is_interruptible = true;
+  const auto close = c10::make_scope_exit([&] {
+    if (holds_signals) is_interruptible = false;
+    trial.stop_unwinding();
+    disarm_tripwires();
+    if (modes && modes->have_changed()) {
+      modes->restore();
+      if (trial.reason.empty()) trial.reason = "it leaves one of torch's modes changed";
+    }
+    close_block(this);
+    fb::trial = nullptr;
+  });
+  return body(shown, [&] {
+    frame_watcher = nullptr;  // a dict's keys may be hashed by Python
+    const auto resume = c10::make_scope_exit([&] { frame_watcher = &watcher; });
+    return !modes || !(modes->have_changed() || watcher.has_changes());
+  });
+}
+
+void Mapping::read_outcomes(const py::list& results, std::vector<StandIns>& stand_ins) {
+  if (fingerprinter) fingerprinter->add_ops(), fingerprinter->add_counters();
+  if (!is_audit_) outcomes.reserve(shares.size());
+  for (size_t share = 0; share < shares.size(); ++share) {
+    Outcome outcome = read_outcome(trial, stand_ins[share], share, rows->atoms, PyList_GET_ITEM(results.ptr(), share));
+    if (fingerprinter) fingerprinter->add_outcome(share, outcome);
+    if (!is_audit_) outcomes.push_back(std::move(outcome));
+  }
+}
+
+void Mapping::read_watcher(const Watcher& watcher, py::handle originals) {
+  if (const py::list found = watcher.changes(); !found.empty()) changes = py::make_tuple(found, watcher.codes());
+  switches = watcher.switches;
+  for (py::handle original : originals) reached_an_original |= watcher.has_reached(original.ptr());
+}
+
+void Mapping::record(const Body& body, py::handle roots, py::handle originals) {
+  if (!trial.reason.empty()) return;
+  const events::Stopwatch recording;
+  // A finalizer would take the trial's tensors and rules for its own.
+  const CollectorPause pause;
+  Watcher watcher(rows->group_sizes, [this](const at::Tensor& tensor) { keep(tensor); });
+  std::vector<StandIns> stand_ins;
+  const auto release = [&] {
+    return std::ranges::count_if(stand_ins,
+                                 [&](StandIns& row) { return !row.release(is_audit_ ? nullptr : &spares_); }) == 0;
+  };
+  const auto tidy = c10::make_scope_exit(release);
+  try {
+    {
+      add_roots(watcher, roots);
+      py::object results;
+      try {
+        results = run_body(body, watcher, stand_ins);
+      } catch (...) {
+        read_watcher(watcher, originals);
+        throw;
+      }
+      read_watcher(watcher, originals);
+      if (trial.reason.empty() && py::len(results) < shares.size()) trial.reason = "it changes state outside the rows";
+      if (!trial.reason.empty()) return;
+      read_outcomes(results, stand_ins);
+    }
+    if (!release() && rows->of_optimizer) throw Refusal{"it keeps a parameter or its state in another place"};
+    check_nothing_is_kept();
+    if (is_audit_) return;
+    check_rows_are_apart(*this, watcher);
+    lacks_room = !memory_suffices(*this);
+    if (lacks_room) throw Refusal{"it makes or replaces more tensors at once than the memory allowance has room for"};
+  } catch (const Refusal& why) {
+    trial.reason = why.reason;
+  }
+}
+
+void Mapping::swap_kept_values() {
+  for (const Trial::Memory& memory : trial.memories) {
+    if (!memory.other_value) continue;
+    char* const now = static_cast<char*>(memory.storage.mutable_data());
+    const size_t bytes = std::min(memory.other_value.nbytes(), memory.storage.nbytes());
+    std::swap_ranges(now, now + bytes, static_cast<char*>(memory.other_value.mutable_data()));
+  }
+}
+
+// A tensor that outlives the trial must be one that all rows would agree on.
+void Mapping::check_nothing_is_kept() {
+  for (const py::object& spare : spares_) ++trial.find(THPVariable_Unpack(spare.ptr()))->spares;
+  for (const Trial::Memory& memory : trial.memories) {
+    const bool per_row = (memory.owner != kNone && !memory.borrowed) || (memory.changed && !rows->of_optimizer);
+    if (per_row && memory.storage.use_count() > 1u + (trace->find_buffer(memory.storage) != kNone) + memory.spares)
+      throw Refusal{"it keeps a tensor of one row outside that row"};
+  }
+}
+
+}  // namespace fb

@@ -1,0 +1,65 @@
+// One trial of a function on some rows, which is then either dropped or done for all of them.
+#pragma once
+
+#include "speculate/fingerprint.h"
+#include "watch/watcher.h"
+
+namespace fb {
+
+class Mapping {
+ public:
+  // Gives a result for each row, unless it stops early. `is_unchanged` says whether Python's state and torch's modes
+  // are still as they were.
+  using Body = std::function<py::list(const py::list& rows, c10::function_ref<bool()> is_unchanged)>;
+
+  // Given the trial that it is to check, it is an audit. That shows every row, keeps only the fingerprints of what it
+  // records, and cannot be committed.
+  Mapping(std::shared_ptr<Rows> rows, const Mapping* audited);
+  Mapping(const Mapping&) = delete;
+  ~Mapping();
+
+  // Calls `body` with stand-in rows, and watches the Python state that can be reached from `roots`. Afterwards
+  // `trial.reason` says why the record is of no use, if so. It must not reach any of the `originals`.
+  void record(const Body& body, py::handle roots, py::handle originals);
+
+  // Puts the old values back into the optimizer's own counters. A second call brings back the new ones.
+  void swap_kept_values();
+
+  // Does for every row what was recorded for its share, and gives the results. `finish` is given them first, unless it
+  // is None. That happens even if the work was interrupted.
+  py::list commit(py::handle finish);
+
+  std::shared_ptr<Rows> rows;
+  std::vector<Share> shares;
+  std::unique_ptr<Trace> trace;
+  Trial trial;
+  std::vector<Outcome> outcomes;               // by share
+  std::optional<Fingerprinter> fingerprinter;  // for an optimizer
+  bool lacks_room = false, reached_an_original = false;
+
+  // What the watcher found. It is gone by now, since it holds all that it has reached.
+  py::object changes;  // if there are any: they, and the code that ran
+  Word switches = 0;
+
+ private:
+  py::list run_body(const Body& body, Watcher& watcher, std::vector<StandIns>& stand_ins);
+  void add_roots(Watcher& watcher, py::handle roots) const;
+  void read_outcomes(const py::list& results, std::vector<StandIns>& stand_ins);
+  void read_watcher(const Watcher& watcher, py::handle originals);
+  void keep(const at::Tensor& tensor);
+  void shed_ops();
+  void check_nothing_is_kept();
+
+  const bool is_audit_;
+  Borrowing may_borrow_;
+  std::vector<py::object> spares_;
+  bool is_spent_ = false;
+};
+
+bool memory_suffices(const Mapping& mapping);
+bool has_room_for_an_audit(const Mapping& audited);
+
+// Throws a Refusal unless the rows may run side by side.
+void check_rows_are_apart(const Mapping& mapping, const Watcher& watcher);
+
+}  // namespace fb

@@ -1,0 +1,235 @@
+#include "speculate/outcome.h"
+
+#include "core/tensors.h"
+
+namespace fb {
+namespace {
+
+class OutcomeReader {
+ public:
+  OutcomeReader(Trial& trial, const StandIns& stand_ins, int owner, Atoms& atoms)
+      : trial_(trial), stand_ins_(stand_ins), owner_(owner), atoms_(atoms) {}
+
+  Outcome read(PyObject* result) {
+    outcome_.result = recipe_for(result, 0);
+    for (size_t node = 0; node < stand_ins_.facts.size(); ++node) {
+      const Container kind = stand_ins_.facts[node].container;
+      if (kind == Container::None) read_tensor_edits(node);
+      if (kind > Container::Tuple) read_container_edits(node, kind);
+    }
+    return std::move(outcome_);
+  }
+
+ private:
+  static constexpr int kMaxDepth = 32;
+
+  void note(Word word) {
+    outcome_.words.push_back(word);
+    outcome_.outline = mixed(outcome_.outline, word);
+  }
+
+  void add_edit(Edit::Kind kind, int node, Recipe value) {
+    note(kind), note(node);
+    outcome_.edits.push_back({kind, node, std::move(value)});
+  }
+
+  Recipe recipe_for(PyObject* value, int depth) {
+    if (const int node = stand_ins_.find(value); node != kNone)
+      return note(Recipe::kNode), note(node), Recipe{Recipe::kNode, node};
+    if (THPVariable_CheckExact(value)) return recipe_for_tensor(value);
+    if (atoms_.describe(value, outcome_.words)) return note(Recipe::kConstant), Recipe{.object = borrowed(value)};
+    const Container kind = container_kind(value);
+    if (kind == Container::None) throw Refusal{c10::str("it gives an object of type ", Py_TYPE(value)->tp_name)};
+    // Whether another holder came before the function or was made by it, rows would share the container or lose it.
+    if ((kind != Container::Tuple && Py_REFCNT(value) > 1) || depth > kMaxDepth) {
+      throw Refusal{"it gives a container that is also held elsewhere"};
+    }
+    return recipe_for_items(value, kind, depth);
+  }
+
+  Recipe recipe_for_items(PyObject* value, Container kind, int depth) {
+    Recipe recipe{.kind = Recipe::kContainer, .container = kind};
+    note(Word(kind));
+    describe_container(value, kind, outcome_.words);
+    for_each_item(value, kind, [&](PyObject* key, PyObject* item) { add_to(recipe, key, item, depth); });
+    recipe.object = kind == Container::Tuple ? py::type::of(value) : empty_like(value, kind);
+    return recipe;
+  }
+
+  void add_to(Recipe& recipe, PyObject* key, PyObject* item, int depth) {
+    if (key && !atoms_.describe(key, outcome_.words)) {
+      throw Refusal{c10::str("it gives a dict with a key of type ", Py_TYPE(key)->tp_name)};
+    }
+    if (key) recipe.keys.push_back(borrowed(key));
+    recipe.items.push_back(recipe_for(item, depth + 1));
+  }
+
+  static const torch::autograd::AutogradMeta* meta_of(const at::Tensor& tensor) {
+    return static_cast<torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
+  }
+
+  Recipe recipe_for_tensor(PyObject* object) {
+    const at::Tensor& tensor = THPVariable_Unpack(object);
+    const Trial::Memory* const memory = trial_.find(tensor);
+    if (!is_ordinary(tensor)) throw Refusal{"it gives a tensor that is not a dense CPU or CUDA one"};
+    if (!memory || memory->origin == Trial::Memory::kKept) {
+      // One that nothing else holds is a view that was made for this row, or memory from outside PyTorch.
+      if (Py_REFCNT(object) == 1 || !tensor.storage().resizable()) throw Refusal{"it gives a view of a shared tensor"};
+      outcome_.words.push_back(word_of(object));
+      return note(Recipe::kConstant), Recipe{.object = borrowed(object)};
+    }
+    const auto* const meta = meta_of(tensor);
+    if (meta && meta->grad_fn_) throw Refusal{"it needs gradients"};
+    if (!is_bare(object) || (meta && meta->grad_.defined())) {
+      throw Refusal{"it gives a new tensor an attribute, a hook or a gradient"};
+    }
+    const auto known = std::ranges::find(described_, object);
+    const int index = known - described_.begin();
+    if (known == described_.end())
+      describe(object, tensor, borrowed(reinterpret_cast<PyObject*>(Py_TYPE(object))), false);
+    return note(Recipe::kTensor), note(index), Recipe{Recipe::kTensor, index};
+  }
+
+  template <class Test>
+  int node_where(Test test) const {
+    for (size_t node = 0; node < stand_ins_.facts.size(); ++node) {
+      if (stand_ins_.facts[node].anchor != kNone && test(THPVariable_Unpack(stand_ins_.objects[node].ptr())))
+        return node;
+    }
+    return kNone;
+  }
+
+  int find_counter(const at::Tensor& tensor) const {
+    const auto shares = [&](const at::Tensor& other) {
+      const auto &a = tensor.getIntrusivePtr()->version_counter(), &b = other.getIntrusivePtr()->version_counter();
+      return std::memcmp(&a, &b, sizeof(a)) == 0;
+    };
+    if (const int node = node_where(shares); node != kNone) return node;
+    for (size_t at = 0; at < described_.size(); ++at) {
+      if (described_[at] && shares(THPVariable_Unpack(described_[at]))) return stand_ins_.facts.size() + at;
+    }
+    return kNone;
+  }
+
+  void describe(PyObject* object, const at::Tensor& tensor, py::object type, bool data_only) {
+    Trial::Memory* const memory = trial_.find(tensor);
+    if (!memory || memory->origin == Trial::Memory::kKept || !is_ordinary(tensor)) {
+      throw Refusal{"it binds a row's tensor to shared memory"};
+    }
+    if (memory->owner != kNone && memory->owner != owner_) throw Refusal{"it gives one tensor to several rows"};
+    memory->owner = owner_;
+    const bool inference = tensor.is_inference(), tracked = !data_only && !inference;
+    const int base = tracked && tensor.is_view()
+                         ? node_where([&](const at::Tensor& x) { return x.is_same(tensor._base()); })
+                         : kNone;
+    using torch::autograd::CreationMeta;
+    const CreationMeta how = base == kNone ? CreationMeta::DEFAULT
+                                           : torch::autograd::impl::get_view_autograd_meta(tensor)->get_creation_meta();
+    if (base != kNone && (tensor.dtype() != tensor._base().dtype() || stand_ins_.is_rebound(base) ||
+                          (how != CreationMeta::DEFAULT && how != CreationMeta::NO_GRAD_MODE))) {
+      throw Refusal{"it gives a view of a row's tensor that cannot be made again"};
+    }
+    const int counter = tracked ? find_counter(tensor) : kNone;
+    described_.push_back(object);
+    const TensorRecipe& made =
+        outcome_.tensors.emplace_back(TensorRecipe{int(memory - trial_.memories.data()),
+                                                   tensor.scalar_type(),
+                                                   {DimVector(tensor.sizes()), DimVector(tensor.strides())},
+                                                   first_byte(tensor),
+                                                   tracked ? tensor._version() : 0,
+                                                   base,
+                                                   counter,
+                                                   how == CreationMeta::DEFAULT,
+                                                   inference,
+                                                   !data_only && tensor.requires_grad(),
+                                                   std::move(type)});
+    outcome_.words.append({Word(made.dtype), Word(made.begin), Word(made.version), Word(base), Word(counter),
+                           made.made_with_grad, made.requires_grad, word_of(made.type.ptr())});
+    outcome_.words.append(made.geometry.sizes.begin(), made.geometry.sizes.end());
+    outcome_.words.append(made.geometry.strides.begin(), made.geometry.strides.end());
+  }
+
+  void read_tensor_edits(int node) {
+    PyObject *const object = stand_ins_.objects[node].ptr(), *const real = stand_ins_.real[node];
+    const at::Tensor &now = THPVariable_Unpack(object), &before = THPVariable_Unpack(real);
+    const auto count = [](PyObject* attributes) { return attributes ? PyDict_GET_SIZE(attributes) : 0; };
+    if (count(attributes_of(object)) != count(attributes_of(real)) || has_hooks(object) ||
+        now.requires_grad() != before.requires_grad() || Py_TYPE(object) != Py_TYPE(real)) {
+      throw Refusal{"it sets an attribute, a hook or `requires_grad` on a row's tensor"};
+    }
+    if (const int64_t steps = now.is_inference() ? 0 : now._version()) {
+      outcome_.version_steps.emplace_back(node, steps);
+      outcome_.words.append({Word(node), Word(steps)});
+    }
+    if (stand_ins_.is_rebound(node)) {
+      note_dropped(real);
+      describe(nullptr, now, py::object(), true);
+      add_edit(Edit::kData, node, {Recipe::kTensor, int(described_.size()) - 1});
+    }
+    const auto grad_of = [](const at::Tensor& tensor) {
+      return meta_of(tensor) ? wrapped(meta_of(tensor)->grad_) : py::object(py::none());
+    };
+    if (const py::object grad = grad_of(now); !is_counterpart(grad.ptr(), grad_of(before).ptr())) {
+      note_dropped(grad_of(before).ptr());
+      add_edit(Edit::kGrad, node, recipe_for(grad.ptr(), 0));
+    }
+  }
+
+  void note_dropped(PyObject* real) {
+    const int node = stand_ins_.find_real(real);
+    if (node == kNone) return;
+    const Container kind = stand_ins_.facts[node].container;
+    if (kind == Container::None) return void(outcome_.dropped_bytes += THPVariable_Unpack(real).nbytes());
+    for_each_item(real, kind, [&](PyObject*, PyObject* item) {
+      if (THPVariable_Check(item)) note_dropped(item);
+    });
+  }
+
+  bool is_counterpart(PyObject* now, PyObject* before) const {
+    const int node = stand_ins_.find_real(before);
+    return now == (node == kNone ? before : stand_ins_.objects[node].ptr());
+  }
+
+  void read_container_edits(int node, Container kind) {
+    using Items = c10::SmallVector<std::pair<PyObject*, PyObject*>, 8>;
+    Items before, now;
+    PyObject* const object = stand_ins_.objects[node].ptr();
+    for_each_item(stand_ins_.real[node], kind, [&](PyObject* key, PyObject* item) { before.push_back({key, item}); });
+    for_each_item(object, kind, [&](PyObject* key, PyObject* item) { now.push_back({key, item}); });
+    const auto same_key = [](const auto& a, const auto& b) { return a.first == b.first; };
+    const auto same_item = [&](const auto& a, const auto& b) {
+      return same_key(a, b) && is_counterpart(b.second, a.second);
+    };
+    if (std::ranges::equal(before, now, same_item)) return;
+    for (size_t at = 0; at < before.size(); ++at) {
+      if (at >= now.size() || !same_item(before[at], now[at])) note_dropped(before[at].second);
+    }
+    if (kind != Container::Dict || now.size() < before.size() ||
+        !std::equal(before.begin(), before.end(), now.begin(), same_key)) {
+      return add_edit(Edit::kRefill, node, recipe_for_items(object, kind, 0));
+    }
+    Recipe changes{.kind = Recipe::kContainer, .container = kind};
+    for (size_t at = 0; at < now.size(); ++at) {
+      // Equal atoms may be one object in one row and two in another, so each is set.
+      const bool unchanged =
+          at < before.size() && stand_ins_.find_real(before[at].second) != kNone && same_item(before[at], now[at]);
+      if (!unchanged) add_to(changes, now[at].first, now[at].second, 0);
+    }
+    add_edit(Edit::kSetItems, node, std::move(changes));
+  }
+
+  Trial& trial_;
+  const StandIns& stand_ins_;
+  const int owner_;
+  Atoms& atoms_;
+  Outcome outcome_;
+  std::vector<PyObject*> described_;  // the object of each tensor recipe
+};
+
+}  // namespace
+
+Outcome read_outcome(Trial& trial, const StandIns& stand_ins, int owner, Atoms& atoms, PyObject* result) {
+  return OutcomeReader(trial, stand_ins, owner, atoms).read(result);
+}
+
+}  // namespace fb

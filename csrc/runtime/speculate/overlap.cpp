@@ -1,0 +1,147 @@
+// Rows may run side by side only if none writes what another uses.
+#include "launch/executable.h"
+#include "speculate/mapping.h"
+
+namespace fb {
+namespace {
+
+class PointerSet {
+ public:
+  explicit PointerSet(size_t most) : slots_(std::bit_ceil(3 * most + 2)), shift_(std::countl_zero(slots_.size()) + 1) {}
+
+  bool insert(const void* pointer) { return std::exchange(slot(pointer), pointer) == nullptr; }
+  bool contains(const void* pointer) { return slot(pointer) != nullptr; }
+
+ private:
+  const void*& slot(const void* pointer) {
+    size_t at = word_of(pointer) * 0x9e3779b97f4a7c15u >> shift_;
+    while (slots_[at] && slots_[at] != pointer) at = (at + 1) & (slots_.size() - 1);
+    return slots_[at];
+  }
+
+  std::vector<const void*> slots_;
+  int shift_;
+};
+
+// One node, or the memory that it anchors, in all rows of a share.
+struct NodeUse {
+  const Share* share;
+  int node;
+  bool written;
+  const Trial::Memory* memory = nullptr;
+};
+
+template <class Visit>
+bool all_rows(Rows& rows, const NodeUse& use, Visit visit) {
+  return std::ranges::all_of(use.share->rows, [&](int row) { return visit(rows.nodes(row)[use.node]); });
+}
+
+// Gives the written ones, unless one of them comes twice among all.
+template <class Identify>
+std::optional<PointerSet> distinct_writes(Rows& rows, const std::vector<NodeUse>& uses, Identify identify) {
+  size_t count = 0;
+  for (const NodeUse& use : uses) count += use.written * use.share->rows.size();
+  PointerSet written(count);
+  for (bool writes : {true, false}) {
+    const auto is_apart = [&](const Node& node) {
+      return writes ? written.insert(identify(node)) : !written.contains(identify(node));
+    };
+    for (const NodeUse& use : uses) {
+      if (count > 0 && use.written == writes && !all_rows(rows, use, is_apart)) return std::nullopt;
+    }
+  }
+  return written;
+}
+
+bool edits_are_apart(const Mapping& mapping, const Watcher& watcher) {
+  if (std::ranges::all_of(mapping.outcomes, [](const Outcome& outcome) { return outcome.edits.empty(); })) return true;
+  std::vector<NodeUse> uses;
+  for (size_t share = 0; share < mapping.shares.size(); ++share) {
+    const size_t first = uses.size();
+    for (size_t node = 0; node < mapping.shares[share].kind->nodes.size(); ++node) {
+      uses.push_back({&mapping.shares[share], int(node), false});
+    }
+    for (const Edit& edit : mapping.outcomes[share].edits) uses[first + edit.node].written = true;
+  }
+  const auto is_private = [&](const Node& node) { return !watcher.has_reached(node.object.ptr()); };
+  return distinct_writes(*mapping.rows, uses, [](const Node& node) { return node.object.ptr(); }) &&
+         std::ranges::all_of(
+             uses, [&](const NodeUse& use) { return !use.written || all_rows(*mapping.rows, use, is_private); });
+}
+
+std::vector<NodeUse> memory_uses(const Mapping& mapping) {
+  const Trace& trace = *mapping.trace;
+  std::vector<size_t> widest(trace.buffers.size());
+  for (const Place& place : trace.places)
+    widest[place.buffer] = std::max(widest[place.buffer], c10::elementSize(place.dtype));
+  std::vector<NodeUse> uses;
+  for (const Trial::Memory& memory : mapping.trial.memories) {
+    if (memory.origin != Trial::Memory::kRow) continue;
+    const int buffer = trace.find_buffer(memory.storage);
+    // What reads a tensor by another way must see it as it is after `.data =` or `.grad =`.
+    const auto rebinds = [](const Edit& edit) { return edit.kind >= Edit::kGrad; };
+    const bool written = memory.changed || std::ranges::any_of(mapping.outcomes[memory.owner].edits, rebinds) ||
+                         (buffer != kNone && trace.buffers[buffer].write_count > 0);
+    const NodeUse& use = uses.emplace_back(NodeUse{&mapping.shares[memory.owner], memory.node, written, &memory});
+    size_t width = buffer == kNone ? 0 : widest[buffer];
+    for (const TensorRecipe& recipe : mapping.outcomes[memory.owner].tensors) {
+      if (&mapping.trial.memories[recipe.memory] == &memory) width = std::max(width, c10::elementSize(recipe.dtype));
+    }
+    if (width <= THPVariable_Unpack(mapping.rows->nodes(use.share->rows[0])[use.node].object.ptr()).itemsize())
+      continue;
+    // Such a view is an error in a row that is not aligned for it.
+    const auto aligned = [&](const Node& node) { return (node.begin - memory.lead) % width == 0; };
+    if (!all_rows(*mapping.rows, use, aligned)) throw Refusal{"a row is not aligned for a view as a wider dtype"};
+  }
+  return uses;
+}
+
+bool memory_is_apart(const Mapping& mapping, const Watcher& watcher) {
+  const Trial& trial = mapping.trial;
+  const std::vector<NodeUse> uses = memory_uses(mapping);
+  std::vector<Trial::SharedRead> shared = trial.shared_reads;
+  bool kept_has_changed = false;
+  for (const Trial::Memory& memory : trial.memories) {
+    if (memory.origin != Trial::Memory::kKept || !memory.used) continue;
+    shared.push_back({memory.storage, 0, int64_t(memory.storage.nbytes()), memory.changed});
+    kept_has_changed |= memory.changed;
+  }
+  const auto storage_of_node = [](const Node& node) { return node.storage.unsafeGetStorageImpl(); };
+  if (auto written = mapping.rows->has_foreign_memory || kept_has_changed
+                         ? std::nullopt
+                         : distinct_writes(*mapping.rows, uses, storage_of_node)) {
+    const auto is_clear = [&](const Trial::SharedRead& read) {
+      return read.storage.resizable() && !written->contains(read.storage.unsafeGetStorageImpl());
+    };
+    if (std::ranges::all_of(shared, is_clear)) return true;
+  }
+  std::vector<Extent> extents;
+  for (const auto& [begin, end] : watcher.arrays) extents.push_back({begin, end, 0, false});
+  for (const Trial::SharedRead& read : shared) {
+    extents.push_back(
+        {word_of(read.storage.data()) + read.begin, word_of(read.storage.data()) + read.end, 0, read.written});
+  }
+  for (const NodeUse& use : uses) {
+    all_rows(*mapping.rows, use, [&](const Node& node) {
+      const Word begin = word_of(node.storage.data()) + node.begin - use.memory->lead;
+      return extents.push_back({begin, begin + use.memory->storage.nbytes(), int(extents.size()) + 1, use.written}),
+             true;
+    });
+  }
+  return are_apart(extents);
+}
+
+}  // namespace
+
+void check_rows_are_apart(const Mapping& mapping, const Watcher& watcher) {
+  const auto is_reached = [&](const Node& node) { return watcher.has_reached(node.object.ptr()); };
+  if (watcher.compares && std::ranges::any_of(mapping.rows->all_nodes(), is_reached)) {
+    throw Refusal{"it may compare a row's tensor or container with a captured one by `is`"};
+  }
+  if (!edits_are_apart(mapping, watcher))
+    throw Refusal{"it changes a container or rebinds a tensor that other rows can reach"};
+  if (!memory_is_apart(mapping, watcher))
+    throw Refusal{"a tensor that it writes overlaps another row or a shared tensor"};
+}
+
+}  // namespace fb

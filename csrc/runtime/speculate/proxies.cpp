@@ -1,0 +1,242 @@
+#include "speculate/proxies.h"
+
+#include <c10/core/CPUAllocator.h>
+
+#include "core/tensors.h"
+#include "record/sharing.h"
+#include "trace/results.h"
+
+namespace fb {
+namespace {
+
+// Stand-ins of earlier trials, each on a storage of its own. Making one costs more than recording an op on it.
+// Guarded by the GIL.
+std::vector<py::object>& spare_tensors = *new std::vector<py::object>;
+constexpr size_t kMostSpares = 256, kSparesToTry = 4;
+
+void set_version(const at::Tensor& tensor, int64_t version) {
+  const_cast<c10::VariableVersion&>(tensor.getIntrusivePtr()->version_counter()).set_version(version);
+}
+
+py::object take_spare(PyObject* like) {
+  const at::Tensor& model = THPVariable_Unpack(like);
+  for (size_t tried = 1; tried <= std::min(kSparesToTry, spare_tensors.size()); ++tried) {
+    const auto spare = spare_tensors.end() - tried;
+    const at::Tensor& tensor = THPVariable_Unpack(spare->ptr());
+    if (Py_TYPE(spare->ptr()) == Py_TYPE(like) && tensor.key_set() == model.key_set() &&
+        tensor.dtype() == model.dtype() && tensor.device() == model.device() && tensor.storage().unique() &&
+        tensor.use_count() == 1 && (tensor.is_inference() || tensor.getIntrusivePtr()->version_counter().unique())) {
+      py::object found = std::move(*spare);
+      return spare_tensors.erase(spare), found;
+    }
+  }
+  return {};
+}
+
+}  // namespace
+
+StandIns::StandIns(Trial& trial, Rows& rows, const Share& share, int owner, const Borrowing& may_borrow)
+    : facts(share.kind->nodes),
+      real(facts.size()),
+      objects(facts.size()),
+      trial_(trial),
+      rows_(rows),
+      row_(share.rows[0]),
+      owner_(owner),
+      bindings_(facts.size()) {
+  for (size_t node = 0; node < facts.size(); ++node) real[node] = rows.nodes(row_)[node].object.ptr();
+  for (size_t node = 0; node < facts.size(); ++node) {
+    if (facts[node].anchor != int(node)) continue;
+    const Node* const nodes = rows.nodes(row_);
+    const bool borrows = may_borrow && can_be_borrowed(*share.kind, nodes, node) && may_borrow(nodes[node].storage) &&
+                         !trial.find(nodes[node].storage);
+    borrows ? borrow(node) : make_memory(node);
+  }
+  for (size_t node = 0; node < facts.size(); ++node) {
+    if (facts[node].container != Container::None || !THPVariable_Unpack(real[node]).getIntrusivePtr()->autograd_meta())
+      continue;
+    const at::Tensor& grad = THPVariable_Unpack(real[node]).grad();
+    if (!grad.defined()) continue;
+    const int found = find_real(wrapped(grad).ptr());
+    TORCH_CHECK(found != kNone, "a gradient was replaced while its row was read");
+    THPVariable_Unpack(objects[node].ptr()).mutable_grad() = THPVariable_Unpack(objects[found].ptr());
+  }
+}
+
+bool can_be_borrowed(const RowClass& kind, const Node* nodes, int node) {
+  const auto has_this_anchor = [&](const NodeFacts& other) { return other.anchor == node; };
+  if (node == 0 || kind.nodes[node].counter || kind.nodes[node].anchor != node ||
+      std::ranges::count_if(kind.nodes, has_this_anchor) > 1)
+    return false;
+  PyObject* const object = nodes[node].object.ptr();
+  const at::Tensor& tensor = THPVariable_Unpack(object);
+  const c10::Storage& storage = nodes[node].storage;
+  return is_bare(object) && !tensor.getIntrusivePtr()->autograd_meta() && !tensor.is_inference() &&
+         tensor.getIntrusivePtr()->version_counter().unique() && storage.resizable() && storage.allocator() &&
+         !has_exports && nodes[node].begin == 0 &&
+         storage.nbytes() == span(strided(tensor)) * size_t(tensor.itemsize());
+}
+
+void StandIns::borrow(int node) {
+  const at::Tensor& tensor = THPVariable_Unpack((objects[node] = borrowed(real[node])).ptr());
+  bindings_[node] = {tensor.storage().unsafeGetStorageImpl(), 0, tensor._version()};
+  set_version(tensor, 0);
+  trial_.add({.storage = tensor.storage(),
+              .origin = Trial::Memory::kRow,
+              .owner = owner_,
+              .symbolic = true,
+              .has_value = false,
+              .node = node,
+              .borrowed = true});
+}
+
+// For the tensors that overlap the anchor.
+void StandIns::make_memory(int anchor) {
+  int64_t begin = 0, end = 0, members = 0;
+  for (size_t node = anchor; node < facts.size(); ++node) {
+    if (facts[node].anchor != anchor) continue;
+    const at::Tensor& tensor = THPVariable_Unpack(real[node]);
+    if (facts[node].delta % tensor.itemsize() || tensor.itemsize() != THPVariable_Unpack(real[anchor]).itemsize()) {
+      throw Refusal{"a row holds overlapping tensors whose elements differ in size"};
+    }
+    ++members;
+    begin = std::min(begin, facts[node].delta);
+    end = std::max<int64_t>(end, facts[node].delta + span(strided(tensor)) * tensor.itemsize());
+  }
+  const bool counter = facts[anchor].counter;
+  if (!counter && members == 1 && (objects[anchor] = take_spare(real[anchor]))) {
+    const c10::Storage& storage = THPVariable_Unpack(objects[anchor].ptr()).storage();
+    storage.set_nbytes(end);
+    dress(anchor, 0);
+    return trial_.add({storage, Trial::Memory::kRow, owner_, true, false, false, anchor});
+  }
+  c10::Storage storage = unborn_storage(end - begin, THPVariable_Unpack(real[anchor]).device());
+  if (counter) {
+    storage.set_data_ptr_noswap(storage.allocator()->allocate(end));
+    std::memcpy(storage.mutable_data(), &facts[anchor].bits, end);
+  } else {
+    hide_memory(storage);
+  }
+  for (size_t node = anchor; node < facts.size(); ++node) {
+    if (facts[node].anchor == anchor) make_tensor(node, storage), dress(node, facts[node].delta - begin);
+  }
+  trial_.add({std::move(storage), Trial::Memory::kRow, owner_, !counter, counter, false, anchor, -begin});
+}
+
+void StandIns::make_tensor(int node, const c10::Storage& storage) {
+  const at::Tensor& model = THPVariable_Unpack(real[node]);
+  const c10::InferenceMode mode(model.is_inference());
+  auto impl = c10::make_intrusive<c10::TensorImpl>(c10::Storage(storage), model.key_set(), model.dtype());
+  if (impl->key_set() != model.key_set()) throw Refusal{"a row holds a tensor with unusual dispatch keys"};
+  objects[node] = owned(THPVariable_Wrap(at::Tensor(std::move(impl)), Py_TYPE(real[node])));
+}
+
+void StandIns::dress(int node, int64_t begin) {
+  const at::Tensor& model = THPVariable_Unpack(real[node]);
+  c10::TensorImpl* const impl = THPVariable_Unpack(objects[node].ptr()).unsafeGetTensorImpl();
+  impl->set_sizes_and_strides(model.sizes(), model.strides(), begin / model.itemsize());
+  if (model.requires_grad() != impl->requires_grad()) {
+    const c10::InferenceMode mode(model.is_inference());
+    impl->set_requires_grad(model.requires_grad());
+  }
+  if (!impl->is_inference()) set_version(THPVariable_Unpack(objects[node].ptr()), 0);
+  bindings_[node] = {impl->unsafe_storage().unsafeGetStorageImpl(), impl->storage_offset()};
+  trial_.stand_ins.push_back(objects[node].ptr());
+  if (PyObject* const attributes = attributes_of(real[node])) {
+    const py::object traps = objects[node].attr("__dict__");
+    for (py::handle name : owned(PyDict_Keys(attributes))) {
+      const py::object trap = trap_for_attribute(name);
+      traps[trap] = trap;
+    }
+  }
+}
+
+py::object StandIns::substitute(PyObject* value) {
+  const int node = find_real(value);
+  if (node == kNone) return borrowed(value);
+  if (objects[node]) return objects[node];
+  const Container kind = facts[node].container;
+  if (kind == Container::Tuple) {
+    std::vector<py::object> items;
+    for_each_item(value, kind, [&](PyObject*, PyObject* item) { items.push_back(substitute(item)); });
+    objects[node] = tuple_of(py::type::handle_of(value), items);
+  } else {
+    objects[node] = empty_like(value, kind);
+    for_each_item(value, kind,
+                  [&](PyObject* key, PyObject* item) { add_item(objects[node].ptr(), kind, key, substitute(item)); });
+  }
+  trial_.stand_ins.push_back(objects[node].ptr());
+  return objects[node];
+}
+
+py::object StandIns::arguments() {
+  c10::SmallVector<py::object, 8> items;
+  for (size_t column = 0; column < rows_.columns.size(); ++column)
+    items.push_back(substitute(rows_.item(row_, column)));
+  return tuple_of(reinterpret_cast<PyObject*>(&PyTuple_Type), items);
+}
+
+void keep_spares(std::vector<py::object> spares) {
+  spares.resize(std::min(spares.size(), kMostSpares));
+  // The next trial is likely to ask for them in the same order.
+  spare_tensors.insert(spare_tensors.end(), spares.rbegin(), spares.rend());
+  if (spare_tensors.size() > 2 * kMostSpares)
+    spare_tensors.erase(spare_tensors.begin(), spare_tensors.end() - kMostSpares);
+}
+
+int StandIns::find(PyObject* stand_in) const {
+  const auto found = std::ranges::find(objects, stand_in, [](const py::object& object) { return object.ptr(); });
+  return found == objects.end() ? kNone : found - objects.begin();
+}
+
+int StandIns::find_real(PyObject* value) const {
+  const auto found = std::ranges::find(real, value);
+  return found == real.end() ? kNone : found - real.begin();
+}
+
+bool StandIns::is_rebound(int node) const {
+  const at::Tensor &now = THPVariable_Unpack(objects[node].ptr()), &model = THPVariable_Unpack(real[node]);
+  return now.storage().unsafeGetStorageImpl() != bindings_[node].storage ||
+         now.storage_offset() != bindings_[node].offset || now.dtype() != model.dtype() ||
+         !Forms::equal(strided(now), strided(model));
+}
+
+bool StandIns::release(std::vector<py::object>* spares) {
+  bool all_gone = true;
+  for (size_t node = 0; node < objects.size(); ++node) {
+    if (!objects[node]) continue;
+    if (bindings_[node].version != kNone) {
+      set_version(THPVariable_Unpack(real[node]), bindings_[node].version);
+      all_gone &= is_bare(real[node]) && !THPVariable_Unpack(real[node]).requires_grad();
+      objects[node] = {};
+    } else if (facts[node].container != Container::None) {
+      all_gone &= Py_REFCNT(objects[node].ptr()) == 1 || facts[node].container == Container::Tuple;
+      objects[node] = {};
+    } else if (const at::Tensor& tensor = THPVariable_Unpack(objects[node].ptr());
+               tensor.getIntrusivePtr()->autograd_meta()) {
+      tensor.mutable_grad().reset();
+    }
+  }
+  for (size_t node = 0; node < objects.size(); ++node) {
+    const bool reusable = spares && objects[node] && !facts[node].counter && !is_rebound(node);
+    const py::object object = std::move(objects[node]);
+    if (!object) continue;
+    if (object.ref_count() == 1) {
+      const auto* const watchers = reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object.ptr()) +
+                                                                Py_TYPE(object.ptr())->tp_weaklistoffset);
+      if (reusable && is_bare(object.ptr()) && !*watchers) spares->push_back(object);
+      continue;
+    }
+    all_gone = false;
+    const at::Tensor &kept = THPVariable_Unpack(object.ptr()), &model = THPVariable_Unpack(real[node]);
+    kept.unsafeGetTensorImpl()->shallow_copy_from(model.getIntrusivePtr());
+    if (model.getIntrusivePtr()->autograd_meta()) kept.mutable_grad() = model.grad();
+    if (PyObject* const traps = attributes_of(object.ptr())) PyDict_Clear(traps);
+    if (PyObject* const attributes = attributes_of(real[node]))
+      object.attr("__dict__").attr("update")(borrowed(attributes));
+  }
+  objects.clear();
+  return all_gone;
+}
+
+}  // namespace fb

@@ -1,0 +1,57 @@
+// What the function is given in place of a row: copies of its containers, and tensors that have no values.
+#pragma once
+
+#include "speculate/rows.h"
+#include "speculate/speculation.h"
+
+namespace fb {
+
+// Makes a dict key that fails the trial when it is looked up, from the name of an attribute.
+inline py::handle trap_for_attribute;
+
+void keep_spares(std::vector<py::object> spares);
+
+using Borrowing = std::function<bool(const c10::Storage&)>;
+
+// Whether a node is plain enough for that: nothing but ops can tell it from a stand-in, or change it.
+bool can_be_borrowed(const RowClass& kind, const Node* nodes, int node);
+
+class StandIns {
+ public:
+  // Where `may_borrow` allows it, a real tensor serves as its own stand-in. That halves the memory of an audit.
+  StandIns(Trial& trial, Rows& rows, const Share& share, int owner, const Borrowing& may_borrow);
+
+  // The row, as a tuple with an item for each column.
+  py::object arguments();
+
+  int find(PyObject* stand_in) const;
+  int find_real(PyObject* real) const;
+  bool is_rebound(int node) const;  // by `.data =`, or by a view op in place
+
+  // Returns false if the function has kept one. Such a tensor becomes a view of the real one. `spares` may be null.
+  bool release(std::vector<py::object>* spares);
+
+  const std::vector<NodeFacts>& facts;
+  std::vector<PyObject*> real;      // by node
+  std::vector<py::object> objects;  // by node
+
+ private:
+  struct Binding {
+    const c10::StorageImpl* storage;
+    int64_t offset;
+    int64_t version = kNone;  // of a borrowed tensor: the one to put back
+  };
+
+  void borrow(int node);
+  void make_memory(int anchor);
+  void make_tensor(int node, const c10::Storage& storage);
+  void dress(int node, int64_t begin);
+  py::object substitute(PyObject* value);
+
+  Trial& trial_;
+  const Rows& rows_;
+  const int row_, owner_;
+  std::vector<Binding> bindings_;
+};
+
+}  // namespace fb

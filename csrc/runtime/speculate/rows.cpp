@@ -1,0 +1,258 @@
+#include "speculate/rows.h"
+
+#include <c10/util/flat_hash_map.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include "core/tensors.h"
+
+namespace fb {
+
+class Rows::Reader {
+ public:
+  Reader(Rows& rows, size_t count) : rows_(rows), count_(count) {
+    for (py::handle column : rows.columns) columns_.push_back(PySequence_Fast_ITEMS(column.ptr()));
+  }
+
+  void read(size_t row, int group) {
+    key_.resize_for_overwrite(1);
+    key_[0] = group;
+    seen_.clear();
+    for (PyObject** items : columns_) {
+      if (prefetches_ && row + 3 * kRowsAhead < count_) prefetch(items + row);
+      walk(items[row], 0);
+    }
+    rows_.starts_.push_back(rows_.nodes_.size());
+    last_ = find_class(group);
+    RowClass& kind = rows_.classes[last_];
+    for (size_t at = 0; rows_.of_optimizer && at < seen_.size(); ++at) {
+      kind.nodes[at].counter &= kind.nodes[at].bits == seen_[at].facts.bits;
+    }
+    kind.rows.push_back(row);
+    rows_.class_of_.push_back(last_);
+  }
+
+ private:
+  static constexpr size_t kMaxNodes = 512;
+  static constexpr int kMaxDepth = 32;
+  // No type or object has one of these for an address.
+  enum Marker : Word { kAgain = 1, kOverlaps, kGrad, kAttribute, kCounter };
+
+  struct Seen {
+    PyObject* object;
+    const c10::StorageImpl* storage;
+    int64_t begin, end;
+    NodeFacts facts;
+  };
+
+  static C10_ALWAYS_INLINE const c10::TensorImpl* impl_of(PyObject* object) {
+    return THPVariable_CheckExact(object) ? THPVariable_Unpack(object).unsafeGetTensorImpl() : nullptr;
+  }
+
+  static C10_ALWAYS_INLINE const c10::TensorImpl* grad_of(const c10::TensorImpl* impl) {
+    const auto* const meta = impl ? static_cast<torch::autograd::AutogradMeta*>(impl->autograd_meta()) : nullptr;
+    return meta && meta->grad_.defined() ? meta->grad_.unsafeGetTensorImpl() : nullptr;
+  }
+
+  static C10_ALWAYS_INLINE void fetch(const void* object, int from, int to) {
+    for (int byte = from; object && byte < to + 63; byte += 64)
+      __builtin_prefetch(static_cast<const char*>(object) + byte);
+  }
+
+  static C10_ALWAYS_INLINE void fetch_parts(const c10::TensorImpl* impl) {
+    if (!impl) return;
+    fetch(impl->unsafe_storage().unsafeGetStorageImpl(), 8, 40);
+    fetch(impl->autograd_meta(), 40, 48);
+  }
+
+  // Each pointer is followed some rows ahead of its use: to an object, its tensor, its storage, and its gradient.
+  C10_ALWAYS_INLINE void prefetch(PyObject* const* item) const {
+    fetch(item[3 * kRowsAhead], -24, 0);  // a tensor's `__dict__` may lie before it
+    fetch(impl_of(item[2 * kRowsAhead]), 0, sizeof(c10::TensorImpl) - 32);
+    fetch_parts(impl_of(item[kRowsAhead]));
+    if (!rows_.of_optimizer) return;
+    fetch(grad_of(impl_of(item[2])), 0, sizeof(c10::TensorImpl) - 32);
+    if (const c10::TensorImpl* const grad = grad_of(impl_of(item[1]))) {
+      fetch_parts(grad), fetch(grad->pyobj_slot()->load_pyobj(), -24, 0);
+    }
+    if (!PyDict_CheckExact(item[1])) return;
+    if (PyDict_CheckExact(item[kRowsAhead])) fetch(reinterpret_cast<PyDictObject*>(item[kRowsAhead])->ma_keys, 0, 64);
+    for_each_item(item[1], Container::Dict,
+                  [](PyObject*, PyObject* value) { fetch(impl_of(value), 0, sizeof(c10::TensorImpl) - 32); });
+  }
+
+  bool has_key(int index) const { return std::ranges::equal(rows_.classes[index].key, key_); }
+
+  int find_class(int group) {
+    if (!rows_.classes.empty() && has_key(last_)) return last_;
+    Word hash = 0;
+    for (Word word : key_) hash = (std::rotl(hash, 7) ^ word) + word;
+    for (hash = mixed(hash, 0);; ++hash) {
+      const auto [entry, fresh] = by_hash_.emplace(hash, rows_.classes.size());
+      if (!fresh && has_key(entry->second)) return entry->second;
+      if (!fresh) continue;
+      RowClass& kind = rows_.classes.emplace_back(RowClass{{key_.begin(), key_.end()}, {}, {}, group});
+      for (const Seen& node : seen_) kind.nodes.push_back(node.facts);
+      return entry->second;
+    }
+  }
+
+  C10_ALWAYS_INLINE void walk(PyObject* value, int depth) {
+    if (!THPVariable_CheckExact(value)) return walk_other(value, depth);
+    if (is_new(value)) walk_tensor(value, depth);
+  }
+
+  void walk_other(PyObject* value, int depth) {
+    if (!PyDict_CheckExact(value) && rows_.atoms.describe(value, key_)) return;
+    const Container kind = container_kind(value);
+    if (kind == Container::None) throw Refusal{c10::str("a row holds an object of type ", Py_TYPE(value)->tp_name)};
+    if (!is_new(value)) return;
+    if (depth > kMaxDepth) throw Refusal{"a row is nested too deeply"};
+    seen_.back().facts.container = kind;
+    describe_container(value, kind, key_);
+    rows_.atoms.note_behaviour(value, kind);
+    for_each_item(value, kind, [&](PyObject* key, PyObject* item) {
+      if (key && !rows_.atoms.describe(key, key_)) {
+        throw Refusal{c10::str("a row holds a dict with a key of type ", Py_TYPE(key)->tp_name)};
+      }
+      walk(item, depth + 1);
+    });
+  }
+
+  C10_ALWAYS_INLINE bool is_new(PyObject* value) {
+    for (size_t at = 0; at < seen_.size(); ++at) {
+      if (seen_[at].object == value) return key_.append({kAgain, at}), false;
+    }
+    if (seen_.size() == kMaxNodes) throw Refusal{"a row holds more than 512 tensors and containers"};
+    seen_.push_back({value, nullptr});
+    rows_.nodes_.push_back({borrowed(value)});
+    return true;
+  }
+
+  void walk_tensor(PyObject* object, int depth) {
+    const at::Tensor& tensor = THPVariable_Unpack(object);
+    if (!is_ordinary(tensor)) throw Refusal{"a row holds a tensor that is not a dense CPU or CUDA one"};
+    const auto* const meta = static_cast<torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
+    if (meta && (meta->grad_fn_ || (meta->fw_grad_ && !meta->fw_grad_->empty()))) throw Refusal{"it needs gradients"};
+    const Strided view = strided(tensor);
+    const Word flags = Word(tensor.scalar_type()) | Word(uint8_t(tensor.device().index())) << 8 |
+                       Word(meta && meta->requires_grad()) << 16 | view.sizes.size() << 32;
+    key_.reserve(key_.size() + 3 + 2 * view.sizes.size());
+    Word* word = key_.end();
+    *word++ = word_of(Py_TYPE(object)), *word++ = flags, *word++ = tensor.key_set().raw_repr();
+    for (size_t dim = 0; dim < view.sizes.size(); ++dim) *word++ = view.sizes[dim], *word++ = view.strides[dim];
+    key_.set_size(word - key_.begin());
+
+    Seen& node = seen_.back();
+    Node& kept = rows_.nodes_.back();
+    node.storage = (kept.storage = tensor.getIntrusivePtr()->unsafe_storage()).unsafeGetStorageImpl();
+    node.begin = kept.begin = first_byte(tensor);
+    node.end = node.begin + span(view) * tensor.itemsize();
+    if (node.begin < node.end && size_t(node.end) > node.storage->nbytes()) {
+      throw Refusal{"a tensor is larger than its storage"};
+    }
+    rows_.has_foreign_memory |= !node.storage->resizable();
+    if (rows_.of_optimizer && depth > 0 && view.sizes.empty() && tensor.is_cpu()) read_counter(tensor, node.facts);
+    find_anchor(node);
+    if (PyObject* const attributes = attributes_of(object)) {
+      for_each_item(attributes, Container::Dict, [&](PyObject* name, PyObject*) {
+        key_.push_back(kAttribute);
+        if (!PyUnicode_CheckExact(name)) throw Refusal{"a tensor has an attribute whose name is no string"};
+        rows_.atoms.describe(name, key_);
+      });
+    }
+    if (meta && meta->grad_.defined()) {
+      key_.push_back(kGrad);
+      walk(wrapped(meta->grad_).ptr(), 0);
+    }
+  }
+
+  // A whole number tells classes apart. Other values would make a class of each 0-dim parameter.
+  void read_counter(const at::Tensor& tensor, NodeFacts& facts) {
+    const c10::ScalarType dtype = tensor.scalar_type();
+    if (dtype != c10::kFloat && dtype != c10::kDouble && !c10::isIntegralType(dtype, true)) return;
+    std::memcpy(&facts.bits, tensor.const_data_ptr(), tensor.itemsize());
+    const double value = dtype == c10::kFloat    ? std::bit_cast<float>(uint32_t(facts.bits))
+                         : dtype == c10::kDouble ? std::bit_cast<double>(facts.bits)
+                                                 : 0;
+    if (value == std::trunc(value)) key_.append({kCounter, facts.bits});
+    facts.counter = true;
+  }
+
+  void find_anchor(Seen& node) {
+    node.facts.anchor = seen_.size() - 1;
+    for (const Seen* other = seen_.begin(); other != &node; ++other) {
+      if (other->storage != node.storage || other->end <= node.begin || node.end <= other->begin) continue;
+      Seen& anchor = seen_[node.facts.anchor = other->facts.anchor];
+      node.facts.delta = node.begin - anchor.begin;
+      node.facts.counter = anchor.facts.counter = false;
+      return key_.append({kOverlaps, Word(node.facts.anchor), Word(node.facts.delta)});
+    }
+  }
+
+  Rows& rows_;
+  const size_t count_;
+  const bool prefetches_ = rows_.of_optimizer || count_ > 256;  // fewer tensors are in the cache anyway
+  c10::SmallVector<PyObject**, 8> columns_;
+  ska::flat_hash_map<Word, int> by_hash_;
+  int last_ = 0;
+  Words key_;
+  c10::SmallVector<Seen, 16> seen_;
+};
+
+Rows::Rows(const py::list& columns, std::optional<std::vector<size_t>> sizes)
+    : columns(columns), of_optimizer(sizes.has_value()), group_sizes(sizes.value_or(std::vector<size_t>())) {
+  const size_t count = py::len(columns[0]);
+  for (py::handle column : columns) TORCH_INTERNAL_ASSERT(PyList_CheckExact(column.ptr()) && py::len(column) == count);
+  nodes_.reserve(count * columns.size() * (of_optimizer ? 4 : 1)), starts_.reserve(count + 1), class_of_.reserve(count);
+  Reader reader(*this, count);
+  try {
+    int row = 0, group = 0;
+    for (size_t size : sizes.value_or(std::vector{count})) {
+      TORCH_INTERNAL_ASSERT(row + size <= count);
+      while (size-- > 0) reader.read(row++, group);
+      ++group;
+    }
+  } catch (const Refusal& why) {
+    refusal = why.reason;
+  }
+}
+
+Rows::~Rows() {
+  for (size_t at = 0; at < nodes_.size(); ++at) {
+    if (const size_t later = at + 2 * kRowsAhead; later < nodes_.size()) {
+      __builtin_prefetch(nodes_[later].object.ptr());
+      __builtin_prefetch(nodes_[later].storage.unsafeGetStorageImpl());
+    }
+    nodes_[at] = {};
+  }
+}
+
+const std::vector<Share>& Rows::few_shares() {
+  std::vector<Share>& shares = few_shares_;
+  if (!shares.empty() || !refusal.empty()) return shares;
+  for (const RowClass& kind : classes) shares.push_back({&kind, kind.rows});
+  if (!of_optimizer) return shares;
+  // Two rows of one class show what depends on a row's place, or on other rows. Those without a gradient may be
+  // skipped.
+  bool wants_twin = false;
+  for (int row = size() - 1, group = -1; row >= 0; --row) {
+    const bool last = std::exchange(group, classes[class_of(row)].group) != classes[class_of(row)].group;
+    wants_twin |= last;
+    if (!wants_twin || shares[class_of(row)].rows[0] == row) continue;
+    const bool active = THPVariable_CheckExact(item(row, 0)) && THPVariable_Unpack(item(row, 0)).grad().defined();
+    if (!active && !last) continue;
+    std::erase(shares[class_of(row)].rows, row);
+    shares.push_back({&classes[class_of(row)], {row}});
+    wants_twin = !active;
+  }
+  std::ranges::sort(shares, {}, [](const Share& share) { return share.rows[0]; });
+  return shares;
+}
+
+std::vector<Share> Rows::a_share_per_row() const {
+  std::vector<Share> shares;
+  for (size_t row = 0; row < size(); ++row) shares.push_back({&classes[class_of(row)], {int(row)}});
+  return shares;
+}
+
+}  // namespace fb

@@ -1,0 +1,75 @@
+// Sorts rows into classes, which a function cannot tell apart except by the values of their tensors.
+#pragma once
+
+#include "speculate/values.h"
+
+namespace fb {
+
+// A tensor or a container of a row. They are numbered as they are first met.
+struct NodeFacts {
+  Container container = Container::None;
+  int anchor = -1;       // of a tensor: the first of those that it overlaps in the row, or itself
+  int64_t delta = 0;     // in bytes, from the anchor's first element to its own
+  bool counter = false;  // a 0-dim CPU tensor of an optimizer's state, with the same value in the whole class
+  Word bits = 0;         // that value
+};
+
+// One of them in one row. Later passes over the rows need not visit the tensor again.
+struct Node {
+  py::object object;
+  c10::Storage storage;
+  int64_t begin = 0;  // in bytes
+};
+
+struct RowClass {
+  std::vector<Word> key;
+  std::vector<NodeFacts> nodes;
+  std::vector<int> rows;
+  int group;
+};
+
+// One row that the function is shown, and the rows that it stands for.
+struct Share {
+  const RowClass* kind;
+  std::vector<int> rows;  // the first is shown
+};
+
+class Rows {
+ public:
+  // `columns` are lists of one length. With `group_sizes` they are an optimizer's parameters and their states.
+  Rows(const py::list& columns, std::optional<std::vector<size_t>> group_sizes);
+  Rows(const Rows&) = delete;
+  ~Rows();
+
+  size_t size() const { return starts_.size() - 1; }
+  c10::ArrayRef<Node> all_nodes() const { return nodes_; }
+  Node* nodes(int row) { return nodes_.data() + starts_[row]; }
+  PyObject* item(int row, size_t column) const { return PyList_GET_ITEM(PyList_GET_ITEM(columns.ptr(), column), row); }
+  int class_of(int row) const { return class_of_[row]; }
+
+  // In the order of the rows shown. An optimizer sees more than one row of some classes.
+  const std::vector<Share>& few_shares();
+  std::vector<Share> a_share_per_row() const;
+
+  const py::list columns;
+  const bool of_optimizer;
+  const std::vector<size_t> group_sizes;
+  std::vector<RowClass> classes;
+  Atoms atoms;
+  bool has_foreign_memory = false;  // two storages may be on the same memory
+  std::string refusal;
+
+ private:
+  class Reader;
+
+  std::vector<Node> nodes_;
+  std::vector<size_t> starts_ = {0};
+  std::vector<int> class_of_;
+  std::vector<Share> few_shares_;
+};
+
+constexpr size_t kRowsAhead = 3;  // how far a pass over the rows prefetches
+
+inline int64_t first_byte(const at::TensorBase& tensor) { return tensor.storage_offset() * tensor.itemsize(); }
+
+}  // namespace fb

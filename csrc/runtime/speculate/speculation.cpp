@@ -1,0 +1,168 @@
+#include "speculate/speculation.h"
+
+#include <torch/csrc/Exceptions.h>
+
+#include "core/tensors.h"
+
+namespace fb {
+namespace {
+
+const char* const kWritesShared = "it writes a shared tensor";
+
+// A loop that retries after a bare `except` would never end. After this many failures, each line raises.
+constexpr int kMostFailures = 16;
+
+int raise_at_each_line(PyObject*, PyFrameObject*, int event, PyObject*) {
+  return event == PyTrace_LINE ? PyErr_SetNone(dropped_trial.ptr()), -1 : 0;
+}
+
+}  // namespace
+
+void Trial::fail(const std::string& why) {
+  if (reason.empty()) reason = why, site = events::current_site();
+  const py::gil_scoped_acquire gil;
+  if (++failures_ == kMostFailures) {
+    users_tracer_ = PyThreadState_Get()->c_tracefunc;
+    users_tracer_argument_ = borrowed(PyThreadState_Get()->c_traceobj);
+    PyEval_SetTrace(raise_at_each_line, nullptr);
+  }
+  PyErr_SetString(dropped_trial.ptr(),
+                  ("foreach_backend drops this recording, and will run the code again: " + why).c_str());
+  python_error error;
+  error.persist();
+  throw std::move(error);
+}
+
+void Trial::fail(const char* op, const char* why) { fail(c10::str("`", op, "` cannot be recorded: ", why)); }
+
+void Trial::stop_unwinding() {
+  if (std::exchange(failures_, 0) >= kMostFailures) PyEval_SetTrace(users_tracer_, users_tracer_argument_.ptr());
+}
+
+void Trial::add(Memory memory) {
+  const int at = free_.empty() ? memories.size() : free_.back();
+  index_.emplace(memory.storage.unsafeGetStorageImpl(), at);
+  if (before_op && memory.origin == Memory::kMade) recent_.push_back(at);
+  if (free_.empty()) return memories.push_back(std::move(memory));
+  free_.pop_back();
+  memories[at] = std::move(memory);
+}
+
+// One that has survived two looks is likely to be new state, which the plain step would hold too.
+void Trial::forget_dead_memories() {
+  frozen.clear();
+  std::vector<int> survivors;
+  for (size_t at = 0; at < recent_.size(); ++at) {
+    Memory& memory = memories[recent_[at]];
+    if (!memory.storage.unique()) {
+      if (at >= older_) survivors.push_back(recent_[at]);
+      continue;
+    }
+    index_.erase(memory.storage.unsafeGetStorageImpl());
+    memory = {{}, Memory::kMade};
+    free_.push_back(recent_[at]);
+  }
+  recent_ = std::move(survivors);
+  older_ = recent_.size();
+}
+
+Trial::Memory* Trial::find(const c10::Storage& storage) {
+  const auto found = index_.find(storage.unsafeGetStorageImpl());
+  return found == index_.end() ? nullptr : &memories[found->second];
+}
+
+bool Trial::is_symbolic(const at::TensorBase& tensor) {
+  const Memory* const memory = find(tensor);
+  return memory && memory->symbolic;
+}
+
+bool Trial::any_symbolic(c10::ArrayRef<Argument> args) {
+  return std::ranges::any_of(args, [&](const Argument& arg) {
+    const auto symbolic = [&](const at::Tensor* tensor) { return tensor && is_symbolic(*tensor); };
+    return symbolic(arg.tensor) || std::ranges::any_of(arg.list, symbolic);
+  });
+}
+
+void Trial::freeze(const Memory& memory) {
+  const c10::Storage copy = trace.freeze(memory.storage);
+  if (copy && !copy.device().is_cpu())
+    frozen[copy.unsafeGetStorageImpl()] = {.storage = copy, .history = memory.history};
+}
+
+void Trial::log_shared_read(const at::Tensor& tensor) {
+  const int64_t itemsize = tensor.itemsize(), begin = tensor.storage_offset() * itemsize;
+  shared_reads.push_back({tensor.storage(), begin, begin + span(strided(tensor)) * itemsize});
+}
+
+void Trial::admit(c10::ArrayRef<Argument> args, const at::Tensor* destination) {
+  if (before_op) before_op();
+  int owner = kNone;
+  const auto see = [&](const at::Tensor* tensor) {
+    Memory* const memory = find(*tensor);
+    if (!memory) return log_shared_read(*tensor);
+    memory->used = true;
+    if (memory->owner == kNone) return;
+    if (owner != kNone && owner != memory->owner) fail("one op takes tensors of several rows");
+    owner = memory->owner;
+  };
+  for (const Argument& arg : args) {
+    if (arg.tensor) see(arg.tensor);
+    std::ranges::for_each(arg.list, see);
+  }
+  if (owner == kNone) fail("a foreach op mixes rows' tensors with others");
+  if (destination) {
+    Memory* const memory = find(*destination);
+    if (!memory || memory->origin == Memory::kKept) fail(kWritesShared);
+    if (!std::exchange(memory->symbolic, true)) freeze(*memory);
+    memory->owner = owner;
+  }
+  owners.push_back(owner);
+}
+
+void Trial::add_result(const at::Tensor& result) {
+  hide_memory(result.storage());
+  add({result.storage(), Memory::kMade, owners.back(), /*symbolic=*/true, /*has_value=*/false});
+}
+
+void Trial::touch(const at::Tensor& tensor, bool write) {
+  if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
+  if (!is_ordinary(tensor)) fail("it uses a tensor that is not a dense CPU or CUDA one");
+  Memory* const memory = find(tensor);
+  if (!memory) return write ? fail(kWritesShared) : log_shared_read(tensor);
+  if (memory->symbolic) fail("it reads a tensor's value to the host");
+  memory->used = true;
+  if (!write) return;
+  freeze(*memory);
+  if (!std::exchange(memory->changed, true) && memory->origin == Memory::kKept)
+    memory->other_value = copy_of(memory->storage);
+}
+
+void Trial::add_if_new(const at::Tensor& result, bool is_empty, Word history) {
+  if (!is_ordinary(result) || result.use_count() > 1 || !result.storage().unique() || !result.storage().resizable())
+    return;
+  // Rows are compared by what their new tensors hold, which must not be what happened to lie there.
+  if (is_empty && result.is_cpu() && result.storage().nbytes())
+    std::memset(result.storage().mutable_data(), 0, result.storage().nbytes());
+  add({.storage = result.storage(), .origin = Memory::kMade, .history = history});
+}
+
+void Trial::allow_rebinding(const at::Tensor& tensor) {
+  const Memory* const memory = find(tensor);
+  if (!memory || memory->origin == Memory::kKept || memory->borrowed) fail(kWritesShared);
+  rebinds_state |= memory->origin == Memory::kRow && memory->node > 0;
+}
+
+void hide_memory(const c10::Storage& storage, std::optional<std::string> message) {
+  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(message));
+}
+
+at::Tensor bytes_of(const c10::Storage& storage) {
+  return tensor_on(storage, c10::kByte, contiguous({int64_t(storage.nbytes())}));
+}
+
+c10::Storage copy_of(const c10::Storage& storage) {
+  const BareDispatch bare;
+  return bytes_of(storage).clone().storage();
+}
+
+}  // namespace fb

@@ -1,0 +1,97 @@
+// A recording that may be dropped. It has a trace of its own, which nothing flushes, and it changes no memory that was
+// there before it. Whatever would need more makes it fail.
+#pragma once
+
+#include "core/python.h"
+#include "trace/trace.h"
+
+namespace fb {
+
+// The exception that ends a trial. It is no `Exception`, so that the user's handlers let it through.
+inline py::handle dropped_trial;
+
+class Trial {
+ public:
+  // A storage that belongs to the trial. Any other is shared, and may only be read.
+  struct Memory {
+    enum Origin { kRow, kMade, kKept };  // a kept one is an optimizer's own counter, which is put back on a drop
+
+    c10::Storage storage;
+    Origin origin;
+    int owner = kNone;         // the share: the row that the function is shown, and those it stands for
+    bool symbolic = false;     // it differs from row to row, so ops on it are recorded. Ops on the rest run at once.
+    bool has_value = true;     // the storage holds what every row's does before the recorded ops
+    bool changed = false;      // by an op that ran at once
+    int node = kNone;          // of a row's: the first tensor on it,
+    int64_t lead = 0;          // and how many bytes lie before that tensor
+    int spares = 0;            // stand-ins on it that wait for another trial
+    c10::Storage other_value;  // of a kept one that has changed: the old value, or after `undo` the new one
+    bool used = false;         // by any op
+    bool borrowed = false;     // in an audit: it is the real tensor's, which serves as its own stand-in
+    Word name = 0;             // in fingerprints
+    Word history = 0;          // on a device: the name of its values. See provenance.h.
+  };
+
+  struct SharedRead {
+    c10::Storage storage;
+    int64_t begin, end;
+    bool written = false;
+  };
+
+  explicit Trial(Trace& trace) : trace(trace) {}
+
+  // Raises `dropped_trial`. Only the first failure is kept. The user's code may catch it, but cannot undo that.
+  [[noreturn]] void fail(const std::string& why);
+  [[noreturn]] void fail(const char* op, const char* why);
+
+  // Must follow the user's code, with the GIL.
+  void stop_unwinding();
+
+  void reserve(size_t count) { memories.reserve(count), index_.max_load_factor(0.8f), index_.reserve(count); }
+  void add(Memory memory);
+  // Lets go of the new memories that nothing else holds. For when no op is pending.
+  void forget_dead_memories();
+  Memory* find(const c10::Storage& storage);
+  Memory* find(const at::TensorBase& tensor) { return tensor.has_storage() ? find(tensor.storage()) : nullptr; }
+  bool is_symbolic(const at::TensorBase& tensor);
+  bool any_symbolic(c10::ArrayRef<Argument> args);
+
+  // Around the recording of a call.
+  void admit(c10::ArrayRef<Argument> args, const at::Tensor* destination);
+  void add_result(const at::Tensor& result);
+
+  // Around a call that runs at once.
+  void touch(const at::Tensor& tensor, bool write);
+  void add_if_new(const at::Tensor& result, bool is_empty, Word history);
+  void allow_rebinding(const at::Tensor& tensor);
+
+  Trace& trace;
+  std::vector<Memory> memories;
+  ska::flat_hash_map<const c10::StorageImpl*, Memory> frozen;  // the old values on a device that pending ops read
+  std::vector<int> owners;                                     // of each op
+  std::vector<SharedRead> shared_reads;
+  std::vector<const void*> stand_ins;  // Python objects whose identity is not the row's
+  std::string reason;                  // empty unless it has failed
+  events::Site site;
+  bool rebinds_state = false;       // it has rebound or reshaped a row's tensor other than its first
+  std::function<void()> before_op;  // set in an audit, which keeps only a hash of the older ops
+
+ private:
+  void freeze(const Memory& memory);
+  void log_shared_read(const at::Tensor& tensor);
+
+  ska::flat_hash_map<const c10::StorageImpl*, int> index_;
+  std::vector<int> recent_, free_;  // in an audit: memories that may soon die, and slots that are to be had
+  size_t older_ = 0;                // of the recent ones: those that have been looked at once
+  int failures_ = 0;
+  int (*users_tracer_)(PyObject*, PyFrameObject*, int, PyObject*) = nullptr;
+  py::object users_tracer_argument_;
+};
+
+// Makes raw access an error.
+void hide_memory(const c10::Storage& storage, std::optional<std::string> message = {});
+
+at::Tensor bytes_of(const c10::Storage& storage);
+c10::Storage copy_of(const c10::Storage& storage);
+
+}  // namespace fb

@@ -1,0 +1,113 @@
+#include "trace/results.h"
+
+#include <c10/core/DeviceGuard.h>
+#include <sys/mman.h>
+
+#include "core/memory.h"
+#include "core/tensors.h"
+#include "intercept/block.h"
+#include "launch/cuda/driver.h"
+
+namespace fb {
+namespace {
+
+void* reserve(size_t bytes, c10::Device device) {
+  if (device.is_cuda()) {
+    try {
+      return driver::Context(device).reserve(bytes);
+    } catch (const c10::Error&) {
+      return nullptr;
+    }
+  }
+  void* const pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  return pages == MAP_FAILED ? nullptr : pages;
+}
+
+// Regions take address space only, and are never given back: older results may still point there.
+void* placeholder(size_t bytes, c10::Device device) {
+  struct Region {
+    void* data = nullptr;
+    size_t bytes = 0;
+  };
+  static std::array<Region, 129> regions;
+  Region& region = regions.at(device.is_cpu() ? 0 : 1 + device.index());
+  if (region.bytes < bytes) {
+    const size_t wanted = std::max({bytes, 4 * region.bytes, size_t(1) << 24});
+    void* const data = reserve(wanted, device);
+    region = {data, data ? wanted : SIZE_MAX};  // after a failure, results get memory of their own
+  }
+  return region.data;
+}
+
+}  // namespace
+
+at::Tensor unborn_tensor(const Form& form, c10::ScalarType dtype, c10::Device device) {
+  const size_t bytes = form.span * c10::elementSize(dtype);
+  c10::Allocator* const allocator = c10::GetAllocator(device.type());
+  c10::DataPtr data(bytes ? placeholder(bytes, device) : nullptr, device);
+  if (bytes && !data) {
+    const c10::DeviceGuard on_device(device);
+    data = allocator->allocate(bytes);
+  }
+  return tensor_on(storage_of(bytes, std::move(data), allocator), dtype, form);
+}
+
+c10::Storage unborn_storage(size_t bytes, c10::Device device) {
+  return storage_of(bytes, c10::DataPtr(nullptr, device), c10::GetAllocator(device.type()));
+}
+
+void revive(Buffer& buffer) {
+  if (buffer.unborn && !buffer.storage && buffer.column == kNone)
+    buffer.storage = unborn_storage(buffer.bytes, buffer.device);
+}
+
+void give_memory(Trace& trace, Buffer& buffer) {
+  if (!buffer.unborn) return;
+  revive(buffer);
+  if (buffer.column != kNone && trace.columns[buffer.column].rows.empty()) {
+    Column& column = trace.columns[buffer.column];
+    for (size_t row = 0; row < column.width; ++row) {
+      column.rows.push_back({unborn_storage(column.row_bytes, buffer.device), 0, nullptr});
+    }
+  }
+  trace.for_each_storage(buffer, [&](const c10::Storage& storage) {
+    if (!storage.data_ptr().get_context()) storage.set_data_ptr_noswap(allocate(storage.nbytes(), buffer.device));
+    trace.unchecked_bytes += storage.nbytes();
+  });
+  buffer.unborn = false;
+}
+
+void take_memory(Trace& trace, Buffer& buffer) {
+  trace.for_each_storage(buffer, [](const c10::Storage& storage) {
+    storage.set_data_ptr_noswap(c10::DataPtr(nullptr, storage.device()));
+  });
+  buffer.unborn = true;
+}
+
+void adopt(Trace& trace, int at, size_t row, const at::Tensor& computed) {
+  const Place& place = trace.places[at];
+  Buffer& buffer = trace.buffer_of(at);
+  const c10::Storage& source = computed.storage();
+  revive(buffer);
+  if (buffer.column == kNone && source.unique() && source.resizable() && source.nbytes() == buffer.storage.nbytes() &&
+      computed.scalar_type() == place.dtype && Forms::equal(strided(computed), *place.form)) {
+    buffer.storage.set_data_ptr_noswap(source.set_data_ptr(c10::DataPtr(nullptr, source.device())));
+    buffer.unborn = false;
+    trace.unchecked_bytes += source.nbytes();
+    return;
+  }
+  give_memory(trace, buffer);
+  const Cell cell = trace.cell(place, row);
+  TORCH_INTERNAL_ASSERT(computed.scalar_type() == place.dtype && same(computed.sizes(), cell.form.sizes));
+  tensor_on(cell.storage, place.dtype, cell.form, cell.begin / c10::elementSize(place.dtype)).copy_(computed);
+}
+
+void spoil(Trace& trace, Buffer& buffer) {
+  if (!buffer.unborn) return;
+  trace.for_each_storage(buffer, [](const c10::Storage& storage) {
+    storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
+        "This tensor has no value: foreach_backend dropped the op that would have computed it.");
+  });
+}
+
+}  // namespace fb
