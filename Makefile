@@ -57,7 +57,7 @@ bench-quick: $(READY)
 
 docs: $(READY)
 	$(RUN) python tools/op_table.py
-	$(RUN) python benchmarks/optimizer_table.py
+	$(RUN) PYTHONPATH=tests python benchmarks/optimizer_table.py
 
 gpu-wheels:
 	$(PYTHON) -m pip download --quiet --only-binary :all: --requirement tools/gpu_check.txt --dest '$(WHEELS)' $(ARGS)

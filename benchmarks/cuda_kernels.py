@@ -17,13 +17,11 @@ from shaped_steps import STEPS
 from tabulate import tabulate
 
 import foreach_backend as fb
-from foreach_backend.backends import kernels, random_ops
-from foreach_backend.backends.cpu.target import CpuTarget
+from foreach_backend.backends import BACKENDS, kernels, random_ops
 from foreach_backend.backends.cuda import codegen, nvrtc
 from foreach_backend.backends.cuda.target import CudaTarget
 from foreach_backend.errors import BuildError
 from foreach_backend.ir.body import Request
-from foreach_backend.plan import signature
 
 STOCK = "SGD Adam AdamW NAdam RAdam Adamax Adagrad Adadelta RMSprop Rprop ASGD Adafactor".split()
 
@@ -74,12 +72,10 @@ def _sources(step: Callable[[], object]) -> set[str]:
         found.update(codegen.source(x.body.storing(x.stores)[0]) for x in requests if not x.body.is_product)
         return [BuildError("only its source is wanted")] * len(requests)
 
-    context = signature.Context
     with (
         mock.patch.object(kernels, "obtain", obtain),
-        mock.patch.object(signature, "Context", lambda dtype, _, *rest: context(dtype, torch.device("cuda"), *rest)),
+        mock.patch.multiple(BACKENDS["cpu"], rules=BACKENDS["cuda"].rules, reads_indices_on_host=False),
         mock.patch.object(random_ops, "admits", return_value=True),
-        mock.patch.object(CpuTarget, "sees_indices", False),
         torch.no_grad(),
     ):
         torch.compiler.reset()

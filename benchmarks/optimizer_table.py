@@ -16,7 +16,7 @@ from typing import Any
 
 import measure
 import torch
-from optimizer_zoo import WAYS, ZOO, Run, train
+from support.optimizer_zoo import WAYS, ZOO, Run, train
 from tabulate import tabulate
 from workloads import TINY
 

@@ -5,8 +5,6 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-DISABLED_REASON = "FOREACH_BACKEND_DISABLE is set"
-
 
 def _flag(name: str) -> bool:
     return os.environ.get(name, "").lower() not in ("", "0", "false", "no", "off")

@@ -3,22 +3,28 @@
 import functools
 import warnings
 
-from . import config
+from . import config, reasons
+from .reasons import Reason
 
 
 class Unfusable(Exception):
-    """A call must run as plain PyTorch. The message is the reason shown in reports."""
+    """A call must run as plain PyTorch."""
 
-    def __init__(self, reason: str, refused: bool = False) -> None:
-        super().__init__(reason)
+    def __init__(self, reason: Reason, refused: bool = False) -> None:
+        super().__init__(reason.text)
+        self.reason = reason
         self.refused = refused  # PyTorch itself raises
 
 
 class BuildError(Exception):
     """Native code could not be built or loaded. The message names the remedy."""
 
+    @property
+    def reason(self) -> Reason:
+        return reasons.BUILD_FAILED.format(self)
 
-def fall_back(reason: str) -> None:
+
+def fall_back(reason: Reason) -> None:
     """Warns once, or raises each time if the user has asked for that."""
     if config.strict():
         raise RuntimeError(f"foreach_backend: {reason} (an error, since FOREACH_BACKEND_STRICT is set)")
@@ -26,5 +32,5 @@ def fall_back(reason: str) -> None:
 
 
 @functools.cache
-def _warn(reason: str) -> None:
+def _warn(reason: Reason) -> None:
     warnings.warn(f"foreach_backend falls back on plain PyTorch: {reason}", RuntimeWarning, stacklevel=3)

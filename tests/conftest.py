@@ -1,7 +1,9 @@
-import cuda_double
 import pytest
 import torch
-from cuda_double import device as typed_device
+from support import cuda_double
+from support.cuda_double import device as typed_device
+
+from foreach_backend.frontends.speculation import Failure
 
 if typed_device.IS_ON:
     typed_device.install()
@@ -23,8 +25,20 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="not on the typed device"))
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "cuda: runs on a GPU, or on the typed device")
+@pytest.fixture(autouse=True)
+def no_step_falls_back(request, monkeypatch):
+    """A step that falls back gives right values too, so comparing them would not show it."""
+    reasons, note = [], Failure.note
+
+    def keep(failure, op, consequence):
+        if op == "independent=True":
+            reasons.append(failure.reason.text)
+        note(failure, op, consequence)
+
+    if not request.node.get_closest_marker("falls_back"):
+        monkeypatch.setattr(Failure, "note", keep)
+    yield
+    assert not reasons, "a step ran on every parameter"
 
 
 @pytest.fixture(autouse=True)

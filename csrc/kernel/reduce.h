@@ -31,6 +31,8 @@ struct Running<float> {
 template <class T, bool kPositive = false>
 struct Sum {
   using Total = typename Running<T>::Type;
+  // Whether a run of additions needs its error term too. A total that is wider than its terms does not.
+  static constexpr bool kCompensated = kFloating<T> && sizeof(T) == sizeof(Total);
   Total high = 0, low = 0;
 
   FB_INLINE void add(Total x) { add_exactly(high, low, x); }

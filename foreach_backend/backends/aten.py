@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ..ir.body import Body
+from ..jit import runtime
 from .target import Target
 
 
@@ -16,4 +17,4 @@ class ProductTarget(Target[None]):
         return None, False
 
     def load(self, native: Any, code: None, body: Body) -> None:
-        native.load_products()
+        runtime.load().load_product_kernel(native)

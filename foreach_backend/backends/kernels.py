@@ -20,9 +20,8 @@ from ..ir.body import Axes, Body, Request
 from ..ir.opcodes import Opcode
 from ..ir.verifier import verify
 from ..jit import runtime
+from . import backend_of
 from .aten import ProductTarget
-from .cpu.target import CpuTarget
-from .cuda.target import CudaTarget
 from .statements import Statements
 from .target import Target
 
@@ -40,10 +39,6 @@ _kernels: defaultdict[tuple[Body, torch.device], list[Kernel]] = defaultdict(lis
 _ids = itertools.count()
 
 
-def target_of(device: torch.device) -> Target[Any]:
-    return CudaTarget.of(device) if device.type == "cuda" else CpuTarget()
-
-
 def obtain(requests: Sequence[Request]) -> list[Kernel | BuildError]:
     """Builds the missing ones side by side. A failure is warned of once, and given in the kernel's place."""
     missing = list(dict.fromkeys(request for request in requests if _find(request) is None))
@@ -53,7 +48,7 @@ def obtain(requests: Sequence[Request]) -> list[Kernel | BuildError]:
         products = runtime.load().side_by_side(jobs, torch.get_num_threads()) if jobs else ()
     for request, built in zip(missing, products):
         if error := built if isinstance(built, BuildError) else _load(request, *built):
-            fall_back(str(error))
+            fall_back(error.reason)
             errors[request] = error
     return [_find(request) or errors[request] for request in requests]
 
@@ -74,7 +69,7 @@ def _find(request: Request) -> Kernel | None:
 
 
 def _target_for(request: Request) -> Target[Any]:
-    return ProductTarget() if request.body.is_product else target_of(request.device)
+    return ProductTarget() if request.body.is_product else backend_of(request.device).target(request.device)
 
 
 def _compile(request: Request) -> tuple[Any, bool] | BuildError:

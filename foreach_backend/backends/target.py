@@ -11,8 +11,6 @@ Code = TypeVar("Code")
 
 
 class Target(ABC, Generic[Code]):
-    sees_indices = False  # its launch reads their values
-
     @abstractmethod
     def source(self, body: Body) -> str: ...
 

@@ -10,8 +10,8 @@ from importlib.metadata import version
 
 import torch
 
-from .. import config
-from ..backends.cuda import nvrtc, target
+from .. import config, reasons
+from ..backends import all_devices, backend_of
 from ..errors import BuildError
 from ..frontends import compile
 from ..frontends.eager.block import RECORDING
@@ -21,11 +21,6 @@ from ..jit.features import Feature
 
 _NATIVE = (RECORDING, TRIALS)
 _FEATURES = (*_NATIVE, compile.GRAPHS, compile.WHOLE_OPS, compile.GRADIENTS)
-
-
-def devices() -> list[torch.device]:
-    count = 0 if torch.version.hip else torch.cuda.device_count()
-    return [torch.device("cpu"), *(torch.device("cuda", index) for index in range(count))]
 
 
 def build() -> bool:
@@ -47,7 +42,7 @@ def info() -> None:
     for feature in _FEATURES:
         _show(feature.name, partial(_state_of, feature))
     if config.disabled():
-        print(f"everything runs as plain PyTorch: {config.DISABLED_REASON}")
+        print(f"everything runs as plain PyTorch: {reasons.DISABLED}")
     _show("cache", lambda: f"{config.cache_dir()}, at most {cache.size_limit() >> 20} MB for each user")
     readable = cache.readable_folders()
     for folder in readable:
@@ -61,14 +56,8 @@ def describe_machine() -> None:
     print(f"foreach_backend {version('foreach-backend')}, torch {torch.__version__}")
     print(f"Python {platform.python_version()} on {platform.platform()}")
     _show("compiler", lambda: toolchain.compiler_version(toolchain.compiler()).partition("\n")[0])
-    print(f"cpu: {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads")
-    for gpu in devices()[1:]:
-        _show(str(gpu), partial(_describe_gpu, gpu))
-
-
-def _describe_gpu(gpu: torch.device) -> str:
-    driver = target.driver_version() if runtime.is_built() else "not asked"
-    return f"{torch.cuda.get_device_name(gpu)}, driver {driver}, NVRTC {nvrtc.version()}"
+    for device in all_devices():
+        _show(str(device), partial(backend_of(device).describe, device))
 
 
 def _state_of(feature: Feature) -> str:

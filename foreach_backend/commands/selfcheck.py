@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ..api import fuse
+from ..backends import all_devices
 from ..diagnostics.report import explain
 from ..frontends.compile import backend
-from .installation import describe_machine, devices
+from .installation import describe_machine
 
 Tensors = list[torch.Tensor]
 _SHAPES = [(3,), (0,), (33, 7), (70001,)]
@@ -59,8 +60,8 @@ _CASES = [
 
 
 def parse_device(text: str) -> torch.device:
-    present = {str(device): device for device in devices()}
-    if device := present.get("cuda:0" if text == "cuda" else text):
+    present = {str(device): device for device in all_devices()}
+    if device := present.get(text) or present.get(f"{text}:0"):
         return device
     raise argparse.ArgumentTypeError(f"there is no device {text!r} here; choose from {', '.join(present)}")
 
@@ -68,7 +69,7 @@ def parse_device(text: str) -> torch.device:
 def check(chosen: torch.device | None) -> bool:
     describe_machine()
     failures = 0
-    for device in [chosen] if chosen else devices():
+    for device in [chosen] if chosen else all_devices():
         for case in _CASES:
             for way, wrap in (("fuse", fuse()), ("compile", torch.compile(backend=backend, dynamic=False))):
                 problem = _compare(case, wrap, device)

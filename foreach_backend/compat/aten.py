@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -85,10 +85,10 @@ def has_function_modes() -> bool:
     return torch._C._is_torch_function_mode_enabled()
 
 
-def dispatch_state() -> object:
+def dispatch_state(device_types: Iterable[str]) -> object:
     """Compares equal while autocast, inference mode and all other modes stay the same."""
     recorder: Any = torch._C._parse_dispatch_key("TESTING_ONLY_GenericMode")  # a trial switches it on
     sets = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
     keys = (each.remove(recorder) for each in sets)
-    casts = map(torch.get_autocast_dtype, ("cpu", "cuda"))
+    casts = map(torch.get_autocast_dtype, device_types)
     return *keys, *casts, torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -43,3 +44,8 @@ def trace(function: Callable[..., Any], examples: Sequence[Any]) -> GraphModule:
 def without_memory() -> FakeTensorMode:
     """Inside, tensors have sizes, strides and autograd history, but no elements."""
     return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def without_autocast() -> AbstractContextManager[None]:
+    """For every type of device."""
+    return torch._C._DisableAutocast()  # type: ignore[return-value]

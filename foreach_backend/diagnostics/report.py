@@ -11,12 +11,13 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from ..jit import runtime
-from .findings import Event, Findings, Line
+from ..reasons import Reason
+from .findings import Findings, Line
 
 
 class Unfused(NamedTuple):
     op: str
-    reason: str
+    reason: Reason
     file: str = ""
     line: int = 0
     size: int = 0  # the bytes of one call's operands
@@ -143,17 +144,16 @@ def _audience(thread: int) -> list[Report]:
 def _collect() -> None:
     native = runtime.loaded()
     with _lock:
-        for thread, kernel, op, reason, site, cause, calls, tensors, ops, size in (
-            native.drain_events() if native else ()
-        ):
-            for report in _audience(thread):
-                if kernel >= 0:
-                    report._launches[kernel] += calls
-                    report._tensors[kernel] += tensors
-                    report._ops[kernel] += ops
-                elif kernel == ~Event.UNFUSED:
-                    report._findings.add_unfused(op, reason, Line(*site), Line(*cause), ops, size)
-                elif kernel == ~Event.EARLY:
-                    report._findings.add_early(Line(*cause), calls, ops, size)
+        for event in native.drain_events() if native else ():
+            for report in _audience(event.thread):
+                if event.kind == "launch":
+                    report._launches[event.kernel] += event.calls
+                    report._tensors[event.kernel] += event.tensors
+                    report._ops[event.kernel] += event.ops
+                elif event.kind == "unfused":
+                    lines = Line(*event.site), Line(*event.cause)
+                    report._findings.add_unfused(event.op, Reason(*event.reason), *lines, event.ops, event.bytes)
+                elif event.kind == "early":
+                    report._findings.add_early(Line(*event.cause), event.calls, event.ops, event.bytes)
                 else:
-                    report._seconds["recording"] += ops / 1e9
+                    report._seconds["recording"] += event.nanoseconds / 1e9

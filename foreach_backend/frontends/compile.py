@@ -14,6 +14,7 @@ from .. import config
 from ..compat import probes
 from ..diagnostics import report
 from ..jit.features import Feature
+from ..reasons import Reason
 
 _RESTS = ("eager", "inductor")
 
@@ -63,7 +64,7 @@ def _beside_inductor(module: GraphModule, example_inputs: Sequence[Any]) -> Call
     return seams.stitch(module, ours, inductor)
 
 
-def _plain(module: GraphModule, reason: str) -> Callable[..., Any]:
+def _plain(module: GraphModule, reason: Reason) -> Callable[..., Any]:
     def run(*inputs: Any) -> Any:
         report.note_unfused({report.Unfused("torch.compile", reason): 1})
         return module(*inputs)

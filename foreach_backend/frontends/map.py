@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from .. import reasons
 from ..compat import aten
 from ..jit import runtime
 from . import speculation
@@ -61,7 +62,7 @@ def _map(function: Callable[..., Any], columns: list[list[Any]], shared: dict[st
             return results
         failure = trial.failure
         if trial.changes:
-            failure = Failure(f"it changes {trial.changes[0]}, which lies outside the rows")
+            failure = Failure(reasons.CHANGES_VARIABLE.format(trial.changes[0]))
             trial.undo(record)
     assert failure
     if not trial.mapping.lacks_room:

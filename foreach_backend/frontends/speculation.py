@@ -13,10 +13,13 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
+from .. import reasons
+from ..backends import BACKENDS
 from ..compat import aten
 from ..diagnostics import report
 from ..jit import runtime
 from ..jit.features import Feature
+from ..reasons import Reason
 from ..watch import changes, facts, traps
 from ..watch.changes import Change
 from .eager import block
@@ -30,12 +33,13 @@ class DroppedTrial(BaseException):
 
 
 class Failure(NamedTuple):
-    reason: str
+    reason: Reason
     file: str = ""
     line: int = 0
 
     def note(self, op: str, consequence: str) -> None:
-        report.note_unfused({report.Unfused(op, f"{consequence}, since {self.reason}", self.file, self.line): 1})
+        reason = self.reason.after(f"{consequence}, since ")
+        report.note_unfused({report.Unfused(op, reason, self.file, self.line): 1})
 
 
 class Trial:
@@ -58,15 +62,15 @@ class Trial:
             changes.undo(self.changes)
             raise
         except BaseException as error:
-            self.failure = Failure(f"it raised {type(error).__name__}: {str(error).partition(chr(10))[0][:200]}")
+            self.failure = Failure(reasons.RAISED.format(type(error).__name__, str(error).partition("\n")[0][:200]))
             findings = mapping.findings()
         if findings:
             self._read(findings)
 
     def _read(self, findings: Any) -> None:
-        reason, line, found, codes = findings or ("", (), [], [])
+        reason, line, found, codes = findings or (None, (), [], [])
         if reason:
-            self.failure = Failure(reason, *line)
+            self.failure = Failure(Reason(*reason), *line)
         self.changes = changes.read(found)
         if found and codes is not None and has_company():
             self.changes = changes.by_this_thread(self.changes, codes)
@@ -101,10 +105,11 @@ def why_no_trial() -> Failure | None:
     if reason := block.why_off() or TRIALS.why_off():
         return Failure(reason)
     if aten.dynamo_is_watching():
-        return Failure("it was called from a compiled function")
+        return Failure(reasons.IN_COMPILED_CODE)
     # A captured graph runs no Python in any case.
-    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
-        return Failure("a CUDA graph is being captured")
+    for backend in BACKENDS.values():
+        if backend.is_capturing():
+            return Failure(reasons.CAPTURING)
     return None
 
 
@@ -122,7 +127,7 @@ _main_thread = threading.main_thread().ident
 os.register_at_fork(after_in_child=_note_main_thread)
 
 
-def fail(reason: str) -> NoReturn:
+def fail(reason: Reason) -> NoReturn:
     runtime.loaded().fail_trial(reason)
     raise RuntimeError(f"foreach_backend: an object of a dropped recording was used later ({reason})")
 
@@ -138,7 +143,7 @@ class _AttributeTrap(str):
     __hash__ = str.__hash__
 
     def __eq__(self, other: object) -> bool:
-        runtime.loaded().fail_trial(f"it uses the attribute `{self}` that is set on a row's tensor")
+        runtime.loaded().fail_trial(reasons.USES_ATTRIBUTE.format(self))
         return False
 
 
@@ -161,7 +166,7 @@ def _prepare() -> None:
     for tripwire in traps.of_python_and_torch():
         native.add_tripwire(*tripwire)
     for name, descriptor in aten.tensor_properties().items():
-        native.add_property_tripwire(descriptor, f"it uses `{name}`", name.lstrip("_") == "grad")
+        native.add_property_tripwire(descriptor, reasons.side_effect(f"it uses `{name}`"), name.lstrip("_") == "grad")
     os.register_at_fork(after_in_child=native.forget_other_threads)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from .. import reasons
 from ..compat import aten
 from ..errors import Unfusable
 from .body import Instr
@@ -67,7 +68,7 @@ class Value:
         if dtype == torch.bool:
             return self.differs(0)
         if self.dtype.is_complex and not dtype.is_complex:
-            raise Unfusable("a cast from complex to real warns in PyTorch")
+            raise Unfusable(reasons.unsupported("a cast from complex to real warns in PyTorch"))
         if dtype.is_complex:
             parts = (self.real, self.imag) if self.dtype.is_complex else (self, builder.constant(0, self.dtype))
             return builder.complex(*(part.to(dtype.to_real()) for part in parts))

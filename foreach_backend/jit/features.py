@@ -8,7 +8,9 @@ from pathlib import Path
 
 import torch
 
+from .. import reasons
 from ..errors import BuildError, fall_back
+from ..reasons import Reason
 from . import cache, toolchain
 
 _COMPAT = Path(__file__).parent.parent / "compat"
@@ -20,26 +22,26 @@ class Feature:
     def __init__(self, name: str, prepare: Callable[[], object], probe: Callable[[], object]) -> None:
         self.name, self._prepare, self._probe = name, prepare, probe
 
-    def why_off(self) -> str | None:
+    def why_off(self) -> Reason | None:
         """Also tells the user, if it is off."""
         if self._failure:
             fall_back(self._failure)
         return self._failure
 
-    def check(self) -> str | None:
+    def check(self) -> Reason | None:
         """Why it is off, without a word to the user."""
         return self._failure
 
     @functools.cached_property
-    def _failure(self) -> str | None:
+    def _failure(self) -> Reason | None:
         try:
             self._prepare()
             cache.fetch_bytes(f"probe-{toolchain.build_key(self.name, _sources())}", self._pass_probe)
         except BuildError as error:
-            return str(error)
+            return error.reason
         except Exception as error:
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-            return f"{self.name} is off, because torch {torch.__version__} fails its probe ({cause})"
+            return reasons.FAILED_PROBE.format(self.name, torch.__version__, cause)
         return None
 
     def _pass_probe(self) -> bytes:

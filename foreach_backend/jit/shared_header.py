@@ -1,30 +1,29 @@
-"""Writes shared.h, which gives the runtime the enums and constants that Python owns."""
+"""Writes shared.h, which gives the runtime the enums, thresholds and reasons that Python owns."""
 
 from __future__ import annotations
 
+import json
+from collections.abc import Iterator
 from enum import Enum
 
 import torch
 
+from .. import policy, reasons
 from ..compat.escapes import Escape
-from ..diagnostics.findings import Event
 from ..ir.body import Axes, Map
 from ..ir.dtypes import C_TYPES, keeps_bits
 from ..ops.context import KNOWN_VALUES, MAX_DIMS, Kind, Part
-from ..ops.effects import Access
-from ..ops.products import most_work
+from ..ops.effects import Access, Role
 from ..ops.random import Draw
 from ..ops.table import Layout, ShapeRule
-from ..plan.accumulations import MIN_RUN
-from ..plan.dependencies import MAX_FAN_OUT
-from ..plan.spaces import SHORT_ROW
+from ..reasons import Reason
 from ..watch.authors import Author
 from ..watch.facts import Power
 from ..watch.kinds import Contents
 from ..watch.traps import Trip
 
-_ENUMS: tuple[type[Enum], ...] = (Access, Axes, Draw, Escape, Event, Kind, Layout, Map, Part, ShapeRule)
-_ENUMS += (Author, Contents, Power, Trip)
+_ENUMS: tuple[type[Enum], ...] = (Access, Axes, Draw, Escape, Kind, Layout, Map, Part, ShapeRule)
+_ENUMS += (Author, Contents, Power, Role, Trip)
 
 
 def text() -> str:
@@ -35,14 +34,31 @@ def text() -> str:
         "#include <c10/core/ScalarType.h>",
         "namespace fb {",
         *map(_enum, _ENUMS),
-        f"constexpr int kMaxFanOut = {MAX_FAN_OUT}, kMinFold = {MIN_RUN}, kMaxDims = {MAX_DIMS};",
-        f"constexpr int64_t kShortRow = {SHORT_ROW};",
-        f"constexpr int64_t most_product_work(bool cuda) {{ return cuda ? {most_work(True)} : {most_work(False)}; }}",
+        *_policy(),
+        *_reasons(),
+        f"constexpr int kMaxDims = {MAX_DIMS};",
         f"constexpr bool keeps_bits(c10::ScalarType dtype) {{ return {kept}; }}",
         f"constexpr Kind kind_of_value(double value) {{ return {known}Kind::Number; }}",
         "}",
     ]
     return "\n".join(lines) + "\n"
+
+
+def _policy() -> Iterator[str]:
+    yield "namespace policy {"
+    yield from (f"constexpr auto k{_name(name)} = {value};" for name, value in vars(policy).items() if name.isupper())
+    yield "}"
+
+
+def _reasons() -> Iterator[str]:
+    known = {name: value for name, value in vars(reasons).items() if isinstance(value, Reason)}
+    yield "struct Reason { const char *text, *remedy; };"
+    yield "namespace reasons {"
+    yield "inline constexpr Reason kAll[] = {"
+    yield from (f"{{{json.dumps(text)}, {json.dumps(remedy)}}}," for text, remedy in known.values())
+    yield "};"
+    yield from (f"constexpr const Reason* k{_name(name)} = &kAll[{at}];" for at, name in enumerate(known))
+    yield "}"
 
 
 def _enum(kind: type[Enum]) -> str:

@@ -15,13 +15,16 @@ from .table import Layout, Promotion, op
 ONE: Arg = 1  # type: ignore[assignment]  # a default reaches its row as an Arg, like any number
 
 
+def _is_wide_factor(c: Context, other: Arg) -> bool:
+    return c.rules.keeps_lone_factor_wide and other.type.kind is not Kind.ARRAY
+
+
 def _right_factor(c: Context, other: Arg) -> Value:
-    """On the CPU, mul and div keep a lone right-hand value wide."""
-    return c.by_value(other) if c.cuda or other.type.kind is Kind.ARRAY else c.wide(other)
+    return c.wide(other) if _is_wide_factor(c, other) else c.by_value(other)
 
 
 def _add(c: Context, self: Arg, other: Arg, alpha: Arg, negate: bool) -> Value:
-    scale = c.wide(alpha) if c.cuda else c(alpha)
+    scale = c(alpha) if c.rules.rounds_alpha else c.wide(alpha)
     return c.apply(Opcode.FMA, c.by_value(other), -scale if negate else scale, c.by_value(self))
 
 
@@ -65,7 +68,7 @@ def _trunc_divide(c: Context, self: Arg, other: Arg) -> Value:
     if c.on_host(other):
         return c.apply(Opcode.TRUNC, c(self) * (1 / c.wide(other)))
     quotient = c(self) / _right_factor(c, other)
-    lone = not c.cuda and other.type.kind is not Kind.ARRAY
+    lone = _is_wide_factor(c, other)
     c.require(c.dtype not in HALVES or not lone, "ATen rounds this half-precision division by position")
     return c.apply(Opcode.TRUNC, c.round(quotient))
 
@@ -93,7 +96,7 @@ def fmod(c: Context, self: Arg, other: Arg) -> Value:
 @op("addcmul", unpromoted=("value",), complex=True)
 def addcmul(c: Context, self: Arg, tensor1: Arg, tensor2: Arg, value: Arg = ONE) -> Value:
     base, a, b, scale = c(self), c(tensor1), c(tensor2), c.wide(value)
-    if c.cuda:
+    if c.rules.scales_last:
         return c.where(scale.equals(1), c.apply(Opcode.FMA, a, b, base), c.apply(Opcode.FMA, scale, a * b, base))
     return c.apply(Opcode.FMA, scale * a, b, base)
 
@@ -101,7 +104,7 @@ def addcmul(c: Context, self: Arg, tensor1: Arg, tensor2: Arg, value: Arg = ONE)
 @op("addcdiv", unpromoted=("value",), complex=True)
 def addcdiv(c: Context, self: Arg, tensor1: Arg, tensor2: Arg, value: Arg = ONE) -> Value:
     base, a, b, scale = c(self), c(tensor1), c(tensor2), c.wide(value)
-    return c.apply(Opcode.FMA, scale, a / b, base) if c.cuda else base + scale * a / b
+    return c.apply(Opcode.FMA, scale, a / b, base) if c.rules.scales_last else base + scale * a / b
 
 
 @op("lerp", promotion=Promotion.SELF, complex=True)
@@ -125,14 +128,14 @@ def pow(c: Context, self: Arg, exponent: Arg) -> Value:
         return c.apply(Opcode.INT_POW, c(self), c.read(exponent, torch.int64, low=0)).to(c.dtype)
     x, rounded = c(self), c(exponent)
     exact = c.read(exponent, torch.float64) if exponent.type.is_number else rounded.to(torch.float64)
-    if c.cuda:
-        return _cuda_power(c, x, rounded, exact)
+    if c.rules.powers_are_products:
+        return _power_by_products(c, x, rounded, exact)
     if c.dtype == torch.float16:  # here alone ATen takes no square root, which shows at -0 and -inf
         exact = c.where(abs(exact).equals(0.5), 0.25, exact)
     return c.math("pow_number", x, rounded, exact)
 
 
-def _cuda_power(c: Context, x: Value, rounded: Value, exact: Value) -> Value:
+def _power_by_products(c: Context, x: Value, rounded: Value, exact: Value) -> Value:
     """ATen picks the products by the rounded exponent, and rounds after each of their steps."""
     by_product = abs(rounded).equals(2) | rounded.equals(3)
     power = c.math("pow_number", x, rounded, c.where(by_product, rounded.to(torch.float64), exact))

@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 import torch
 
+from .. import reasons
 from ..errors import Unfusable
 from ..ir.builder import Builder, Value
 from ..ir.dtypes import is_integral, opmath
 from ..ir.opcodes import Opcode
+from .kernel_rules import KernelRules
 from .table import Layout
 
 MAX_DIMS = 25  # beyond this, some of ATen's kernels raise
@@ -86,10 +88,10 @@ def _limits(dtype: torch.dtype) -> tuple[float, float]:
 class Context(Builder):
     """Builds one op's instructions. Here a LOAD's detail is the operand's position in the row."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device, layout: Layout) -> None:
+    def __init__(self, dtype: torch.dtype, rules: KernelRules, layout: Layout) -> None:
         super().__init__()
         self.dtype = dtype  # after type promotion
-        self.cuda = device.type == "cuda"
+        self.rules = rules
         self.slots: list[Slot] = []
         # A row may change what follows.
         self.result = dtype
@@ -112,11 +114,11 @@ class Context(Builder):
         return self.read(arg, opmath(self.dtype))
 
     def on_host(self, arg: Arg) -> bool:
-        """True for what a CUDA kernel of ATen receives by value."""
-        return self.cuda and arg.type.device.type == "cpu"
+        """True for what ATen's kernel receives by value."""
+        return self.rules.passes_scalars_by_value and arg.type.device.type == "cpu"
 
     def by_value(self, arg: Arg) -> Value:
-        """CUDA's arithmetic keeps host scalars wide, and rounds all else."""
+        """The operand as ATen's arithmetic sees it: wide if it is passed by value, and otherwise rounded."""
         return self.wide(arg) if self.on_host(arg) else self(arg)
 
     def round(self, value: Value) -> Value:
@@ -148,12 +150,12 @@ class Context(Builder):
         return value
 
     def nonzero(self, arg: Arg) -> Value:
-        """An integer divisor. Only the CPU raises on zero."""
-        if self.cuda:
+        """An integer divisor."""
+        if not self.rules.raises_on_zero_divisor:
             return self(arg)
         self.divisor = arg.position
         return self.emit(Opcode.NONZERO, self.dtype, self(arg))
 
-    def require(self, condition: object, reason: str) -> None:
+    def require(self, condition: object, otherwise: str) -> None:
         if not condition:
-            raise Unfusable(reason)
+            raise Unfusable(reasons.unsupported(otherwise))

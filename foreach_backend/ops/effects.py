@@ -34,6 +34,15 @@ ALLOCATIONS = frozenset(
 _RANDOM_LIKE = frozenset(("rand_like", "randn_like", "randint_like"))
 HOST_READS = frozenset(("_local_scalar_dense", "equal", "allclose"))
 BOOKKEEPING = frozenset(("set_", "resize_", "resize_as_", "record_stream"))
+SIZE_QUERIES = frozenset(("size", "shape", "numel", "nelement", "dim", "ndim", "sym_size", "sym_numel"))
+STRIDE_QUERIES = frozenset(("stride", "sym_stride", "storage_offset", "sym_storage_offset", "is_contiguous"))
+# After one of these, a tensor has other sizes, strides or flags than before.
+RESHAPING = BOOKKEEPING - {"record_stream"} | frozenset(
+    """t_ transpose_ squeeze_ unsqueeze_ swapdims_ swapaxes_ as_strided as_strided_ requires_grad_ detach_
+    resize_storage_bytes_ set_data shallow_copy_data_""".split()
+)
+# Whether these return their operand or a copy depends on its strides.
+COPY_BY_STRIDES = frozenset(("contiguous", "reshape", "reshape_as", "flatten", "ravel"))
 # They raise by the values that they find, and programs count on that coming before the writes that follow.
 CHECKS_VALUES = re.compile(r"_?assert|_linalg_check|cholesky|inverse|linalg_(?!.*norm)")
 # They wait for the stream in some uses: a copy between devices, or a mask for an index.
@@ -58,6 +67,34 @@ def access_of(name: str, overload: Any) -> Access:
         return Access.READ_WRITE
     only_shape = name in _RANDOM_LIKE and "Tensor" not in schema.overload_name
     return Access.METADATA if name in ALLOCATIONS or only_shape else Access.READ
+
+
+class Role(IntEnum):
+    """What the recorder must know of a few ops beyond their access."""
+
+    OTHER = 0
+    LEAVES_EMPTY = 1  # its result holds nothing in particular
+    REBINDS = 2  # it is asked on the way to `tensor.data = other`
+    LIFTS = 3  # it announces the result of `torch.tensor`
+    DETACHES = 4
+    ADDS_IN_PLACE = 5
+    FILLS_AT_RANDOM = 6  # it allocates a tensor, and fills it by a random op in place
+
+
+_ROLES = {
+    **{name: Role.LEAVES_EMPTY for name in ALLOCATIONS if "empty" in name},
+    **dict.fromkeys((*_RANDOM_LIKE, "rand", "randn", "randint"), Role.FILLS_AT_RANDOM),
+    "_has_compatible_shallow_copy_type": Role.REBINDS,
+    "lift_fresh": Role.LIFTS,
+    "detach": Role.DETACHES,
+    "add_": Role.ADDS_IN_PLACE,
+}
+
+
+def role_of(name: str, overload: Any) -> Role:
+    schema = aten.schema(overload)
+    role = Role.FILLS_AT_RANDOM if (name, schema.overload_name) == ("bernoulli", "p") else _ROLES.get(name, Role.OTHER)
+    return Role.OTHER if role is Role.FILLS_AT_RANDOM and schema.is_mutable else role
 
 
 def is_view(schema: torch.FunctionSchema) -> bool:
@@ -96,7 +133,7 @@ def may_read_to_host(overload: Any) -> bool:
 
 
 def may_wait(name: str, overload: Any) -> bool:
-    """On CUDA it may make the host wait for the stream."""
+    """It may make the host wait for a device's stream."""
     return bool(may_read_to_host(overload) or CHECKS_VALUES.match(name) or _SOMETIMES_WAIT.fullmatch(name))
 
 

@@ -88,12 +88,12 @@ def nan_to_num(
 
 @op("tanh_backward")
 def tanh_backward(c: Context, grad_output: Arg, output: Arg) -> Value:
-    if c.cuda and c.dtype in HALVES:
+    if c.rules.rounds_backward_steps and c.dtype in HALVES:
         return c(grad_output) * c.round(1 - c.round(c(output) * c(output)))
     return c(grad_output) * c.apply(Opcode.FMA, -c(output), c(output), 1)
 
 
 @op("sigmoid_backward")
 def sigmoid_backward(c: Context, grad_output: Arg, output: Arg) -> Value:
-    step = c.round if c.cuda else lambda value: value
+    step = c.round if c.rules.rounds_backward_steps else lambda value: value
     return step(c(grad_output) * step(1 - c(output))) * c(output)

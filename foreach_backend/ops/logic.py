@@ -107,7 +107,7 @@ def relu(c: Context, self: Arg) -> Value:
 @op("threshold_backward", unpromoted=("threshold",))
 def threshold_backward(c: Context, grad_output: Arg, self: Arg, threshold: Arg) -> Value:
     c.layout_order = [1, 0]
-    return c.where(c(self) <= (c(threshold) if c.cuda else c.wide(threshold)), 0, c(grad_output))
+    return c.where(c(self) <= (c(threshold) if c.rules.rounds_backward_steps else c.wide(threshold)), 0, c(grad_output))
 
 
 @op("where", unpromoted=("condition",), complex=True)

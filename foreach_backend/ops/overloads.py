@@ -11,8 +11,10 @@ from .table import ROWS, Row, Variant
 
 
 def _takes_multi_tensor_kernel(c: Context, tensor: Arg, number: Arg) -> bool:
-    """CUDA's `_foreach_*` kernels promote nothing, and compute with the number as it is."""
-    c.even_list = c.cuda and number.type.is_number and not c.integral and tensor.type.dtype == c.dtype
+    """Such a kernel promotes nothing, and computes with the number as it is."""
+    c.even_list = (
+        c.rules.has_multi_tensor_kernels and number.type.is_number and not c.integral and tensor.type.dtype == c.dtype
+    )
     return c.even_list
 
 

@@ -14,7 +14,7 @@ from .table import Layout, Promotion, ShapeRule, op
 def _product(c: Context, tensors: tuple[Arg, ...], numbers: tuple[Arg, ...] = ()) -> Value:
     c.require(c.dtype.is_floating_point, "only products of floats are batched")
     in_order = all(arg.type.is_tensor for arg in tensors) and all(arg.type.is_number for arg in numbers)
-    c.require(in_order, "this form of it is not supported")
+    c.require(in_order, "its matrices are no tensors, or its factors no numbers")
     c.require(len({arg.type.device for arg in tensors}) == 1, "its tensors are on different devices")
     values = [c.read(arg, c.dtype) for arg in tensors] + [c.read(arg, torch.float64) for arg in numbers]
     return c.emit(Opcode.PRODUCT, c.dtype, *values)
@@ -36,8 +36,3 @@ _plain("mm", 2)
 _plain("bmm", 3)
 _with_addend("addmm", 2)
 _with_addend("baddbmm", 3)
-
-
-def most_work(cuda: bool) -> int:
-    """Multiplications in the largest product that is batched. A larger one keeps the device busy by itself."""
-    return 1 << (35 if cuda else 18)

@@ -118,8 +118,9 @@ def _spread(name: str, root: bool) -> None:
         lost = int(unbiased) if correction is None else c.setting(correction)
         c.require(isinstance(lost, Value) or math.isfinite(lost), "the correction is not finite")
         c.min_numel = 1 if isinstance(lost, Value) else int(lost) + 1
-        # Most GPUs are slow at double.
-        squares = _reduce(c, Accumulator.DEVIATION, c.wide(self) if c.cuda else c(self).to(torch.float64))
+        squares = _reduce(
+            c, Accumulator.DEVIATION, c(self).to(torch.float64) if c.rules.variance_is_in_double else c.wide(self)
+        )
         freedom = _count(c, squares) - (lost.to(squares.dtype) if isinstance(lost, Value) else lost)
         variance = squares / (c.where(freedom < 0, freedom - freedom, freedom) if isinstance(lost, Value) else freedom)
         return (c.apply(Opcode.SQRT, variance) if root else variance).to(opmath(c.dtype))

@@ -35,6 +35,11 @@ class ShapeRule(IntEnum):
         return self in (ShapeRule.SELECT, ShapeRule.PLACE)
 
     @property
+    def works_in_memory(self) -> bool:
+        """Some of its tensors are not visited element by element, so no register can stand for them."""
+        return self is ShapeRule.PRODUCT or self.is_indexed
+
+    @property
     def is_indexed(self) -> bool:
         return self >= ShapeRule.GATHER
 

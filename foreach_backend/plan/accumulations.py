@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from ..policy import MIN_ACCUMULATION
 from .program import Op, Program
 from .signature import Signature
-
-# Shorter runs are more likely one iteration's own arithmetic.
-MIN_RUN = 4
 
 
 @dataclass
@@ -25,7 +23,7 @@ def fuse_folds(program: Program) -> Program:
     """Op indices are kept: a run's last op becomes the fold, and the others do nothing."""
     ops = list(program.ops)
     for run in _find_runs(program):
-        if len(run.steps) < MIN_RUN:
+        if len(run.steps) < MIN_ACCUMULATION:
             continue
         last = ops[run.steps[-1]]
         for step in run.steps:

@@ -12,8 +12,8 @@ from dataclasses import replace
 
 from networkx.utils import UnionFind
 
+from ..backends import backend_of
 from ..ir.opcodes import COSTLY
-from ..ops import ShapeRule
 from .program import Op, Place, Program, Source
 
 
@@ -24,7 +24,7 @@ def align_views(program: Program) -> Program:
         ops = _Aligner(places, ops).run()
     used = {at for op in ops for at in (*op.inputs(), *op.outputs())}
     views = Counter(places[at].fresh for at in used)
-    needed = {at for op in ops if op.signature and op.signature.shape >= ShapeRule.PRODUCT for at in op.in_memory}
+    needed = {at for op in ops if op.signature and op.signature.shape.works_in_memory for at in op.in_memory}
     for at in used:
         places[at].temporary = places[at].fresh is not None and views[places[at].fresh] == 1 and at not in needed
     return Program(places, ops)
@@ -33,7 +33,7 @@ def align_views(program: Program) -> Program:
 def is_cheap(op: Op) -> bool:
     """It may be done again for every element that its result is broadcast to."""
     assert op.signature is not None
-    return op.signature.device.type == "cuda" or not any(instr.opcode in COSTLY for instr in op.signature.instrs)
+    return backend_of(op.signature.device).has_cheap_math or COSTLY.isdisjoint(x.opcode for x in op.signature.instrs)
 
 
 class _Aligner:
@@ -73,8 +73,7 @@ class _Aligner:
             return
         self.stored.update(own if op.signature is None else op.in_memory)
         for at in own:
-            gives_rows = op.signature is not None and op.signature.reduces and at == op.output
-            (self.row_results if gives_rows else self.pinned).append(at)
+            (self.row_results if op.reduces_into(at) else self.pinned).append(at)
 
     def _choose_geometries(self) -> None:
         members, twins = defaultdict(list), defaultdict(list)
@@ -121,8 +120,7 @@ class _Aligner:
                 return at
             if flat is not None:
                 return self._seen_like(at, flat)
-            gives_rows = op.signature is not None and op.signature.reduces and at == op.output
-            return self._seen_like(at, self.geometries[self.families[at]] if gives_rows else at)
+            return self._seen_like(at, self.geometries[self.families[at]] if op.reduces_into(at) else at)
 
         operands = tuple(tuple(map(seen, places)) for places in op.operands)
         domain = op.domain if flat is None else self.places[flat].domain

@@ -10,12 +10,10 @@ from dataclasses import dataclass
 from networkx.utils import UnionFind
 
 from ..ops.context import Kind
-from .dependencies import MAX_FAN_OUT, Links
+from ..policy import MAX_CHAIN, MAX_FAN_OUT
+from .dependencies import Links
 from .program import Op, Program, Time
 from .spaces import are_crossing
-
-# Bounds the build time and the operand count of one kernel.
-MAX_CHAIN = 96
 
 
 @dataclass

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from ..backends import kernels
+from ..backends import backend_of
+from ..policy import MAX_FAN_OUT
 from .program import Op, Place, Program
-
-# A value with more users than this belongs to the loop, not to one of its iterations.
-MAX_FAN_OUT = 8
 
 
 @dataclass
@@ -71,7 +69,7 @@ def _scatters_what_was_gathered(earlier: Op, later: Op, shared: int | None) -> b
         return False
     assert later.signature is not None
     device, is_index = later.signature.device, (shared,) in (earlier.operands[2], later.operands[2])
-    return earlier.output != shared and not is_index and device.type == "cpu" and kernels.target_of(device).sees_indices
+    return earlier.output != shared and not is_index and backend_of(device).reads_indices_on_host
 
 
 def _same_loop(earlier: Op, later: Op, shared: int, places: list[Place], reads: bool) -> bool:

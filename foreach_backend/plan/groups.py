@@ -8,6 +8,7 @@ from typing import Generic, TypeVar
 
 import torch
 
+from ..backends import backend_of
 from ..ir.body import Body, Request
 from .program import Stage, Time
 
@@ -26,8 +27,9 @@ class Group(Generic[Owner]):
         assert self.body is not None
         first = self.members[0][1]
         stores = tuple(map(any, zip(*(stage.stores for _, stage in self.members), strict=True)))
-        splats = frozenset().union(*(stage.splats for _, stage in self.members if stage.device.type == "cpu"))
-        return Request(self.body.splatting(splats) if splats else self.body, stores, first.device, first.names)
+        splats = frozenset().union(*(stage.splats for _, stage in self.members))
+        body = self.body.splatting(splats) if splats and backend_of(first.device).takes_splats else self.body
+        return Request(body, stores, first.device, first.names)
 
 
 def group_stages(stages: Iterable[tuple[Owner, Stage]]) -> list[Group[Owner]]:

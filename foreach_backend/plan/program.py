@@ -113,10 +113,13 @@ class Op:
             return self.operands[0] + self.operands[2]
         return self.operands[-1] if self.signature.args[-1].kind is Kind.LIST else ()
 
+    def reduces_into(self, place: int) -> bool:
+        return self.signature is not None and self.signature.reduces and place == self.output
+
     def rows_at(self, place: int) -> Space | None:
         """Its space, if it sees one element of the place for each row."""
-        gives_rows = self.space is not None and bool(self.space.reduced) and place == self.output
-        return self.space if self.per_row or gives_rows else None
+        has_results = self.space is not None and bool(self.space.reduced) and place == self.output
+        return self.space if self.per_row or has_results else None
 
     def inputs(self) -> Iterator[int]:
         yield from self.reads

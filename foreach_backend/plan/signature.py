@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import reasons
+from ..backends import backend_of
 from ..compat import aten
 from ..errors import Unfusable
 from ..ir.body import Instr
@@ -67,6 +69,10 @@ class Signature:
     def draws(self) -> bool:
         return any(instr.opcode is Opcode.DRAW for instr in self.instrs)
 
+    def reduced_dims(self, rank: int) -> set[int]:
+        """Those that a reduction removes from a tensor with this many."""
+        return {dim % rank for dim in self.dims} if self.dims and rank else set(range(rank))
+
     @property
     def rank(self) -> int:
         """Of a product's matrices."""
@@ -101,7 +107,7 @@ def describe(
     if isinstance(options.get("dim"), int) and row.shape is ShapeRule.REDUCE:
         chosen["dim"] = 0
     if row.name in ("any", "all") and options.get("dim") in ([], ()):
-        raise Unfusable("it reduces over no dimension")
+        raise Unfusable(reasons.unsupported("it reduces over no dimension"))
     options = _own_options(row, options, device)
 
     def call(values: list[Any], out: torch.Tensor | None) -> Any:
@@ -109,16 +115,16 @@ def describe(
 
     for dtype in (*(arg.dtype for arg in args), options.get("dtype") or torch.bool):
         if dtype not in C_TYPES or (dtype.is_complex and not row.complex) or (dtype in FLOAT8S and not row.float8):
-            raise Unfusable(f"{dtype} is not supported for this op")
+            raise Unfusable(reasons.unsupported(f"{dtype} is not supported for this op"))
     try:
         expected = _run_probe(call, args, row, {})
     except Exception as error:
-        raise Unfusable(f"PyTorch refuses it: {str(error).partition(chr(10))[0]}", refused=True) from None
+        raise Unfusable(reasons.REFUSED_WITH.format(str(error).partition("\n")[0]), refused=True) from None
 
     common = _promote(row, operands)
     if common not in C_TYPES:
-        raise Unfusable(f"{common} is not supported")
-    c = Context(common, device, row.layout)
+        raise Unfusable(reasons.unsupported(f"{common} is not supported"))
+    c = Context(common, backend_of(device).rules, row.layout)
     given = [Arg(position, arg) if arg.kind else None for position, arg in enumerate(operands)]
     value = row.lower(c, *given, **options).to(c.result)
     writes_part = row.shape in (ShapeRule.SCATTER, ShapeRule.PLACE)
@@ -126,7 +132,7 @@ def describe(
     if destination is None:
         c.require(expected is not None and expected.dtype == c.result, "PyTorch promotes this call in its own way")
     else:
-        in_place = destination == 0 and row.shape >= ShapeRule.PRODUCT
+        in_place = destination == 0 and row.shape.works_in_memory
         c.require(row.shape is ShapeRule.BROADCAST or in_place, "it is not elementwise, and writes into a given tensor")
         value = value.to(args[destination].dtype)
     return Signature(
@@ -162,21 +168,19 @@ def _device(args: Sequence[ArgType], destination: int | None) -> torch.device:
     """The one device of a call. 0-dim CPU inputs may join any."""
     tensors = [(position, arg) for position, arg in enumerate(args) if arg.is_tensor]
     if not tensors:
-        raise Unfusable("it has no tensor operand")
+        raise Unfusable(reasons.unsupported("it has no tensor operand"))
     binding = {
         arg.device
         for position, arg in tensors
         if arg.kind is not Kind.SCALAR or arg.device.type != "cpu" or position == destination
     }
     if len(binding) > 1:
-        raise Unfusable("its tensors are on different devices")
+        raise Unfusable(reasons.unsupported("its tensors are on different devices"))
     device = binding.pop() if binding else torch.device("cpu")
-    if device.type == "cuda" and torch.version.hip:
-        raise Unfusable("ROCm devices are not supported")
-    if device.type not in ("cpu", "cuda"):
-        raise Unfusable(f"{device.type} devices are not supported")
+    if reason := backend_of(device).why_unsupported():
+        raise Unfusable(reason)
     if any(arg.device != device and arg.dtype == torch.complex128 for _, arg in tensors):
-        raise Unfusable("a complex128 CPU scalar is too wide to pass to a CUDA kernel")
+        raise Unfusable(reasons.unsupported("a complex128 CPU scalar is too wide to pass to a kernel by value"))
     return device
 
 
@@ -187,9 +191,9 @@ def _own_options(row: Row, options: Mapping[str, Any], device: torch.device) -> 
             own[name] = value
         elif name == "device":
             if value is not None and torch.device(value) != device:
-                raise Unfusable("it moves data between devices")
+                raise Unfusable(reasons.MOVES_DATA)
         elif value not in _NEUTRAL_OPTIONS.get(name, ()):
-            raise Unfusable(f"its `{name}` argument is not supported")
+            raise Unfusable(reasons.unsupported(f"its `{name}` argument is not supported"))
     if own.get("dim") in ([], ()):
         own["dim"] = None
     return own
@@ -208,7 +212,9 @@ def _layout_inputs(row: Row, operands: Sequence[ArgType], c: Context) -> tuple[L
     names = list(row.operands)
     order = c.layout_order or [at for at, arg in enumerate(operands) if arg.kind and names[at] not in row.unpromoted]
     return tuple(
-        LayoutInput(at, not c.cuda and operands[at].dtype != c.dtype and names[at] not in row.unpromoted)
+        LayoutInput(
+            at, c.rules.converts_inputs_first and operands[at].dtype != c.dtype and names[at] not in row.unpromoted
+        )
         for at in order
     )
 
@@ -219,7 +225,7 @@ def _stand_in(arg: ArgType, rank: int = 1) -> Any:
     if arg.is_number:
         return torch.ones((), dtype=arg.dtype, device="cpu").item()
     # A graph of fake CUDA tensors can be rewritten on a machine that has no GPU.
-    device = arg.device if torch.cuda.is_available() else torch.device("cpu")
+    device = arg.device if backend_of(arg.device).devices() else torch.device("cpu")
     return torch.ones(() if arg.kind in (Kind.SCALAR, Kind.LIST) else (2,) * rank, dtype=arg.dtype, device=device)
 
 

@@ -10,9 +10,6 @@ from networkx.utils import UnionFind
 from ..ops import ShapeRule
 from .program import Op, Place, Program, Space
 
-# A longer row would fall out of the cache between two passes, and is too much work for one block of a GPU.
-SHORT_ROW = 1 << 15
-
 
 def assign_spaces(program: Program) -> Program:
     places = program.places
@@ -47,7 +44,7 @@ def _own_space(op: Op, places: list[Place]) -> Space | None:
         return Space()
     (source,) = op.operands[0]
     ones = places[source].arrangement.ones
-    dims = {dim % len(ones) for dim in signature.dims} or range(len(ones))
+    dims = signature.reduced_dims(len(ones))
     return Space(op.domain, tuple(dim in dims for dim in range(len(ones))), ones, op.short)
 
 

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
+from ..policy import MAX_RECOMPUTED_ARRAYS, MAX_RECOMPUTED_OPS
 from .alignment import is_cheap
 from .bodies import write_body
 from .chains import Chain
 from .dependencies import Links
 from .program import Program, Stage, Time
-
-# Past these, storing a temporary is cheaper than computing it again.
-MAX_RECOMPUTED_OPS = 32
-MAX_RECOMPUTED_ARRAYS = 4
 
 
 def build_stages(program: Program, links: list[Links], chains: list[Chain]) -> list[Stage]:

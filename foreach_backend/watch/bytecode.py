@@ -11,9 +11,9 @@ from collections.abc import Iterator, Sequence
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
+from .. import reasons
+from ..reasons import Reason
 from .authors import Author, author_of
-
-RANDOM = "it draws random numbers"
 
 _NOISE = ("EXTENDED_ARG", "NOP", "PRECALL", "NOT_TAKEN")
 _ATTRIBUTE_OPS = ("_ATTR", "_METHOD", "IMPORT_FROM")
@@ -29,14 +29,14 @@ _REFLECTION |= {"f_globals", "f_locals", "__builtins__"}
 # Functions of a library that change its own state, which is not watched. Each is known by the end of its file's path,
 # and by its own name or one that it uses.
 _UNWATCHED_EFFECTS = {
-    ("random.py", "gauss"): RANDOM,  # it draws two at a time, and keeps one
-    ("importlib._bootstrap>", "_find_and_load"): "it imports a module for the first time",
-    ("threading.py", "_bootstrap"): "it starts a thread",
-    ("subprocess.py", "_execute_child"): "it starts a process",
-    ("weakref.py", "_registry"): "it uses a finalizer",
-    ("torch/utils/hooks.py", "next_id"): "it registers a hook",
-    ("torch/__init__.py", "set_default_device"): "it sets the default device",
-    ("_ufunc_config.py", "seterr"): "it changes one of NumPy's settings",
+    ("random.py", "gauss"): reasons.RANDOM,  # it draws two at a time, and keeps one
+    ("importlib._bootstrap>", "_find_and_load"): reasons.side_effect("it imports a module for the first time"),
+    ("threading.py", "_bootstrap"): reasons.side_effect("it starts a thread"),
+    ("subprocess.py", "_execute_child"): reasons.side_effect("it starts a process"),
+    ("weakref.py", "_registry"): reasons.side_effect("it uses a finalizer"),
+    ("torch/utils/hooks.py", "next_id"): reasons.side_effect("it registers a hook"),
+    ("torch/__init__.py", "set_default_device"): reasons.side_effect("it sets the default device"),
+    ("_ufunc_config.py", "seterr"): reasons.side_effect("it changes one of NumPy's settings"),
 }
 
 
@@ -50,7 +50,7 @@ class CodeFacts(NamedTuple):
     computes_names: bool = False
     may_store_any: bool = False
     compares: bool = False  # two objects, by `is`
-    refusal: str = ""
+    refusal: Reason | None = None
 
 
 def of_code(code: CodeType) -> CodeFacts:
@@ -129,10 +129,10 @@ def _is_given_a_literal(instructions: Sequence[dis.Instruction], at: int) -> boo
     return False
 
 
-def _refusal(code: CodeType, author: Author, names: frozenset[str], stores: set[str]) -> str:
+def _refusal(code: CodeType, author: Author, names: frozenset[str], stores: set[str]) -> Reason | None:
     if author is Author.LIBRARY:
         known = _UNWATCHED_EFFECTS.items()
         own = (code.co_name, *code.co_names)
-        return next((why for (file, name), why in known if name in own and code.co_filename.endswith(file)), "")
+        return next((why for (file, name), why in known if name in own and code.co_filename.endswith(file)), None)
     special = names & _REFLECTION or {name for name in stores if name.startswith("__") and name.endswith("__")}
-    return f"`{code.co_name}` uses `{min(special)}`, whose effects cannot be watched" if special else ""
+    return reasons.REFLECTS.format(code.co_name, min(special)) if special else None

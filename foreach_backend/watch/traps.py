@@ -19,8 +19,9 @@ from typing import Any
 
 import torch
 
+from .. import reasons
 from ..compat import aten
-from .bytecode import RANDOM
+from ..reasons import Reason
 
 
 class Trip(IntEnum):
@@ -29,7 +30,7 @@ class Trip(IntEnum):
     OUTSIDE_OUTPUT = 2  # logs and warnings may call it
 
 
-Tripwire = tuple[Any, str, Trip]
+Tripwire = tuple[Any, Reason, Trip]
 
 
 def of_python_and_torch() -> Iterator[Tripwire]:
@@ -40,33 +41,35 @@ def of_python_and_torch() -> Iterator[Tripwire]:
 def _candidates() -> Iterator[Tripwire]:
     yield (
         builtins.id,
-        "it hashes a row's tensor, or takes the `id` of one or of a part of its optimizer",
+        reasons.USES_IDENTITY,
         Trip.ON_STAND_INS,
     )
     for function in (*_native_methods(random.Random.__mro__[1]), os.urandom):
-        yield function, RANDOM, Trip.ALWAYS
+        yield function, reasons.RANDOM, Trip.ALWAYS
     for function in (torch.Generator.manual_seed, torch.Generator.seed, torch.Generator.set_offset):
-        yield function, "it seeds a generator", Trip.ALWAYS
+        yield function, reasons.side_effect("it seeds a generator"), Trip.ALWAYS
     process = (os.fork, os.system, os.kill, os.putenv, os.unsetenv, os.chdir, signal.raise_signal, atexit.register)
     for function in (*process, decimal.getcontext, decimal.setcontext):
-        yield function, f"it calls `{function.__name__}`", Trip.ALWAYS
-    yield from ((x, "it changes one of torch's settings", Trip.ALWAYS) for x in aten.global_setters())
+        yield function, reasons.side_effect(f"it calls `{function.__name__}`"), Trip.ALWAYS
+    yield from (
+        (x, reasons.side_effect("it changes one of torch's settings"), Trip.ALWAYS) for x in aten.global_setters()
+    )
     # A stand-in does not lie where its row's tensor does.
     for name in ("storage_offset", "as_strided", "as_strided_", "as_strided_scatter", "as_strided_copy", "is_set_to"):
         for function in filter(None, (aten.native_function(name, method) for method in (True, False))):
-            yield function, f"it calls `{name}`", Trip.ALWAYS
+            yield function, reasons.side_effect(f"it calls `{name}`"), Trip.ALWAYS
     clocks = [getattr(time, name + unit) for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")]
     clocks += (time.process_time, datetime.datetime.now)
-    yield from ((x, "it reads a clock", Trip.OUTSIDE_OUTPUT) for x in clocks)
+    yield from ((x, reasons.unwatched("it reads a clock"), Trip.OUTSIDE_OUTPUT) for x in clocks)
     files = (io.FileIO, io.BufferedRandom, io.TextIOWrapper)
     readers = [x for x in _native_methods(*files) if x.__name__.startswith("read") and x.__name__ != "readable"]
-    yield from ((x, "it reads input", Trip.OUTSIDE_OUTPUT) for x in readers)
+    yield from ((x, reasons.unwatched("it reads input"), Trip.OUTSIDE_OUTPUT) for x in readers)
 
 
 def of_numpy(module: ModuleType) -> Iterator[Tripwire]:
     """`module` is numpy.random, which NumPy loads when it is first named."""
     for method in _native_methods(module.RandomState, module.Generator, module.BitGenerator):
-        yield method, RANDOM, Trip.ALWAYS
+        yield method, reasons.RANDOM, Trip.ALWAYS
 
 
 def _native_methods(*classes: type) -> Iterator[Any]:

@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import has_side_effect
 
-from ... import config
-from ...api import fuse
+from ... import config, reasons
 from ...backends import kernels
 from ...diagnostics import report
 from ...diagnostics.report import Unfused
 from ...errors import BuildError, fall_back
+from ...frontends.eager.block import new_block
 from ...jit import runtime
+from ...reasons import Reason
 from ..partition.waves import Demand
 from .fused_call import FusedCall
 
@@ -54,21 +55,21 @@ class Guard:
     demand: Demand | None
     drawn_on: set[torch.device] = field(default_factory=set)
     _check: Callable[[tuple[object, ...]], str | None] | None = field(default=None, init=False)
-    _failure: str | None = field(default=None, init=False)
+    _failure: Reason | None = field(default=None, init=False)
 
     def __deepcopy__(self, memo: object) -> Guard:
         return self
 
     def admit(self, inputs: tuple[object, ...]) -> None:
-        failure = config.DISABLED_REASON if config.disabled() else self._prepare()
+        failure = reasons.DISABLED if config.disabled() else self._prepare()
         if failure:
             fusable = {Unfused(kernels.name_of(call.request.ops), failure): call.ops for call in self.calls}
             report.note_unfused(self.unfused + Counter(fusable))
-            raise Bypass(failure, lambda: self.original(*inputs[: self.arity]))
+            raise Bypass(failure.text, lambda: self.original(*inputs[: self.arity]))
         if reason := self.not_static or (
             self._check and (self._check(inputs) or self._lacks_room(inputs) or self._is_captured())
         ):
-            raise Bypass(reason, lambda: fuse()(self.original)(*inputs[: self.arity]))
+            raise Bypass(reason, lambda: new_block()(self.original)(*inputs[: self.arity]))
         if self.unfused:
             report.note_unfused(self.unfused)
 
@@ -87,7 +88,7 @@ class Guard:
         captured = self.drawn_on and any(map(runtime.load().is_capturing, self.drawn_on))
         return "only ATen's kernels draw afresh in each replay of a CUDA graph" if captured else None
 
-    def _prepare(self) -> str | None:
+    def _prepare(self) -> Reason | None:
         if self.calls and not (self._check or self._failure):
             try:
                 native = runtime.load()
@@ -97,7 +98,7 @@ class Guard:
                     call.bind(kernel)
                 self._check = native.InputCheck(self.assumptions)
             except BuildError as error:
-                self._failure = str(error)
+                self._failure = error.reason
         if self._failure:
             fall_back(self._failure)
         return self._failure

@@ -87,6 +87,6 @@ class MemberWriter:
         if signature.shape is ShapeRule.SELECT:
             chosen = self.lowering.dimensions[op.output] % rank
             return Derivation([(tensors[1], 0) if dim == chosen else (tensors[0], dim) for dim in range(rank)])
-        gone = {dim % rank for dim in signature.dims} or range(rank)
+        gone = signature.reduced_dims(rank)
         dims = (dim for dim in range(rank) if signature.keepdim or dim not in gone)
         return Derivation([(None, 1) if dim in gone else (tensors[0], dim) for dim in dims])

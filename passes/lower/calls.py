@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from ... import reasons
 from ...compat import fx
 from ...errors import Unfusable
 from ...ops import ROWS, Row, ShapeRule, Variant, lookup, scalar_overload
@@ -129,7 +130,7 @@ def read_calls(node: Node, name: str, values: dict[Node, Any]) -> tuple[list[Cal
         name = "norm"
     variant = lookup(name, "other" in node.kwargs or (len(args) > 1 and is_tensor(args[1])))
     if variant is None:
-        raise Unfusable("it has no fused form")
+        raise Unfusable(reasons.NO_FUSED_FORM)
     if variant.row.subscript:
         if (
             node.kwargs
@@ -137,7 +138,7 @@ def read_calls(node: Node, name: str, values: dict[Node, Any]) -> tuple[list[Cal
             or not isinstance(args[1], (list, tuple))
             or len(args[1]) != 1
         ):
-            raise Unfusable("this form of it is not supported")
+            raise Unfusable(reasons.UNSUPPORTED_SPELLING)
         return [_subscript(name, args[0], args[1][0], *args[2:])], False  # type: ignore[index]
     scaled = list(variant.row.operands)[-1] in ("alpha", "value") and variant.row.unpromoted
     if scaled and not variant.foreach and len(args) == len(variant.row.operands) and is_tensor(args[-1]):
@@ -157,7 +158,7 @@ def _bind(node: Node, variant: Variant, order: list[int]) -> Call:
     if "unbiased" in row.options and len(order) == 2 and isinstance(node.args[1], bool):
         names[1] = "unbiased"
     if len(order) > len(names):
-        raise Unfusable("this form of it is not supported")
+        raise Unfusable(reasons.UNSUPPORTED_SPELLING)
     given: dict[str, tuple[Key, Any]] = {name: (at, node.args[at]) for name, at in zip(names, order)}
     given.update((_KEYWORDS.get(key, key), (key, value)) for key, value in node.kwargs.items())
     out = given.pop("out", ("out", None))[1]
@@ -166,14 +167,14 @@ def _bind(node: Node, variant: Variant, order: list[int]) -> Call:
     for name, default in row.operands.items():
         key, value = given.pop(name, (None, default))
         if value is REQUIRED:
-            raise Unfusable("this form of it is not supported")
+            raise Unfusable(reasons.UNSUPPORTED_SPELLING)
         places.append(None if key is None else (key, variant.foreach and isinstance(value, (list, tuple))))
         operands.append(2 if (name, value) == ("ord", "fro") else value)
     options = {name: value for name, (_, value) in given.items()}
     if any(isinstance(item, Node) for v in options.values() for item in (v if isinstance(v, (list, tuple)) else [v])):
-        raise Unfusable("one of its options changes from call to call")
+        raise Unfusable(reasons.CHANGING_OPTION)
     if not isinstance(options.get("dim"), (int, list, tuple, type(None))):
-        raise Unfusable("this form of it is not supported")
+        raise Unfusable(reasons.UNSUPPORTED_SPELLING)
     keys = tuple((name, key) for name, (key, _) in given.items())
     destination = len(operands) if out is not None else 0 if variant.in_place else None
     spelling = Spelling(node.target, len(order), tuple(places), keys, variant.foreach)
@@ -184,11 +185,11 @@ def _items(call: Call, values: dict[Node, Any]) -> list[Call]:
     listed = [bool(at and at[1]) for at in call.spelling.operands]
     lengths = {len(operand) for operand, is_list in zip(call.operands, listed) if is_list}
     if len(lengths) != 1 or 0 in lengths or len(listed) != len(call.operands) or call.row.shape is ShapeRule.STACK:
-        raise Unfusable("this form of it is not supported")
+        raise Unfusable(reasons.UNSUPPORTED_SPELLING)
     for operand, is_list in zip(call.operands, listed):
         lone = values.get(operand) if isinstance(operand, Node) and not is_list else None
         if isinstance(lone, torch.Tensor) and lone.dim():
-            raise Unfusable("its numbers come in a tensor")
+            raise Unfusable(reasons.unsupported("its numbers come in a tensor"))
     return [
         replace(call, operands=[x[item] if is_list else x for x, is_list in zip(call.operands, listed)])
         for item in range(lengths.pop())
@@ -223,7 +224,7 @@ def _assignment(node: Node, values: dict[Node, Any]) -> Call:
         return _method_call("masked_fill_", target, index, source)
     if isinstance(mask, torch.Tensor) and isinstance(value, torch.Tensor):
         return _subscript("index_put_", target, index, source)
-    raise Unfusable("it has no fused form")
+    raise Unfusable(reasons.NO_FUSED_FORM)
 
 
 def _is_mask_of(mask: Any, tensor: Any) -> bool:
@@ -236,7 +237,7 @@ def _is_mask_of(mask: Any, tensor: Any) -> bool:
 def _cast(node: Node, values: dict[Node, Any]) -> Call:
     source, result = values.get(node.args[0]), values.get(node)  # type: ignore[arg-type]
     if not isinstance(source, torch.Tensor) or not isinstance(result, torch.Tensor) or source.device != result.device:
-        raise Unfusable("it moves data between devices")
+        raise Unfusable(reasons.MOVES_DATA)
     options = {"dtype": result.dtype, "memory_format": node.kwargs.get("memory_format", torch.preserve_format)}
     spelling = Spelling("to", 1, ((0, False),), tuple((name, name) for name in options))
     return Call(ROWS["_to_copy"], [node.args[0]], options, None, spelling)
@@ -245,7 +246,7 @@ def _cast(node: Node, values: dict[Node, Any]) -> Call:
 def _matrix_product(a: Any, b: Any, values: dict[Node, Any]) -> Call:
     first, second = (Window.of(values[x]).sizes for x in (a, b))
     if len(first) not in (2, 3) or len(first) != len(second) or first[:-2] != second[:-2]:
-        raise Unfusable("only products of matrices, or of equal batches of them, are batched")
+        raise Unfusable(reasons.unsupported("only products of matrices, or of equal batches of them, are batched"))
     return _method_call("mm" if len(first) == 2 else "bmm", a, b)
 
 

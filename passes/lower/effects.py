@@ -10,21 +10,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ...backends import random_ops
+from ...backends import BACKENDS, random_ops
 from ...compat import fx
 from ...ops import effects
-from ...ops.effects import ALLOCATIONS, BOOKKEEPING, CHECKS_VALUES, hides_a_write, may_read_to_host, overloads
+from ...ops.effects import ALLOCATIONS, CHECKS_VALUES, hides_a_write, may_read_to_host, overloads
 from .calls import CASTS
 
-SIZE_QUERIES = frozenset(("size", "shape", "numel", "nelement", "dim", "ndim", "sym_size", "sym_numel"))
-_STRIDE_QUERIES = frozenset(("stride", "sym_stride", "storage_offset", "sym_storage_offset", "is_contiguous"))
-# After one of these, the recorded sizes, strides or flags of a tensor no longer hold for the whole graph.
-_RESHAPING = BOOKKEEPING - {"record_stream"} | frozenset(
-    """t_ transpose_ squeeze_ unsqueeze_ swapdims_ swapaxes_ as_strided as_strided_ requires_grad_ detach_
-    resize_storage_bytes_ set_data shallow_copy_data_""".split()
-)
-# Whether these return their operand or a copy depends on its strides.
-_COPY_BY_STRIDES = frozenset(("contiguous", "reshape", "reshape_as", "flatten", "ravel"))
 _PYTHON_LAYERS = ("torch.nn.functional", "torch.functional")
 
 
@@ -39,14 +30,16 @@ class Effect(Enum):
 
 def reshapes(node: Node, name: str | None) -> bool:
     tagged = name and any(torch.Tag.inplace_view in overload.tags for overload in overloads(name))
-    return bool(tagged) or (name or getattr(node.target, "__name__", "").partition(".")[0]) in _RESHAPING
+    return bool(tagged) or (name or getattr(node.target, "__name__", "").partition(".")[0]) in effects.RESHAPING
 
 
 def may_return_its_operand(node: Node, name: str | None, strides_are_sure: bool) -> bool:
     """True where the fake result does not tell. A dropout that is switched off returns its input."""
     if "dropout" in (name or getattr(node.target, "__name__", "")):
         return True
-    return not strides_are_sure and (name in _COPY_BY_STRIDES or (name in CASTS and "memory_format" in node.kwargs))
+    return not strides_are_sure and (
+        name in effects.COPY_BY_STRIDES or (name in CASTS and "memory_format" in node.kwargs)
+    )
 
 
 def effect_of(node: Node, name: str | None, takes_tensors: bool) -> Effect:
@@ -62,9 +55,9 @@ def effect_of(node: Node, name: str | None, takes_tensors: bool) -> Effect:
         return Effect.NONE
     if target is random_ops.reserve:
         return Effect.METADATA
-    if name in SIZE_QUERIES or name in _STRIDE_QUERIES or name in ALLOCATIONS:
+    if name in effects.SIZE_QUERIES or name in effects.STRIDE_QUERIES or name in ALLOCATIONS:
         return Effect.WRITES if "out" in node.kwargs else Effect.METADATA
-    if target in (operator.getitem, operator.matmul, getattr, fx.GET_DATA) or name in (*CASTS, "cpu", "cuda"):
+    if target in (operator.getitem, operator.matmul, getattr, fx.GET_DATA) or name in (*CASTS, *BACKENDS):
         return Effect.READS
     if target is operator.setitem or module in _PYTHON_LAYERS:
         return Effect.READS if target is torch.norm else Effect.WRITES

@@ -8,17 +8,17 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from ... import reasons
 from ...compat import fx
 from ...errors import Unfusable
 from ...ops import Layout, ShapeRule
 from ...plan import Op
 from ...plan.signature import Signature
+from ...reasons import Reason
 from .calls import Call, Previous
 from .lowering import Fused, Lowering, Plain, Ref
 from .memory import Anchor, Region, Window
 from .typer import Typer, has_short_rows
-
-NEEDS_GRAD = "it needs gradients"
 
 
 class FusableNodes:
@@ -29,20 +29,20 @@ class FusableNodes:
         """Raises Unfusable, and adds nothing, if the whole node is to run plainly."""
         lowering = self.lowering
         if lowering.grad_enabled[-1] and any(x.example.requires_grad for x in lowering.refs_of(node.all_input_nodes)):
-            lowering.wants_gradients |= calls[0].row.shape < ShapeRule.PRODUCT
-            raise Unfusable(NEEDS_GRAD)
+            lowering.wants_gradients |= not calls[0].row.shape.works_in_memory
+            raise Unfusable(reasons.NEEDS_GRAD)
         value = lowering.values.get(node)
         examples = list(value) if foreach and value else [value] * len(calls)
-        verdicts: list[Signature | Unfusable] = []
+        verdicts: list[Signature | Reason] = []
         for call, example in zip(calls, examples):
             try:
                 verdicts.append(self._signature(call, example))
-            except Unfusable as reason:
-                if not foreach or reason.refused:
+            except Unfusable as refusal:
+                if not foreach or refusal.refused:
                     raise
-                verdicts.append(reason)
-        if not any(isinstance(verdict, Signature) for verdict in verdicts):
-            raise Unfusable(str(verdicts[0]))
+                verdicts.append(refusal.reason)
+        if isinstance(verdicts[0], Reason) and not any(isinstance(verdict, Signature) for verdict in verdicts):
+            raise Unfusable(verdicts[0])
         if any(isinstance(verdict, Signature) and verdict.even_list for verdict in verdicts):
             self._require_even_list(calls)
         results: list[Ref] = []
@@ -51,7 +51,7 @@ class FusableNodes:
                 results.append(self._add_fused(call, verdict, example, results[-1:]))
             else:
                 results.append(self._add_odd_item(node, item, call, example))
-                lowering.count_unfused(node, str(verdict))
+                lowering.count_unfused(node, verdict)
         lowering.refs[node] = results if foreach else results[-1:]
         if not foreach:
             lowering.needs[node] = results[-1].needs
@@ -60,13 +60,13 @@ class FusableNodes:
         nodes = [operand for call in calls for operand in call.operands if isinstance(operand, Node)]
         tensors = [ref.example for ref in self.lowering.refs_of(nodes)]
         if len({(x.dtype, x.device) for x in tensors}) > 1 or not all(Window.of(x).is_dense() for x in tensors):
-            raise Unfusable("its list mixes dtypes or devices, or has a tensor with gaps")
+            raise Unfusable(reasons.UNEVEN_LIST)
 
     def _signature(self, call: Call, result: Any) -> Signature:
         lowering, values = self.lowering, self.lowering.values
         nodes = [operand for operand in call.operands if isinstance(operand, Node)]
         if any(isinstance(values.get(node), (list, tuple)) for node in nodes):
-            raise Unfusable("it takes a list that the graph does not spell out")
+            raise Unfusable(reasons.unsupported("it takes a list that the graph does not spell out"))
         operands = [result if x is Previous else map_arg(x, lambda node: values.get(node, ...)) for x in call.operands]
         signature = self.typer.signature(call, operands)
         if signature.destination is not None:
@@ -74,12 +74,12 @@ class FusableNodes:
             others = [ref.place for ref in lowering.refs_of(nodes)]
             others = [at for at in others if at != written] if signature.shape is ShapeRule.BROADCAST else others[1:]
             if any(lowering.memory.may_overlap(other, written) for other in others):
-                raise Unfusable("the written tensor overlaps an operand")
+                raise Unfusable(reasons.OVERLAPS_OPERAND)
         elif not isinstance(result, torch.Tensor) or (result.dtype, result.device) != (
             signature.dtype,
             signature.device,
         ):
-            raise Unfusable("autocast or another mode changes its dtype")
+            raise Unfusable(reasons.AUTOCAST)
         return signature
 
     def _add_fused(self, call: Call, signature: Signature, example: Any, previous: list[Ref]) -> Ref:

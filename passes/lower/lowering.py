@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 from ...compat import fx
 from ...diagnostics.report import Unfused
 from ...plan import Op, Program
+from ...reasons import Reason
 from .calls import Call, name_of
 from .memory import Anchor, Memory, Region
 
@@ -106,7 +107,7 @@ class Lowering:
     def needs_of(self, nodes: Iterable[Node]) -> set[int]:
         return {index for node in nodes for index in self.needs.get(node, ())}
 
-    def count_unfused(self, node: Node, reason: str, times: int = 1) -> None:
+    def count_unfused(self, node: Node, reason: Reason, times: int = 1) -> None:
         frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
         file, line = frames[-1] if frames else ("", 0)
         op = name_of(node) or getattr(node.target, "__name__", str(node.target))

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch.fx import GraphModule, Node
 
-from ...compat.fx import hint, storage_id, symbolic
+from ...compat.fx import hint, is_ordinary, storage_id, symbolic, tensors_in
 from ...ir.dtypes import keeps_bits
 from ...plan import Arrangement, Place
 
@@ -93,7 +94,6 @@ class Memory:
         self.places = places
         self.views: dict[int, Window] = {}
         self.regions: dict[int, Region] = {}
-        self.all_contiguous = True  # so far; otherwise a result's fake strides may differ from its real ones
         self.has_unusual_ones = False  # so far: strides of size-1 dimensions that `torch.empty` would not give
         self.kept: set[Region] = set()  # the graph's outputs lie there
         self._known: dict[Hashable, int] = {}
@@ -110,7 +110,7 @@ class Memory:
         if key not in self._known:
             at = self._known[key] = self._add(anchor.region, view, dtype, tensor.device)
             self._anchors[at] = anchor
-            self.places[at].arrangement = _arrangement(view, anchor.region.sure and anchor.number >= 0)
+            self.places[at].arrangement = _arrangement(view, self.is_sure(at))
             anchor.region.size = anchor.region.size or hint(tensor.untyped_storage().nbytes()) or 0
         return self._known[key]
 
@@ -158,7 +158,6 @@ class Memory:
         at = len(self.places)
         self.places.append(Place(dtype, (view.sizes, device), not view.sizes, range(0)))
         self.views[at], self.regions[at] = view, region
-        self.all_contiguous = self.all_contiguous and view.is_contiguous()
         self.has_unusual_ones |= 1 in view.sizes and view.is_contiguous() and not view.is_canonical()
         region.places.append(at)
         return at
@@ -173,6 +172,18 @@ def _arrangement(view: Window, sure: bool) -> Arrangement:
         contiguous=sure and view.is_contiguous(),
         expanded=fixed and not dense and view.without_repeats().is_dense(),
     )
+
+
+def surely_contiguous(module: GraphModule, values: dict[Node, Any]) -> set[Node]:
+    """The contiguous nodes that are made only from such nodes. Other fake strides may not be the real ones."""
+    found: set[Node] = set()
+    for node in module.graph.nodes:
+        tensors = tensors_in(values.get(node))
+        if found.issuperset(node.all_input_nodes) and all(
+            is_ordinary(x) and Window.of(x).is_contiguous() for x in tensors
+        ):
+            found.add(node)
+    return found
 
 
 def anchor_inputs(tensors: Sequence[torch.Tensor]) -> list[Anchor]:

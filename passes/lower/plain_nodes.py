@@ -9,12 +9,13 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ...compat import fx
-from ...ops.effects import is_computation
+from ...ops.effects import SIZE_QUERIES, is_computation
 from ...plan import Op
+from ...reasons import Reason
 from . import effects
 from .effects import Effect
 from .lowering import Lowering, NotStatic, Plain, Ref
-from .memory import Anchor, Region, Window
+from .memory import Anchor, Region, Window, surely_contiguous
 
 _RESHAPES = ("view", "view_as", "reshape", "reshape_as", "flatten", "unflatten", "_unsafe_view")
 _LIKE_ANOTHER = ("view_as", "reshape_as", "expand_as")
@@ -28,6 +29,7 @@ class PlainNodes:
     def __init__(self, lowering: Lowering) -> None:
         self.lowering = lowering
         self.generator = lowering.memory.token()
+        self.contiguous = surely_contiguous(lowering.module, lowering.values)
         self.computed: dict[Hashable, Node] = {}
         self.input_regions = {ref.anchor.region for ref in lowering.inputs.values()}
         self.input_of_size = {Window.of(ref.example).sizes: node for node, ref in lowering.inputs.items()}
@@ -63,13 +65,11 @@ class PlainNodes:
         self._add_results(node, items)
         lowering.add_op(Op(reads=tuple(ref.place for ref in items if from_fused_op)), Plain(node), after)
 
-    def add(self, node: Node, name: str | None, operands: list[Ref], reason: str) -> None:
+    def add(self, node: Node, name: str | None, operands: list[Ref], reason: Reason) -> None:
         lowering, inputs = self.lowering, node.all_input_nodes
         name = str(node.args[1]) if node.target is getattr else name
         effect = effects.effect_of(node, name, bool(operands))
-        source = (
-            name in effects.SIZE_QUERIES and operands and self.input_of_size.get(Window.of(operands[0].example).sizes)
-        )
+        source = name in SIZE_QUERIES and operands and self.input_of_size.get(Window.of(operands[0].example).sizes)
         if isinstance(source, Node):
             lowering.size_sources[node] = source
             inputs, operands = inputs[1:], []
@@ -146,13 +146,14 @@ class PlainNodes:
         by_storage = {fx.storage_id(ref.example): ref.anchor for ref in reversed(operands)}
         for example in fx.tensors_in(value):
             storage = fx.storage_id(example)
-            sure = lowering.memory.all_contiguous and Window.of(example).is_contiguous()
             anchor = by_identity.get(id(example)) or by_storage.get(storage)
             if may_alias:
                 anchor = Anchor(operands[0].anchor.region, ~needs[0])
                 anchor.region.exact = False
             elif anchor is None:
-                anchor, *others = set(lowering.storages.setdefault(storage, [Anchor(Region(sure=sure))]))
+                anchor, *others = set(
+                    lowering.storages.setdefault(storage, [Anchor(Region(sure=node in self.contiguous))])
+                )
                 if others:
                     raise NotStatic(f"{node.name} returns a view of several inputs")
                 fresh.append(lowering.memory.place(anchor, example))

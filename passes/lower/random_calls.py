@@ -1,4 +1,4 @@
-"""Spells a random call on CUDA as a share of the generator's stream and a pure op."""
+"""Spells a random call as a share of the generator's stream and a pure op."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from ...backends import random_ops
 from ...compat import fx
+from ...frontends.eager.block import RECORDING
 from ...ops.random import Draw
 from .calls import name_of
 from .respelling import Spelling, Values, Writer
@@ -24,11 +25,10 @@ _IN_PLACE: dict[str, tuple[Draw, dict[str, Any]]] = {
     "random_": (Draw.INTEGERS, {"from": 0, "to": None}),
 }
 _FACTORIES = {"rand": Draw.UNIFORM, "randn": Draw.NORMAL, "randint": Draw.INTEGERS}
-_MOST_ANCESTORS = 256
 _DESCRIBE_THE_RESULT = {"dtype", "device", "layout", "memory_format", "size", "requires_grad"}
 
 
-def find_draw(node: Node, values: Values) -> Spelling | None:
+def find_draw(contiguous: set[Node], node: Node, values: Values) -> Spelling | None:
     name, result = name_of(node) or "", values.get(node)
     call = _read(node, name)
     if call is None or not (isinstance(result, torch.Tensor) and fx.is_ordinary(result)) or result.requires_grad:
@@ -39,20 +39,14 @@ def find_draw(node: Node, values: Values) -> Spelling | None:
         return None
     # ATen draws in the order of memory, so the strides must be beyond doubt.
     model = node.args[0] if name.removesuffix("_like") != name or name in _IN_PLACE else None
-    if not (result.dim() and result.is_contiguous() and random_ops.admits(draw, result, a, b)):
+    if not (result.dim() and result.is_contiguous() and _admits(draw, result, a, b)):
         return None
-    return partial(_spell, draw, a, b, result, model) if not model or _is_surely_contiguous(model, values) else None
+    return partial(_spell, draw, a, b, result, model) if not model or model in contiguous else None
 
 
-def _is_surely_contiguous(node: Any, values: Values) -> bool:
-    """So is everything that it was made from."""
-    queue, seen = [node], {node}
-    for source in queue:
-        if len(seen) > _MOST_ANCESTORS or not all(x.is_contiguous() for x in fx.tensors_in(values.get(source))):
-            return False
-        queue += (fresh := [x for x in source.all_input_nodes if x not in seen])
-        seen.update(fresh)
-    return True
+def _admits(draw: Draw, like: torch.Tensor, a: float, b: float) -> bool:
+    may_draw = random_ops.is_exact(None, None, like.device) and not RECORDING.check()
+    return may_draw and random_ops.admits(draw, like, a, b)
 
 
 def _read(node: Node, name: str) -> tuple[Draw, Any, Any] | None:

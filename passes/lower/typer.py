@@ -8,14 +8,15 @@ from typing import Any
 
 import torch
 
+from ... import reasons
+from ...backends import backend_of
 from ...compat import fx
 from ...errors import Unfusable
 from ...ir.dtypes import HALVES, NUMBER_DTYPES, is_integral
 from ...ops import ShapeRule
 from ...ops.context import KNOWN_VALUES, MAX_DIMS, ArgType, Kind
-from ...ops.products import most_work
 from ...plan.signature import Signature, describe
-from ...plan.spaces import SHORT_ROW
+from ...policy import MAX_SHORT_SLICE
 from .calls import Call
 from .memory import Window
 
@@ -32,7 +33,7 @@ class Typer:
         """`operands` are the call's as fake tensors, symbols and constants."""
         types = [_type_of(operand) for operand in operands]
         if call.row.shape.is_indexed and type(call.operands[1]) is not int:
-            raise Unfusable("its dimension changes from call to call")
+            raise Unfusable(reasons.unsupported("its dimension changes from call to call"))
         unit = call.row.unit
         if (
             unit
@@ -43,22 +44,22 @@ class Typer:
             types[unit] = types[unit]._replace(kind=Kind.ONE)
         if (at := call.row.selector) and operands[at] is not None:
             if type(operands[at]) not in NUMBER_DTYPES:
-                raise Unfusable("one of its options changes from call to call")
+                raise Unfusable(reasons.CHANGING_OPTION)
             kinds = (kind for kind, value in KNOWN_VALUES.items() if value == operands[at])
             types[at] = types[at]._replace(kind=next(kinds, Kind.NUMBER))
         key = call.key(), *types
         if key not in self._known:
             try:
                 self._known[key] = describe(call.row, types, call.options, call.destination, call.spelling)
-            except Unfusable as reason:
-                self._known[key] = reason
+            except Unfusable as refusal:
+                self._known[key] = refusal
         found = self._known[key]
         if isinstance(found, Unfusable):
-            raise Unfusable(str(found), found.refused)
+            raise Unfusable(found.reason, found.refused)
         _check_values(found, operands)
         if call.spelling.foreach and call.row.name not in _TAKE_A_LONE_TENSOR and found.dtype in HALVES:
             if any(at and not at[1] and arg.is_tensor for at, arg in zip(call.spelling.operands, types)):
-                raise Unfusable("PyTorch reads its tensor operand as a number")
+                raise Unfusable(reasons.unsupported("PyTorch reads its tensor operand as a number"))
         return found
 
 
@@ -67,9 +68,9 @@ def _type_of(value: Any) -> ArgType:
         return ArgType(Kind.ABSENT)
     if isinstance(value, torch.Tensor):
         if value.is_conj() or value.is_neg():
-            raise Unfusable("an operand is lazily conjugated or negated")
+            raise Unfusable(reasons.unsupported("an operand is lazily conjugated or negated"))
         if value.dim() > MAX_DIMS:
-            raise Unfusable("an operand has too many dimensions")
+            raise Unfusable(reasons.TOO_MANY_DIMENSIONS)
         kind = Kind.ARRAY if value.dim() else Kind.SCALAR
         if kind is Kind.ARRAY and is_integral(value.dtype):
             view = Window.of(value)
@@ -79,11 +80,11 @@ def _type_of(value: Any) -> ArgType:
     if isinstance(value, (list, tuple)):
         types = set(map(_type_of, value))
         if len(types) != 1 or (item := types.pop()).kind is not Kind.SCALAR:
-            raise Unfusable("only 0-dim tensors of one dtype are stacked in a kernel")
+            raise Unfusable(reasons.UNSUPPORTED_STACK)
         return item._replace(kind=Kind.LIST)
     dtype = NUMBER_DTYPES.get(type(value)) or _SYMBOL_DTYPES.get(type(value))
     if dtype is None or (type(value) is int and not -(2**63) <= value < 2**63):
-        raise Unfusable("an argument is of a type that kernels do not take")
+        raise Unfusable(reasons.UNSUPPORTED_ARGUMENT)
     return ArgType(Kind.NUMBER, dtype)
 
 
@@ -95,12 +96,12 @@ def _check_values(signature: Signature, operands: Sequence[Any]) -> None:
     for slot in signature.slots:
         number = operands[slot.position]
         if type(number) in NUMBER_DTYPES and not slot.admits(number):
-            raise Unfusable("a number is outside the range of its dtype")
+            raise Unfusable(reasons.NUMBER_OUT_OF_RANGE)
     if signature.min_numel:
         sizes = Window.of(operands[0]).sizes
         least = [size if isinstance(size, int) else 2 * bool(size.is_positive) for size in sizes]  # type: ignore[attr-defined]
         if min(math.prod(least), _extent(signature, least)) < signature.min_numel:
-            raise Unfusable("it has too few elements")
+            raise Unfusable(reasons.TOO_FEW_ELEMENTS)
     if signature.destination is not None:
         views = [Window.of(x) if isinstance(x, torch.Tensor) else None for x in operands]
         _check_destination(signature.destination, views if signature.shape is ShapeRule.BROADCAST else views[:1])
@@ -108,35 +109,36 @@ def _check_values(signature: Signature, operands: Sequence[Any]) -> None:
 
 def _extent(signature: Signature, sizes: Sequence[int]) -> int:
     """Of the axis that a reduction removes."""
-    return math.prod([sizes[dim] for dim in signature.dims] if signature.dims and sizes else sizes)
+    return math.prod(sizes[dim] for dim in signature.reduced_dims(len(sizes)))
 
 
 def _hints(tensor: torch.Tensor) -> list[int]:
-    return [SHORT_ROW + 1 if (size := fx.hint(x)) is None else size for x in tensor.shape]
+    return [MAX_SHORT_SLICE + 1 if (size := fx.hint(x)) is None else size for x in tensor.shape]
 
 
 def has_short_rows(signature: Signature, reduced: torch.Tensor) -> bool:
     """Only speed depends on it, so the sizes that were traced will do."""
-    return _extent(signature, _hints(reduced)) <= SHORT_ROW
+    return _extent(signature, _hints(reduced)) <= MAX_SHORT_SLICE
 
 
 def _check_product(signature: Signature, tensors: list[torch.Tensor]) -> None:
     a, b = tensors[-2:]
-    if not 0 < math.prod(_hints(a)) * _hints(b)[-1] <= most_work(signature.device.type == "cuda"):
-        raise Unfusable("batching gains nothing at this size")
+    if not 0 < math.prod(_hints(a)) * _hints(b)[-1] <= backend_of(signature.device).max_product_work:
+        raise Unfusable(reasons.LARGE_PRODUCT)
 
 
 def _check_indexing(signature: Signature, own: torch.Tensor, dim: Any, index: torch.Tensor, source: Any = None) -> None:
     if index.dim() != (1 if signature.shape.takes_vector else own.dim()):
-        raise Unfusable("the sizes do not match")
+        raise Unfusable(reasons.BAD_SIZES)
     if signature.row.subscript and source is None and not all(Window.of(x).is_canonical() for x in (own, index)):
-        raise Unfusable("it subscripts a tensor that is not contiguous")
+        raise Unfusable(reasons.STRIDED_SUBSCRIPT)
     visited = list(Window.of(own if signature.shape.takes_vector else index).sizes)
     visited[dim] = Window.of(index).sizes[0 if signature.shape.takes_vector else dim]
     if isinstance(source, torch.Tensor) and list(Window.of(source).sizes) != visited:
-        raise Unfusable("its source does not have the size of its index")
-    if signature.destination is not None and own.is_cuda and torch.are_deterministic_algorithms_enabled():
-        raise Unfusable("it must be deterministic")
+        raise Unfusable(reasons.SOURCE_OF_OTHER_SIZE)
+    races = signature.destination is not None and not backend_of(signature.device).reads_indices_on_host
+    if races and torch.are_deterministic_algorithms_enabled():
+        raise Unfusable(reasons.DETERMINISTIC)
 
 
 def _check_destination(destination: int, views: list[Window | None]) -> None:
@@ -146,7 +148,7 @@ def _check_destination(destination: int, views: list[Window | None]) -> None:
     for dim in range(-max(len(view.sizes) for view in (*inputs, written)), 0):
         sizes = {view.sizes[dim] for view in inputs if -dim <= len(view.sizes)}
         if -dim > len(written.sizes) or (sizes - {1} or sizes) != {written.sizes[dim]}:
-            raise Unfusable("the written tensor does not have the result's size")
+            raise Unfusable(reasons.DESTINATION_OF_OTHER_SIZE)
     steps = [(stride, size) for size, stride in zip(written.sizes, written.strides) if size != 1]
     known = sorted((stride, size) for stride, size in steps if isinstance(stride, int) and isinstance(size, int))
     overlaps = any(stride == 0 for stride, _ in steps)
@@ -155,4 +157,4 @@ def _check_destination(destination: int, views: list[Window | None]) -> None:
         overlaps |= stride <= last
         last += (size - 1) * stride
     if overlaps and 0 not in written.sizes:
-        raise Unfusable("the written tensor overlaps itself")
+        raise Unfusable(reasons.OVERLAPS_ITSELF)

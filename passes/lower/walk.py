@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
+from ... import reasons
 from ...compat import fx
 from ...errors import Unfusable
 from . import effects
@@ -16,7 +18,7 @@ from .calls import CASTS, name_of, read_calls
 from .fusable_nodes import FusableNodes
 from .joins import find_join
 from .lowering import Lowering, NotStatic
-from .memory import anchor_inputs
+from .memory import anchor_inputs, surely_contiguous
 from .plain_nodes import PlainNodes
 from .random_calls import find_draw
 from .respelling import respell
@@ -24,7 +26,7 @@ from .respelling import respell
 
 def lower(module: GraphModule, example_inputs: Sequence[Any] | None) -> Lowering:
     values = fx.example_values(module, example_inputs)
-    lowering = Lowering(*respell(module, values, find_join, find_draw))
+    lowering = Lowering(*respell(module, values, find_join, partial(find_draw, surely_contiguous(module, values))))
     lowering.original = module
     try:
         _walk(lowering, list(lowering.module.graph.nodes))
@@ -63,13 +65,13 @@ def _add_node(lowering: Lowering, node: Node, fusable: FusableNodes, plain: Plai
     if node.target is operator.getitem and inputs and isinstance(lowering.values.get(inputs[0]), (list, tuple)):
         return plain.add_item(node, operands)
     if operands and plain.may_alias(node, name, operands[0]):
-        return plain.add(node, name, operands, "it has no fused form")
+        return plain.add(node, name, operands, reasons.NO_FUSED_FORM)
     if name in (*CASTS, "positive") and operands and lowering.values.get(node) is operands[0].example:
         return lowering.replace(node, inputs[0])
-    reason = "it has no fused form"
+    reason = reasons.NO_FUSED_FORM
     if name and operands and not plain.is_view(node, name, operands):
         try:
             return fusable.add(node, *read_calls(node, name, lowering.values))
         except Unfusable as error:
-            reason = str(error)
+            reason = error.reason
     plain.add(node, name, operands, reason)

@@ -13,7 +13,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ...compat import fx
-from ...ops import ShapeRule, lookup
+from ...ops import lookup
 from ..lower.calls import CASTS, name_of
 from ..lower.effects import is_random, reshapes
 
@@ -74,7 +74,7 @@ def _has_row(node: Node) -> bool:
     # Products and indexing are a model's as often as a loop's, and Inductor has its own ways with them.
     if name in (*CASTS, "norm", "setitem") or (name and is_random(node, name)):
         return True
-    return variant is not None and variant.row.shape < ShapeRule.PRODUCT
+    return variant is not None and not variant.row.shape.works_in_memory
 
 
 def _computes(node: Node, values: dict[Node, Any]) -> bool:

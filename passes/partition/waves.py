@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from ... import config
+from ... import config, policy
 from ...compat import fx
 from ...ir.body import Map
 from ...plan import Op, Program, plan
@@ -34,7 +34,7 @@ def schedule(lowering: Lowering) -> tuple[list[Group[None]], Demand | None]:
     plain_peak, groups = usage.peak(in_order), _groups(program)
     touched = list(usage.of_groups(groups))
     if usage.peak(touched) - plain_peak > allowance:
-        waves = usage.waves(in_order, set().union(*touched), allowance * 3 // 4)
+        waves = usage.waves(in_order, set().union(*touched), allowance // 8 * policy.GRAPH_WAVE_EIGHTHS)
         groups = _groups(Program(program.places, [replace(op, wave=wave) for op, wave in zip(program.ops, waves)]))
         touched = list(usage.of_groups(groups))
     peak = usage.peak(touched)

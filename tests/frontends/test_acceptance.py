@@ -1,11 +1,11 @@
 """The acceptance cases, if they lie beside the checkout, on every device and down the CUDA path."""
 
 import sys
-from pathlib import Path
 
 import pytest
+from support import ROOT
 
-FOLDER = Path(__file__).parents[2] / "shared/acceptance"
+FOLDER = ROOT.parent / "shared/acceptance"
 if not FOLDER.is_dir():
     pytest.skip("there are no acceptance cases beside this checkout", allow_module_level=True)
 sys.path.append(str(FOLDER))

@@ -2,10 +2,9 @@
 
 import gc
 
-import cuda_double
 import pytest
 import torch
-from support import assert_same, fused, tensors
+from support import assert_same, cuda_double, fused, tensors
 
 import foreach_backend as fb
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from state_places import PLACES, WATCHED
 from support import Each, assert_same, fell_back, independent, row_by_row, with_gradients
-from test_random_programs import READS, REGISTERS, STATEMENTS, build, inputs, seeded
+from support.programs import READS, REGISTERS, STATEMENTS, build, inputs, seeded
+from support.state_places import PLACES, WATCHED
 
 import foreach_backend as fb
 

@@ -5,33 +5,16 @@ import math
 
 import pytest
 import torch
-from support import assert_same, check, fused, lists, tensors
+from support import assert_same, check, fused, lists, tensors, whole_numbers
+from support.reduction_cases import ALONG_AXES, MATRICES
 
 import foreach_backend as fb
-
-MATRICES = [(96, 32), (3, 320), (7, 5), (1, 64), (64, 1), (1, 1), (2, 4500), (2100, 3), (40, 2100)]
-REDUCTIONS = {
-    "sum": torch.sum,
-    "mean": torch.mean,
-    "norm": lambda x, **options: torch.linalg.vector_norm(x, **options),
-    "cubic norm": lambda x, **options: torch.linalg.vector_norm(x, 3, **options),
-    "amax": torch.amax,
-    "amin": torch.amin,
-    "var": lambda x, **options: torch.var(x, correction=0, **options),
-    "any": lambda x, **options: torch.any(x > 5, **options),
-    "all": lambda x, **options: torch.all(x > -5, **options),
-}
-
-
-def whole_numbers(shapes, device, dtype=torch.float32):
-    """Their sums are exact in any order."""
-    return [torch.randint(-9, 10, shape).to(device, dtype) for shape in shapes]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_every_reduction_is_as_close_to_the_truth_as_eager(any_device, dtype):
     def loop(xs):
-        return [[reduce(x, dim=dim) for reduce in REDUCTIONS.values()] for x in xs for dim in (0, 1)]
+        return [[reduce(x, dim=dim) for reduce in ALONG_AXES.values()] for x in xs for dim in (0, 1)]
 
     xs = [x + 1 for x in tensors(MATRICES[:8], any_device, dtype)]
     with fb.explain() as report:

@@ -4,8 +4,8 @@ import random
 
 import pytest
 import torch
-from support import assert_same, check, fused, tensors
-from test_axes import MATRICES, REDUCTIONS, whole_numbers
+from support import assert_same, check, cuda_double, fused, tensors, whole_numbers
+from support.reduction_cases import ALONG_AXES, MATRICES
 
 import foreach_backend as fb
 
@@ -34,7 +34,7 @@ def test_their_epilogues_and_a_write_join_them(way, any_device):
 
 @pytest.mark.parametrize("name", ["mean", "norm", "var", "amin", "any"])
 def test_each_counts_its_own_axis(any_device, name):
-    loop = lambda xs: [[REDUCTIONS[name](x, dim=dim) for dim in (0, 1)] for x in xs]
+    loop = lambda xs: [[ALONG_AXES[name](x, dim=dim) for dim in (0, 1)] for x in xs]
     check("eager", loop, lambda: [tensors(MATRICES[:6] * 2, any_device)], exact=False)
 
 
@@ -90,12 +90,10 @@ def test_broadcasts_along_long_rows(way, reduces):
     check(way, loop, make)
 
 
-def test_a_large_mean_costs_a_gpu_s_variance_no_digits(double, monkeypatch):
-    context = fb.signature.Context
-    monkeypatch.setattr(fb.signature, "Context", lambda dtype, _, *rest: context(dtype, torch.device("cuda"), *rest))
+def test_a_large_mean_costs_a_gpu_s_variance_no_digits(double):
     xs = [x + 1e5 for x in tensors([(300, 200), (7, 9000)])]
     loop = lambda xs: [(x.var(), x.std(0), x.var(1)) for x in xs]
-    with fb.explain() as report:
+    with cuda_double.rounding_as_on_cuda(), fb.explain() as report:
         got = fused("compile", loop)(xs)
     torch.testing.assert_close(got, loop([x.double() for x in xs]), check_dtype=False, rtol=2e-6, atol=0)
     assert report.unfused_ops == 0

@@ -5,13 +5,13 @@ import torch
 from support import assert_same, check, fused, lists, tensors
 
 import foreach_backend as fb
-from foreach_backend.backends import kernels
+from foreach_backend.backends import BACKENDS
 
 SHAPES = [(9,), (12, 8), (5, 7), (4, 3, 6), (300, 40)]
 
 
 def on_the_host(device):
-    return device == "cpu" and kernels.target_of(torch.device(device)).sees_indices
+    return device == "cpu" and BACKENDS["cpu"].reads_indices_on_host
 
 
 def with_indices(device, dim, by_vector, repeats=False, dtype=torch.float32):

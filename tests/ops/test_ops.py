@@ -2,27 +2,13 @@
 
 import pytest
 import torch
-from op_cases import CASES, operands, run_chained
-from support import FLOATS, INTEGERS, check, fused, lists, tensors
+from support import DTYPES, check, fused, lists, tensors
+from support.op_cases import CASES, legal_cases, operands, run_chained
 
 import foreach_backend as fb
 from foreach_backend.ops import ROWS, ShapeRule, lookup
 
-DTYPES = [*FLOATS, *INTEGERS, torch.bool, torch.complex64, torch.complex128]
 COMPLEX_ULPS = 4
-
-
-def legal_cases(dtype, device):
-    for case in CASES:
-        if dtype.is_complex and not lookup(case.name).row.complex:
-            continue
-        try:
-            result = case.call(*operands(dtype, device, 4))
-        except (RuntimeError, TypeError):
-            continue
-        drops_imaginary_part = case.name == "_to_copy" and dtype.is_complex and result.is_floating_point()
-        if not drops_imaginary_part:
-            yield case
 
 
 def mismatches(case, got, want, inputs):

@@ -2,8 +2,7 @@
 
 import pytest
 import torch
-from support import assert_same, check, lists, tensors
-from test_axes import whole_numbers
+from support import assert_same, check, lists, tensors, whole_numbers
 
 import foreach_backend as fb
 

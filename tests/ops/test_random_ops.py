@@ -3,11 +3,10 @@
 import re
 from unittest import mock
 
-import cuda_double
 import numpy as np
 import pytest
 import torch
-from support import assert_same, check, fused, lists
+from support import assert_same, check, cuda_double, fused, lists
 
 import foreach_backend as fb
 from foreach_backend.backends import random_ops
@@ -124,7 +123,10 @@ def stream(double):
         return native.reserve_draw(count, device, generator)
 
     native.forget_draws()
-    with mock.patch.multiple(random_ops, is_exact=lambda *_: True, reserve=reserve):
+    with (
+        mock.patch.multiple(random_ops, is_exact=lambda *_: True, reserve=reserve),
+        mock.patch.object(native, "is_capturing", lambda device: bool(double.capturing)),
+    ):
         yield generator
     native.forget_draws()
 

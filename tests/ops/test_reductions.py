@@ -5,36 +5,13 @@ import math
 import pytest
 import torch
 from support import RAGGED, assert_same, check, fused, lists, tensors
+from support.reduction_cases import REDUCTIONS, reduce_all
 
 import foreach_backend as fb
 from foreach_backend.backends import kernels
 from foreach_backend.ops import ROWS, ShapeRule
 
 SHAPES = [(3,), (85,), (20001,), (2,)]
-REDUCTIONS = {
-    "sum": torch.sum,
-    "mean": torch.mean,
-    "linalg_vector_norm": lambda x: (x.norm(), x.norm(1), torch.linalg.vector_norm(x, math.inf), torch.linalg.norm(x)),
-    "max": torch.max,
-    "min": torch.min,
-    "amax": torch.amax,
-    "amin": torch.amin,
-    "var": lambda x: (x.var(), x.var(False), x.var(correction=0)),
-    "std": torch.std,
-    "any": lambda x: (x > 9).any(),
-    "all": lambda x: x.isfinite().all(),
-    "dot": lambda x: x.dot(x),
-    "powsum": lambda x: torch._foreach_powsum([x], 2) if hasattr(torch, "_foreach_powsum") else x.sum(),
-}
-
-
-def reduce_all(xs):
-    results = []
-    for x in xs:
-        for reduction in REDUCTIONS.values():
-            x = x.clone()  # links the calls into few kernels
-            results.append(reduction(x))
-    return results
 
 
 def test_every_reduction_has_a_case():

@@ -8,11 +8,10 @@ from unittest import mock
 
 import pytest
 import torch
-from support import python
+from support import ROOT, python
 
 from foreach_backend.commands import selfcheck
 
-ROOT = Path(__file__).parent.parent
 SHIPPED = ("foreach_backend", "passes", "csrc", "pyproject.toml", "setup.py", "README.md", "LICENSE")
 USE = """
 import torch, foreach_backend as fb

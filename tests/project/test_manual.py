@@ -4,14 +4,12 @@ import re
 import runpy
 import socket
 import textwrap
-from pathlib import Path
 
 import op_table
 import pytest
 import torch
-from support import python
+from support import ROOT, python
 
-ROOT = Path(__file__).parent.parent
 PAGES = [
     page for page in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))) if "```python" in page.read_text()
 ]

@@ -3,21 +3,29 @@
 import subprocess
 import sys
 from os import environ
+from pathlib import Path
 
 import torch
 from torch.utils._pytree import tree_leaves
 
 import foreach_backend as fb
 
+ROOT = Path(__file__).parents[2]
 RAGGED = [(3,), (17, 5), (1,), (4, 3, 3, 3), (9001,), (129,)]
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
+DTYPES = [*FLOATS, *INTEGERS, torch.bool, torch.complex64, torch.complex128]
 
 
 def tensors(shapes=RAGGED, device="cpu", dtype=torch.float32):
     return [
         (torch.randn(shape, dtype=torch.promote_types(dtype, torch.float32)) * 3).to(device, dtype) for shape in shapes
     ]
+
+
+def whole_numbers(shapes, device, dtype=torch.float32):
+    """Their sums are exact in any order."""
+    return [torch.randint(-9, 10, shape).to(device, dtype) for shape in shapes]
 
 
 def lists(count, *args, **kwargs):
@@ -74,9 +82,13 @@ def adamw_inputs(*args, **kwargs):
     return lambda: [*lists(3, *args, **kwargs)(), [v.abs() for v in tensors(*args, **kwargs)]]
 
 
-def python(code, *args, cwd=None, executable=sys.executable, **variables):
+def python(code, *args, **options):
+    return run_python("-c", code, *args, **options)
+
+
+def run_python(*args, cwd=None, executable=sys.executable, **variables):
     """Runs a fresh interpreter, which must succeed."""
-    command = [executable, "-c", code, *map(str, args)]
+    command = [executable, *map(str, args)]
     done = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=environ | variables, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
     return done

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import torch
 
+from foreach_backend.ops import lookup
+
 aten = torch.ops.aten
 
 
@@ -118,3 +120,16 @@ def run_chained(cases, members):
             a = a.clone()
             results.append(case.call(a, b, c))
     return results
+
+
+def legal_cases(dtype, device):
+    for case in CASES:
+        if dtype.is_complex and not lookup(case.name).row.complex:
+            continue
+        try:
+            result = case.call(*operands(dtype, device, 4))
+        except (RuntimeError, TypeError):
+            continue
+        drops_imaginary_part = case.name == "_to_copy" and dtype.is_complex and result.is_floating_point()
+        if not drops_imaginary_part:
+            yield case

@@ -13,8 +13,8 @@ import types
 
 import pytest
 import torch
-from state_places import WATCHED
 from support import Each, assert_same, fell_back, independent, with_gradients
+from support.state_places import WATCHED
 
 import foreach_backend as fb
 from foreach_backend.backends import kernels

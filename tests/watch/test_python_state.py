@@ -17,8 +17,8 @@ from unittest import mock
 import numpy
 import pytest
 import torch
-from state_places import PLACES, UNWATCHABLE, WATCHED
 from support import Each, assert_same, fell_back, independent, row_by_row, with_gradients
+from support.state_places import PLACES, UNWATCHABLE, WATCHED
 
 import foreach_backend as fb
 from foreach_backend.watch.bytecode import of_code

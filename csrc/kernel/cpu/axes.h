@@ -199,7 +199,7 @@ struct Fields;
 template <class T, bool kPositive>
 struct Fields<Sum<T, kPositive>> {
   using Total = typename Sum<T>::Total;
-  static constexpr bool kCompensated = kFloating<T> && sizeof(T) == sizeof(Total);
+  static constexpr bool kCompensated = Sum<T>::kCompensated;
   alignas(64) Total high[kResults], low[kCompensated ? kResults : 1];
 
   FB_INLINE Sum<T, kPositive> get(i64 k) const { return {high[k], kCompensated ? low[k] : Total(0)}; }

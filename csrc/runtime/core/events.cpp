@@ -15,17 +15,18 @@ namespace fb::events {
 namespace {
 
 std::mutex mutex;
-std::map<std::tuple<unsigned long, int, const char*, const char*, void*, int, void*, int>, Tally> tallies;
+std::map<std::tuple<const char*, unsigned long, int, const char*, const Reason*, Site, Site>, Tally> tallies;
 
-void add(const Tally& event) {
+void add(Tally event) {
+  event.thread = PyThread_get_thread_ident();
   const std::lock_guard lock(mutex);
-  const auto key = std::tuple(event.thread, event.kernel, event.op, event.reason, event.site.code, event.site.line,
-                              event.cause.code, event.cause.line);
+  const auto key = std::tuple(event.kind, event.thread, event.kernel, event.op, event.reason, event.site, event.cause);
   if (const auto [found, fresh] = tallies.try_emplace(key, event); !fresh) {
     found->second.calls += event.calls;
     found->second.tensors += event.tensors;
     found->second.ops += event.ops;
     found->second.bytes += event.bytes;
+    found->second.nanoseconds += event.nanoseconds;
   }
 }
 
@@ -68,15 +69,16 @@ Site find_site() {
 }
 
 void launched(int kernel, int64_t launches, int64_t tensors, int64_t ops) {
-  if (listening) add({PyThread_get_thread_ident(), kernel, "", "", {}, {}, launches, tensors, ops});
+  if (listening) add({.kind = "launch", .kernel = kernel, .calls = launches, .tensors = tensors, .ops = ops});
 }
 
-void left_unfused(const char* op, const char* reason, Site site, int64_t ops, int64_t bytes, Site cause) {
-  if (listening) add({PyThread_get_thread_ident(), ~int(Event::Unfused), op, reason, site, cause, 1, 0, ops, bytes});
+void left_unfused(const char* op, const Reason* reason, Site site, int64_t ops, int64_t bytes, Site cause) {
+  if (listening)
+    add({.kind = "unfused", .op = op, .reason = reason, .site = site, .cause = cause, .ops = ops, .bytes = bytes});
 }
 
 void ran_early(Site cause, int64_t ops, int64_t bytes) {
-  if (listening) add({PyThread_get_thread_ident(), ~int(Event::Early), "", "", {}, cause, 1, 0, ops, bytes});
+  if (listening) add({.kind = "early", .cause = cause, .ops = ops, .bytes = bytes});
 }
 
 int64_t Stopwatch::begin() {
@@ -87,7 +89,7 @@ int64_t Stopwatch::begin() {
 void Stopwatch::end() {
   const int64_t whole = now() - start_, own = whole - (inner_time - inner_before_);
   inner_time = inner_before_ + whole;
-  if (counts_) add({PyThread_get_thread_ident(), ~int(Event::RecordingTime), "", "", {}, {}, 1, 0, own});
+  if (counts_) add({.kind = "recording", .nanoseconds = own});
 }
 
 std::vector<Tally> drain() {

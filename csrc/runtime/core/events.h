@@ -13,14 +13,19 @@ namespace fb::events {
 struct Site {
   void* code = nullptr;
   int line = 0;
+
+  auto operator<=>(const Site&) const = default;
 };
 
+// Events that agree in all but their counts are added up.
 struct Tally {
-  unsigned long thread;
-  int kernel;  // or the complement of an Event
-  const char *op, *reason;
+  const char* kind;  // "launch", "unfused", "early" or "recording"
+  unsigned long thread = 0;
+  int kernel = 0;
+  const char* op = "";
+  const Reason* reason = nullptr;
   Site site, cause;  // `cause` is the line that needed the work, if that is another
-  int64_t calls, tensors, ops, bytes;
+  int64_t calls = 1, tensors = 0, ops = 0, bytes = 0, nanoseconds = 0;
 };
 
 inline std::atomic<bool> listening{false};
@@ -31,8 +36,8 @@ inline Site current_site() { return listening.load(std::memory_order_relaxed) ? 
 
 void launched(int kernel, int64_t launches, int64_t tensors, int64_t ops);
 
-// The strings must outlive the process's reports.
-void left_unfused(const char* op, const char* reason, Site site, int64_t ops = 1, int64_t bytes = 0, Site cause = {});
+// The name must outlive the process's reports.
+void left_unfused(const char* op, const Reason* reason, Site site, int64_t ops = 1, int64_t bytes = 0, Site cause = {});
 
 // Fused work that ran before its block had ended.
 void ran_early(Site cause, int64_t ops, int64_t bytes);

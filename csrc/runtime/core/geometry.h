@@ -22,6 +22,16 @@ struct Geometry {
   operator Strided() const { return {sizes, strides}; }
 };
 
+struct ByteRange {
+  int64_t begin, end;
+
+  bool overlaps(ByteRange other) const { return begin < other.end && other.begin < end; }
+  bool operator==(const ByteRange&) const = default;
+};
+
+// It overlaps empty views too.
+constexpr ByteRange kWholeStorage{-1, INT64_MAX};
+
 struct LayoutInput {
   int position;
   bool converted;

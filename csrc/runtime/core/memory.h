@@ -6,11 +6,14 @@
 
 #include <atomic>
 
+#include "core/backend.h"
+
 namespace fb {
 
-// How far the peak may lie above the plain loop's. Half is for temporaries, and the rest for what pending work keeps
-// alive and for copies that gather matrices.
+// How far the peak may lie above the plain loop's. foreach_backend/policy.py divides it.
 inline std::atomic<size_t> allowance{size_t(64) << 20};
+
+inline size_t allowance_for(int eighths) { return allowance / 8 * eighths; }
 
 // Thrown in place of the allocator's own error, so that it cannot be taken for a fault.
 struct Shortage {
@@ -19,7 +22,7 @@ struct Shortage {
 
 inline c10::DataPtr allocate(size_t bytes, c10::Device device) {
   std::optional<c10::DeviceGuard> on_device;
-  if (device.is_cuda()) on_device.emplace(device);
+  if (has_streams(device)) on_device.emplace(device);
   try {
     return c10::GetAllocator(device.type())->allocate(bytes);
   } catch (const c10::Error&) {

@@ -4,7 +4,6 @@
 #include "core/events.h"
 #include "core/memory.h"
 #include "core/python.h"
-#include "launch/cuda/driver.h"
 #include "launch/kernel.h"
 
 namespace fb {
@@ -54,13 +53,23 @@ bool follow_environment(py::handle read) {
   return enabled = bytes.has_value();
 }
 
-py::list drain_events() {
-  py::list rows;
-  for (const events::Tally& tally : events::drain()) {
-    rows.append(py::make_tuple(tally.thread, tally.kernel, tally.op, tally.reason, to_python(tally.site),
-                               to_python(tally.cause), tally.calls, tally.tensors, tally.ops, tally.bytes));
-  }
-  return rows;
+void bind_events(py::module_& module) {
+  using events::Tally;
+  py::class_<Tally>(module, "Event", py::module_local())
+      .def_readonly("kind", &Tally::kind)
+      .def_readonly("thread", &Tally::thread)
+      .def_readonly("kernel", &Tally::kernel)
+      .def_readonly("op", &Tally::op)
+      .def_property_readonly("reason", [](const Tally& tally) { return to_python(tally.reason); })
+      .def_property_readonly("site", [](const Tally& tally) { return to_python(tally.site); })
+      .def_property_readonly("cause", [](const Tally& tally) { return to_python(tally.cause); })
+      .def_readonly("calls", &Tally::calls)
+      .def_readonly("tensors", &Tally::tensors)
+      .def_readonly("ops", &Tally::ops)
+      .def_readonly("bytes", &Tally::bytes)
+      .def_readonly("nanoseconds", &Tally::nanoseconds);
+  module.def("listen", [](bool on) { events::listening = on; });
+  module.def("drain_events", &events::drain);
 }
 
 void bind(py::module_& module) {
@@ -73,16 +82,12 @@ void bind(py::module_& module) {
       raised.restore();
     }
   });
-  py::class_<Kernel, std::shared_ptr<Kernel>>(module, "Kernel", py::module_local())
-      .def(py::init(&make_kernel))
-      .def("load_cpu", &Kernel::load_cpu)
-      .def("load_cuda", &Kernel::load_cuda)
-      .def("load_products", &Kernel::load_products);
+  py::class_<Kernel, std::shared_ptr<Kernel>>(module, "Kernel", py::module_local()).def(py::init(&make_kernel));
+  module.def("load_product_kernel", &load_product_kernel);
   module.def("follow_environment", &follow_environment);
   module.def("can_allocate", [](size_t bytes, py::handle device) { return can_allocate(bytes, to_device(device)); });
-  module.def("open_driver", &driver::open);
-  module.def("listen", [](bool on) { events::listening = on; });
-  module.def("drain_events", &drain_events);
+  for (const DeviceType& known : kDeviceTypes) known.backend->bind(module);
+  bind_events(module);
   bind_graph_call(module);
   bind_input_check(module);
   bind_eager(module);

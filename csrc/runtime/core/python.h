@@ -11,15 +11,11 @@
 #include "core/events.h"
 #include "core/geometry.h"
 #include "core/number.h"
+#include "core/reasons.h"
 
 namespace fb {
 
 namespace py = pybind11;
-
-// Why there can be no trial, or why its record is of no use.
-struct Refusal {
-  std::string reason;
-};
 
 inline c10::ScalarType to_dtype(py::handle dtype) {
   TORCH_CHECK_TYPE(THPDtype_Check(dtype.ptr()), "expected a dtype");
@@ -50,6 +46,16 @@ inline py::object to_python(at::Tensor&& tensor) { return owned(THPVariable_Wrap
 inline py::tuple to_python(events::Site site) {
   const py::handle code = static_cast<PyObject*>(site.code);
   return py::make_tuple(code ? py::object(code.attr("co_filename")) : py::str(), site.line);
+}
+
+inline py::object to_python(const Reason* reason) {
+  return reason ? py::object(py::make_tuple(reason->text, reason->remedy)) : py::none();
+}
+
+inline const Reason* to_reason(py::handle reason) {
+  if (reason.is_none()) return nullptr;
+  const auto [text, remedy] = reason.cast<std::pair<std::string, std::string>>();
+  return keep_reason(text, remedy);
 }
 
 inline int to_int(py::handle value) { return value.cast<int>(); }

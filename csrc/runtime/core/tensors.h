@@ -5,15 +5,16 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include "core/backend.h"
 #include "core/geometry.h"
 
 namespace fb {
 
-// An ordinary dense CPU or CUDA tensor: no subclass, wrapper, names or lazy conjugation.
+// A dense tensor on a device with a back end: no subclass, wrapper, names or lazy conjugation.
 inline bool is_ordinary(const at::TensorBase& tensor) {
-  using Key = c10::DispatchKey;
-  static constexpr c10::DispatchKeySet kOrdinary({Key::CPU, Key::CUDA, Key::AutogradCPU, Key::AutogradCUDA,
-                                                  Key::ADInplaceOrView, Key::AutocastCPU, Key::AutocastCUDA});
+  static constexpr c10::DispatchKeySet kOrdinary =
+      keys_of_all_devices(&DeviceType::dense) | keys_of_all_devices(&DeviceType::autograd) |
+      keys_of_all_devices(&DeviceType::autocast) | c10::DispatchKeySet(c10::DispatchKey::ADInplaceOrView);
   return kOrdinary.isSupersetOf(tensor.key_set()) && tensor.unsafeGetTensorImpl()->unsafe_storage();
 }
 
@@ -34,6 +35,15 @@ inline size_t holders(const c10::Storage& storage) { return storage.use_count() 
 
 inline Strided strided(const at::TensorBase& tensor) { return {tensor.sizes(), tensor.strides()}; }
 
+inline int64_t first_byte(const at::TensorBase& tensor) { return tensor.storage_offset() * tensor.itemsize(); }
+
+// The bytes of its storage that a tensor lies in.
+inline ByteRange byte_range(const at::TensorBase& tensor, int64_t span) {
+  return {first_byte(tensor), first_byte(tensor) + span * int64_t(tensor.itemsize())};
+}
+
+inline ByteRange byte_range(const at::TensorBase& tensor) { return byte_range(tensor, span(strided(tensor))); }
+
 // False once the storage has been shrunk under the tensor, as FSDP does.
 inline bool fits_storage(const at::TensorBase& tensor, int64_t span) {
   return span == 0 || size_t(tensor.storage_offset() + span) * tensor.itemsize() <= tensor.storage().nbytes();
@@ -50,7 +60,7 @@ inline c10::Storage storage_of(size_t bytes, c10::DataPtr data, c10::Allocator* 
 }
 
 inline at::Tensor tensor_on(c10::Storage storage, c10::ScalarType dtype, Strided view, int64_t offset = 0) {
-  const c10::DispatchKeySet keys(storage.device().is_cuda() ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU);
+  const c10::DispatchKeySet keys(device_type_of(storage.device()).dense);
   auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, c10::scalarTypeToTypeMeta(dtype));
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(view.sizes, view.strides, offset);
   return tensor;

@@ -80,7 +80,7 @@ Blocks& blocks_of_this_thread() {
 
 void open_block(const void* owner, bool record) {
   using namespace c10::impl;
-  if (trial && !record) trial->fail("it calls code that is not recorded");
+  if (trial && !record) trial->fail(reasons::kCallsUnrecorded);
   if (!record) settle_thread();
   Blocks& blocks = blocks_of_this_thread();
   if (open_count++ == 0) arm_guards();

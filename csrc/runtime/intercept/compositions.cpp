@@ -87,7 +87,7 @@ bool can_multiply_into(Values arguments) {
   DimVector sizes(a.sizes());
   sizes.back() = b.size(-1);
   return same(out.sizes(), sizes) && out.is_non_overlapping_and_dense() &&
-         double(a.numel()) * b.size(-1) <= most_product_work(out.is_cuda());
+         double(a.numel()) * b.size(-1) <= backend_of(out.device()).max_product_work;
 }
 
 template <class Op>

@@ -35,10 +35,9 @@ struct Overload {
 };
 
 bool is_unwatched() {
+  static constexpr c10::DispatchKeySet kAutocast = keys_of_all_devices(&DeviceType::autocast);
   const c10::impl::LocalDispatchKeySet local = c10::impl::tls_local_dispatch_key_set();
-  return local.included_.has(kRecordKey) && !local.excluded_.has(kRecordKey) &&
-         local.excluded_.has_all(
-             c10::DispatchKeySet({c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA})) &&
+  return local.included_.has(kRecordKey) && !local.excluded_.has(kRecordKey) && local.excluded_.has_all(kAutocast) &&
          is_direct({}) && !at::impl::torch_function_mode_enabled() && !at::hasCallbacks();
 }
 

@@ -50,13 +50,13 @@ PyObject* subject(const Guard& guard, PyObject* self, void* arguments, void* cou
 }
 
 void prepare(Escape kind, const at::Tensor* tensor) {
-  if (trial) trial->fail("it reaches memory or a stream without an op, as `tolist`, `numpy` and `data_ptr` do");
+  if (trial) trial->fail(reasons::kReadsRawMemory);
   if (kind == Escape::EntersMode ? in_dtensor_handler : tensor && is_rehearsal_tensor(*tensor)) return;
   if (!tensor || tensor->key_set().has(c10::DispatchKey::Python)) return settle_everything();
   if (Trace::idle() && kind != Escape::Export) return;
   const TraceLock lock;
   settle_tensor(*tensor, Access::ReadWrite);
-  if (tensor->is_cuda()) Trace::get().settle_streams();
+  if (has_streams(tensor->device())) Trace::get().settle_streams();
   if (kind == Escape::Export && tensor->has_storage()) mark_exported(tensor->storage());
 }
 

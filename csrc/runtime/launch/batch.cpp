@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "core/backend.h"
 #include "core/events.h"
 
 namespace fb {
@@ -171,7 +172,8 @@ Batch::Member Batch::place_indexed(c10::ArrayRef<View> given, c10::ArrayRef<Word
       seen[operand.index].sizes[dim] = index.sizes[0], seen[operand.index].strides[dim] = index.strides[0];
       operands[operand.index].geometry = seen[operand.index];
     }
-    if (kernel.device.is_cpu()) {
+    // The recorder has checked them too, but a graph has not, and a stray index would write to any memory.
+    if (backend_of(kernel.device).reads_indices_on_host) {
       check_indices(given[operand.index], kernel.operands[operand.index].itemsize(), dim, own.sizes[dim], operand);
     }
   }

@@ -4,6 +4,7 @@
 #include <c10/core/Device.h>
 #include <c10/core/ScalarType.h>
 
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -12,7 +13,6 @@
 namespace fb {
 
 class Batch;
-struct Piece;
 
 struct Kernel {
   // Read from Operand in foreach_backend/ir/body.py.
@@ -41,42 +41,14 @@ struct Kernel {
   int row_bytes, column_bytes;  // of a CUDA thread's accumulators for one row, and for one column that it crosses
   bool crosses;
   bool loops = false, indexes = false, multiplies = false;
+
+  // The back end sets the rest when it loads the code.
   int least_inner = 2;                        // columns that are worth reading side by side
-  int64_t (*launch)(const Batch&) = nullptr;  // its target's, which returns the number of launches
-
-  template <class... Rest>
-  using CpuFunction = int (*)(const Word* data, const Word* numbers, const Word* extra, int64_t count, Rest...);
-
-  // For the results along one axis. See foreach_backend/backends/cpu/codegen_axes.py.
-  struct CpuSteps {
-    CpuFunction<int64_t, void*, int, int> step;
-    void (*merge)(void* state, const void* other, int results);
-    int64_t state_bytes;
-  };
-
-  struct {
-    CpuFunction<const int64_t*, bool, void*> run;  // lengths, splats, partial
-    CpuFunction<const void*, int64_t> finish;      // partials, chunks
-    CpuFunction<int64_t, void*, int, const Piece&> pass;
-    CpuSteps rows, columns;
-  } cpu = {};
-
-  struct CudaFunctions {
-    Word context;
-    void *small, *large, *upload;  // CUfunction; `large` and `upload` may be null
-  };
-
-  struct {
-    std::string image;
-    int lanes;
-    bool large_table;
-    mutable std::vector<CudaFunctions> loaded;
-  } cuda = {};
-
-  // Both throw if the code cannot be loaded. It is never unloaded.
-  void load_cpu(const std::string& path);
-  void load_cuda(const std::string& image, int lanes, bool large_table);
-  void load_products();
+  int64_t (*launch)(const Batch&) = nullptr;  // returns the number of launches
+  std::shared_ptr<void> code;                 // of a type that only `launch` knows
 };
+
+// Makes it a batch of matrix products, which torch computes on any device.
+void load_product_kernel(Kernel& kernel);
 
 }  // namespace fb

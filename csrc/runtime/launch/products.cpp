@@ -30,12 +30,13 @@ class Products {
   int64_t run() const {
     if (members_.size() == 1) return run_alone(members_[0]), 1;
     size_t copied = 0;
-    for (size_t at = 0; at <= result_; ++at) copied += pitch(at) ? 0 : members_.size() * bytes(at);
+    Pitches pitches;
+    for (size_t at = 0; at <= result_; ++at) copied += (pitches[at] = pitch(at)) ? 0 : members_.size() * bytes(at);
     // With a factor of 0, `addmm` ignores the matrices' NaNs, and `baddbmm` does not.
     const bool skips_product = result_ == 3 && std::bit_cast<double>(batch_.numbers(members_[0])[1]) == 0;
-    if (copied <= allowance / 8 && !skips_product) {
+    if (copied <= allowance_for(policy::kProductEighths) && !skips_product) {
       try {
-        return run_together(), 1;
+        return run_together(pitches), 1;
       } catch (const Shortage&) {
       }
     }
@@ -45,6 +46,8 @@ class Products {
   }
 
  private:
+  using Pitches = std::array<std::optional<int64_t>, 4>;  // by operand
+
   Strided geometry(size_t at) const { return {{words_ + at * kMatrixWords, 3}, {words_ + at * kMatrixWords + 3, 3}}; }
   int64_t itemsize() const { return kernel_.operands[0].itemsize(); }
   size_t bytes(size_t at) const { return element_count(geometry(at).sizes) * itemsize(); }
@@ -79,17 +82,16 @@ class Products {
       const Strided own = geometry(at);
       tensors.push_back(tensor_at(batch_.data(member)[at], {own.sizes.slice(skipped), own.strides.slice(skipped)}));
     }
-    if (is_in_place(member)) tensors[0] = tensors[result_];
     multiply(tensors);
   }
 
-  void run_together() const {
+  void run_together(const Pitches& pitches) const {
     c10::SmallVector<at::Tensor, 4> tensors;
     std::vector<at::Tensor> sources, targets, results, owners;
     for (size_t at = 0; at <= result_; ++at) {
       const Strided own = geometry(at);
       Geometry all{{own.sizes[0] * int64_t(members_.size()), own.sizes[1], own.sizes[2]}, DimVector(own.strides)};
-      if (const std::optional<int64_t> each = pitch(at)) {
+      if (const std::optional<int64_t> each = pitches[at]) {
         all.strides[0] = *each;
         tensors.push_back(tensor_at(batch_.data(members_[0])[at], all));
         continue;
@@ -105,16 +107,14 @@ class Products {
       }
     }
     if (!sources.empty()) at::_foreach_copy_(targets, sources);
-    if (result_ == 3 && tensors[0].const_data_ptr() == tensors[3].const_data_ptr()) tensors[0] = tensors[3];
     multiply(tensors);
     if (!results.empty()) at::_foreach_copy_(owners, results);
   }
 
-  bool is_in_place(size_t member) const { return result_ == 3 && batch_.data(member)[0] == batch_.data(member)[3]; }
-
   void multiply(c10::SmallVector<at::Tensor, 4>& x) const {
     const bool batched = x[result_].dim() == 3;
     if (result_ == 2) return void(batched ? at::bmm_out(x[2], x[0], x[1]) : at::mm_out(x[2], x[0], x[1]));
+    if (x[0].const_data_ptr() == x[3].const_data_ptr()) x[0] = x[3];  // so that torch sees that it works in place
     const Word* const numbers = batch_.numbers(members_[0]);
     const double beta = std::bit_cast<double>(numbers[0]), alpha = std::bit_cast<double>(numbers[1]);
     batched ? at::baddbmm_out(x[3], x[0], x[1], x[2], beta, alpha) : at::addmm_out(x[3], x[0], x[1], x[2], beta, alpha);
@@ -144,9 +144,9 @@ int64_t launch_products(const Batch& batch) {
 
 }  // namespace
 
-void Kernel::load_products() {
-  multiplies = true;
-  launch = launch_products;
+void load_product_kernel(Kernel& kernel) {
+  kernel.multiplies = true;
+  kernel.launch = launch_products;
 }
 
 }  // namespace fb

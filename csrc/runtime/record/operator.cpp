@@ -152,13 +152,12 @@ Operator& operator_of(const c10::OperatorHandle& handle) {
 
   auto op = std::make_unique<Operator>(Operator{handle});
   op->composite = handle.hasKernelForDispatchKey(c10::DispatchKey::CompositeImplicitAutograd);
-  op->rebinds = name.name == "aten::_has_compatible_shallow_copy_type";
-  op->leaves_empty = name.name.starts_with("aten::empty") || name.name.starts_with("aten::new_empty");
   op->composition = composition_of(name);
   ask_python([&] {
     const py::object facts = planner.attr("classify")(name.name, name.overload_name);
     op->name = keep_text(facts.attr("name").cast<std::string>());
     op->access = Access(to_int(facts.attr("access")));
+    op->role = Role(to_int(facts.attr("role")));
     op->counted = facts.attr("counted").cast<bool>();
     op->random = facts.attr("random").cast<bool>();
     op->waits = facts.attr("waits").cast<bool>();
@@ -180,7 +179,8 @@ const Signature& signature_of(Operator& op, const CallType& type, c10::ArrayRef<
   // Python makes the call on tiny tensors. That must happen on this thread's streams, which a graph may be capturing.
   std::vector<c10::Stream> streams;
   for (const ArgType& arg : type.args) {
-    if (arg.device.is_cuda()) streams.push_back(c10::impl::VirtualGuardImpl(c10::kCUDA).getStream(arg.device));
+    if (has_streams(arg.device))
+      streams.push_back(c10::impl::VirtualGuardImpl(arg.device.type()).getStream(arg.device));
   }
   const auto ask = [&] {
     py::list args, values;
@@ -193,7 +193,7 @@ const Signature& signature_of(Operator& op, const CallType& type, c10::ArrayRef<
     }
     const py::object found = planner.attr("describe_call")(py::handle(static_cast<PyObject*>(op.python)), args, values);
     if (PyExceptionInstance_Check(found.ptr())) {
-      signature.reason = keep_text(py::str(found));
+      signature.reason = to_reason(found.attr("reason"));
       signature.refused = found.attr("refused").cast<bool>();
     } else {
       read_signature(signature, found);

@@ -37,8 +37,8 @@ struct Signature {
   const Operator* op;
   CallType type;
   std::vector<c10::IValue> options;
-  const char* reason = nullptr;  // set if the call cannot be recorded, and then nothing below is
-  bool refused = false;          // PyTorch raises
+  const Reason* reason = nullptr;  // set if the call cannot be recorded, and then nothing below is
+  bool refused = false;            // PyTorch raises
 
   void* python = nullptr;
   int id = 0;
@@ -67,12 +67,11 @@ struct Operator {
   c10::OperatorHandle handle;
   const char* name;
   Access access;
+  Role role;
   bool counted;  // as an unfused op
   bool composite;
-  bool waits;  // on CUDA it may make the host wait for the stream
+  bool waits;  // it may make the host wait for a stream
   bool random;
-  bool leaves_empty;  // its result holds nothing in particular
-  bool rebinds;       // it is asked on the way to `tensor.data = other`
 
   const struct Composition* composition = nullptr;
 

@@ -17,11 +17,9 @@ inline void settle_tensor(const at::Tensor& tensor, Access access) {
     for (const at::Tensor& part : {tensor._values(), tensor._indices()}) settle_tensor(part, access);
   } else if (!tensor.has_storage()) {
     trace.settle_all();
-  } else if (access == Access::Read) {
-    const int64_t itemsize = tensor.itemsize(), begin = tensor.storage_offset() * itemsize;
-    trace.settle(tensor.storage(), begin, begin + span(strided(tensor)) * itemsize, false);
   } else {
-    trace.settle(tensor.storage(), -1, INT64_MAX, true);
+    const bool writes = access != Access::Read;
+    trace.settle(tensor.storage(), writes ? kWholeStorage : byte_range(tensor), writes);
   }
 }
 

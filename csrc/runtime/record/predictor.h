@@ -10,8 +10,6 @@
 
 namespace fb {
 
-inline const char* const kAlone = "no other tensor had the same chain of ops pending";
-
 class Forecast {
  public:
   // The signatures of a call and of the three before it, which stand in for its line of source.
@@ -22,12 +20,13 @@ class Forecast {
   // True if the call should run now. Each guess spends credit, so the loop is tried again from time to time.
   bool expects_alone(Context context, int64_t elements) {
     const Entry& known = entry(context);
-    if (elements > kMaxElements || known.alone < kEvidence || known.alone < known.recorded) return false;
+    if (elements > policy::kMaxPredictedElements || known.alone < policy::kMinRunsAlone || known.alone < known.recorded)
+      return false;
     if (--credit_ <= 0) ++epoch_;
     return true;
   }
 
-  bool has_run_alone(Context context) { return entry(context).alone >= kEvidence; }
+  bool has_run_alone(Context context) { return entry(context).alone >= policy::kMinRunsAlone; }
 
   void recorded(Context context) { ++entry(context).recorded; }
 
@@ -37,14 +36,13 @@ class Forecast {
   void ran_alone(Context context, events::Site cause) {
     ++entry(context).alone;
     entry(context).cause = cause;
-    credit_ = std::min(credit_ + kCreditPerOp, kMaxCredit);
+    credit_ = std::min(credit_ + policy::kPredictionsPerOp, policy::kMaxPredictions);
   }
 
   void forget() { ++epoch_, credit_ = 0, context_ = 0; }
 
  private:
-  static constexpr int64_t kMaxElements = 8192;  // above it, recording costs little beside the op
-  static constexpr int kEvidence = 2, kCreditPerOp = 16, kMaxCredit = 1024, kTableBits = 10;
+  static constexpr int kTableBits = 10;
 
   struct Entry {
     Context context = 0;

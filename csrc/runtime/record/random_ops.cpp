@@ -3,8 +3,6 @@
 #include <ATen/Context.h>
 #include <torch/csrc/Generator.h>
 
-#include "launch/cuda/driver.h"
-#include "launch/cuda/generators.h"
 #include "record/integers.h"
 #include "record/plain.h"
 #include "record/record.h"
@@ -25,7 +23,7 @@ bool is_exact(std::optional<Draw> draw, c10::ScalarType dtype, c10::Device devic
   if (is_probing) return true;
   const std::array<int, 3> key{draw ? int(*draw) : -1, int(dtype), device.is_cpu() ? -1 : device.index()};
   if (const std::lock_guard lock(verdict_mutex); verdicts.contains(key)) return verdicts[key];
-  if (draw && driver::Context(device).is_capturing()) return false;
+  if (draw && backend_of(device).is_capturing(device)) return false;
   const bool exact = [&] {
     const py::gil_scoped_acquire gil;
     const py::object kind = draw ? py::object(py::int_(int(*draw))) : py::none();
@@ -33,6 +31,15 @@ bool is_exact(std::optional<Draw> draw, c10::ScalarType dtype, c10::Device devic
   }();
   const std::lock_guard lock(verdict_mutex);
   return verdicts[key] = exact;
+}
+
+// The generator's class decides which back end can move it on.
+std::optional<PhiloxState> reserve_random(const at::Generator& generator, int64_t count, c10::Device device) {
+  for (const DeviceType& known : kDeviceTypes) {
+    if (!known.backend->reserve_random) continue;
+    if (const auto state = known.backend->reserve_random(generator, count, device)) return state;
+  }
+  return {};
 }
 
 bool admits(Draw draw, c10::ScalarType dtype, int64_t count, double a, double b) {
@@ -76,7 +83,7 @@ bool draw_on_cpu(const Operator& op, const DrawCall& call, const at::Tensor& tar
   }
   fill_with_integers(target, call.a.toLong(), call.b.toLong() - call.a.toLong(), *own);
   bump_version(target);
-  events::left_unfused(op.name, "the CPU draws random numbers in order", events::current_site(), 1, target.nbytes());
+  events::left_unfused(op.name, reasons::kRandomInOrder, events::current_site(), 1, target.nbytes());
   return true;
 }
 
@@ -96,20 +103,37 @@ std::optional<Draw> draw_of(const Operator& op) {
   return found == std::end(kNames) ? std::nullopt : std::optional(Draw(found - kNames));
 }
 
+at::Tensor draw_by_aten(Draw draw, const at::Tensor& like, const c10::Scalar& a, const c10::Scalar& b,
+                        PhiloxState state) {
+  at::Generator generator =
+      at::globalContext().getAcceleratorHooksInterface(like.device().type()).getNewGenerator(like.get_device());
+  generator.set_current_seed(state.seed);
+  generator.set_offset(state.offset);
+  const at::Tensor values = like.new_empty(like.sizes());
+  switch (draw) {
+    case Draw::Uniform:
+      return values.uniform_(a.toDouble(), b.toDouble(), generator);
+    case Draw::Normal:
+      return values.normal_(a.toDouble(), b.toDouble(), generator);
+    case Draw::Bernoulli:
+      return values.bernoulli_(a.toDouble(), generator);
+    default:
+      return values.random_(a.toLong(), b.toLong(), generator);
+  }
+}
+
 bool fills_a_new_tensor(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
-  const std::string_view name = op.name;
-  const bool by_number = name == "bernoulli" && arguments.size() == 3 && arguments[1].isDouble();
-  const bool factory = name.starts_with("rand") && !name.starts_with("random") && !name.starts_with("randperm");
-  if (!(by_number || factory) || op.handle.schema().is_mutable()) return false;
+  if (op.role != Role::FillsAtRandom) return false;
   c10::Device device = c10::kCPU;
   for (size_t at = 0; at < arguments.size(); ++at) {
     const c10::IValue& value = arguments[at];
     if (value.isTensor() && (at > 0 || !is_ordinary(value.toTensor()))) return false;
     if (value.isTensor() || value.isDevice()) device = value.isTensor() ? value.toTensor().device() : value.toDevice();
   }
-  if (device.is_cpu() && name == "randint_like" && has_quick_integers(arguments[0].toTensor())) return true;
-  if (device.is_cuda() && !device.has_index()) device.set_index(0);
-  return (device.is_cuda() || device.is_cpu()) && is_exact({}, c10::kFloat, device);
+  if (device.is_cpu() && op.name == std::string_view("randint_like") && has_quick_integers(arguments[0].toTensor()))
+    return true;
+  if (!device.is_cpu() && !device.has_index()) device.set_index(0);
+  return find_device_type(device) && is_exact({}, c10::kFloat, device);
 }
 
 bool record_draw(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
@@ -128,24 +152,23 @@ bool record_draw(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
       given.isGenerator() ? given.toGenerator() : at::globalContext().defaultGenerator(type.device);
   if (!generator.defined() || generator.device().type() != type.device.type()) return false;
   if (!is_exact({}, c10::kFloat, type.device)) return draw_on_cpu(op, *call, target, generator);
-  // ATen's captured kernels read the offset afresh in each replay.
-  if (!is_exact(call->draw, type.dtype, type.device) || driver::Context(type.device).is_capturing()) return false;
+  if (!is_exact(call->draw, type.dtype, type.device)) return false;
 
-  const std::optional<StreamShare> share = take_share(generator, target.numel(), type.device);
-  if (!share) return false;
+  const std::optional<PhiloxState> state = reserve_random(generator, target.numel(), type.device);
+  if (!state) return false;
   at::Tensor values;
-  const char* reason = nullptr;
+  const Reason* reason = nullptr;
   {
     const TraceLock lock;
     const at::Tensor like = unborn_tensor(*Trace::get().forms.of(strided(target)), type.dtype, type.device);
-    const Argument args[] = {like, call->a, call->b, c10::Scalar(share->seed), c10::Scalar(share->offset)};
+    const Argument args[] = {like, call->a, call->b, c10::Scalar(state->seed), c10::Scalar(state->offset)};
     if (const Signature* signature = identify(operator_for(call->draw), args, {}, reason))
       reason = record(*signature, args, values);
   }
   if (reason) {
     events::left_unfused(op.name, reason, events::current_site(), 1, target.nbytes());
     const NotRecording plain;
-    values = draw_by_aten(call->draw, target, call->a, call->b, *share);
+    values = draw_by_aten(call->draw, target, call->a, call->b, *state);
   }
   if (!is_filling_a_new_tensor || !target.storage().unique()) return target.copy_(values), true;
   target.unsafeGetTensorImpl()->set_storage_keep_dtype(values.storage());
@@ -162,15 +185,16 @@ void bind_draws(py::module_& module) {
   module.def("admits_draw", [](int draw, py::handle dtype, int64_t count, double a, double b) {
     return admits(Draw(draw), to_dtype(dtype), count, a, b);
   });
-  module.def("is_capturing", [](py::handle device) { return driver::Context(to_device(device)).is_capturing(); });
+  module.def("is_capturing",
+             [](py::handle device) { return backend_of(to_device(device)).is_capturing(to_device(device)); });
   module.def("reserve_draw", [](int64_t count, py::handle given, py::handle generator) {
     const c10::Device device = to_device(given);
     TORCH_CHECK_TYPE(generator.is_none() || THPGenerator_Check(generator.ptr()), "expected a generator");
     const at::Generator own = generator.is_none() ? at::globalContext().defaultGenerator(device)
                                                   : reinterpret_cast<THPGenerator*>(generator.ptr())->cdata;
     const py::gil_scoped_release released;
-    const StreamShare share = take_share(own, count, device).value();
-    return std::pair(share.seed, share.offset);
+    const PhiloxState state = reserve_random(own, count, device).value();
+    return std::pair(state.seed, state.offset);
   });
   module.def("draw_by_aten", [](int draw, py::handle like, py::handle a, py::handle b, int64_t seed, int64_t offset) {
     const at::Tensor values = draw_by_aten(Draw(draw), THPVariable_Unpack(like.ptr()), to_number(a.ptr()).scalar(),

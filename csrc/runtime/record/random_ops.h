@@ -1,6 +1,7 @@
-// Records random calls on CUDA. See foreach_backend/backends/random_ops.py.
+// Records random calls, where a back end's kernels can draw the numbers. See foreach_backend/backends/random_ops.py.
 #pragma once
 
+#include "core/backend.h"
 #include "core/python.h"
 #include "record/operator.h"
 
@@ -9,7 +10,11 @@ namespace fb {
 // Which distribution it draws from, if it is one of our own ops.
 std::optional<Draw> draw_of(const Operator& op);
 
-// None of these may be called with the trace's lock.
+// A new, contiguous tensor with the numbers that begin at `state`.
+at::Tensor draw_by_aten(Draw draw, const at::Tensor& like, const c10::Scalar& a, const c10::Scalar& b,
+                        PhiloxState state);
+
+// None of the following may be called with the trace's lock.
 
 // True for `rand_like` and its kin, where ATen fills a new tensor by a call that may be recorded.
 bool fills_a_new_tensor(const Operator& op, c10::ArrayRef<c10::IValue> arguments);

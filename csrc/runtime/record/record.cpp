@@ -13,12 +13,12 @@
 namespace fb {
 namespace {
 
-const char* list_type(c10::ArrayRef<const at::Tensor*> list, bool grad_mode, ArgType& type) {
+const Reason* list_type(c10::ArrayRef<const at::Tensor*> list, bool grad_mode, ArgType& type) {
   for (const at::Tensor* const& item : list) {
     const ArgType previous = type;
-    if (const char* reason = type_of(*item, grad_mode, type)) return reason;
+    if (const Reason* reason = type_of(*item, grad_mode, type)) return reason;
     const bool alike = &item == list.begin() || (previous.dtype == type.dtype && previous.device == type.device);
-    if (type.kind != Kind::Scalar || !alike) return "only 0-dim tensors of one dtype are stacked in a kernel";
+    if (type.kind != Kind::Scalar || !alike) return reasons::kUnsupportedStack;
   }
   type.kind = Kind::List;
   return nullptr;
@@ -32,10 +32,10 @@ class Recorder {
         args_(args),
         destination_(signature.destination < 0 ? nullptr : args[signature.destination].tensor) {}
 
-  const char* record(at::Tensor& result) {
-    if (!trial_ && own_blocks && is_expected_alone()) return kAlone;
+  const Reason* record(at::Tensor& result) {
+    if (!trial_ && own_blocks && is_expected_alone()) return reasons::kAlone;
     if (Trace::idle()) trace_.forms.trim();
-    const char* reason = nullptr;
+    const Reason* reason = nullptr;
     if ((reason = check_memory()) || (reason = check_numbers()) || (reason = find_result_form()) ||
         (reason = check_destination()) || (reason = check_divisor()) || (reason = check_indices())) {
       return reason;
@@ -62,44 +62,44 @@ class Recorder {
            own_blocks->forecast.expects_alone(context_, args_[0].tensor->numel());
   }
 
-  const char* check_memory(const at::Tensor& tensor, int64_t span) const {
-    if (!fits_storage(tensor, span)) return "a tensor is larger than its storage";
-    return is_shared(tensor.storage()) ? "its memory may be shared with NumPy, DLPack or another process" : nullptr;
+  const Reason* check_memory(const at::Tensor& tensor, int64_t span) const {
+    if (!fits_storage(tensor, span)) return reasons::kSmallStorage;
+    return is_shared(tensor.storage()) ? reasons::kSharedMemory : nullptr;
   }
 
-  const char* check_memory() {
+  const Reason* check_memory() {
     for (size_t at = 0; at < args_.size(); ++at) {
       if (const at::Tensor* tensor = args_[at].tensor) {
         forms_[at] = trace_.forms.of(strided(*tensor));
-        if (const char* reason = check_memory(*tensor, forms_[at]->span)) return reason;
+        if (const Reason* reason = check_memory(*tensor, forms_[at]->span)) return reason;
       }
       for (const at::Tensor* item : args_[at].list) {
-        if (const char* reason = check_memory(*item, 1)) return reason;
+        if (const Reason* reason = check_memory(*item, 1)) return reason;
       }
     }
     return nullptr;
   }
 
-  const char* check_numbers() const {
+  const Reason* check_numbers() const {
     for (const Slot& slot : signature_.slots) {
-      if (!args_[slot.position].number.fits(slot)) return "a number is outside the range of its dtype";
+      if (!args_[slot.position].number.fits(slot)) return reasons::kNumberOutOfRange;
     }
     return nullptr;
   }
 
-  const char* find_result_form() {
+  const Reason* find_result_form() {
     if (signature_.shape == ShapeRule::Broadcast) return broadcast();
     const Outline outline = outline_of(signature_, args_, forms_);
     is_short_ = outline.is_short;
     return outline.reason ? outline.reason : give(outline.sizes);
   }
 
-  const char* give(IntArrayRef sizes) {
+  const Reason* give(IntArrayRef sizes) {
     result_ = trace_.forms.of(contiguous(sizes));
     return nullptr;
   }
 
-  const char* broadcast() {
+  const Reason* broadcast() {
     // A tensor given as `out=` has no say. It is the last argument, and never the first.
     const size_t count = args_.size() - (signature_.destination > 0);
     bool simple = true;
@@ -114,60 +114,55 @@ class Recorder {
     std::array<Strided, kMaxArguments> operands;
     for (size_t at = 0; at < count; ++at) {
       if (forms_[at]) operands[at] = *forms_[at];
-      if (!broadcast_into(sizes, operands[at].sizes)) return "the sizes do not broadcast";
+      if (!broadcast_into(sizes, operands[at].sizes)) return reasons::kBadBroadcast;
     }
     if (destination_) return give(sizes);
     result_ = trace_.forms.of(result_geometry(signature_.layout, sizes, operands, signature_.layout_inputs));
     return nullptr;
   }
 
-  const char* check_destination() const {
+  const Reason* check_destination() const {
     if (!destination_) return nullptr;
     const Form* const form = forms_[signature_.destination];
-    if (form->shape != result_->shape) return "the written tensor does not have the result's size";
-    if (!form->distinct) return "the written tensor overlaps itself";
-    if (destination_->is_inference() && !c10::InferenceMode::is_enabled()) return "it writes an inference tensor";
-    const auto bytes = [](const at::Tensor& tensor, const Form* of) {
-      const int64_t itemsize = tensor.itemsize();
-      return std::pair(tensor.storage_offset() * itemsize, (tensor.storage_offset() + of->span) * itemsize);
-    };
+    if (form->shape != result_->shape) return reasons::kDestinationOfOtherSize;
+    if (!form->distinct) return reasons::kOverlapsItself;
+    if (destination_->is_inference() && !c10::InferenceMode::is_enabled()) return reasons::kInferenceTensor;
     for (size_t at = 0; at < args_.size(); ++at) {
       const at::Tensor* const other = args_[at].tensor;
       if (!other || int(at) == signature_.destination || !same_storage(other->storage(), destination_->storage()))
         continue;
-      const auto a = bytes(*other, forms_[at]), b = bytes(*destination_, form);
+      const ByteRange a = byte_range(*other, forms_[at]->span), b = byte_range(*destination_, form->span);
       const bool identical = signature_.shape == ShapeRule::Broadcast && a == b && forms_[at] == form &&
                              other->dtype() == destination_->dtype();
-      if (!identical && a.first < b.second && b.first < a.second) return "the written tensor overlaps an operand";
+      if (!identical && a.overlaps(b)) return reasons::kOverlapsOperand;
     }
     return nullptr;
   }
 
-  const char* check_divisor() const {
+  const Reason* check_divisor() const {
     if (signature_.divisor < 0) return nullptr;
     const Argument& divisor = args_[signature_.divisor];
-    if (!divisor.tensor) return divisor.number.integer == 0 ? "it divides by zero" : nullptr;
-    trace_.settle(divisor.tensor->storage(), 0, INT64_MAX, false);
+    if (!divisor.tensor) return divisor.number.integer == 0 ? reasons::kZeroDivisor : nullptr;
+    trace_.settle(divisor.tensor->storage(), kWholeStorage, false);
     const BareDispatch bare;
     // Promotion may narrow a 0-dim divisor to the other operand's dtype.
     const bool narrows = divisor.tensor->dim() == 0 && args_[0].tensor;
     const at::Tensor seen = narrows ? divisor.tensor->to(args_[0].tensor->scalar_type()) : *divisor.tensor;
-    return seen.all().item<bool>() ? nullptr : "it divides by zero";
+    return seen.all().item<bool>() ? nullptr : reasons::kZeroDivisor;
   }
 
-  // On CUDA the kernel checks them, as ATen's does.
-  const char* check_indices() const {
+  const Reason* check_indices() const {
     if (signature_.shape < ShapeRule::Gather) return nullptr;
-    if (signature_.device.is_cuda()) {
-      return destination_ && at::globalContext().deterministicAlgorithms() ? "it must be deterministic" : nullptr;
+    if (!backend_of(signature_.device).reads_indices_on_host) {
+      return destination_ && at::globalContext().deterministicAlgorithms() ? reasons::kDeterministic : nullptr;
     }
     const at::Tensor& index = *args_[2].tensor;
-    if (trial_ && trial_->is_symbolic(index)) return "the CPU must check the values of its index";
-    if (!trial_) trace_.settle(index.storage(), 0, INT64_MAX, false);
+    if (trial_ && trial_->is_symbolic(index)) return reasons::kUncheckedIndex;
+    if (!trial_) trace_.settle(index.storage(), kWholeStorage, false);
     const int64_t bound = args_[0].tensor->size(args_[1].number.integer);
     return stray_index(index.const_data_ptr(), index.itemsize(), *forms_[2], signature_.op->subscript ? -bound : 0,
                        bound)
-               ? "an index is out of range"
+               ? reasons::kBadIndex
                : nullptr;
   }
 
@@ -205,12 +200,12 @@ class Recorder {
 
 }  // namespace
 
-const char* type_of(const at::Tensor& tensor, bool grad_mode, ArgType& type) {
-  if (!is_ordinary(tensor)) return "an operand is not a dense CPU or CUDA tensor";
+const Reason* type_of(const at::Tensor& tensor, bool grad_mode, ArgType& type) {
+  if (!is_ordinary(tensor)) return reasons::kUnsupportedTensor;
   if (tensor.unsafeGetTensorImpl()->autograd_meta() && ((grad_mode && tensor.requires_grad()) || has_tangent(tensor))) {
-    return kNeedsGrad;
+    return reasons::kNeedsGrad;
   }
-  if (tensor.dim() > kMaxDims) return "an operand has too many dimensions";
+  if (tensor.dim() > kMaxDims) return reasons::kTooManyDimensions;
   type = {tensor.dim() == 0 ? Kind::Scalar : Kind::Array, tensor.scalar_type(), tensor.device()};
   if (type.kind == Kind::Array && c10::isIntegralType(type.dtype, true) && span(strided(tensor)) == 1)
     type.kind = Kind::Single;
@@ -218,12 +213,12 @@ const char* type_of(const at::Tensor& tensor, bool grad_mode, ArgType& type) {
 }
 
 const Signature* identify(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options,
-                          const char*& reason) {
+                          const Reason*& reason) {
   CallType type{{}, c10::get_default_dtype_as_scalartype()};
   const bool grad_mode = c10::GradMode::is_enabled();
   for (size_t at = 0; at < args.size(); ++at) {
     const Argument& arg = args[at];
-    reason = arg.strange ? "an argument is of a type that kernels do not take" : nullptr;
+    reason = arg.strange ? reasons::kUnsupportedArgument : nullptr;
     if (arg.tensor) {
       reason = type_of(*arg.tensor, grad_mode, type.args[at]);
     } else if (!arg.list.empty()) {
@@ -241,7 +236,7 @@ const Signature* identify(Operator& op, c10::ArrayRef<Argument> args, c10::Array
   return &signature;
 }
 
-const char* record(const Signature& signature, c10::ArrayRef<Argument> args, at::Tensor& result) {
+const Reason* record(const Signature& signature, c10::ArrayRef<Argument> args, at::Tensor& result) {
   const events::Stopwatch recording;
   return signature.reason ? signature.reason : Recorder(signature, args).record(result);
 }

@@ -7,19 +7,17 @@ namespace fb {
 
 // `args` are in the order of the operator's parameters. Gives the signature, or else sets `reason`.
 const Signature* identify(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options,
-                          const char*& reason);
+                          const Reason*& reason);
 
 // Returns null once recorded, with a new result in `result`. Whatever PyTorch might refuse is declined,
 // so that errors come from PyTorch, at the user's line.
-const char* record(const Signature& signature, c10::ArrayRef<Argument> args, at::Tensor& result);
+const Reason* record(const Signature& signature, c10::ArrayRef<Argument> args, at::Tensor& result);
 
 // Records a foreach call as one op. Returns false, having recorded nothing, unless its items are alike and apart.
 bool record_list(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options, size_t width,
                  std::vector<at::Tensor>& results);
 
 // Gives the reason if kernels cannot take the tensor.
-const char* type_of(const at::Tensor& tensor, bool grad_mode, ArgType& type);
-
-inline const char* const kNeedsGrad = "it needs gradients";
+const Reason* type_of(const at::Tensor& tensor, bool grad_mode, ArgType& type);
 
 }  // namespace fb

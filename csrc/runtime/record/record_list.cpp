@@ -10,7 +10,7 @@ namespace {
 constexpr size_t kColumnsToCompare = 8;
 
 void add_row(Column& column, const at::Tensor& tensor, const Form* form) {
-  column.rows.push_back({tensor.storage(), tensor.storage_offset() * int64_t(tensor.itemsize()), form});
+  column.rows.push_back({tensor.storage(), first_byte(tensor), form});
   column.canonical &= form->canonical;
   column.distinct &= form->distinct;
   column.elements += form->count;
@@ -106,8 +106,7 @@ class ListRecorder {
     const Column::Row* row = trace_.columns[buffer.column].rows.data();
     for (const at::Tensor* tensor : args_[position].list) {
       if (!is_like_the_first(*tensor, position) || !same_storage(tensor->storage(), row->storage) ||
-          tensor->storage_offset() * int64_t(tensor->itemsize()) != row->shift ||
-          !Forms::equal(strided(*tensor), *row->form)) {
+          first_byte(*tensor) != row->shift || !Forms::equal(strided(*tensor), *row->form)) {
         return kNone;
       }
       ++row;
@@ -204,7 +203,7 @@ bool record_list(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::
   const events::Stopwatch recording;
   c10::SmallVector<Argument, kMaxArguments> first;
   for (const Argument& arg : args) first.push_back(arg.item(0));
-  const char* reason = nullptr;
+  const Reason* reason = nullptr;
   const Signature* const signature = identify(op, first, options, reason);
   if (reason || signature->divisor >= 0) return false;
   if (signature->shape != ShapeRule::Broadcast && signature->shape != ShapeRule::Reduce) return false;

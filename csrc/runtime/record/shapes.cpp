@@ -1,16 +1,15 @@
 #include "record/shapes.h"
 
+#include "core/backend.h"
+
 namespace fb {
 namespace {
-
-const char* const kBadDimension = "a dimension is invalid";
-const char* const kBadSizes = "the sizes do not match";
 
 Outline of_reduction(const Signature& signature, const Form& form) {
   const int64_t ndim = form.sizes.size(), bound = std::max<int64_t>(ndim, 1);
   uint32_t reduced = signature.dims.empty() ? ~0u : 0;
   for (int64_t dim : signature.dims) {
-    if (dim < -bound || dim >= bound || (reduced >> (dim + bound) % bound & 1)) return {kBadDimension};
+    if (dim < -bound || dim >= bound || (reduced >> (dim + bound) % bound & 1)) return {reasons::kBadDimension};
     reduced |= 1u << (dim + bound) % bound;
   }
   Outline outline;
@@ -20,8 +19,8 @@ Outline of_reduction(const Signature& signature, const Form& form) {
     if (goes) extent *= form.sizes[dim];
     if (!goes || signature.keepdim) outline.sizes.push_back(goes ? 1 : form.sizes[dim]);
   }
-  if (std::min(extent, form.count) < signature.min_numel) return {"it has too few elements"};
-  outline.is_short = !outline.sizes.empty() && extent <= kShortRow;
+  if (std::min(extent, form.count) < signature.min_numel) return {reasons::kTooFewElements};
+  outline.is_short = !outline.sizes.empty() && extent <= policy::kMaxShortSlice;
   return outline;
 }
 
@@ -30,31 +29,31 @@ Outline of_product(const Signature& signature, c10::ArrayRef<const Form*> forms)
   const DimVector &a = forms[adds]->sizes, &b = forms[adds + 1]->sizes;
   const size_t rank = signature.rank;
   if (a.size() != rank || b.size() != rank || a[rank - 1] != b[rank - 2] || (rank == 3 && a[0] != b[0]))
-    return {kBadSizes};
+    return {reasons::kBadSizes};
   Outline outline{nullptr, a};
   outline.sizes.back() = b.back();
   if (DimVector sizes = outline.sizes; adds && !(broadcast_into(sizes, forms[0]->sizes) && sizes == outline.sizes)) {
-    return {kBadSizes};
+    return {reasons::kBadSizes};
   }
   const double work = double(forms[adds]->count) * b.back();
-  if (work == 0 || work > most_product_work(signature.device.is_cuda())) return {"batching gains nothing at this size"};
+  if (work == 0 || work > backend_of(signature.device).max_product_work) return {reasons::kLargeProduct};
   return outline;
 }
 
 Outline of_indexing(ShapeRule rule, int64_t dim, c10::ArrayRef<const Form*> forms) {
   const DimVector &own = forms[0]->sizes, &index = forms[2]->sizes;
   const int64_t ndim = own.size();
-  if (dim < -ndim || dim >= ndim) return {kBadDimension};
+  if (dim < -ndim || dim >= ndim) return {reasons::kBadDimension};
   dim = (dim + ndim) % ndim;
   const bool by_vector = rule == ShapeRule::Select || rule == ShapeRule::Place;
-  if (int64_t(index.size()) != (by_vector ? 1 : ndim)) return {kBadSizes};
+  if (int64_t(index.size()) != (by_vector ? 1 : ndim)) return {reasons::kBadSizes};
   DimVector visited = by_vector ? own : index;
   if (by_vector) visited[dim] = index[0];
   for (int64_t other = 0; other < ndim; ++other) {
-    if (other != dim && visited[other] > own[other]) return {kBadSizes};
+    if (other != dim && visited[other] > own[other]) return {reasons::kBadSizes};
   }
-  if (forms[3] && forms[3]->sizes != visited) return {"its source does not have the size of its index"};
-  if (forms[0]->count == 0 && forms[2]->count > 0) return {"it indexes an empty tensor"};
+  if (forms[3] && forms[3]->sizes != visited) return {reasons::kSourceOfOtherSize};
+  if (forms[0]->count == 0 && forms[2]->count > 0) return {reasons::kEmptyIndexed};
   return {nullptr, rule >= ShapeRule::Scatter ? own : visited};
 }
 
@@ -65,8 +64,7 @@ Outline outline_of(const Signature& signature, c10::ArrayRef<Argument> args, c10
     case ShapeRule::Stack:
       return {nullptr, {int64_t(args[0].list.size())}};
     case ShapeRule::Dot:
-      return {forms[0]->sizes.size() == 1 && forms[0]->shape == forms[1]->shape ? nullptr
-                                                                                : "the vectors differ in size"};
+      return {forms[0]->sizes.size() == 1 && forms[0]->shape == forms[1]->shape ? nullptr : reasons::kBadSizes};
     case ShapeRule::Reduce:
       return of_reduction(signature, *forms[0]);
     case ShapeRule::Product:
@@ -74,7 +72,7 @@ Outline outline_of(const Signature& signature, c10::ArrayRef<Argument> args, c10
     default:
       // ATen lays out the result of a subscript like its operands.
       if (signature.op->subscript && signature.destination < 0 && !(forms[0]->canonical && forms[2]->canonical))
-        return {"it subscripts a tensor that is not contiguous"};
+        return {reasons::kStridedSubscript};
       return of_indexing(signature.shape, args[1].number.integer, forms);
   }
 }

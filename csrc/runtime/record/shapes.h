@@ -7,7 +7,7 @@
 namespace fb {
 
 struct Outline {
-  const char* reason = nullptr;  // set if PyTorch might refuse the sizes, or the op is better left to it
+  const Reason* reason = nullptr;  // set if PyTorch might refuse the sizes, or the op is better left to it
   DimVector sizes;
   bool is_short = false;
 };

@@ -115,7 +115,8 @@ bool is_shared_slowly(const c10::Storage& storage) {
   // `Tensor.numpy`, torch.load and pin_memory all make storages that cannot be resized.
   const bool held_twice = holders(storage) > 1u + (Trace::get().find_buffer(storage) != kNone);
   if (held_twice && (sharing.numpy_may_see_any || sharing.seen_by_numpy.contains(storage))) return true;
-  const bool pinned = storage.allocator() && storage.allocator() == at::getHostAllocator(c10::kCUDA);
+  const auto pins = [&](const DeviceType& known) { return storage.allocator() == at::getHostAllocator(known.type); };
+  const bool pinned = storage.allocator() && std::ranges::any_of(kDeviceTypes, pins);
   if (pinned || storage.data_ptr().get_deleter() == c10::GetDefaultCPUAllocator()->raw_deleter()) return false;
   return !is_private_mapping(storage.data_ptr()) || !claim(storage);
 }

@@ -34,7 +34,7 @@ class TraceBinder {
       component_ = component;
       for (row_ = first; row_ < end; ++row_, ++member_) visit(*this);
       calls_ += task.ops.size() * (end - first);
-      for (size_t at = 0; trace_.fold_steps >= kMinFold && at < task.ops.size(); ++at) {
+      for (size_t at = 0; trace_.fold_steps >= policy::kMinAccumulation && at < task.ops.size(); ++at) {
         calls_ += trace_.calls_in(trace_.ops[component->ops[task.ops[at]]]) - component->rows;
       }
     }

@@ -135,9 +135,10 @@ class Splitter {
 
     components_.clear();
     members_.clear();
-    keys_.clear();
-    members_.reserve(uses + count);  // components point into these two
-    keys_.reserve(count + (uses + count) * (1 + (sizeof(PlaceFacts) + sizeof(PlaceDetails)) / sizeof(int)));
+    op_facts_.clear(), place_facts_.clear(), details_.clear();
+    // Components point into these, so they must not move.
+    members_.reserve(uses + count), place_facts_.reserve(uses + count), details_.reserve(uses + count);
+    op_facts_.reserve(count);
     for (int at = 0, begin = 0; at < count; ++at) {
       if (parents_[at] != at) continue;
       describe(c10::ArrayRef<int>(ops_).slice(begin, ends_[at] - begin));
@@ -147,46 +148,40 @@ class Splitter {
 
   void describe(c10::ArrayRef<int> ops) {
     const uint64_t component = ++stamp_;
-    const size_t first_member = members_.size(), first_word = keys_.size();
+    const size_t first_member = members_.size(), first_op = op_facts_.size(), first_detail = details_.size();
     bool joined = false, detailed = false;
-    const auto mention = [&](int place) {
+    const auto add_member = [&](int place) {
+      return members_.push_back(place), int(members_.size() - first_member - 1);
+    };
+    const auto position_of = [&](int place) {
       PlaceState& state = places_[place];
-      if (std::exchange(state.component, component) != component) {
-        state.position = members_.size() - first_member;
-        members_.push_back(place);
-      }
-      keys_.push_back(state.position);
+      if (std::exchange(state.component, component) != component) state.position = add_member(place);
+      return state.position;
     };
     for (int index : ops) {
       const Op& op = trace_->ops[index];
       joined |= op.joined;
       detailed |= op.signature->shape == ShapeRule::Reduce && !trace_->places[op.output].form->sizes.empty();
-      keys_.push_back(2 * op.signature->id + op.is_short);
+      OpFacts& facts = op_facts_.emplace_back(OpFacts{op.signature->id, op.is_short});
       for (int at = 0; at < kMaxArguments; ++at) {
         const Kind kind = op.signature->type.args[at].kind;
-        if (kind == Kind::List) {
-          keys_.push_back(members_.size() - first_member);
-          members_.push_back(~op.operands[at]);
-        } else if (kind >= Kind::Scalar) {
-          mention(op.operands[at]);
-        }
+        if (kind >= Kind::Scalar)
+          facts.inputs[at] = kind == Kind::List ? add_member(~op.operands[at]) : position_of(op.operands[at]);
       }
-      mention(op.output);
+      facts.output = position_of(op.output);
     }
     const auto places = c10::ArrayRef<int>(members_).slice(first_member);
     int shapes = 0, segments = 0;
-    const auto describe_place = [&](const Place& place, int flags, int first_segment, int end_segment) {
+    const auto describe_place = [&](const Place& place, int fresh, bool is_live, int first_segment, int end_segment) {
       const Form& shape = *place.form->shape;
       if (shape.as_shape.stamp != component) shape.as_shape = {component, shapes++};
-      for (int word : {int(place.dtype), shape.as_shape.number, int(trace_->buffers[place.buffer].device.index()),
-                       flags + shape.sizes.empty() * PlaceFacts::kScalar, first_segment, end_segment}) {
-        keys_.push_back(word);
-      }
+      place_facts_.push_back({int(place.dtype), shape.as_shape.number, trace_->buffers[place.buffer].device.index(),
+                              fresh, is_live, shape.sizes.empty(), first_segment, end_segment});
     };
     for (int at : places) {
       if (at < 0) {
         ++segments;
-        describe_place(trace_->places[trace_->list(~at)[0]], PlaceFacts::kLive, segments - 1, segments);
+        describe_place(trace_->places[trace_->list(~at)[0]], kNone, true, segments - 1, segments);
         continue;
       }
       const Place& place = trace_->places[at];
@@ -199,13 +194,14 @@ class Splitter {
       const PlaceState& made = places_[buffer.first_place];
       const bool fresh = buffer.unborn && made.component == component;
       const bool live = !fresh || buffer.uses > buffer_of(at).uses || !trace_->is_unseen(buffer);
-      describe_place(place, live * PlaceFacts::kLive + fresh * (1 + made.position) * PlaceFacts::kFreshUnit,
-                     cluster.base + state.first_segment, cluster.base + state.end_segment);
+      describe_place(place, fresh ? made.position : kNone, live, cluster.base + state.first_segment,
+                     cluster.base + state.end_segment);
       detailed |= buffer.place_count > 1 && trace_->regions[place.region].place_count > 1;
     }
     if (detailed) add_details(places, component);
-    components_.push_back(
-        {ops, places, c10::ArrayRef<int>(keys_).slice(first_word), trace_->ops[ops[0]].rows(), joined});
+    const Structure structure{c10::ArrayRef(op_facts_).slice(first_op), c10::ArrayRef(place_facts_).slice(first_member),
+                              c10::ArrayRef(details_).slice(first_detail)};
+    components_.push_back({ops, places, structure, trace_->ops[ops[0]].rows(), joined});
   }
 
   int twin_of(const Place& place, int twin, uint64_t component) const {
@@ -237,9 +233,7 @@ class Splitter {
                    form.expanded};
         for (int dim = 0; dim < details.rank; ++dim) details.ones |= (form.sizes[dim] == 1) << dim;
       }
-      for (int word : {details.twin, details.rank, details.ones, details.order, details.contiguous, details.expanded}) {
-        keys_.push_back(word);
-      }
+      details_.push_back(details);
     }
   }
 
@@ -247,11 +241,20 @@ class Splitter {
   uint64_t stamp_ = 0;
   std::vector<BufferState> buffers_;
   std::vector<PlaceState> places_;
-  std::vector<int> touched_, parents_, ends_, ops_, members_, keys_;
+  std::vector<int> touched_, parents_, ends_, ops_, members_;
+  std::vector<OpFacts> op_facts_;
+  std::vector<PlaceFacts> place_facts_;  // one for each of `members_`
+  std::vector<PlaceDetails> details_;
   std::vector<Component> components_;
 };
 
 }  // namespace
+
+bool Structure::operator<(const Structure& other) const {
+  if (ops != other.ops) return std::ranges::lexicographical_compare(ops, other.ops);
+  if (places != other.places) return std::ranges::lexicographical_compare(places, other.places);
+  return std::ranges::lexicographical_compare(details, other.details);
+}
 
 const std::vector<Component>& find_components(const Trace& trace, const std::vector<int>& selected) {
   static Splitter& splitter = *new Splitter;

@@ -5,23 +5,51 @@
 
 namespace fb {
 
-// The fields of Place in foreach_backend/plan/program.py.
-struct PlaceFacts {
-  int dtype, shape, device, flags, first_segment, end_segment;
-  enum Flags { kScalar = 1, kLive = 2, kFreshUnit = 4 };  // above the flags: 1 + the position of `fresh`, or 0
+// These three are compared as bytes, so each field is an int. Places are given by their position in the component.
+struct OpFacts {
+  int signature, is_short;
+  std::array<int, kMaxArguments> inputs;  // 0 for an operand that is no tensor
+  int output;
+
+  auto operator<=>(const OpFacts&) const = default;
 };
 
-// And those that only rows and views need.
+// The fields of Place in foreach_backend/plan/program.py.
+struct PlaceFacts {
+  int dtype, shape, device, fresh, is_live, is_scalar, first_segment, end_segment;
+
+  auto operator<=>(const PlaceFacts&) const = default;
+};
+
+// Only reductions along axes and overlapping views need these.
 struct PlaceDetails {
   int twin, rank, ones, order, contiguous, expanded;
+
+  auto operator<=>(const PlaceDetails&) const = default;
+};
+
+// All that planning may know of a component. Components of equal structure share a plan.
+struct Structure {
+  c10::ArrayRef<OpFacts> ops;
+  c10::ArrayRef<PlaceFacts> places;
+  c10::ArrayRef<PlaceDetails> details;  // none, or one for each place
+
+  bool operator==(const Structure& other) const { return bytes() == other.bytes(); }
+  bool operator<(const Structure& other) const;
+  std::array<std::string_view, 3> bytes() const { return {bytes_of(ops), bytes_of(places), bytes_of(details)}; }
+
+ private:
+  template <class Facts>
+  static std::string_view bytes_of(c10::ArrayRef<Facts> facts) {
+    static_assert(std::has_unique_object_representations_v<Facts>);
+    return {reinterpret_cast<const char*>(facts.data()), facts.size() * sizeof(Facts)};
+  }
 };
 
 struct Component {
   // In the trace. A plan refers to them by their positions here. A whole list is one place, given as `~index`.
   c10::ArrayRef<int> ops, places;
-  // Per op: its signature, then the position of each input and of the output.
-  // Then each place's facts, and perhaps each one's details. Equal keys share a plan.
-  c10::ArrayRef<int> key;
+  Structure structure;
   size_t rows;
   bool joined;
 };

@@ -1,4 +1,5 @@
-// Runs selected ops: as kernels where a chain repeats, and otherwise as the PyTorch calls that they were.
+#include "schedule/flush.h"
+
 #include <c10/core/StreamGuard.h>
 
 #include "core/memory.h"
@@ -15,16 +16,6 @@ namespace {
 // Null for an op that another thread has recorded.
 Forecast* forecast_of(const Op& op) {
   return op.context && op.thread == TraceLock::thread() && own_blocks ? &own_blocks->forecast : nullptr;
-}
-
-// Retiring as it goes frees each temporary when the plain loop would have.
-void replay_all(Trace& trace, c10::ArrayRef<int> ops, const char* reason) {
-  for (int op : ops) {
-    replay(trace, op, reason);
-    Forecast* const forecast = reason == kAlone ? forecast_of(trace.ops[op]) : nullptr;
-    if (forecast) forecast->ran_alone(trace.ops[op].context, trace.cause);
-    trace.retire(op);
-  }
 }
 
 bool repeats_a_step(const Trace& trace, const std::vector<int>& selected) {
@@ -45,77 +36,95 @@ bool repeats_a_step(const Trace& trace, const std::vector<int>& selected) {
 // A loop that reads a value in each iteration flushes one tensor's chain at a time. If that tensor is large, a kernel
 // of its own still saves trips through memory.
 bool is_a_lone_iteration(Trace& trace, const std::vector<int>& selected) {
-  constexpr int64_t kLarge = 1 << 15, kLeastOps = 3, kMostOps = 256;
-  if (selected.size() > kMostOps) return false;
+  if (selected.size() > policy::kMaxLoneOps) return false;
   const auto pays = [&](int index) {
     const Op& op = trace.ops[index];
-    return trace.places[op.output].form->count >= kLarge && forecast_of(op) &&
+    return trace.places[op.output].form->count >= policy::kMinLoneElements && forecast_of(op) &&
            forecast_of(op)->has_run_alone(op.context);
   };
-  return std::ranges::count_if(selected, pays) >= kLeastOps;
+  return std::ranges::count_if(selected, pays) >= policy::kMinLoneOps;
 }
 
-// Once planning has been interrupted, the rest runs plainly.
-void run_phase(Trace& trace, const std::vector<int>& selected, std::exception_ptr& interrupted) {
-  Assignment assignment;
-  try {
-    if (!interrupted) assignment = schedule_for(trace, find_components(trace, selected));
-  } catch (...) {
-    interrupted = std::current_exception();
+class Flush {
+ public:
+  explicit Flush(Trace& trace) : trace_(trace) {}
+
+  void run(std::vector<int>& selected) {
+    gather_folds(trace_, selected);
+    try {
+      if (is_a_lone_iteration(trace_, selected)) {
+        for (int op : selected) trace_.ops[op].joined = true;
+      } else if (!repeats_a_step(trace_, selected)) {
+        return replay_all(selected, reasons::kAlone);
+      }
+      trace_.has_joins ? run_phases(selected) : run_phase(selected);
+    } catch (const Shortage& shortage) {
+      std::rethrow_exception(shortage.error);
+    }
+    if (interrupted_) std::rethrow_exception(interrupted_);
   }
-  if (interrupted) return replay_all(trace, selected, "planning was interrupted");
-  int64_t ops = 0, bytes = 0;
-  for (size_t plan = 0; trace.cause.code && plan < assignment.followers.size(); ++plan) {
-    if (assignment.schedule->reasons[plan]) continue;
-    for (const Component* component : assignment.followers[plan]) {
-      for (int op : component->ops) ops += trace.calls_in(trace.ops[op]), bytes += trace.bytes_in(trace.ops[op]);
+
+ private:
+  void run_phases(const std::vector<int>& selected) {
+    const std::vector<std::vector<int>> phases = split_into_phases(trace_, selected);
+    if (const auto windows = split_to_fit(trace_, selected, phases); windows.size() > 1) {
+      for (const std::vector<int>& window : windows) run_phases(window);
+      return;
+    }
+    for (const std::vector<int>& phase : phases) {
+      if (!phase.empty()) run_phase(phase);
     }
   }
-  run_in_waves(trace, assignment);
-  for (size_t plan = 0; plan < assignment.followers.size(); ++plan) {
-    const char* const reason = assignment.schedule->reasons[plan];
-    if (!reason) continue;
-    for (const Component* component : assignment.followers[plan]) replay_all(trace, component->ops, reason);
-  }
-  if (ops) events::ran_early(trace.cause, ops, bytes);
-}
 
-void run_phases(Trace& trace, const std::vector<int>& selected, std::exception_ptr& interrupted) {
-  const std::vector<std::vector<int>> phases = split_into_phases(trace, selected);
-  if (const auto windows = split_to_fit(trace, selected, phases); windows.size() > 1) {
-    for (const std::vector<int>& window : windows) run_phases(trace, window, interrupted);
-    return;
-  }
-  for (const std::vector<int>& phase : phases) {
-    if (!phase.empty()) run_phase(trace, phase, interrupted);
-  }
-}
-
-void execute(Trace& trace, std::vector<int>& selected) {
-  gather_folds(trace, selected);
-  std::exception_ptr interrupted;
-  try {
-    if (is_a_lone_iteration(trace, selected)) {
-      for (int op : selected) trace.ops[op].joined = true;
-    } else if (!repeats_a_step(trace, selected)) {
-      return replay_all(trace, selected, kAlone);
+  void run_phase(const std::vector<int>& selected) {
+    Assignment assignment;
+    try {
+      if (!interrupted_) assignment = schedule_for(trace_, find_components(trace_, selected));
+    } catch (...) {
+      interrupted_ = std::current_exception();
     }
-    (trace.has_joins ? run_phases : run_phase)(trace, selected, interrupted);
-  } catch (const Shortage& shortage) {
-    std::rethrow_exception(shortage.error);
+    if (interrupted_) return replay_all(selected, reasons::kInterrupted);
+    int64_t ops = 0, bytes = 0;
+    for (size_t plan = 0; cause_.code && plan < assignment.followers.size(); ++plan) {
+      if (assignment.schedule->reasons[plan]) continue;
+      for (const Component* component : assignment.followers[plan]) {
+        for (int op : component->ops) ops += trace_.calls_in(trace_.ops[op]), bytes += trace_.bytes_in(trace_.ops[op]);
+      }
+    }
+    run_in_waves(trace_, assignment);
+    for (size_t plan = 0; plan < assignment.followers.size(); ++plan) {
+      const Reason* const reason = assignment.schedule->reasons[plan];
+      if (!reason) continue;
+      for (const Component* component : assignment.followers[plan]) replay_all(component->ops, reason);
+    }
+    if (ops) events::ran_early(cause_, ops, bytes);
   }
-  if (interrupted) std::rethrow_exception(interrupted);
-}
+
+  // Each op is retired at once, which frees each temporary when the plain loop would have.
+  void replay_all(c10::ArrayRef<int> ops, const Reason* reason) {
+    const bool is_alone = reason == reasons::kAlone;
+    for (int op : ops) {
+      replay(trace_, op, reason, is_alone ? cause_ : events::Site());
+      Forecast* const forecast = is_alone ? forecast_of(trace_.ops[op]) : nullptr;
+      if (forecast) forecast->ran_alone(trace_.ops[op].context, cause_);
+      trace_.retire(op);
+    }
+  }
+
+  Trace& trace_;
+  const events::Site cause_ = ScopedCause::current();
+  std::exception_ptr interrupted_;  // once planning has been interrupted, the rest runs plainly
+};
 
 }  // namespace
 
-void flush(Trace& trace, std::vector<int>& selected) {
+void run_ops(Trace& trace, std::vector<int>& selected) {
   const events::Stopwatch running(/*counts=*/false);
-  trace.cause = trace.is_closing ? events::Site() : trace.blamed.code ? trace.blamed : events::current_site();
+  Flush flush(trace);
   const BareDispatch bare;
   try {
-    const c10::MultiStreamGuard streams(trace.streams);
-    execute(trace, selected);
+    const c10::MultiStreamGuard streams(trace.streams.all());
+    flush.run(selected);
   } catch (...) {
     // Memory ran out even for one tensor, or a device failed: the ops that have not run are lost.
     for (int op : selected) {

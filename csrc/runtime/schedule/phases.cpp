@@ -16,7 +16,7 @@ class Folder {
   void run() {
     for (size_t at = 0; at < selected_.size(); ++at) follow(at);
     for (const Run& run : runs_) {
-      if (run.steps.size() >= size_t(kMinFold)) replace(run);
+      if (run.steps.size() >= size_t(policy::kMinAccumulation)) replace(run);
     }
     std::erase(selected_, kNone);
   }
@@ -138,7 +138,7 @@ class Phaser {
 
   // `0 + first`, as in sum(), would otherwise make the first tensor's chain differ from the rest.
   void mark_heads() {
-    if (trace_->fold_steps < kMinFold) return;
+    if (trace_->fold_steps < policy::kMinAccumulation) return;
     for (size_t at = 0; at < nodes_.size(); ++at) {
       const Op& op = op_at(at);
       if (const int head = op.signature->folded ? state_of(op.operands[0]).writer : kNone; head != kNone) {
@@ -216,7 +216,7 @@ class Phaser {
 }  // namespace
 
 void gather_folds(Trace& trace, std::vector<int>& selected) {
-  if (trace.fold_steps >= kMinFold) Folder(trace, selected).run();
+  if (trace.fold_steps >= policy::kMinAccumulation) Folder(trace, selected).run();
 }
 
 std::vector<std::vector<int>> split_into_phases(Trace& trace, const std::vector<int>& selected) {
@@ -250,7 +250,7 @@ std::vector<std::vector<int>> split_to_fit(const Trace& trace, const std::vector
       }
     }
   }
-  size_t most = allowance / 4;
+  size_t most = allowance_for(policy::kPhaseEighths);
   const c10::Device device = trace.ops[selected[0]].signature->device;
   while (total && most && !can_allocate(2 * std::min(total, most), device)) most /= 2;
   if (total <= most) return {};

@@ -12,7 +12,7 @@
 
 namespace fb {
 
-// The module foreach_backend.eager.planner.
+// The module foreach_backend.frontends.eager.planner.
 inline py::handle planner;
 
 // While the trace is locked, none of the user's Python may run: it could not be shown current values. Signal handlers

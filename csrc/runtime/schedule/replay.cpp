@@ -3,7 +3,6 @@
 #include <ATen/ScalarOps.h>
 
 #include "core/tensors.h"
-#include "launch/cuda/generators.h"
 #include "record/random_ops.h"
 #include "trace/results.h"
 
@@ -80,11 +79,10 @@ struct Replay {
 
 }  // namespace
 
-void replay(Trace& trace, int index, const char* reason) {
+void replay(Trace& trace, int index, const Reason* reason, events::Site cause) {
   const Op& op = trace.ops[index];
   for (size_t row = 0; row < op.rows(); ++row) Replay{trace, op, row}.run();
   if (!events::listening) return;
-  const events::Site cause = reason == kAlone ? trace.cause : events::Site();
   events::left_unfused(op.signature->op->name, reason, op.site, trace.calls_in(op), trace.bytes_in(op), cause);
 }
 

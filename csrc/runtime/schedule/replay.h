@@ -5,6 +5,7 @@
 
 namespace fb {
 
-void replay(Trace& trace, int op, const char* reason);
+// `cause` is the line that needed it before other tensors' ops could join it, if any.
+void replay(Trace& trace, int op, const Reason* reason, events::Site cause);
 
 }  // namespace fb

@@ -7,56 +7,57 @@
 namespace fb {
 namespace {
 
-// Programs whose structure never settles must not fill the memory.
-constexpr size_t kMaxKeyWords = 1 << 20, kMaxSchedules = 1 << 10;
+// A program whose structure keeps changing must not fill the memory.
+constexpr size_t kMaxPlannedOps = 1 << 17, kMaxSchedules = 1 << 10;
 
 struct Plan {
   int id;
-  std::vector<int> key;
+  std::vector<OpFacts> ops;
+  std::vector<PlaceFacts> places;
+  std::vector<PlaceDetails> details;
   py::object python;
+
+  Structure structure() const { return {ops, places, details}; }
 };
 
+struct StructureHash {
+  size_t operator()(const Structure& structure) const {
+    Word hash = 0;
+    for (std::string_view part : structure.bytes()) hash = mixed(hash, std::hash<std::string_view>()(part));
+    return hash;
+  }
+};
+
+// A plan's id, and whether its components are iterations of a loop.
+using PlanUse = std::pair<int, bool>;
+
 struct Cache {
-  ska::flat_hash_map<std::string_view, std::unique_ptr<Plan>> plans;
-  std::map<std::vector<int>, Schedule> schedules;
-  size_t key_words = 0;
+  ska::flat_hash_map<Structure, std::unique_ptr<Plan>, StructureHash> plans;
+  std::map<std::vector<PlanUse>, Schedule> schedules;
+  size_t planned_ops = 0;
 };
 
 Cache& cache = *new Cache;
 
-std::string_view as_bytes(c10::ArrayRef<int> key) {
-  return {reinterpret_cast<const char*>(key.data()), key.size() * sizeof(int)};
-}
-
 py::object ask_for_plan(const Trace& trace, const Component& component) {
   py::list places, details, ops;
-  const int* word = component.key.begin();
-  for (int index : component.ops) {
-    const Signature& signature = *trace.ops[index].signature;
-    std::vector<std::vector<int>> operands;
-    ++word;
-    for (size_t at = 0; at < signature.op->parameters.size(); ++at) {
-      const int count = signature.type.args[at].kind >= Kind::Scalar;
-      operands.emplace_back(word, word + count);
-      word += count;
+  for (size_t op = 0; op < component.ops.size(); ++op) {
+    const Signature& signature = *trace.ops[component.ops[op]].signature;
+    const OpFacts& facts = component.structure.ops[op];
+    std::vector<std::vector<int>> operands(signature.op->parameters.size());
+    for (size_t at = 0; at < operands.size(); ++at) {
+      if (signature.type.args[at].kind >= Kind::Scalar) operands[at] = {facts.inputs[at]};
     }
-    ops.append(py::make_tuple(py::handle(static_cast<PyObject*>(signature.python)), operands, *word++,
-                              trace.ops[index].is_short));
+    ops.append(py::make_tuple(py::handle(static_cast<PyObject*>(signature.python)), operands, facts.output,
+                              bool(facts.is_short)));
   }
-  const auto read = [&](auto& fields) {
-    std::memcpy(&fields, word, sizeof(fields));
-    word += sizeof(fields) / sizeof(int);
-  };
-  const auto or_none = [](int number) { return number < 0 ? std::nullopt : std::optional(number); };
-  for (PlaceFacts facts; places.size() < component.places.size();) {
-    read(facts);
+  const auto or_none = [](int number) { return number == kNone ? std::nullopt : std::optional(number); };
+  for (const PlaceFacts& facts : component.structure.places) {
     places.append(py::make_tuple(to_python(c10::ScalarType(facts.dtype)), py::make_tuple(facts.shape, facts.device),
-                                 bool(facts.flags & PlaceFacts::kScalar), facts.first_segment, facts.end_segment,
-                                 or_none(facts.flags / PlaceFacts::kFreshUnit - 1),
-                                 bool(facts.flags & PlaceFacts::kLive)));
+                                 bool(facts.is_scalar), facts.first_segment, facts.end_segment, or_none(facts.fresh),
+                                 bool(facts.is_live)));
   }
-  for (PlaceDetails own; word != component.key.end();) {
-    read(own);
+  for (const PlaceDetails& own : component.structure.details) {
     details.append(
         py::make_tuple(own.twin, own.rank, own.ones, or_none(own.order), bool(own.contiguous), bool(own.expanded)));
   }
@@ -64,26 +65,28 @@ py::object ask_for_plan(const Trace& trace, const Component& component) {
 }
 
 const Plan& plan_for(const Trace& trace, const Component& component) {
-  if (const auto found = cache.plans.find(as_bytes(component.key)); found != cache.plans.end()) return *found->second;
+  const Structure& structure = component.structure;
+  if (const auto found = cache.plans.find(structure); found != cache.plans.end()) return *found->second;
   auto plan = ask_python([&] {
-    return std::make_unique<Plan>(Plan{int(cache.plans.size()), component.key.vec(), ask_for_plan(trace, component)});
+    return std::make_unique<Plan>(Plan{int(cache.plans.size()), structure.ops.vec(), structure.places.vec(),
+                                       structure.details.vec(), ask_for_plan(trace, component)});
   });
-  cache.key_words += plan->key.size();
-  const std::string_view key = as_bytes(plan->key);
+  cache.planned_ops += structure.ops.size();
+  const Structure key = plan->structure();
   return *(cache.plans[key] = std::move(plan));
 }
 
 Schedule to_schedule(py::handle schedule) {
   const auto fused = schedule.attr("fused").cast<std::vector<bool>>();
-  std::vector<const char*> reasons;
+  std::vector<const Reason*> why_plain;
   for (py::handle failure : schedule.attr("failures")) {
-    reasons.push_back(fused[reasons.size()] ? nullptr : failure.is_none() ? kAlone : keep_text(py::str(failure)));
+    why_plain.push_back(fused[why_plain.size()] ? nullptr : failure.is_none() ? reasons::kAlone : to_reason(failure));
   }
   const auto to_scratch = [](py::handle given) {
     return Scratch{to_vector(given.attr("places"), to_int), given.attr("crowds").cast<std::vector<std::vector<int>>>(),
                    to_vector(given.attr("cached"), to_int), given.attr("sorted_by").cast<std::optional<int>>()};
   };
-  return {reasons, Executable(schedule.attr("steps")), to_vector(schedule.attr("scratch"), to_scratch)};
+  return {why_plain, Executable(schedule.attr("steps")), to_vector(schedule.attr("scratch"), to_scratch)};
 }
 
 struct Following {
@@ -99,11 +102,11 @@ void forget_schedules() {
 }
 
 Assignment schedule_for(const Trace& trace, const std::vector<Component>& components) {
-  if (cache.key_words > kMaxKeyWords || cache.schedules.size() > kMaxSchedules) forget_schedules();
+  if (cache.planned_ops > kMaxPlannedOps || cache.schedules.size() > kMaxSchedules) forget_schedules();
   std::map<int, Following> by_plan;
   Following* last = nullptr;
   for (const Component& component : components) {
-    if (!last || as_bytes(last->plan->key) != as_bytes(component.key)) {
+    if (!last || last->plan->structure() != component.structure) {
       const Plan& plan = plan_for(trace, component);
       (last = &by_plan[plan.id])->plan = &plan;
     }
@@ -113,9 +116,9 @@ Assignment schedule_for(const Trace& trace, const std::vector<Component>& compon
   // The order decides which products share a batch, and so their bits. Ids would make it depend on earlier flushes.
   c10::SmallVector<Following*, 16> ordered;
   for (auto& [id, following] : by_plan) ordered.push_back(&following);
-  std::ranges::sort(ordered, {}, [](const Following* following) -> auto& { return following->plan->key; });
-  std::vector<int> key;
-  for (const Following* following : ordered) key.push_back(2 * following->plan->id + following->in_a_loop);
+  std::ranges::sort(ordered, std::less<>(), [](const Following* following) { return following->plan->structure(); });
+  std::vector<PlanUse> key;
+  for (const Following* following : ordered) key.emplace_back(following->plan->id, following->in_a_loop);
   auto found = cache.schedules.find(key);
   if (found == cache.schedules.end()) {
     const auto ask = [&] {

@@ -15,7 +15,7 @@ struct Scratch {
 };
 
 struct Schedule {
-  std::vector<const char*> reasons;  // per plan: why it runs as plain PyTorch, if it does
+  std::vector<const Reason*> reasons;  // per plan: why it runs as plain PyTorch, if it does
   Executable executable;
   std::vector<Scratch> scratch;  // per plan
 };

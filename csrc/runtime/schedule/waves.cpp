@@ -7,9 +7,6 @@
 namespace fb {
 namespace {
 
-// On the CPU, a wave that stays in the cache saves all trips through memory but the first.
-constexpr size_t kCachedBytes = 4 << 20;
-
 class Waves {
  public:
   Waves(Trace& trace, Assignment& assignment)
@@ -83,7 +80,7 @@ class Waves {
         const size_t first = at.row, end = first + std::min(component.rows - first, most_rows_ - rows);
         for (at.row = scratch.crowds.empty() && scratch.cached.empty() ? end : first; at.row < end; ++at.row) {
           const size_t more = peak_bytes(scratch, component, at.row);
-          if (bytes > 0 && bytes + more > allowance / 2) {
+          if (bytes > 0 && bytes + more > allowance_for(policy::kWaveEighths)) {
             is_full_ = true;
             break;
           }
@@ -91,7 +88,7 @@ class Waves {
             // How products are batched may change their bits, and so must not depend on the threads.
             const size_t own = more + live_bytes(scratch, component, at.row),
                          threads = scratch.sorted_by ? 1 : threads_;
-            if (cached > 0 && cached + own > kCachedBytes * threads) break;
+            if (cached > 0 && cached + own > policy::kCachedWaveBytes * threads) break;
             cached += own;
           }
           bytes += more, troop.scratch_bytes += more;

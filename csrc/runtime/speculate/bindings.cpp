@@ -48,9 +48,9 @@ std::shared_ptr<Rows> read_rows(const py::list& columns, std::optional<std::vect
 
 // Gives None for a clean record. Otherwise: the reason if it has failed, its line, the changes and the code that ran.
 py::object findings_of(Mapping& mapping) {
-  if (mapping.trial.reason.empty() && !mapping.changes) return py::none();
+  if (!mapping.trial.reason && !mapping.changes) return py::none();
   const py::object changes = mapping.changes ? std::move(mapping.changes) : py::make_tuple(py::list(), py::list());
-  return py::make_tuple(mapping.trial.reason, to_python(mapping.trial.site)) + changes;
+  return py::make_tuple(to_python(mapping.trial.reason), to_python(mapping.trial.site)) + changes;
 }
 
 py::object record_step(Mapping& mapping, py::handle body, py::handle roots, py::handle originals) {
@@ -163,8 +163,10 @@ void bind_map(py::module_& module) {
   });
   module.def("add_power", [](py::handle function, int power) { add_power(function, Power(power)); });
   module.def("add_tripwire",
-             [](py::handle function, const std::string& why, int trip) { add_tripwire(function, why, Trip(trip)); });
-  module.def("add_property_tripwire", &add_property_tripwire);
+             [](py::handle function, py::handle why, int trip) { add_tripwire(function, to_reason(why), Trip(trip)); });
+  module.def("add_property_tripwire", [](py::handle descriptor, py::handle why, bool is_grad) {
+    add_property_tripwire(descriptor, to_reason(why), is_grad);
+  });
   module.def("forget_other_threads", &forget_other_threads);
   module.def("read_table", &read_table);
   // A step calls it for each use of `state`, and pybind11 would cost more than the lookup.
@@ -172,8 +174,8 @@ void bind_map(py::module_& module) {
                                 METH_O};
   module.attr("address") = owned(PyCFunction_New(&address, nullptr));
   module.def("in_trial", [] { return trial != nullptr; });
-  module.def("fail_trial", [](const std::string& why) {
-    if (trial) trial->fail(why);
+  module.def("fail_trial", [](py::handle why) {
+    if (trial) trial->fail(to_reason(why));
   });
 }
 

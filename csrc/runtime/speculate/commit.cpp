@@ -5,6 +5,7 @@
 #include "core/memory.h"
 #include "core/tensors.h"
 #include "intercept/block.h"
+#include "schedule/flush.h"
 #include "speculate/mapping.h"
 #include "trace/results.h"
 
@@ -101,8 +102,8 @@ class Commit {
     if (selected.empty()) return;
     const py::gil_scoped_release released;
     const TraceLock lock;
-    trace_.is_closing = true;
-    flush(trace_, selected);
+    const ScopedCause cause(kEndOfBlock);
+    fb::run_ops(trace_, selected);
   }
 
   static const at::Tensor& tensor_at(const Node* nodes, int node) {
@@ -224,11 +225,11 @@ bool memory_suffices(const Mapping& mapping) {
     dropped += mapping.outcomes[share].dropped_bytes * mapping.shares[share].rows.size();
   }
   const double extra = passing + std::min(kept, dropped);
-  return !device || (extra <= allowance / 2 && can_allocate(extra, *device));
+  return !device || (extra <= allowance_for(policy::kWaveEighths) && can_allocate(extra, *device));
 }
 
 py::list Mapping::commit(py::handle finish) {
-  TORCH_INTERNAL_ASSERT(trial.reason.empty() && outcomes.size() == shares.size() && !is_spent_);
+  TORCH_INTERNAL_ASSERT(!trial.reason && outcomes.size() == shares.size() && !is_spent_);
   is_spent_ = true;
   return Commit(*this).run(finish);
 }

@@ -15,7 +15,6 @@
 namespace fb {
 namespace {
 
-constexpr size_t kMostKeptBytes = 1024;
 constexpr size_t kMostAuditedOps = 1024;  // that are held at once
 
 // A trace keeps its forms and its capacity, which makes the next trial cheaper. Guarded by the GIL.
@@ -45,7 +44,7 @@ Borrowing borrowing_for(const Trial& audited) {
 
 bool has_room_for_an_audit(const Mapping& audited) {
   // Measured, with the allocator's overhead. Even the smallest allowance has room for a model of a usual size.
-  constexpr size_t kRowBytes = 750, kStandInBytes = 620, kOtherNodeBytes = 160, kLeastRoom = 4 << 20;
+  constexpr size_t kRowBytes = 750, kStandInBytes = 620, kOtherNodeBytes = 160;
   const Borrowing may_borrow = borrowing_for(audited.trial);
   size_t bytes = 0;
   for (const RowClass& kind : audited.rows->classes) {
@@ -59,13 +58,13 @@ bool has_room_for_an_audit(const Mapping& audited) {
       }
     }
   }
-  return bytes <= std::max<size_t>(allowance, kLeastRoom);
+  return bytes <= std::max<size_t>(allowance, policy::kMinAuditBytes);
 }
 
 Mapping::Mapping(std::shared_ptr<Rows> given, const Mapping* audited)
     : rows(std::move(given)), trace(take_trace()), trial(*trace), is_audit_(audited) {
   trial.reason = rows->refusal;
-  if (!trial.reason.empty()) return;
+  if (trial.reason) return;
   shares = audited ? rows->a_share_per_row() : rows->few_shares();
   if (rows->of_optimizer) fingerprinter.emplace(trial, shares.size());
   if (!audited) return;
@@ -99,7 +98,8 @@ void Mapping::shed_ops() {
 
 // A step may count in a small CPU tensor of its optimizer's.
 void Mapping::keep(const at::Tensor& tensor) {
-  if (!rows->of_optimizer || !is_ordinary(tensor) || !tensor.is_cpu() || tensor.storage().nbytes() > kMostKeptBytes)
+  if (!rows->of_optimizer || !is_ordinary(tensor) || !tensor.is_cpu() ||
+      tensor.storage().nbytes() > policy::kMaxCounterBytes)
     return;
   if (!trial.find(tensor)) trial.add({tensor.storage(), Trial::Memory::kKept});
 }
@@ -130,7 +130,7 @@ py::list Mapping::run_body(const Body& body, Watcher& watcher, std::vector<Stand
     disarm_tripwires();
     if (modes && modes->have_changed()) {
       modes->restore();
-      if (trial.reason.empty()) trial.reason = "it leaves one of torch's modes changed";
+      if (!trial.reason) trial.reason = reasons::kChangesMode;
     }
     close_block(this);
     fb::trial = nullptr;
@@ -159,7 +159,7 @@ void Mapping::read_watcher(const Watcher& watcher, py::handle originals) {
 }
 
 void Mapping::record(const Body& body, py::handle roots, py::handle originals) {
-  if (!trial.reason.empty()) return;
+  if (trial.reason) return;
   const events::Stopwatch recording;
   // A finalizer would take the trial's tensors and rules for its own.
   const CollectorPause pause;
@@ -181,16 +181,16 @@ void Mapping::record(const Body& body, py::handle roots, py::handle originals) {
         throw;
       }
       read_watcher(watcher, originals);
-      if (trial.reason.empty() && py::len(results) < shares.size()) trial.reason = "it changes state outside the rows";
-      if (!trial.reason.empty()) return;
+      if (!trial.reason && py::len(results) < shares.size()) trial.reason = reasons::kChangesState;
+      if (trial.reason) return;
       read_outcomes(results, stand_ins);
     }
-    if (!release() && rows->of_optimizer) throw Refusal{"it keeps a parameter or its state in another place"};
+    if (!release() && rows->of_optimizer) throw Refusal{reasons::kKeepsParameter};
     check_nothing_is_kept();
     if (is_audit_) return;
     check_rows_are_apart(*this, watcher);
     lacks_room = !memory_suffices(*this);
-    if (lacks_room) throw Refusal{"it makes or replaces more tensors at once than the memory allowance has room for"};
+    if (lacks_room) throw Refusal{reasons::kCommitTooLarge};
   } catch (const Refusal& why) {
     trial.reason = why.reason;
   }
@@ -211,7 +211,7 @@ void Mapping::check_nothing_is_kept() {
   for (const Trial::Memory& memory : trial.memories) {
     const bool per_row = (memory.owner != kNone && !memory.borrowed) || (memory.changed && !rows->of_optimizer);
     if (per_row && memory.storage.use_count() > 1u + (trace->find_buffer(memory.storage) != kNone) + memory.spares)
-      throw Refusal{"it keeps a tensor of one row outside that row"};
+      throw Refusal{reasons::kKeepsTensor};
   }
 }
 

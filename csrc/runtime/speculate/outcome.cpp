@@ -21,8 +21,6 @@ class OutcomeReader {
   }
 
  private:
-  static constexpr int kMaxDepth = 32;
-
   void note(Word word) {
     outcome_.words.push_back(word);
     outcome_.outline = mixed(outcome_.outline, word);
@@ -39,10 +37,10 @@ class OutcomeReader {
     if (THPVariable_CheckExact(value)) return recipe_for_tensor(value);
     if (atoms_.describe(value, outcome_.words)) return note(Recipe::kConstant), Recipe{.object = borrowed(value)};
     const Container kind = container_kind(value);
-    if (kind == Container::None) throw Refusal{c10::str("it gives an object of type ", Py_TYPE(value)->tp_name)};
+    if (kind == Container::None) throw Refusal{with_details(reasons::kGivesObject, {Py_TYPE(value)->tp_name})};
     // Whether another holder came before the function or was made by it, rows would share the container or lose it.
-    if ((kind != Container::Tuple && Py_REFCNT(value) > 1) || depth > kMaxDepth) {
-      throw Refusal{"it gives a container that is also held elsewhere"};
+    if ((kind != Container::Tuple && Py_REFCNT(value) > 1) || depth > policy::kMaxRowDepth) {
+      throw Refusal{reasons::kGivesHeldContainer};
     }
     return recipe_for_items(value, kind, depth);
   }
@@ -58,7 +56,7 @@ class OutcomeReader {
 
   void add_to(Recipe& recipe, PyObject* key, PyObject* item, int depth) {
     if (key && !atoms_.describe(key, outcome_.words)) {
-      throw Refusal{c10::str("it gives a dict with a key of type ", Py_TYPE(key)->tp_name)};
+      throw Refusal{with_details(reasons::kGivesKey, {Py_TYPE(key)->tp_name})};
     }
     if (key) recipe.keys.push_back(borrowed(key));
     recipe.items.push_back(recipe_for(item, depth + 1));
@@ -71,17 +69,17 @@ class OutcomeReader {
   Recipe recipe_for_tensor(PyObject* object) {
     const at::Tensor& tensor = THPVariable_Unpack(object);
     const Trial::Memory* const memory = trial_.find(tensor);
-    if (!is_ordinary(tensor)) throw Refusal{"it gives a tensor that is not a dense CPU or CUDA one"};
+    if (!is_ordinary(tensor)) throw Refusal{reasons::kGivesOddTensor};
     if (!memory || memory->origin == Trial::Memory::kKept) {
       // One that nothing else holds is a view that was made for this row, or memory from outside PyTorch.
-      if (Py_REFCNT(object) == 1 || !tensor.storage().resizable()) throw Refusal{"it gives a view of a shared tensor"};
+      if (Py_REFCNT(object) == 1 || !tensor.storage().resizable()) throw Refusal{reasons::kGivesSharedView};
       outcome_.words.push_back(word_of(object));
       return note(Recipe::kConstant), Recipe{.object = borrowed(object)};
     }
     const auto* const meta = meta_of(tensor);
-    if (meta && meta->grad_fn_) throw Refusal{"it needs gradients"};
+    if (meta && meta->grad_fn_) throw Refusal{reasons::kNeedsGrad};
     if (!is_bare(object) || (meta && meta->grad_.defined())) {
-      throw Refusal{"it gives a new tensor an attribute, a hook or a gradient"};
+      throw Refusal{reasons::kGivesAttribute};
     }
     const auto known = std::ranges::find(described_, object);
     const int index = known - described_.begin();
@@ -114,9 +112,9 @@ class OutcomeReader {
   void describe(PyObject* object, const at::Tensor& tensor, py::object type, bool data_only) {
     Trial::Memory* const memory = trial_.find(tensor);
     if (!memory || memory->origin == Trial::Memory::kKept || !is_ordinary(tensor)) {
-      throw Refusal{"it binds a row's tensor to shared memory"};
+      throw Refusal{reasons::kBindsShared};
     }
-    if (memory->owner != kNone && memory->owner != owner_) throw Refusal{"it gives one tensor to several rows"};
+    if (memory->owner != kNone && memory->owner != owner_) throw Refusal{reasons::kGivesToSeveralRows};
     memory->owner = owner_;
     const bool inference = tensor.is_inference(), tracked = !data_only && !inference;
     const int base = tracked && tensor.is_view()
@@ -127,7 +125,7 @@ class OutcomeReader {
                                            : torch::autograd::impl::get_view_autograd_meta(tensor)->get_creation_meta();
     if (base != kNone && (tensor.dtype() != tensor._base().dtype() || stand_ins_.is_rebound(base) ||
                           (how != CreationMeta::DEFAULT && how != CreationMeta::NO_GRAD_MODE))) {
-      throw Refusal{"it gives a view of a row's tensor that cannot be made again"};
+      throw Refusal{reasons::kGivesOddView};
     }
     const int counter = tracked ? find_counter(tensor) : kNone;
     described_.push_back(object);
@@ -155,7 +153,7 @@ class OutcomeReader {
     const auto count = [](PyObject* attributes) { return attributes ? PyDict_GET_SIZE(attributes) : 0; };
     if (count(attributes_of(object)) != count(attributes_of(real)) || has_hooks(object) ||
         now.requires_grad() != before.requires_grad() || Py_TYPE(object) != Py_TYPE(real)) {
-      throw Refusal{"it sets an attribute, a hook or `requires_grad` on a row's tensor"};
+      throw Refusal{reasons::kSetsAttribute};
     }
     if (const int64_t steps = now.is_inference() ? 0 : now._version()) {
       outcome_.version_steps.emplace_back(node, steps);

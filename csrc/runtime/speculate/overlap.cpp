@@ -91,7 +91,7 @@ std::vector<NodeUse> memory_uses(const Mapping& mapping) {
       continue;
     // Such a view is an error in a row that is not aligned for it.
     const auto aligned = [&](const Node& node) { return (node.begin - memory.lead) % width == 0; };
-    if (!all_rows(*mapping.rows, use, aligned)) throw Refusal{"a row is not aligned for a view as a wider dtype"};
+    if (!all_rows(*mapping.rows, use, aligned)) throw Refusal{reasons::kMisalignedRow};
   }
   return uses;
 }
@@ -103,7 +103,7 @@ bool memory_is_apart(const Mapping& mapping, const Watcher& watcher) {
   bool kept_has_changed = false;
   for (const Trial::Memory& memory : trial.memories) {
     if (memory.origin != Trial::Memory::kKept || !memory.used) continue;
-    shared.push_back({memory.storage, 0, int64_t(memory.storage.nbytes()), memory.changed});
+    shared.push_back({memory.storage, {0, int64_t(memory.storage.nbytes())}, memory.changed});
     kept_has_changed |= memory.changed;
   }
   const auto storage_of_node = [](const Node& node) { return node.storage.unsafeGetStorageImpl(); };
@@ -118,8 +118,8 @@ bool memory_is_apart(const Mapping& mapping, const Watcher& watcher) {
   std::vector<Extent> extents;
   for (const auto& [begin, end] : watcher.arrays) extents.push_back({begin, end, 0, false});
   for (const Trial::SharedRead& read : shared) {
-    extents.push_back(
-        {word_of(read.storage.data()) + read.begin, word_of(read.storage.data()) + read.end, 0, read.written});
+    extents.push_back({word_of(read.storage.data()) + read.bytes.begin, word_of(read.storage.data()) + read.bytes.end,
+                       0, read.written});
   }
   for (const NodeUse& use : uses) {
     all_rows(*mapping.rows, use, [&](const Node& node) {
@@ -136,12 +136,10 @@ bool memory_is_apart(const Mapping& mapping, const Watcher& watcher) {
 void check_rows_are_apart(const Mapping& mapping, const Watcher& watcher) {
   const auto is_reached = [&](const Node& node) { return watcher.has_reached(node.object.ptr()); };
   if (watcher.compares && std::ranges::any_of(mapping.rows->all_nodes(), is_reached)) {
-    throw Refusal{"it may compare a row's tensor or container with a captured one by `is`"};
+    throw Refusal{reasons::kComparesIdentity};
   }
-  if (!edits_are_apart(mapping, watcher))
-    throw Refusal{"it changes a container or rebinds a tensor that other rows can reach"};
-  if (!memory_is_apart(mapping, watcher))
-    throw Refusal{"a tensor that it writes overlaps another row or a shared tensor"};
+  if (!edits_are_apart(mapping, watcher)) throw Refusal{reasons::kEditsOverlap};
+  if (!memory_is_apart(mapping, watcher)) throw Refusal{reasons::kRowsOverlap};
 }
 
 }  // namespace fb

@@ -97,7 +97,7 @@ void StandIns::make_memory(int anchor) {
     if (facts[node].anchor != anchor) continue;
     const at::Tensor& tensor = THPVariable_Unpack(real[node]);
     if (facts[node].delta % tensor.itemsize() || tensor.itemsize() != THPVariable_Unpack(real[anchor]).itemsize()) {
-      throw Refusal{"a row holds overlapping tensors whose elements differ in size"};
+      throw Refusal{reasons::kMixedOverlap};
     }
     ++members;
     begin = std::min(begin, facts[node].delta);
@@ -127,7 +127,7 @@ void StandIns::make_tensor(int node, const c10::Storage& storage) {
   const at::Tensor& model = THPVariable_Unpack(real[node]);
   const c10::InferenceMode mode(model.is_inference());
   auto impl = c10::make_intrusive<c10::TensorImpl>(c10::Storage(storage), model.key_set(), model.dtype());
-  if (impl->key_set() != model.key_set()) throw Refusal{"a row holds a tensor with unusual dispatch keys"};
+  if (impl->key_set() != model.key_set()) throw Refusal{reasons::kHoldsOddKeys};
   objects[node] = owned(THPVariable_Wrap(at::Tensor(std::move(impl)), Py_TYPE(real[node])));
 }
 
@@ -222,9 +222,7 @@ bool StandIns::release(std::vector<py::object>* spares) {
     const py::object object = std::move(objects[node]);
     if (!object) continue;
     if (object.ref_count() == 1) {
-      const auto* const watchers = reinterpret_cast<PyObject**>(reinterpret_cast<char*>(object.ptr()) +
-                                                                Py_TYPE(object.ptr())->tp_weaklistoffset);
-      if (reusable && is_bare(object.ptr()) && !*watchers) spares->push_back(object);
+      if (reusable && is_bare(object.ptr()) && !has_weak_references(object)) spares->push_back(object);
       continue;
     }
     all_gone = false;

@@ -32,15 +32,13 @@ class Rows::Reader {
   }
 
  private:
-  static constexpr size_t kMaxNodes = 512;
-  static constexpr int kMaxDepth = 32;
   // No type or object has one of these for an address.
   enum Marker : Word { kAgain = 1, kOverlaps, kGrad, kAttribute, kCounter };
 
   struct Seen {
     PyObject* object;
     const c10::StorageImpl* storage;
-    int64_t begin, end;
+    ByteRange bytes;
     NodeFacts facts;
   };
 
@@ -104,15 +102,15 @@ class Rows::Reader {
   void walk_other(PyObject* value, int depth) {
     if (!PyDict_CheckExact(value) && rows_.atoms.describe(value, key_)) return;
     const Container kind = container_kind(value);
-    if (kind == Container::None) throw Refusal{c10::str("a row holds an object of type ", Py_TYPE(value)->tp_name)};
+    if (kind == Container::None) throw Refusal{with_details(reasons::kHoldsObject, {Py_TYPE(value)->tp_name})};
     if (!is_new(value)) return;
-    if (depth > kMaxDepth) throw Refusal{"a row is nested too deeply"};
+    if (depth > policy::kMaxRowDepth) throw Refusal{reasons::kRowTooDeep};
     seen_.back().facts.container = kind;
     describe_container(value, kind, key_);
     rows_.atoms.note_behaviour(value, kind);
     for_each_item(value, kind, [&](PyObject* key, PyObject* item) {
       if (key && !rows_.atoms.describe(key, key_)) {
-        throw Refusal{c10::str("a row holds a dict with a key of type ", Py_TYPE(key)->tp_name)};
+        throw Refusal{with_details(reasons::kHoldsKey, {Py_TYPE(key)->tp_name})};
       }
       walk(item, depth + 1);
     });
@@ -122,7 +120,8 @@ class Rows::Reader {
     for (size_t at = 0; at < seen_.size(); ++at) {
       if (seen_[at].object == value) return key_.append({kAgain, at}), false;
     }
-    if (seen_.size() == kMaxNodes) throw Refusal{"a row holds more than 512 tensors and containers"};
+    if (seen_.size() == policy::kMaxRowNodes)
+      throw Refusal{with_details(reasons::kRowTooLarge, {std::to_string(seen_.size())})};
     seen_.push_back({value, nullptr});
     rows_.nodes_.push_back({borrowed(value)});
     return true;
@@ -130,9 +129,9 @@ class Rows::Reader {
 
   void walk_tensor(PyObject* object, int depth) {
     const at::Tensor& tensor = THPVariable_Unpack(object);
-    if (!is_ordinary(tensor)) throw Refusal{"a row holds a tensor that is not a dense CPU or CUDA one"};
+    if (!is_ordinary(tensor)) throw Refusal{reasons::kHoldsOddTensor};
     const auto* const meta = static_cast<torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
-    if (meta && (meta->grad_fn_ || (meta->fw_grad_ && !meta->fw_grad_->empty()))) throw Refusal{"it needs gradients"};
+    if (meta && (meta->grad_fn_ || (meta->fw_grad_ && !meta->fw_grad_->empty()))) throw Refusal{reasons::kNeedsGrad};
     const Strided view = strided(tensor);
     const Word flags = Word(tensor.scalar_type()) | Word(uint8_t(tensor.device().index())) << 8 |
                        Word(meta && meta->requires_grad()) << 16 | view.sizes.size() << 32;
@@ -145,10 +144,10 @@ class Rows::Reader {
     Seen& node = seen_.back();
     Node& kept = rows_.nodes_.back();
     node.storage = (kept.storage = tensor.getIntrusivePtr()->unsafe_storage()).unsafeGetStorageImpl();
-    node.begin = kept.begin = first_byte(tensor);
-    node.end = node.begin + span(view) * tensor.itemsize();
-    if (node.begin < node.end && size_t(node.end) > node.storage->nbytes()) {
-      throw Refusal{"a tensor is larger than its storage"};
+    node.bytes = byte_range(tensor, span(view));
+    kept.begin = node.bytes.begin;
+    if (node.bytes.begin < node.bytes.end && size_t(node.bytes.end) > node.storage->nbytes()) {
+      throw Refusal{reasons::kSmallStorage};
     }
     rows_.has_foreign_memory |= !node.storage->resizable();
     if (rows_.of_optimizer && depth > 0 && view.sizes.empty() && tensor.is_cpu()) read_counter(tensor, node.facts);
@@ -156,7 +155,7 @@ class Rows::Reader {
     if (PyObject* const attributes = attributes_of(object)) {
       for_each_item(attributes, Container::Dict, [&](PyObject* name, PyObject*) {
         key_.push_back(kAttribute);
-        if (!PyUnicode_CheckExact(name)) throw Refusal{"a tensor has an attribute whose name is no string"};
+        if (!PyUnicode_CheckExact(name)) throw Refusal{reasons::kHoldsOddAttribute};
         rows_.atoms.describe(name, key_);
       });
     }
@@ -181,9 +180,9 @@ class Rows::Reader {
   void find_anchor(Seen& node) {
     node.facts.anchor = seen_.size() - 1;
     for (const Seen* other = seen_.begin(); other != &node; ++other) {
-      if (other->storage != node.storage || other->end <= node.begin || node.end <= other->begin) continue;
+      if (other->storage != node.storage || !other->bytes.overlaps(node.bytes)) continue;
       Seen& anchor = seen_[node.facts.anchor = other->facts.anchor];
-      node.facts.delta = node.begin - anchor.begin;
+      node.facts.delta = node.bytes.begin - anchor.bytes.begin;
       node.facts.counter = anchor.facts.counter = false;
       return key_.append({kOverlaps, Word(node.facts.anchor), Word(node.facts.delta)});
     }
@@ -229,7 +228,7 @@ Rows::~Rows() {
 
 const std::vector<Share>& Rows::few_shares() {
   std::vector<Share>& shares = few_shares_;
-  if (!shares.empty() || !refusal.empty()) return shares;
+  if (!shares.empty() || refusal) return shares;
   for (const RowClass& kind : classes) shares.push_back({&kind, kind.rows});
   if (!of_optimizer) return shares;
   // Two rows of one class show what depends on a row's place, or on other rows. Those without a gradient may be

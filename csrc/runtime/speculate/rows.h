@@ -57,7 +57,7 @@ class Rows {
   std::vector<RowClass> classes;
   Atoms atoms;
   bool has_foreign_memory = false;  // two storages may be on the same memory
-  std::string refusal;
+  const Reason* refusal = nullptr;
 
  private:
   class Reader;
@@ -69,7 +69,5 @@ class Rows {
 };
 
 constexpr size_t kRowsAhead = 3;  // how far a pass over the rows prefetches
-
-inline int64_t first_byte(const at::TensorBase& tensor) { return tensor.storage_offset() * tensor.itemsize(); }
 
 }  // namespace fb

@@ -7,8 +7,6 @@
 namespace fb {
 namespace {
 
-const char* const kWritesShared = "it writes a shared tensor";
-
 // A loop that retries after a bare `except` would never end. After this many failures, each line raises.
 constexpr int kMostFailures = 16;
 
@@ -18,8 +16,8 @@ int raise_at_each_line(PyObject*, PyFrameObject*, int event, PyObject*) {
 
 }  // namespace
 
-void Trial::fail(const std::string& why) {
-  if (reason.empty()) reason = why, site = events::current_site();
+void Trial::fail(const Reason* why) {
+  if (!reason) reason = why, site = events::current_site();
   const py::gil_scoped_acquire gil;
   if (++failures_ == kMostFailures) {
     users_tracer_ = PyThreadState_Get()->c_tracefunc;
@@ -27,13 +25,15 @@ void Trial::fail(const std::string& why) {
     PyEval_SetTrace(raise_at_each_line, nullptr);
   }
   PyErr_SetString(dropped_trial.ptr(),
-                  ("foreach_backend drops this recording, and will run the code again: " + why).c_str());
+                  c10::str("foreach_backend drops this recording, and will run the code again: ", why->text).c_str());
   python_error error;
   error.persist();
   throw std::move(error);
 }
 
-void Trial::fail(const char* op, const char* why) { fail(c10::str("`", op, "` cannot be recorded: ", why)); }
+void Trial::fail(const char* op, const Reason* why) {
+  fail(keep_reason(c10::str("`", op, "` cannot be recorded: ", why->text), why->remedy));
+}
 
 void Trial::stop_unwinding() {
   if (std::exchange(failures_, 0) >= kMostFailures) PyEval_SetTrace(users_tracer_, users_tracer_argument_.ptr());
@@ -90,8 +90,7 @@ void Trial::freeze(const Memory& memory) {
 }
 
 void Trial::log_shared_read(const at::Tensor& tensor) {
-  const int64_t itemsize = tensor.itemsize(), begin = tensor.storage_offset() * itemsize;
-  shared_reads.push_back({tensor.storage(), begin, begin + span(strided(tensor)) * itemsize});
+  shared_reads.push_back({tensor.storage(), byte_range(tensor)});
 }
 
 void Trial::admit(c10::ArrayRef<Argument> args, const at::Tensor* destination) {
@@ -102,17 +101,17 @@ void Trial::admit(c10::ArrayRef<Argument> args, const at::Tensor* destination) {
     if (!memory) return log_shared_read(*tensor);
     memory->used = true;
     if (memory->owner == kNone) return;
-    if (owner != kNone && owner != memory->owner) fail("one op takes tensors of several rows");
+    if (owner != kNone && owner != memory->owner) fail(reasons::kJoinsRows);
     owner = memory->owner;
   };
   for (const Argument& arg : args) {
     if (arg.tensor) see(arg.tensor);
     std::ranges::for_each(arg.list, see);
   }
-  if (owner == kNone) fail("a foreach op mixes rows' tensors with others");
+  if (owner == kNone) fail(reasons::kMixesList);
   if (destination) {
     Memory* const memory = find(*destination);
-    if (!memory || memory->origin == Memory::kKept) fail(kWritesShared);
+    if (!memory || memory->origin == Memory::kKept) fail(reasons::kWritesShared);
     if (!std::exchange(memory->symbolic, true)) freeze(*memory);
     memory->owner = owner;
   }
@@ -126,10 +125,10 @@ void Trial::add_result(const at::Tensor& result) {
 
 void Trial::touch(const at::Tensor& tensor, bool write) {
   if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
-  if (!is_ordinary(tensor)) fail("it uses a tensor that is not a dense CPU or CUDA one");
+  if (!is_ordinary(tensor)) fail(reasons::kUsesOddTensor);
   Memory* const memory = find(tensor);
-  if (!memory) return write ? fail(kWritesShared) : log_shared_read(tensor);
-  if (memory->symbolic) fail("it reads a tensor's value to the host");
+  if (!memory) return write ? fail(reasons::kWritesShared) : log_shared_read(tensor);
+  if (memory->symbolic) fail(reasons::kReadsToHost);
   memory->used = true;
   if (!write) return;
   freeze(*memory);
@@ -148,7 +147,7 @@ void Trial::add_if_new(const at::Tensor& result, bool is_empty, Word history) {
 
 void Trial::allow_rebinding(const at::Tensor& tensor) {
   const Memory* const memory = find(tensor);
-  if (!memory || memory->origin == Memory::kKept || memory->borrowed) fail(kWritesShared);
+  if (!memory || memory->origin == Memory::kKept || memory->borrowed) fail(reasons::kWritesShared);
   rebinds_state |= memory->origin == Memory::kRow && memory->node > 0;
 }
 

@@ -34,15 +34,15 @@ class Trial {
 
   struct SharedRead {
     c10::Storage storage;
-    int64_t begin, end;
+    ByteRange bytes;
     bool written = false;
   };
 
   explicit Trial(Trace& trace) : trace(trace) {}
 
   // Raises `dropped_trial`. Only the first failure is kept. The user's code may catch it, but cannot undo that.
-  [[noreturn]] void fail(const std::string& why);
-  [[noreturn]] void fail(const char* op, const char* why);
+  [[noreturn]] void fail(const Reason* why);
+  [[noreturn]] void fail(const char* op, const Reason* why);
 
   // Must follow the user's code, with the GIL.
   void stop_unwinding();
@@ -71,7 +71,7 @@ class Trial {
   std::vector<int> owners;                                     // of each op
   std::vector<SharedRead> shared_reads;
   std::vector<const void*> stand_ins;  // Python objects whose identity is not the row's
-  std::string reason;                  // empty unless it has failed
+  const Reason* reason = nullptr;      // null unless it has failed
   events::Site site;
   bool rebinds_state = false;       // it has rebound or reshaped a row's tensor other than its first
   std::function<void()> before_op;  // set in an audit, which keeps only a hash of the older ops

@@ -10,7 +10,7 @@ namespace fb {
 namespace {
 
 struct Tripwire : Hook {
-  std::string reason;
+  const Reason* reason;
   Trip trip;
 
   PyObject* enter(const Call& call) const {
@@ -31,7 +31,7 @@ using Tripwires = Hooks<Tripwire, 256>;
 struct PropertyTripwire {
   PyGetSetDescrObject* descriptor;
   PyGetSetDef *original, own;
-  std::string reason;
+  const Reason* reason;
   bool is_grad;
 
   // False with a Python error set.
@@ -60,7 +60,7 @@ int trials_open = 0;
 
 }  // namespace
 
-void add_tripwire(py::handle function, const std::string& reason, Trip trip) {
+void add_tripwire(py::handle function, const Reason* reason, Trip trip) {
   if (Tripwire* const tripwire = Tripwires::add(function.ptr())) {
     tripwire->reason = reason;
     tripwire->trip = trip;
@@ -68,7 +68,7 @@ void add_tripwire(py::handle function, const std::string& reason, Trip trip) {
   if (trials_open > 0) Tripwires::arm();
 }
 
-void add_property_tripwire(py::handle given, const std::string& reason, bool is_grad) {
+void add_property_tripwire(py::handle given, const Reason* reason, bool is_grad) {
   TORCH_CHECK_TYPE(Py_IS_TYPE(given.ptr(), &PyGetSetDescr_Type), "not a native property");
   auto* const descriptor = reinterpret_cast<PyGetSetDescrObject*>(given.inc_ref().ptr());
   PyGetSetDef* const original = descriptor->d_getset;

@@ -5,10 +5,10 @@
 
 namespace fb {
 
-void add_tripwire(py::handle function, const std::string& reason, Trip trip);
+void add_tripwire(py::handle function, const Reason* reason, Trip trip);
 
 // With `is_grad`, only setting it on a shared tensor trips.
-void add_property_tripwire(py::handle descriptor, const std::string& reason, bool is_grad);
+void add_property_tripwire(py::handle descriptor, const Reason* reason, bool is_grad);
 
 // These need the GIL.
 void arm_tripwires();

@@ -10,6 +10,7 @@ PyTypeObject* imported_type(const char* module, const char* name) {
 // Found before any row is read. An import may give up the GIL, which a static's initialiser must not.
 struct {
   PyTypeObject *deque, *default_dict, *enumeration;
+  PyObject* count_weak_references;
 } library_types;
 
 bool is_numpy_scalar(PyTypeObject* type) {
@@ -23,7 +24,12 @@ bool is_numpy_scalar(PyTypeObject* type) {
 
 void find_library_types() {
   library_types = {imported_type("collections", "deque"), imported_type("collections", "defaultdict"),
-                   imported_type("enum", "Enum")};
+                   imported_type("enum", "Enum"),
+                   py::object(py::module_::import("weakref").attr("getweakrefcount")).release().ptr()};
+}
+
+bool has_weak_references(py::handle object) {
+  return PyObject_IsTrue(owned(PyObject_CallOneArg(library_types.count_weak_references, object.ptr())).ptr());
 }
 
 bool Atoms::describe_other(PyObject* value, Words& words) {

@@ -85,6 +85,8 @@ inline bool has_hooks(PyObject* tensor) {
   return variable->backward_hooks || variable->post_accumulate_grad_hooks;
 }
 
+bool has_weak_references(py::handle object);
+
 inline bool is_bare(PyObject* tensor) { return !attributes_of(tensor) && !has_hooks(tensor); }
 
 }  // namespace fb

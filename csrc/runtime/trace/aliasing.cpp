@@ -1,12 +1,11 @@
-// Gives each tensor and each list its place in the trace. No step here takes time that grows with a buffer's views.
-#include "intercept/block.h"
+#include "trace/aliasing.h"
+
+#include "speculate/speculation.h"
 #include "trace/results.h"
 
 namespace fb {
 namespace {
 
-// Planning takes time that grows with the square of the views that overlap.
-constexpr int kMaxTangle = 32;
 constexpr int kLag = 64;  // buffers
 
 bool is_place(const Place& place, int64_t begin, const Form* form, c10::ScalarType dtype) {
@@ -16,7 +15,7 @@ bool is_place(const Place& place, int64_t begin, const Form* form, c10::ScalarTy
 
 }  // namespace
 
-int Trace::add_place(int buffer, int region, int64_t begin, int64_t end, const Form* form, c10::ScalarType dtype) {
+int AliasedIr::add_place(int buffer, int region, int64_t begin, int64_t end, const Form* form, c10::ScalarType dtype) {
   if (buffers[buffer].place_count++ == 0) buffers[buffer].first_place = places.size();
   ++regions[region].place_count;
   places.push_back(
@@ -24,7 +23,8 @@ int Trace::add_place(int buffer, int region, int64_t begin, int64_t end, const F
   return places.size() - 1;
 }
 
-int Trace::place_at(const c10::Storage& storage, int64_t begin, const Form* form, c10::ScalarType dtype, bool unborn) {
+int AliasedIr::place_at(const c10::Storage& storage, int64_t begin, const Form* form, c10::ScalarType dtype,
+                        bool unborn) {
   const auto [entry, fresh] = buffer_index_.emplace(storage.unsafeGetStorageImpl(), int(buffers.size()));
   const int buffer = entry->second;
   const int64_t end = begin + form->span * c10::elementSize(dtype), reach = std::max(end, begin + 1);
@@ -35,12 +35,12 @@ int Trace::place_at(const c10::Storage& storage, int64_t begin, const Form* form
                        .unborn = unborn,
                        .region = int(regions.size())});
     regions.push_back({begin, reach});
-    if (!unborn) unchecked_bytes += storage.nbytes();
+    if (!unborn) retention.add(storage.nbytes());
     if (buffer >= kLag && !for_trials_) shed(buffers[buffer - kLag]);
     return add_place(buffer, regions.size() - 1, begin, end, form, dtype);
   }
   int found = kNone;
-  for_each_region(buffer, begin, begin + 1, [&](int region) {
+  for_each_region(buffer, {begin, begin + 1}, [&](int region) {
     for (int at = regions[region].first_place; at != kNone && found == kNone; at = places[at].next) {
       if (is_place(places[at], begin, form, dtype)) found = at;
     }
@@ -49,17 +49,17 @@ int Trace::place_at(const c10::Storage& storage, int64_t begin, const Form* form
 }
 
 // Most results are dropped within an iteration. Letting go of one while it is in the cache is far cheaper than later.
-void Trace::shed(Buffer& buffer) {
+void AliasedIr::shed(Buffer& buffer) {
   if (!buffer.unborn || !buffer.storage || !buffer.storage.unique()) return;
   buffer_index_.erase(buffer.storage.unsafeGetStorageImpl());
   buffer.storage = {};
 }
 
 // Joins the regions that the bytes touch into one that holds them.
-int Trace::region_for(int index, int64_t begin, int64_t end) {
-  has_tangles_ |= buffers[index].place_count + 1 >= kMaxTangle;
+int AliasedIr::region_for(int index, int64_t begin, int64_t end) {
+  has_tangles_ |= buffers[index].place_count + 1 >= policy::kMaxOverlappingViews;
   c10::SmallVector<int, 4> touched;
-  for_each_region(index, begin, end, [&](int region) { touched.push_back(region); });
+  for_each_region(index, {begin, end}, [&](int region) { touched.push_back(region); });
   Buffer& buffer = buffers[index];
   if (touched.empty()) {
     if (!std::exchange(buffer.split, true)) region_index_[{index, regions[buffer.region].end}] = buffer.region;
@@ -77,7 +77,7 @@ int Trace::region_for(int index, int64_t begin, int64_t end) {
   return touched[0];
 }
 
-void Trace::absorb(int index, int other) {
+void AliasedIr::absorb(int index, int other) {
   Region &region = regions[index], &old = regions[other];
   for (int at = old.first_place; at != kNone;) {
     places[at].region = index;
@@ -90,30 +90,12 @@ void Trace::absorb(int index, int other) {
   region.uses += old.uses;
 }
 
-void Trace::untangle(const at::TensorBase& tensor, const Form* form, bool in_list) {
-  const int index = find_buffer(tensor.storage());
-  if (index == kNone) return;
-  if (buffers[index].column != kNone) {
-    // What is stacked has to be stored first in any case.
-    return in_list ? settle(tensor.storage(), -1, INT64_MAX, true) : dissolve_columns();
-  }
-  if (buffers[index].place_count < kMaxTangle) return;
-  const int64_t begin = tensor.storage_offset() * tensor.itemsize(), end = begin + form->span * tensor.itemsize();
-  int64_t from = begin, to = end;
-  int count = 0;
-  for_each_region(index, begin, end, [&](int region) {
-    count += regions[region].place_count;
-    from = std::min(from, regions[region].begin), to = std::max(to, regions[region].end);
-  });
-  if (count >= kMaxTangle) settle(tensor.storage(), from, to, true);
-}
-
-const Form* Trace::list_shape() {
+const Form* AliasedIr::list_shape() {
   Form& form = list_shapes_.emplace_back(Form{{{0}, {1}}, nullptr, 0, 0, true, true, nullptr});
   return form.shape = &form;
 }
 
-bool Trace::join_list_shapes(int place, int other) {
+bool AliasedIr::join_list_shapes(int place, int other) {
   const auto same_shape = [](const Column::Row& a, const Column::Row& b) { return a.form->shape == b.form->shape; };
   const auto rows = [&](int at) -> auto& { return columns[buffer_of(at).column].rows; };
   if (!std::ranges::equal(rows(place), rows(other), same_shape)) return false;
@@ -124,7 +106,7 @@ bool Trace::join_list_shapes(int place, int other) {
   return true;
 }
 
-int Trace::add_column(Column column, const Form* form, c10::ScalarType dtype, bool unborn) {
+int AliasedIr::add_column(Column column, const Form* form, c10::ScalarType dtype, bool unborn) {
   const int buffer = buffers.size();
   for (const Column::Row& row : column.rows) {
     if (buffer_index_.emplace(row.storage.unsafeGetStorageImpl(), buffer).second) continue;
@@ -133,7 +115,7 @@ int Trace::add_column(Column column, const Form* form, c10::ScalarType dtype, bo
     }
     return kNone;
   }
-  if (!unborn) unchecked_bytes += column.elements * c10::elementSize(dtype);
+  if (!unborn) retention.add(column.elements * c10::elementSize(dtype));
   buffers.push_back({.device = column.rows[0].storage.device(),
                      .unborn = unborn,
                      .column = int(columns.size()),
@@ -143,47 +125,92 @@ int Trace::add_column(Column column, const Form* form, c10::ScalarType dtype, bo
   return add_place(buffer, regions.size() - 1, 0, 1, form, dtype);
 }
 
-void Trace::drop_if_unused(int place) {
-  if (buffer_of(place).uses == 0) forget_buffer(buffer_of(place));
-  if (pending_ == 0 && buffer_index_.empty()) clear();
+void AliasedIr::forget_buffer(Buffer& buffer) {
+  // A trial's rows are in no index, and their tensors outlive it.
+  if (!for_trials_ || buffer.column == kNone)
+    for_each_storage(buffer, [&](const c10::Storage& storage) {
+      buffer_index_.erase(storage.unsafeGetStorageImpl());
+      if (has_python_object(storage) && holders(storage) == 1) TraceLock::drop_later(storage);
+    });
+  buffer.storage = {};
+  retention.forget(buffer);
+  if (buffer.column == kNone) return;
+  std::vector<Column::Row> rows = std::move(columns[buffer.column].rows);
+  for (size_t row = 0; row + 8 < rows.size(); ++row) {
+    __builtin_prefetch(rows[row + 8].storage.unsafeGetStorageImpl());
+    rows[row].storage = {};
+  }
 }
 
-// Records each pending op again, a wide one as an op per row.
-void Trace::dissolve_columns() {
-  for (const Op& op : ops) twins_[op.lineage / 7 % kTwinLists] = kNone;
-  for (Buffer& buffer : buffers) revive(buffer);
-  Trace old;
-  const auto take = [&](auto... members) { ((this->*members).swap(old.*members), ...); };
-  take(&Trace::ops, &Trace::places, &Trace::regions, &Trace::buffers, &Trace::columns, &Trace::lists, &Trace::uses_,
-       &Trace::buffer_index_, &Trace::region_index_, &Trace::by_address_);
-  pending_ = fold_steps = size_ = addressed_ = orphan_bytes_ = counted_buffers_ = 0;
-  takes_columns = false;
-  for (const Op& wide : old.ops) {
-    for (size_t row = 0; wide.pending && row < wide.rows(); ++row) {
-      const auto again = [&](int at) {
-        const Cell cell = old.cell(old.places[at], row);
-        return place_at(cell.storage, cell.begin, &cell.form, old.places[at].dtype, old.buffer_of(at).unborn);
-      };
-      Op op{.signature = wide.signature,
-            .operands = wide.operands,
-            .thread = wide.thread,
-            .site = wide.site,
-            .is_short = wide.is_short};
-      for (int at = 0; at < kMaxArguments; ++at) {
-        const Kind kind = op.signature->type.args[at].kind;
-        if (kind == Kind::List) {
-          op.operands[at] = lists.size();
-          lists.push_back(old.list(wide.operands[at]).size());
-          for (int item : old.list(wide.operands[at])) lists.push_back(again(item));
-        } else {
-          op.operands[at] =
-              kind >= Kind::Scalar ? again(wide.operands[at]) : wide.operands[at] + (at == wide.listed) * row;
-        }
-      }
-      op.output = again(wide.output);
-      append(op);
-    }
+void AliasedIr::release_use(int at) {
+  const Place& place = places[at];
+  Buffer& buffer = buffers[place.buffer];
+  Region& region = regions[place.region];
+  if (--region.uses == 0 && buffer.split) region_index_.erase({place.buffer, region.end});
+  if (--buffer.uses == 0) forget_buffer(buffer);
+}
+
+c10::Storage AliasedIr::freeze(const c10::Storage& storage) {
+  const int found = find_buffer(storage);
+  if (found == kNone) return {};
+  buffer_index_.erase(storage.unsafeGetStorageImpl());
+  return buffers[found].storage = copy_of(storage);
+}
+
+void AliasedIr::widen(int index, Column column) {
+  buffer_index_.erase(buffers[index].storage.unsafeGetStorageImpl());
+  buffers[index].storage = {};
+  buffers[index].column = columns.size();
+  columns.push_back(std::move(column));
+}
+
+void AliasedIr::for_each_buffer_under(const c10::Storage& storage, ByteRange bytes,
+                                      c10::function_ref<void(int, ByteRange)> visit) {
+  const auto address = [](const c10::Storage& of) { return reinterpret_cast<int64_t>(of.data()); };
+  for (; addressed_ < buffers.size(); ++addressed_) {
+    if (buffers[addressed_].unborn) continue;
+    for_each_storage(buffers[addressed_], [&](const c10::Storage& held) {
+      const int64_t from = address(held), to = from + held.nbytes();
+      // What overlaps it has been freed since.
+      auto old = by_address_.upper_bound(from);
+      while (old != by_address_.end() && old->second.first < to) old = by_address_.erase(old);
+      if (from < to) by_address_[to] = {from, addressed_};
+    });
   }
+  const int64_t begin = address(storage) + bytes.begin,
+                end = address(storage) + std::min<int64_t>(bytes.end, storage.nbytes());
+  for (auto at = by_address_.upper_bound(begin); at != by_address_.end() && at->second.first < end; ++at) {
+    const auto [from, buffer] = at->second;
+    if (buffers[buffer].uses > 0) visit(buffer, {begin - from, end - from});
+  }
+}
+
+void AliasedIr::forget_all_buffers() {
+  // Clearing the index would go through all the room that an audit has left in it.
+  for (const Buffer& buffer : buffers) {
+    if (buffer.storage) buffer_index_.erase(buffer.storage.unsafeGetStorageImpl());
+  }
+  region_index_.clear();
+}
+
+void AliasedIr::clear() {
+  ops.clear(), places.clear(), regions.clear(), buffers.clear(), columns.clear(), numbers.clear(), lists.clear();
+  uses_.clear(), by_address_.clear();
+  if (!list_shapes_.empty()) list_shapes_.clear();
+  retention = {};
+  addressed_ = 0;
+  has_tangles_ = false;
+}
+
+Ir AliasedIr::take_ir() {
+  for (Buffer& buffer : buffers) revive(buffer);
+  Ir old;
+  const auto take = [&](auto... members) { ((this->*members).swap(old.*members), ...); };
+  take(&Ir::ops, &Ir::places, &Ir::regions, &Ir::buffers, &Ir::columns, &Ir::lists);
+  uses_.clear(), buffer_index_.clear(), region_index_.clear(), by_address_.clear();
+  retention.forget_buffers();
+  addressed_ = 0;
+  return old;
 }
 
 }  // namespace fb

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "schedule/flush.h"
 #include "speculate/speculation.h"
 
 namespace fb {
@@ -17,14 +18,14 @@ class Trace::Selection {
     if (std::exchange(trace_.ops[op].pending, false)) ops_.push_back(op);
   }
 
-  void add_conflicts(int index, int64_t begin, int64_t end, bool for_write, int before) {
+  void add_conflicts(int index, ByteRange bytes, bool for_write, int before) {
     // A result has no memory until its op has run, and a column runs whole.
     const Buffer& buffer = trace_.buffers[index];
     if (!for_write && buffer.write_count == 0) return;
-    if (buffer.unborn || buffer.column != kNone) begin = -1, end = INT64_MAX;
-    trace_.for_each_region(index, begin, end, [&](int region) {
-      add_uses(trace_.regions[region].writes, begin, end, before);
-      if (for_write) add_uses(trace_.regions[region].reads, begin, end, before);
+    if (buffer.unborn || buffer.column != kNone) bytes = kWholeStorage;
+    trace_.for_each_region(index, bytes, [&](int region) {
+      add_uses(trace_.regions[region].writes, bytes, before);
+      if (for_write) add_uses(trace_.regions[region].reads, bytes, before);
     });
   }
 
@@ -34,7 +35,7 @@ class Trace::Selection {
       const int index = ops_[i];
       const auto before = [&](int at, bool write) {
         const Place& place = trace_.places[at];
-        add_conflicts(place.buffer, place.begin, place.end, write, index);
+        add_conflicts(place.buffer, place.bytes(), write, index);
       };
       trace_.for_each_input(trace_.ops[index], [&](int place) { before(place, false); });
       before(trace_.ops[index].output, true);
@@ -49,17 +50,17 @@ class Trace::Selection {
   // Iterations that were recorded ahead will soon be wanted too, and together they fuse.
   void add_later_twins(int index) {
     const Op& op = trace_.ops[index];
-    for (int* link = &trace_.twins_[op.lineage / 7 % kTwinLists]; *link > index;) {
+    for (int* link = &trace_.newest_twin(op.lineage); *link > index;) {
       Op& other = trace_.ops[*link];
       if (other.lineage == op.lineage && other.thread == op.thread) add(*link);
       link = other.pending ? &other.twin : &(*link = other.twin);
     }
   }
 
-  void add_uses(int& newest, int64_t begin, int64_t end, int before) {
+  void add_uses(int& newest, ByteRange bytes, int before) {
     for (int* link = &newest; *link != kNone;) {
       Use& use = trace_.uses_[*link];
-      if (use.op < before && trace_.places[use.place].overlaps(begin, end)) add(use.op);
+      if (use.op < before && trace_.places[use.place].bytes().overlaps(bytes)) add(use.op);
       link = trace_.ops[use.op].pending ? &use.next : &(*link = use.next);
     }
   }
@@ -68,42 +69,21 @@ class Trace::Selection {
   std::vector<int> ops_;
 };
 
-void Trace::settle(const c10::Storage& storage, int64_t begin, int64_t end, bool for_write) {
-  if (trial) trial->fail("it divides integers by a tensor, whose values must be checked");
+void Trace::settle(const c10::Storage& storage, ByteRange bytes, bool for_write) {
+  if (trial) trial->fail(reasons::kUncheckedDivisor);
   if (pending_ == 0) return;
   Selection selection(*this);
+  const auto select = [&](int buffer, ByteRange own) { selection.add_conflicts(buffer, own, for_write, ops.size()); };
   if (const int found = find_buffer(storage); found != kNone) {
-    selection.add_conflicts(found, begin, end, for_write, ops.size());
+    select(found, bytes);
   } else if (!storage.resizable() && storage.device_type() != c10::kMeta) {
-    select_by_address(selection, storage, begin, std::min<int64_t>(end, storage.nbytes()), for_write);
+    for_each_buffer_under(storage, bytes, select);
   }
   selection.run();
 }
 
-// It may be a second storage on the same memory, as from DLPack.
-void Trace::select_by_address(Selection& selection, const c10::Storage& storage, int64_t begin, int64_t end,
-                              bool for_write) {
-  const auto address = [](const c10::Storage& of) { return reinterpret_cast<int64_t>(of.data()); };
-  for (; addressed_ < buffers.size(); ++addressed_) {
-    if (buffers[addressed_].unborn) continue;
-    for_each_storage(buffers[addressed_], [&](const c10::Storage& held) {
-      const int64_t from = address(held), to = from + held.nbytes();
-      // What overlaps it has been freed since.
-      auto old = by_address_.upper_bound(from);
-      while (old != by_address_.end() && old->second.first < to) old = by_address_.erase(old);
-      if (from < to) by_address_[to] = {from, addressed_};
-    });
-  }
-  begin += address(storage), end += address(storage);
-  for (auto at = by_address_.upper_bound(begin); at != by_address_.end() && at->second.first < end; ++at) {
-    const auto [from, buffer] = at->second;
-    if (buffers[buffer].uses > 0) selection.add_conflicts(buffer, begin - from, end - from, for_write, ops.size());
-  }
-}
-
 void Trace::settle_thread() {
-  is_closing = true;
-  const auto reset = c10::make_scope_exit([&] { is_closing = false; });
+  const ScopedCause cause(kEndOfBlock);
   const auto foreign = [](const Op& op) { return op.pending && op.thread != TraceLock::thread(); };
   if (std::none_of(ops.begin(), ops.end(), foreign)) return settle_all();
   Selection selection(*this);
@@ -114,7 +94,7 @@ void Trace::settle_thread() {
 }
 
 void Trace::settle_all() {
-  if (trial) trial->fail("it needs all earlier work to have run");
+  if (trial) trial->fail(reasons::kNeedsFlush);
   std::vector<int> selected;
   selected.reserve(pending_);
   for (size_t op = 0; op < ops.size(); ++op) {
@@ -128,7 +108,7 @@ void Trace::run(std::vector<int>& selected) {
   const auto tidy = c10::make_scope_exit([&] {
     if (pending_ == 0) clear();
   });
-  flush(*this, selected);
+  run_ops(*this, selected);
 }
 
 }  // namespace fb

@@ -1,27 +1,12 @@
 #include "trace/results.h"
 
 #include <c10/core/DeviceGuard.h>
-#include <sys/mman.h>
 
 #include "core/memory.h"
 #include "core/tensors.h"
-#include "intercept/block.h"
-#include "launch/cuda/driver.h"
 
 namespace fb {
 namespace {
-
-void* reserve(size_t bytes, c10::Device device) {
-  if (device.is_cuda()) {
-    try {
-      return driver::Context(device).reserve(bytes);
-    } catch (const c10::Error&) {
-      return nullptr;
-    }
-  }
-  void* const pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  return pages == MAP_FAILED ? nullptr : pages;
-}
 
 // Regions take address space only, and are never given back: older results may still point there.
 void* placeholder(size_t bytes, c10::Device device) {
@@ -29,11 +14,11 @@ void* placeholder(size_t bytes, c10::Device device) {
     void* data = nullptr;
     size_t bytes = 0;
   };
-  static std::array<Region, 129> regions;
-  Region& region = regions.at(device.is_cpu() ? 0 : 1 + device.index());
+  static std::array<std::array<Region, 129>, std::size(kDeviceTypes)> regions;
+  Region& region = regions[&device_type_of(device) - kDeviceTypes].at(1 + device.index());
   if (region.bytes < bytes) {
     const size_t wanted = std::max({bytes, 4 * region.bytes, size_t(1) << 24});
-    void* const data = reserve(wanted, device);
+    void* const data = backend_of(device).reserve_placeholder(wanted, device);
     region = {data, data ? wanted : SIZE_MAX};  // after a failure, results get memory of their own
   }
   return region.data;
@@ -72,7 +57,7 @@ void give_memory(Trace& trace, Buffer& buffer) {
   }
   trace.for_each_storage(buffer, [&](const c10::Storage& storage) {
     if (!storage.data_ptr().get_context()) storage.set_data_ptr_noswap(allocate(storage.nbytes(), buffer.device));
-    trace.unchecked_bytes += storage.nbytes();
+    trace.retention.add(storage.nbytes());
   });
   buffer.unborn = false;
 }
@@ -93,7 +78,7 @@ void adopt(Trace& trace, int at, size_t row, const at::Tensor& computed) {
       computed.scalar_type() == place.dtype && Forms::equal(strided(computed), *place.form)) {
     buffer.storage.set_data_ptr_noswap(source.set_data_ptr(c10::DataPtr(nullptr, source.device())));
     buffer.unborn = false;
-    trace.unchecked_bytes += source.nbytes();
+    trace.retention.add(source.nbytes());
     return;
   }
   give_memory(trace, buffer);

@@ -54,7 +54,7 @@ std::shared_ptr<const CodeFacts> facts_of_code(PyObject* code) {
   auto facts = std::make_shared<const CodeFacts>(
       CodeFacts{borrowed(code), Author(to_int(found.attr("author"))), objects_in(found.attr("names")),
                 objects_in(found.attr("stores")), objects_in(found.attr("globals")), objects_in(found.attr("inner")),
-                flag("imports"), flag("computes_names"), flag("compares"), found.attr("refusal").cast<std::string>()});
+                flag("imports"), flag("computes_names"), flag("compares"), to_reason(found.attr("refusal"))});
   if (known.size() >= kMostFacts) known.clear();
   return known[code] = std::move(facts);
 }

@@ -26,9 +26,6 @@ py::object code_of(Frame* frame) {
 #endif
 }
 
-// Under the hook each Python call also takes room on the C stack, which no recursion limit guards.
-constexpr int kDeepest = 1000;
-
 int watches = 0;  // guarded by the GIL
 thread_local int nesting = 0;
 
@@ -41,7 +38,7 @@ PyObject* evaluate(PyThreadState* thread, Frame* frame, int throwing) {
   Author author = Author::User;
   try {
     try {
-      if (nesting > kDeepest) throw Refusal{"its calls nest too deeply to be watched"};
+      if (nesting > policy::kMaxWatchedCallDepth) throw Refusal{reasons::kCallsTooDeep};
       author = watcher->enter(code_of(frame).ptr());
     } catch (const Refusal& why) {
       trial->fail(why.reason);
@@ -77,7 +74,7 @@ FrameWatch::FrameWatch(Watcher& watcher) {
   const _PyFrameEvalFunction other = current_hook();
   set_hook(evaluate);
   if (other != evaluate && other != _PyEval_EvalFrameDefault && !go_beneath_dynamo(other)) {
-    throw Refusal{"a debugger or another tool has taken over how Python runs"};
+    throw Refusal{reasons::kDebugger};
   }
   frame_watcher = &watcher;
   ++watches;

@@ -4,6 +4,8 @@
 #include <ATen/ThreadLocalState.h>
 #include <ATen/autocast_mode.h>
 
+#include "core/backend.h"
+
 namespace fb {
 
 class Modes {
@@ -18,13 +20,16 @@ class Modes {
   }
 
  private:
-  using Summary = std::array<uint64_t, 13>;
+  using Summary = std::array<uint64_t, 12>;
 
   static int autocast_depth() { return at::autocast::increment_nesting(), at::autocast::decrement_nesting(); }
 
   static Summary summary() {
     const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
     const c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
+    uint64_t autocast_dtypes = 0;
+    for (const DeviceType& known : kDeviceTypes)
+      autocast_dtypes = autocast_dtypes << 8 | uint8_t(at::autocast::get_autocast_dtype(known.type));
     return {keys.included_.raw_repr(),
             keys.excluded_.raw_repr(),
             autograd.get_grad_mode(),
@@ -34,8 +39,7 @@ class Modes {
             uint64_t(at::impl::PythonTorchFunctionTLS::get_disabled_state()),
             uint64_t(at::impl::PythonTorchFunctionTLS::stack_len()),
             at::SavedTensorDefaultHooks::get_tls_state().stack.size(),
-            uint64_t(at::autocast::get_autocast_dtype(c10::kCPU)),
-            uint64_t(at::autocast::get_autocast_dtype(c10::kCUDA)),
+            autocast_dtypes,
             at::autocast::is_autocast_cache_enabled(),
             uint64_t(autocast_depth())};
   }

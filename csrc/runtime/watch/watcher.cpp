@@ -5,9 +5,6 @@
 namespace fb {
 namespace {
 
-// A snapshot of this size takes some milliseconds. A model of 10,000 modules has a third as many entries.
-constexpr size_t kMostEntries = 1 << 20, kMostCompared = 1 << 25;
-
 C10_ALWAYS_INLINE bool is_atom(PyObject* object) {
   const PyTypeObject* const type = Py_TYPE(object);
   return type == &PyUnicode_Type || type == &PyFloat_Type || type == &PyLong_Type || type == &PyBool_Type ||
@@ -49,17 +46,17 @@ void Watcher::add_root(PyObject* object) {
 Author Watcher::enter(PyObject* code) {
   if (const auto found = entered_.find(code); found != entered_.end()) return found->second->author;
   const std::shared_ptr<const CodeFacts> facts = facts_of_code(code);
-  if (!facts->refusal.empty()) throw Refusal{facts->refusal};
+  if (facts->refusal) throw Refusal{facts->refusal};
   if (facts->author == Author::Output) return facts->author;
   PyObject* const name = reinterpret_cast<PyCodeObject*>(code)->co_name;
-  if (!refusal_.empty()) {
+  if (refusal_) {
     // The walk is incomplete, so nothing new may run. But a library must be able to put its own state back.
     const bool tidies = facts->author == Author::Library && PyUnicode_CompareWithASCIIString(name, "__exit__") == 0;
     return tidies || facts->author == Author::Own ? facts->author : throw Refusal{refusal_};
   }
   const auto [first, last] = scopes_.equal_range(code);
   if (first == last && facts->author == Author::User) {
-    throw Refusal{c10::str("it runs `", text_of(name), "`, whose variables cannot be watched")};
+    throw Refusal{with_details(reasons::kRunsUnknownCode, {text_of(name)})};
   }
   c10::SmallVector<PyObject*, 4> scopes;
   for (auto at = first; at != last; ++at) scopes.push_back(at->second);
@@ -73,7 +70,7 @@ Author Watcher::enter(PyObject* code) {
     entered_.erase(code);
     throw;
   } catch (const py::error_already_set& error) {
-    refusal_ = c10::str("what `", text_of(name), "` can reach cannot be worked out");
+    refusal_ = with_details(reasons::kUnreadableCode, {text_of(name)});
     entered_.erase(code);
     error.matches(PyExc_Exception) ? throw Refusal{refusal_} : throw;
   }
@@ -81,8 +78,7 @@ Author Watcher::enter(PyObject* code) {
 }
 
 bool Watcher::has_changes() {
-  if ((compared_ += entries_) > kMostCompared)
-    throw Refusal{"it can reach too much to watch for so many classes of rows"};
+  if ((compared_ += entries_) > policy::kMaxComparedEntries) throw Refusal{reasons::kReachesTooMuch};
   return !changes().empty();
 }
 
@@ -206,7 +202,7 @@ void Watcher::drain() {
 void Watcher::visit(Item item) {
   PyObject* const object = item.object;
   if (const std::optional<Power> power = power_of(object)) {
-    if (power == Power::ReachesAnything) refuse(item, "which can reach any variable");
+    if (power == Power::ReachesAnything) refuse(item, reasons::kReachesAnything);
     return power == Power::Compares ? void(compares = true) : compute_names();
   }
   if (PyFunction_Check(object)) {
@@ -269,7 +265,7 @@ void Watcher::visit_instance(Item item) {
       (facts->contents == Contents::Opaque && item.trusted && Py_TYPE(object)->tp_call)) {
     return;
   }
-  if (facts->contents == Contents::Opaque) refuse(item, "whose state cannot be watched");
+  if (facts->contents == Contents::Opaque) refuse(item, reasons::kReachesOpaque);
   if (facts->computes_names) compute_names();
   reach({reinterpret_cast<PyObject*>(Py_TYPE(object)), item.name});
   if (has_attributes(object)) visit_namespace(owned(PyObject_GenericGetDict(object, nullptr)).ptr(), false);
@@ -277,14 +273,14 @@ void Watcher::visit_instance(Item item) {
     PyObject* const descriptor =
         slot.owner ? PyDict_GetItem(slot.owner->tp_dict, slot.name.ptr()) : slot.descriptor.ptr();
     if (slot.owner && !(descriptor && Py_IS_TYPE(descriptor, &PyMemberDescr_Type)))
-      refuse(item, "whose slots have changed");
+      refuse(item, reasons::kReachesNewSlots);
     for (const py::object& value : snapshot_.add({Contents::Slot, borrowed(object), borrowed(descriptor), slot.name})) {
       slot.by_name ? reach_by_name(value.ptr(), slot.name.ptr()) : reach({value.ptr(), item.name, item.trusted});
     }
   }
   if (!facts->parts.is_none()) {
     const py::object parts = facts->parts(py::handle(object));
-    if (parts.is_none()) refuse(item, "whose state cannot be watched");
+    if (parts.is_none()) refuse(item, reasons::kReachesOpaque);
     for (py::handle part : parts) reach({part.ptr(), item.name});
   }
   if (THPVariable_Check(object)) return visit_tensor(object);
@@ -315,8 +311,7 @@ void Watcher::visit_items(Item item, Contents contents) {
 
 void Watcher::visit_array(Item item) {
   Py_buffer view;
-  if (PyObject_GetBuffer(item.object, &view, PyBUF_FULL_RO) < 0)
-    PyErr_Clear(), refuse(item, "whose state cannot be watched");
+  if (PyObject_GetBuffer(item.object, &view, PyBUF_FULL_RO) < 0) PyErr_Clear(), refuse(item, reasons::kReachesOpaque);
   Word begin = word_of(view.buf), end = begin + view.itemsize;
   for (int dim = 0; dim < view.ndim; ++dim)
     (view.strides[dim] < 0 ? begin : end) += (view.shape[dim] - 1) * view.strides[dim];
@@ -341,18 +336,17 @@ void Watcher::visit_tensor(PyObject* object) {
 }
 
 void Watcher::count(Item item, size_t entries) {
-  if ((entries_ += entries) > kMostEntries) refuse(item, "which is too large to watch");
+  if ((entries_ += entries) > policy::kMaxWatchedEntries) refuse(item, reasons::kReachesLarge);
 }
 
 // The position by which such a sequence is indexed would not be the same in the trial.
 void Watcher::check_length(Item item, size_t length) const {
-  if (length > 3 && std::ranges::count(suspect_lengths_, length))
-    refuse(item, "which may have an entry for each parameter");
+  if (length > 3 && std::ranges::count(suspect_lengths_, length)) refuse(item, reasons::kReachesList);
 }
 
-void Watcher::refuse(Item item, const char* why) {
+void Watcher::refuse(Item item, const Reason* why) {
   const std::string name = item.name && PyUnicode_Check(item.name) ? c10::str(" by `", text_of(item.name), "`") : "";
-  throw Refusal{c10::str("it can reach an object of type ", Py_TYPE(item.object)->tp_name, name, ", ", why)};
+  throw Refusal{with_details(why, {Py_TYPE(item.object)->tp_name + name})};
 }
 
 }  // namespace fb

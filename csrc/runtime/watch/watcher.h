@@ -59,13 +59,13 @@ class Watcher {
   void visit_tensor(PyObject* object);
   void count(Item item, size_t entries);
   void check_length(Item item, size_t length) const;
-  [[noreturn]] static void refuse(Item item, const char* why);
+  [[noreturn]] static void refuse(Item item, const Reason* why);
 
   const c10::ArrayRef<size_t> suspect_lengths_;
   const std::function<void(const at::Tensor&)> on_tensor_;
   Snapshot snapshot_;
   size_t entries_ = 0, compared_ = 0;
-  std::string refusal_;
+  const Reason* refusal_ = nullptr;
 
   std::vector<Item> queue_;
   ska::flat_hash_set<PyObject*> seen_;

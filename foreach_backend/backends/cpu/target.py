@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ...ir.body import Body
-from ...jit import cache, toolchain
+from ...jit import cache, runtime, toolchain
 from ..target import Target
 from . import codegen
 
@@ -26,8 +26,6 @@ _INSTRUCTIONS = {
 
 @dataclass(frozen=True)
 class CpuTarget(Target[Path]):
-    sees_indices = True
-
     def source(self, body: Body) -> str:
         return codegen.source(body)
 
@@ -49,4 +47,4 @@ class CpuTarget(Target[Path]):
         return cache.fetch(f"cpu-{toolchain.kernel_key(source, *flags)}.so", build)
 
     def load(self, native: Any, code: Path, body: Body) -> None:
-        native.load_cpu(str(code))
+        runtime.load().load_cpu_kernel(native, str(code))

@@ -60,4 +60,4 @@ class CudaTarget(Target[bytes]):
         return cache.fetch_bytes(name, lambda: nvrtc.run(source, options, product)[0])
 
     def load(self, native: Any, code: bytes, body: Body) -> None:
-        native.load_cuda(code, codegen.lanes(body), self.large_tables)
+        runtime.load().load_cuda_kernel(native, code, codegen.lanes(body), self.large_tables)

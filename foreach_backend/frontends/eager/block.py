@@ -13,11 +13,12 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from ... import config
+from ... import config, reasons
 from ...compat import aten, escapes, inductor, probes
 from ...diagnostics import report
 from ...jit import runtime
 from ...jit.features import Feature
+from ...reasons import Reason
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -116,28 +117,24 @@ class _Forced(_Recording):
         runtime.load().open_block(self, self.record)
 
 
-def probe_apart(probe: Callable[[Block], object]) -> None:
-    """On a new thread, which has none of the caller's modes. It is given a block that records."""
+def _probe() -> None:
+    native = runtime.load()
 
     def run() -> None:
         with report.explain():  # or the user's reports would count its ops
-            probe(_Forced(record=True))
+            probes.recording(_Forced(record=True), native.is_recording)
 
-    runtime.load().side_by_side([run], 1)
-
-
-def _probe() -> None:
-    probe_apart(lambda block: probes.recording(block, runtime.load().is_recording))
+    native.side_by_side([run], 1)  # a new thread has none of the caller's modes
 
 
 RECORDING = Feature("fuse()", _prepare, _probe)
 
 
-def why_off() -> str | None:
+def why_off() -> Reason | None:
     if sys.is_finalizing():  # planning needs threads and modules that are gone
-        return "Python is shutting down"
+        return reasons.SHUTTING_DOWN
     if not follow_environment():
-        return config.DISABLED_REASON
+        return reasons.DISABLED
     return RECORDING.why_off()
 
 

@@ -10,7 +10,7 @@ import torch
 
 from ...compat import aten
 from ...ops import Row, ShapeRule, Variant, effects, lookup, scalar_overload
-from ...ops.effects import Access
+from ...ops.effects import Access, Role
 from ...ops.table import REQUIRED
 
 
@@ -57,6 +57,7 @@ class Match:
 class Facts(NamedTuple):
     name: str
     access: Access
+    role: Role
     counted: bool
     waits: bool
     random: bool
@@ -70,7 +71,7 @@ def classify(qualified_name: str, overload_name: str) -> Facts:
     access = Access.READ_WRITE if binding else effects.access_of(name, overload)
     counted = access is not Access.VIEW and effects.is_computation(name)
     waits = effects.may_wait(name, overload) and not (binding and name == "where")
-    return Facts(name, access, counted, waits, effects.is_random(overload), binding)
+    return Facts(name, access, effects.role_of(name, overload), counted, waits, effects.is_random(overload), binding)
 
 
 def _bind(name: str, overload: Any, schema: torch.FunctionSchema) -> Match | None:
@@ -97,7 +98,7 @@ def _bind(name: str, overload: Any, schema: torch.FunctionSchema) -> Match | Non
         if listed and not variant.foreach and variant.row.shape is not ShapeRule.STACK:
             return None
         parameters.append(Parameter(place, None, "Tensor" in str(argument.type), listed and variant.foreach))
-    if outputs and variant.row.shape >= ShapeRule.PRODUCT:
+    if outputs and variant.row.shape.works_in_memory:
         return None
     destination = len(parameters) if outputs else 0 if variant.in_place else None
     options = [at for at in inputs if all(at != parameter.place for parameter in parameters)]

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...backends import kernels, random_ops
-from ...backends.cuda import target
+from ... import reasons
+from ...backends import backend_of, kernels, random_ops
 from ...compat import aten
 from ...diagnostics import report
 from ...errors import BuildError, Unfusable, fall_back
@@ -20,6 +20,7 @@ from ...plan import Arrangement, Place, Program, Stage, plan
 from ...plan.executable import Binding, Step, Task
 from ...plan.groups import Group, group_stages
 from ...plan.signature import Signature, describe
+from ...reasons import Reason
 from .operators import Match, classify
 
 __all__ = ["classify", "describe_call", "plan_component", "random_ops", "schedule"]
@@ -42,7 +43,7 @@ def describe_call(
         known = _ENUMS.get(name)
         options[name] = value if known is None or value is None else known[value] if value < len(known) else ...
     if any(value is ... for value in options.values()):
-        return Unfusable("one of its options is not supported")
+        return Unfusable(reasons.unsupported("one of its options is not supported"))
 
     def probe(operands: list[Any], out: torch.Tensor | None, chosen: dict[str, Any]) -> Any:
         return binding.call([*operands, out], list(chosen.values()))
@@ -55,14 +56,13 @@ def describe_call(
             binding.destination,
             probe,
         )
-        if signature.device.type == "cuda":
-            target.driver_version()  # results take their placeholder memory from the driver
+        backend_of(signature.device).prepare()
         return signature
-    except Unfusable as reason:
-        return reason
+    except Unfusable as refusal:
+        return refusal
     except BuildError as error:
-        fall_back(str(error))
-        return Unfusable(str(error))
+        fall_back(error.reason)
+        return Unfusable(error.reason)
 
 
 class Plan(NamedTuple):
@@ -97,13 +97,13 @@ class Scratch(NamedTuple):
 
     places: list[int]
     crowds: list[list[int]]  # those that are held at once, at each step that adds one
-    cached: list[int]  # on the CPU, if several steps go over one array: the places of all arrays
+    cached: list[int]  # if waves are cut for the cache and several steps go over one array: the places of all arrays
     sorted_by: int | None  # a place: rows in which its shape is equal should be neighbours
 
 
 class Schedule(NamedTuple):
     fused: list[bool]  # per plan
-    failures: list[str | None]  # per plan: why its kernels could not be built
+    failures: list[Reason | None]  # per plan: why its kernels could not be built
     steps: list[Step]
     scratch: list[Scratch]  # per plan
 
@@ -120,10 +120,11 @@ def schedule(entries: list[tuple[Plan, bool]]) -> Schedule:
 
     groups = _groups(plans, [owner for owner, chosen in enumerate(fused) if chosen])
     chosen = kernels.obtain([group.request() for group in groups])
-    failures: list[str | None] = [None] * len(plans)
+    failures: list[Reason | None] = [None] * len(plans)
     for group, kernel in zip(groups, chosen, strict=True):
-        for owner, _ in group.members if isinstance(kernel, BuildError) else ():
-            fused[owner], failures[owner] = False, str(kernel)
+        if isinstance(kernel, BuildError):
+            for owner, _ in group.members:
+                fused[owner], failures[owner] = False, kernel.reason
 
     steps = []
     slots: list[dict[int, int]] = [{} for _ in plans]  # place: its number among the plan's temporaries
@@ -160,7 +161,7 @@ def _cached(plan: Plan) -> list[int]:
         memory
         for stage in plan.stages
         for memory in {sources[0].memory for at, sources in enumerate(stage.operands) if stage.uses(at)}
-        if stage.device.type == "cpu" and not plan.program.places[memory].scalar
+        if backend_of(stage.device).has_cached_waves and not plan.program.places[memory].scalar
     )
     return [at for at in uses if plan.program.places[at].live] if max(uses.values(), default=0) > 1 else []
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule
 
+from ...backends import BACKENDS
 from ...compat import autograd
 from .halves import Halves, needs_grad, reads_input_number
 from .saved import Saved
@@ -99,7 +100,7 @@ class _Fused(torch.autograd.Function):
     def backward(context: Any, *gradients: torch.Tensor | None) -> Gradients:
         seeds = [g for g, varies in zip(gradients, context.graphs.halves.differentiable) if varies]
         wanted = [autograd.wants_gradient(node) for node, _ in context.next_functions if node is not None]
-        unusual = torch.is_grad_enabled() or any(map(torch.is_autocast_enabled, ("cpu", "cuda")))
+        unusual = torch.is_grad_enabled() or any(map(torch.is_autocast_enabled, BACKENDS))
         if unusual or not all(wanted) or any(seed is None for seed in seeds):
             return None, None, *_by_autograd(context, gradients, wanted)
         keep = autograd.keeps_graph()
@@ -115,7 +116,7 @@ def _by_autograd(context: Any, gradients: Gradients, wanted: list[bool]) -> Grad
     # The graph outlives this call if it is of higher order, and then a later pass decides what is freed.
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda _: next(waiting), lambda x: x.take(autograd.keeps_graph()))
     higher_order = torch.is_grad_enabled()
-    with autograd.without_memory(), torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+    with autograd.without_memory(), autograd.without_autocast():
         inputs = [x.phantom() if isinstance(x, _Outline) else x for x in context.inputs]
         with torch.enable_grad():
             for at, port in zip(varying, context.ports, strict=True):

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from ... import reasons
+from ...backends import BACKENDS
 from ...compat import aten, autograd
 from ...passes.lower import effects
 from ...passes.lower.calls import name_of
-from ...passes.lower.fusable_nodes import NEEDS_GRAD
 from ...passes.lower.lowering import Lowering
 
 
@@ -35,7 +36,7 @@ def reads_input_number(node: Node) -> bool:
 
 def worth_fusing(lowering: Lowering) -> bool:
     """Tracing is slow, so only loops get it. Their autograd history must follow from sizes alone."""
-    repeats = Counter(entry.op for entry in lowering.unfused.elements() if entry.reason == NEEDS_GRAD)
+    repeats = Counter(entry.op for entry in lowering.unfused.elements() if entry.reason == reasons.NEEDS_GRAD)
     if max(repeats.values(), default=0) < 2 or lowering.barrier is not None:
         return False
     if lowering.grad_enabled != [lowering.grad_enabled_at_entry]:
@@ -49,7 +50,7 @@ def worth_fusing(lowering: Lowering) -> bool:
     # A gradient can only be handed back for an argument.
     if any(node.op == "get_attr" and ref.example.requires_grad for node, ref in lowering.inputs.items()):
         return False
-    if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+    if any(map(torch.is_autocast_enabled, BACKENDS)):
         return False
     # One autograd node stands for all the outputs, so none of them may lie on the way to another.
     for output in nodes[-1].all_input_nodes:

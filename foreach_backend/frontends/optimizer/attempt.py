@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ... import reasons
 from ...jit import runtime
 from ...watch import changes
 from ...watch.changes import Change
@@ -72,7 +73,7 @@ class Attempt:
         """Steps a twin. A step that cannot do with one gets the real optimizer, if no other thread could see that."""
         if not setup.anatomy.can_be_copied():
             if speculation.has_company():
-                raise NoTrial("its class has slots or a finalizer, and other threads are running")
+                raise NoTrial(reasons.UNCOPYABLE)
             return cls(setup._replace(in_place=True))
         attempt = cls(setup)
         if not attempt.needs_the_real_one or speculation.has_company():
@@ -88,13 +89,13 @@ class Attempt:
         if self._trial.changes:
             self._edits, self._trial.changes = twin.split(self._trial.changes)
             if any(map(replaces_a_view, self._edits)):
-                return self._trial.failure or Failure("it replaces its groups, its parameters or its state")
+                return self._trial.failure or Failure(reasons.CHANGES_GROUPS)
         if self.mapping.reached_an_original:
             self.needs_the_real_one = True
-            return Failure("it reaches its optimizer, a group or the state by another way than through `self`")
+            return Failure(reasons.REACHES_OPTIMIZER)
         if not self._trial.failure and twin.has_escaped():
             self.needs_the_real_one = True
-            return Failure("it keeps its optimizer, a group or the state in another place")
+            return Failure(reasons.KEEPS_OPTIMIZER)
         return self._trial.failure
 
     def kind(self) -> Hashable:

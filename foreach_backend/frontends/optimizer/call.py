@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from ... import reasons
 from ...compat import optim
 from ...jit import runtime
 
@@ -46,7 +47,7 @@ class Call:
         def replay(*args: Any, **kwargs: Any) -> Any:
             if ready:
                 return ready.pop()()
-            runtime.loaded().fail_trial("it calls the closure more than once")
+            runtime.loaded().fail_trial(reasons.REPEATS_CLOSURE)
             return self.closure(*args, **kwargs)
 
         chosen = closure or (replay if ready else self.closure)

@@ -9,8 +9,11 @@ from typing import Any
 
 import torch
 
+from ... import policy, reasons
+from ...backends import BACKENDS
 from ...compat import aten, optim
 from ...jit import runtime
+from ...reasons import Reason
 from .. import speculation
 from ..eager.block import new_block
 from ..speculation import Failure
@@ -18,9 +21,7 @@ from .attempt import Attempt, Effects, ReachedClosure, Setup
 from .call import ATOMS, Call
 from .shadow import Anatomy, NoTrial
 
-_LONGEST_REST = 256  # in steps
 _MOST_AUDITED = 1024
-_UNLIKE = "a parameter's step depends on its position, or on the others"
 
 
 class _BrokenPromise(NoTrial):
@@ -33,7 +34,7 @@ class Stepper:
     def __init__(self) -> None:
         self._audited: set[Hashable] = set()
         self._unaudited_steps = 0
-        self._failure = Failure("")
+        self._failure: Failure | None = None
         self._rest = self._rest_left = 0
         self._is_trusted = True
 
@@ -50,7 +51,7 @@ class Stepper:
             except NoTrial as refusal:
                 failure = self._failure = refusal.failure
                 self._is_trusted = not isinstance(refusal, _BrokenPromise)
-            self._rest_left = self._rest = min(max(4 * self._rest, 1), _LONGEST_REST)
+            self._rest_left = self._rest = min(max(policy.BACKOFF_FACTOR * self._rest, 1), policy.MAX_BACKOFF_STEPS)
         failure.note("independent=True", "the step ran on every parameter")
         with new_block():
             result = call.run(call.optimizer)
@@ -66,17 +67,17 @@ class Stepper:
 
     def _step_by_trial(self, call: Call) -> Any:
         if not call.has_plain_arguments:
-            raise NoTrial("it was given more than a closure")
+            raise NoTrial(reasons.ODD_ARGUMENTS)
         if call.closure:
             _run_closure(call)
         native = runtime.loaded()
         with speculation.holding_signals():
             anatomy = Anatomy(call.optimizer)
             if optim.has_global_hooks() and _may_run_hooks(anatomy):
-                raise NoTrial("an inner step may run hooks")
+                raise NoTrial(reasons.INNER_GLOBAL_HOOKS)
             rows = native.Rows(anatomy.columns, anatomy.sizes)
-            if 2 * rows.shown() > len(anatomy.parameters):
-                raise NoTrial("few parameters are alike in shape, group and state")
+            if policy.MIN_ROWS_PER_PROXY * rows.shown() > len(anatomy.parameters):
+                raise NoTrial(reasons.FEW_ALIKE)
             few = Attempt.first(Setup(call, anatomy, rows))
             if few.failure:
                 few.undo()
@@ -100,20 +101,24 @@ def _audit(few: Attempt) -> None:
     expected = found = few.undo_and_describe()
     if few.mapping.treats_classes_alike():
         if not few.mapping.has_room_for_an_audit():
-            raise NoTrial("an audit of so many tensors needs more than the memory allowance")
+            raise NoTrial(reasons.AUDIT_TOO_LARGE)
         if (found := Attempt(few.setup._replace(audited=few.mapping)).undo_and_describe()) == expected:
             return few.redo()
     if Attempt(few.setup).undo_and_describe() != expected:
-        raise NoTrial("two trials of one step do not agree, so it cannot be audited")
+        raise NoTrial(reasons.UNSTEADY)
     raise _BrokenPromise(_difference(expected, found))
 
 
 def _difference(expected: Effects, found: Effects) -> Failure:
     if isinstance(found.work, Failure):
-        return found.work._replace(reason=f"{_UNLIKE}: for some parameter {found.work.reason}")
+        return found.work._replace(reason=_broken_promise(f": for some parameter {found.work.reason}"))
     changed = expected.changes | found.changes
     names = (name for place, (name, _) in changed.items() if expected.changes.get(place) != found.changes.get(place))
-    return Failure(f"{_UNLIKE}: it changes {name} for each one" if (name := next(names, None)) else _UNLIKE)
+    return Failure(_broken_promise(f": it changes {name} for each one" if (name := next(names, None)) else ""))
+
+
+def _broken_promise(evidence: str) -> Reason:
+    return reasons.BROKEN_PROMISE._replace(text=reasons.BROKEN_PROMISE.text + evidence)
 
 
 def _may_run_hooks(anatomy: Anatomy) -> bool:
@@ -124,10 +129,10 @@ def _may_run_hooks(anatomy: Anatomy) -> bool:
 def _run_closure(call: Call) -> None:
     """Runs it ahead of the step, if a trial shows that the step does nothing before it."""
     reached: list[tuple[tuple[Any, ...], dict[str, Any], bool]] = []
-    modes = aten.dispatch_state()
+    modes = aten.dispatch_state(BACKENDS)
 
     def stop(*args: Any, **kwargs: Any) -> None:
-        if ATOMS.issuperset(map(type, (*args, *kwargs.values()))) and aten.dispatch_state() == modes:
+        if ATOMS.issuperset(map(type, (*args, *kwargs.values()))) and aten.dispatch_state(BACKENDS) == modes:
             reached.append((args, kwargs, torch.is_grad_enabled()))
         raise ReachedClosure
 
@@ -136,8 +141,8 @@ def _run_closure(call: Call) -> None:
         changes_counters = begun.mapping.changes_kept_values()
         begun.undo()
     if begun.failure or not reached or begun.changes or changes_counters:
-        raise NoTrial(begun.failure or "calling the closure is not the first thing that it does")
+        raise NoTrial(begun.failure or reasons.LATE_CLOSURE)
     args, kwargs, grad_enabled = reached[-1]
     with torch.set_grad_enabled(grad_enabled):
         if not call.run_closure(args, kwargs):
-            raise NoTrial("its closure raised an error")
+            raise NoTrial(reasons.CLOSURE_RAISED)

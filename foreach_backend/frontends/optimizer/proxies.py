@@ -9,12 +9,13 @@ from typing import Any, NoReturn
 
 import torch
 
+from ... import reasons
 from ...jit import runtime
+from ...reasons import Reason
 from ..speculation import fail
 
 ABSENT: Any = ...
 _GET_ITER = dis.opmap["GET_ITER"]
-_POSITIONS = "it uses a parameter's position in its group"
 
 
 class Trap:
@@ -22,7 +23,7 @@ class Trap:
 
     __slots__ = ("reason",)
 
-    def __init__(self, reason: str) -> None:
+    def __init__(self, reason: Reason) -> None:
         object.__setattr__(self, "reason", reason)
 
     def __getattribute__(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -56,7 +57,7 @@ class Table(MutableMapping[Any, Any]):
         if (address := self._address(key)) in self.states:
             return self.states[address]
         if isinstance(key, torch.Tensor):
-            fail("it looks up the state of a tensor that it did not get from a group")
+            fail(reasons.FOREIGN_STATE)
         return self._others.get(key, ABSENT)
 
     def __getitem__(self, key: Any) -> Any:
@@ -101,11 +102,11 @@ class Table(MutableMapping[Any, Any]):
             del self._others[key]
 
     def __iter__(self) -> Iterator[Any]:
-        fail("it goes through the state of all parameters")
+        fail(reasons.USES_ALL_STATE)
 
     def __len__(self) -> int:
         if self.written:
-            fail("it counts the parameters that have state")
+            fail(reasons.COUNTS_STATE)
         return self._count + len(self._others)
 
 
@@ -120,7 +121,7 @@ class Parameters(list[Any]):
 
     def __getitem__(self, index: Any) -> Any:
         if index not in (0, -1) and list.__len__(self) < self.whole:
-            fail(_POSITIONS)
+            fail(reasons.USES_POSITION)
         return list.__getitem__(self, index)
 
     def __iter__(self) -> Iterator[Any]:
@@ -128,12 +129,12 @@ class Parameters(list[Any]):
         in_a_plain_loop = caller.f_code.co_code[caller.f_lasti] == _GET_ITER
         counts = not in_a_plain_loop and not {"enumerate", "zip"}.isdisjoint(caller.f_code.co_names)
         if counts and list.__len__(self) < self.whole:
-            fail(_POSITIONS)
+            fail(reasons.USES_POSITION)
         return list.__iter__(self)
 
 
 def _refuse_change(*args: Any, **kwargs: Any) -> NoReturn:
-    fail("it changes a group's list of parameters")
+    fail(reasons.CHANGES_PARAMETERS)
 
 
 for _name in "append clear extend insert pop remove reverse sort __setitem__ __delitem__ __iadd__ __imul__".split():

@@ -12,19 +12,20 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from ... import reasons
 from ...compat import optim
 from ...jit import runtime
+from ...reasons import Reason
 from ...watch.changes import Change, undo
 from ..speculation import Failure
 from .proxies import ABSENT, Parameters, Table, Trap
 
 _PLAIN = frozenset((type(None), bool, int, float, str, tuple, list, dict, defaultdict, OrderedDict))
-_EARLY = "it uses parameters or state before it calls the closure"
 
 
 class NoTrial(Exception):
-    def __init__(self, failure: Failure | str) -> None:
-        self.failure = Failure(failure) if isinstance(failure, str) else failure
+    def __init__(self, failure: Failure | Reason) -> None:
+        self.failure = Failure(failure) if isinstance(failure, Reason) else failure
 
 
 class Anatomy:
@@ -36,7 +37,7 @@ class Anatomy:
         self.sizes: list[int] = []
         for group in self.groups:
             if type(group) is not dict:
-                raise NoTrial(f"a parameter group is of type {type(group).__name__}")
+                raise NoTrial(reasons.ODD_GROUP.format(type(group).__name__))
             self.parameters += group["params"]
             self.sizes.append(len(group["params"]))
         self.optimizers = [optimizer]
@@ -58,7 +59,7 @@ class Anatomy:
 
     def _add_table(self, table: Any) -> None:
         if type(table) not in (dict, defaultdict):
-            raise NoTrial(f"its state is of type {type(table).__name__}")
+            raise NoTrial(reasons.ODD_STATE.format(type(table).__name__))
         if id(table) not in map(id, self.tables):
             states, others = runtime.loaded().read_table(table, self.parameters)
             self.tables.append(table)
@@ -101,14 +102,14 @@ class Twin:
 
     def _copy(self, anatomy: Anatomy, shows_nothing: bool) -> None:
         for group, size in zip(anatomy.groups, anatomy.sizes):
-            self._lists.append(Trap(_EARLY) if shows_nothing else Parameters(size))
+            self._lists.append(Trap(reasons.USES_STATE_EARLY) if shows_nothing else Parameters(size))
             self._add(group, group | {"params": self._lists[-1]})
             if "param_names" in group:
-                self.parts[-1]["param_names"] = Trap("it uses `param_names`, which has an entry for each parameter")
+                self.parts[-1]["param_names"] = Trap(reasons.USES_NAMES)
         groups = self.parts.copy()
         for table, others in zip(anatomy.tables, anatomy.others):
             self._add(table, others := others.copy())
-            self._tables.append(Trap(_EARLY) if shows_nothing else Table(table, others))
+            self._tables.append(Trap(reasons.USES_STATE_EARLY) if shows_nothing else Table(table, others))
             self._add(table, self._tables[-1])
             self.roots += (others, getattr(table, "default_factory", None))
         for each in anatomy.optimizers:
@@ -134,7 +135,7 @@ class Twin:
                 attributes[name] = MethodType(value.__func__, copies[id(value.__self__)])
         for name in optim.STEP_HOOKS:  # those of an inner step would see only a few parameters
             if real.get(name):
-                attributes[name] = Trap("an inner step runs hooks")
+                attributes[name] = Trap(reasons.INNER_HOOKS)
         if "step" in real and optim.only_tells_a_scheduler(real["step"], type(optimizer).step):
             attributes["step"] = MethodType(optim.step_and_tell_scheduler, twin)
         self._add(real, attributes)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from ... import reasons
 from ...compat import optim
 from ..eager.block import new_block
 from ..speculation import Failure
@@ -101,7 +102,7 @@ def _wrap_on_instance(optimizer: Optimizer, fusion: _Fusion, earlier: Any) -> No
         if self is not optimizer:
             return type(self).step(self, *args, **kwargs)
         if fusion.independent and not fusion.wrapper and not torch.compiler.is_dynamo_compiling():
-            Failure("other code has wrapped its step").note("independent=True", "the step ran on every parameter")
+            Failure(reasons.WRAPPED_STEP).note("independent=True", "the step ran on every parameter")
         with new_block():
             return earlier(*args, **kwargs)
 

@@ -4,10 +4,9 @@ import ctypes
 import threading
 from unittest import mock
 
-import cuda_double
 import pytest
 import torch
-from support import adamw, adamw_inputs, assert_same, check, lists, tensors
+from support import adamw, adamw_inputs, assert_same, check, cuda_double, lists, tensors
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import foreach_backend as fb

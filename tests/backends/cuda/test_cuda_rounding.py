@@ -1,20 +1,19 @@
 """CUDA's rounding rules, without a card: calls are lowered as for CUDA tensors, and run by the driver's double."""
 
 import re
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from cuda_rules import RULES, fma, lerp, number, wide
-from support import FLOATS, assert_same, tensors
+from support import FLOATS, ROOT, assert_same, cuda_double, tensors
+from support.cuda_rules import RULES, fma, lerp, number, wide
 
 import foreach_backend as fb
 from foreach_backend.frontends.eager import operators
 from foreach_backend.ops.context import Context, Kind
 from foreach_backend.plan import signature
 
-RECORDING = Path(__file__).parents[2] / "shared/card/recording.pt"
+RECORDING = ROOT.parent / "shared/card/recording.pt"
 # A card has its own library of these, which the double cannot run.
 LIBRARY = re.compile(r"rsqrt|exp|log|sin|cos|tan|erf|sigmoid|lgamma|hypot|softplus|pow|\*\* (?!(2|3|-1|-2|0|1|0.5)$)")
 
@@ -23,14 +22,11 @@ def as_on_cuda(function, *inputs, host_scalars):
     """CPU tensors stand for the card's. With `host_scalars`, 0-dim ones stand for the host's."""
 
     class OnCuda(Context):
-        def __init__(self, dtype, device, *rest):
-            super().__init__(dtype, torch.device("cuda"), *rest)
-
         def on_host(self, arg):
             return arg.type.is_number or (host_scalars and arg.type.kind is Kind.SCALAR)
 
     torch.compiler.reset()
-    with mock.patch.object(signature, "Context", OnCuda), fb.explain() as report:
+    with mock.patch.object(signature, "Context", OnCuda), cuda_double.rounding_as_on_cuda(), fb.explain() as report:
         return torch.compile(function, backend="foreach", fullgraph=True)(*inputs), report
 
 

@@ -5,8 +5,6 @@ from functools import partial
 
 import pytest
 import torch
-from cuda_double import device
-from cuda_rules import RULES
 from support import (
     FLOATS,
     adamw,
@@ -20,6 +18,8 @@ from support import (
     tensors,
     with_gradients,
 )
+from support.cuda_double import device
+from support.cuda_rules import RULES
 
 import foreach_backend as fb
 from foreach_backend.backends import random_ops

@@ -1,23 +1,19 @@
 """What NVRTC makes of the generated source. It needs no GPU."""
 
 import re
-from pathlib import Path
 from unittest import mock
 
-import cuda_double
 import pytest
 import torch
-from op_cases import operands, run_chained
-from support import adamw, adamw_inputs, python, tensors
-from test_ops import DTYPES, legal_cases
-from test_reductions import reduce_all
+from support import DTYPES, ROOT, adamw, adamw_inputs, cuda_double, run_python, tensors
+from support.op_cases import legal_cases, operands, run_chained
+from support.reduction_cases import reduce_all
 
 import foreach_backend as fb
 from foreach_backend.backends.cuda import codegen, nvrtc
 from foreach_backend.backends.cuda.target import CudaTarget
 from foreach_backend.errors import BuildError
 from foreach_backend.passes import fuse_graph
-from foreach_backend.plan import signature
 
 pytestmark = pytest.mark.skipif(not cuda_double.HAS_NVRTC, reason="only torch's CUDA builds bring NVRTC")
 ARCHITECTURES = [75, 80, 90, 120]
@@ -35,13 +31,12 @@ def cuda_sources(loop, *inputs):
     found = []
 
     def backend(module, example_inputs):
-        as_cuda = lambda dtype, device, *rest: context(dtype, torch.device("cuda"), *rest)
-        with mock.patch.object(signature, "Context", as_cuda):
+        with cuda_double.rounding_as_on_cuda():
             guard = fuse_graph(module).guard_0
         found.extend(codegen.source(call.request.body.storing(call.request.stores)[0]) for call in guard.calls)
         return module
 
-    context, backend.__wrapped__ = signature.Context, fb.backend
+    backend.__wrapped__ = fb.backend
     torch.compile(loop, backend=backend)(*inputs)
     assert found
     return found
@@ -104,9 +99,7 @@ def test_a_variance_of_floats_uses_no_double():
 
 
 def test_no_kernel_of_a_stock_or_benchmarked_step_spills():
-    table = python(
-        "import cuda_kernels; raise SystemExit(cuda_kernels.main())", cwd=Path(__file__).parent.parent / "benchmarks"
-    )
+    table = run_python(ROOT / "benchmarks/cuda_kernels.py")
     assert "adamw, 3 roundings" in table.stdout and "torch.optim.Adafactor" in table.stdout
 
 

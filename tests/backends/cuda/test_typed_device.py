@@ -3,13 +3,12 @@
 import re
 import threading
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
-from cuda_double import device
-from support import Each, assert_same, check, fell_back, independent, lists, tensors, with_gradients
+from support import ROOT, Each, assert_same, check, fell_back, independent, lists, tensors, with_gradients
+from support.cuda_double import device
 from torch.optim import SGD, Adam, AdamW, NAdam
 
 import foreach_backend as fb
@@ -227,4 +226,4 @@ def test_a_7b_model_takes_the_launches_and_the_memory_that_the_manual_states(cou
         launches, counts.peak_bytes = counts.launches, counts.held_bytes
         step()
     row = f"| {name} | {counts.launches - launches} | {(counts.peak_bytes - counts.held_bytes) / 2**20:.0f} MB |"
-    assert row in re.sub(" +", " ", (Path(__file__).parent.parent / "docs/cuda.md").read_text())
+    assert row in re.sub(" +", " ", (ROOT / "docs/cuda.md").read_text())

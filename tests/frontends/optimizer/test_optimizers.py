@@ -6,7 +6,7 @@ from support import assert_same
 
 import foreach_backend as fb
 
-zoo = pytest.importorskip("optimizer_zoo", reason="it needs the torch-optimizer package")
+zoo = pytest.importorskip("support.optimizer_zoo", reason="it needs the torch-optimizer package")
 WAYS, train = zoo.WAYS, zoo.train
 ZOO = {name: entry for name, entry in zoo.ZOO.items() if entry.source != "pytorch_optimizer"}
 SHAPES = [(8, 6), (8,), (5, 8), (5,)]

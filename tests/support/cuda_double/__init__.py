@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import foreach_backend as fb
-from foreach_backend.backends import kernels
+from foreach_backend.backends import BACKENDS, kernels
 from foreach_backend.backends.cuda import codegen as cuda_source
 from foreach_backend.backends.cuda.target import CudaTarget
 from foreach_backend.jit import cache, runtime, toolchain
@@ -56,7 +56,7 @@ class HostTarget(CudaTarget):
         return build_library("double-kernel", "\n".join([source, *entries]), *flags)
 
     def load(self, native, path, body):
-        native.load_cuda(bytes(path), cuda_source.lanes(body), self.large_tables)
+        runtime.load().load_cuda_kernel(native, bytes(path), cuda_source.lanes(body), self.large_tables)
 
 
 @functools.cache
@@ -93,6 +93,11 @@ def generator(seed):
     return make().manual_seed(seed)
 
 
+def rounding_as_on_cuda():
+    """CPU tensors are lowered by the rules of ATen's CUDA kernels."""
+    return mock.patch.object(BACKENDS["cpu"], "rules", BACKENDS["cuda"].rules)
+
+
 @contextmanager
 def counting_allocator():
     """All CPU tensors come from the double, whose settings count their bytes."""
@@ -120,7 +125,8 @@ def installed(version=13000):
     try:
         with (
             counting_allocator(),
-            mock.patch.multiple(kernels, target_of=lambda device: target, _kernels=defaultdict(list)),
+            mock.patch.object(kernels, "_kernels", defaultdict(list)),
+            mock.patch.multiple(BACKENDS["cpu"], target=lambda device: target, reads_indices_on_host=False),
         ):
             yield settings
     finally:

@@ -9,9 +9,7 @@ from unittest import mock
 
 import torch
 
-from foreach_backend.backends import kernels
-from foreach_backend.backends.cuda import target
-from foreach_backend.plan import signature
+from foreach_backend.backends import BACKENDS, cuda
 
 from . import HostTarget, driver, python_library
 
@@ -47,8 +45,8 @@ def install():
     torch.cuda.synchronize = lambda device=None: torch.accelerator.synchronize()
     # A storage that Python makes by itself would come from the real allocator.
     torch.UntypedStorage.clone = lambda self: _bytes_of(self).clone().untyped_storage()
-    # The plain run rounds as the CPU does here. tests/cuda_rules.py has CUDA's own rules.
-    context = signature.Context
-    mock.patch.object(signature, "Context", lambda dtype, _, *rest: context(dtype, torch.device("cpu"), *rest)).start()
-    mock.patch.object(target, "driver_version", lambda: settings().version).start()
-    mock.patch.object(kernels.CudaTarget, "of", lambda device: HostTarget(90, large_tables=True)).start()
+    # The plain run rounds as the CPU does here. cuda_rules.py has CUDA's own rules.
+    rules = BACKENDS["cpu"].rules
+    host_target = HostTarget(90, large_tables=True)
+    mock.patch.multiple(BACKENDS["cuda"], rules=rules, target=lambda device: host_target).start()
+    mock.patch.object(cuda, "driver_version", lambda: settings().version).start()

@@ -1,6 +1,7 @@
 // Runs a batch without rows on the CPU, split among threads by elements.
 #include <dlfcn.h>
 
+#include "launch/cpu/code.h"
 #include "launch/cpu/launch_axes.h"
 #include "launch/cpu/scatters.h"
 #include "launch/cpu/staging.h"
@@ -39,7 +40,7 @@ class CpuLaunch {
     for (size_t member = 0; member < batch_.members.size(); ++member) {
       const int64_t count = batch_.members[member].count;
       const Word *data = batch_.data(member), *numbers = batch_.numbers(member);
-      if (kernel_.cpu.finish(data, numbers, batch_.extra.data(), count, partials(member), chunks_in(count)))
+      if (cpu_code(kernel_).finish(data, numbers, batch_.extra.data(), count, partials(member), chunks_in(count)))
         failed = true;
     }
   }
@@ -81,8 +82,8 @@ class CpuLaunch {
       char* const partial = partials(member) + begin / kPiece * kernel_.partial_bytes;
       const int64_t whole[] = {length, 0};
       const Runs runs = staged || begin ? stager.fetch_runs(member, begin, length) : Runs{batch_.data(member), whole};
-      if (kernel_.cpu.run(runs.data, batch_.numbers(member), batch_.extra.data(), batch_.members[member].count,
-                          runs.lengths, runs.splats, partial)) {
+      if (cpu_code(kernel_).run(runs.data, batch_.numbers(member), batch_.extra.data(), batch_.members[member].count,
+                                runs.lengths, runs.splats, partial)) {
         failed = true;
       }
       if (staged) stager.put_back();
@@ -108,27 +109,29 @@ int64_t launch_cpu(const Batch& batch) {
 
 }  // namespace
 
-void Kernel::load_cpu(const std::string& path) {
+void load_cpu_kernel(Kernel& kernel, const std::string& path) {
+  const auto code = std::make_shared<CpuCode>();
+  kernel.code = code;
   void* const library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   TORCH_CHECK(library, dlerror());
   const auto find = [&]<class Function>(Function& function, const std::string& symbol) {
     function = reinterpret_cast<Function>(dlsym(library, symbol.c_str()));
     TORCH_CHECK(function, path, " is not a kernel");
   };
-  if (passes == 0) {
-    find(cpu.run, "fb_run"), find(cpu.finish, "fb_finish");
-    launch = launch_cpu;
+  if (kernel.passes == 0) {
+    find(code->run, "fb_run"), find(code->finish, "fb_finish");
+    kernel.launch = launch_cpu;
     return;
   }
-  const auto find_steps = [&](CpuSteps& steps, const std::string& name) {
+  const auto find_steps = [&](CpuCode::Steps& steps, const std::string& name) {
     int64_t (*state_bytes)() = nullptr;
     find(steps.step, name + "_step"), find(steps.merge, name + "_merge"), find(state_bytes, name + "_bytes");
     steps.state_bytes = state_bytes();
   };
-  find(cpu.pass, "fb_pass"), find_steps(cpu.rows, "fb_rows");
-  if (crosses) find_steps(cpu.columns, "fb_columns");
-  least_inner = 16;
-  launch = launch_cpu_rows;
+  find(code->pass, "fb_pass"), find_steps(code->rows, "fb_rows");
+  if (kernel.crosses) find_steps(code->columns, "fb_columns");
+  kernel.least_inner = 16;
+  kernel.launch = launch_cpu_rows;
 }
 
 }  // namespace fb

@@ -3,6 +3,7 @@
 #include "launch/cpu/launch_axes.h"
 
 #include "../kernel/cpu/piece.h"
+#include "launch/cpu/code.h"
 #include "launch/cpu/staging.h"
 #include "launch/cpu/threads.h"
 
@@ -19,14 +20,14 @@ struct alignas(64) CacheLine {
   char bytes[64];
 };
 
-int64_t lines_of(const Kernel::CpuSteps& steps) { return steps.state_bytes / sizeof(CacheLine) + 1; }
+int64_t lines_of(const CpuCode::Steps& steps) { return steps.state_bytes / sizeof(CacheLine) + 1; }
 
 // The states of crossing reductions, each for kResults columns.
 class Columns {
  public:
   Columns() = default;
   Columns(const Kernel& kernel, int64_t count)
-      : count_(count), each_(lines_of(kernel.cpu.columns)), lines_((count + kResults - 1) / kResults * each_) {}
+      : count_(count), each_(lines_of(cpu_code(kernel).columns)), lines_((count + kResults - 1) / kResults * each_) {}
 
   void* at(int64_t column) { return lines_.empty() ? nullptr : &lines_[column / kResults * each_]; }
 
@@ -49,7 +50,7 @@ class RowWorker {
   // Does all that belongs to these results.
   void run_results(size_t member, int64_t first, int64_t end) {
     thread_local std::vector<CacheLine> state;
-    state.resize(std::max<size_t>(state.size(), lines_of(kernel_.cpu.rows)));
+    state.resize(std::max<size_t>(state.size(), lines_of(cpu_code(kernel_).rows)));
     const auto [results, reduced, inner] = batch_.rows[member];
     // Rows that are read again must still be in the cache.
     const int64_t most =
@@ -75,20 +76,21 @@ class RowWorker {
   }
 
   void step_columns(size_t member, Columns& columns, int number) {
-    columns.for_each(
-        [&](int64_t first, int count) { step(kernel_.cpu.columns, member, columns.at(first), number, first, count); });
+    columns.for_each([&](int64_t first, int count) {
+      step(cpu_code(kernel_).columns, member, columns.at(first), number, first, count);
+    });
   }
 
   void step(size_t member, void* state, int number, int64_t first, int count) {
-    step(kernel_.cpu.rows, member, state, number, first, count);
+    step(cpu_code(kernel_).rows, member, state, number, first, count);
   }
 
   // One pass over a stretch of the reduced axis, for `count` results.
   void sweep(size_t member, void* state, int pass, int64_t first, int count, int64_t from, int64_t to) {
     const auto [results, reduced, inner] = batch_.rows[member];
     const auto run = [&, results = results, reduced = reduced](int64_t begin, Piece piece) {
-      if (kernel_.cpu.pass(stager_.fetch(member, begin, piece.results * piece.length), batch_.numbers(member),
-                           batch_.extra.data(), reduced, results, state, pass, piece)) {
+      if (cpu_code(kernel_).pass(stager_.fetch(member, begin, piece.results * piece.length), batch_.numbers(member),
+                                 batch_.extra.data(), reduced, results, state, pass, piece)) {
         failed_ = true;
       }
       if (pass == kernel_.passes - 1) stager_.put_back();
@@ -110,7 +112,7 @@ class RowWorker {
   }
 
  private:
-  void step(const Kernel::CpuSteps& steps, size_t member, void* state, int number, int64_t first, int count) {
+  void step(const CpuCode::Steps& steps, size_t member, void* state, int number, int64_t first, int count) {
     if (steps.step(stager_.fetch(member, 0, 0, first), batch_.numbers(member), batch_.extra.data(),
                    batch_.rows[member].reduced, batch_.rows[member].results, state, number, count)) {
       failed_ = true;
@@ -136,7 +138,7 @@ class RowLaunch {
         share.width = std::max<int64_t>((results + share.units - 1) / share.units, 1);
         share.bands.resize(share.units);
       } else if (kernel_.passes == 1 && few && results * reduced >= 2 * kSegmentWork &&
-                 (inner > 1 || reduced > kShortRow)) {
+                 (inner > 1 || reduced > policy::kMaxShortSlice)) {
         share.length = std::max(kSegmentWork / results, (reduced + kMostSegments - 1) / kMostSegments);
         share.units = (reduced + share.length - 1) / share.length;
       } else {
@@ -158,7 +160,7 @@ class RowLaunch {
       const int results = batch_.rows[member].results;
       if (!share.length) continue;
       for (int64_t unit = 1; unit < share.units; ++unit)
-        kernel_.cpu.rows.merge(&share.states[0], &share.states[unit * lines()], results);
+        cpu_code(kernel_).rows.merge(&share.states[0], &share.states[unit * lines()], results);
       worker.step(member, &share.states[0], 1, 0, results);
     }
     return !failed_;
@@ -182,12 +184,12 @@ class RowLaunch {
     std::vector<Columns> bands = std::move(share.bands);
     for (size_t band = 1; band < bands.size(); ++band) {
       bands[0].for_each(
-          [&](int64_t at, int count) { kernel_.cpu.columns.merge(bands[0].at(at), bands[band].at(at), count); });
+          [&](int64_t at, int count) { cpu_code(kernel_).columns.merge(bands[0].at(at), bands[band].at(at), count); });
     }
     worker.step_columns(member, bands[0], 1);
   }
 
-  int64_t lines() const { return lines_of(kernel_.cpu.rows); }
+  int64_t lines() const { return lines_of(cpu_code(kernel_).rows); }
 
   void run_slice(RowWorker& worker, int64_t begin, int64_t end) {
     size_t member = std::ranges::upper_bound(shares_, begin, {}, &Share::start) - shares_.begin() - 1;

@@ -1,6 +1,5 @@
 #include "launch/cuda/generators.h"
 
-#include <ATen/Context.h>
 #include <dlfcn.h>
 
 #include "launch/cuda/driver.h"
@@ -24,34 +23,17 @@ Advance advance_of(const std::type_info& type) {
 
 }  // namespace
 
-std::optional<StreamShare> take_share(at::Generator generator, int64_t count, c10::Device device) {
+std::optional<PhiloxState> advance_cuda_generator(at::Generator generator, int64_t count, c10::Device device) {
   thread_local std::pair<const std::type_info*, Advance> known;
   c10::GeneratorImpl* const own = generator.unsafeGetGeneratorImpl();
   if (known.first != &typeid(*own)) known = {&typeid(*own), advance_of(typeid(*own))};
   if (!known.second) return {};
-  const int64_t round = 4 * driver::Context(device).drawing_threads(count);
+  const driver::Context context(device);
+  if (context.is_capturing()) return {};  // ATen's captured kernels read the offset afresh in each replay
+  const int64_t round = 4 * context.drawing_threads(count);
   const std::lock_guard lock(generator.mutex());
   const auto [seed, offset] = known.second(own, 4 * ((count + round - 1) / round));
-  return StreamShare{int64_t(seed), int64_t(offset)};
-}
-
-at::Tensor draw_by_aten(Draw draw, const at::Tensor& like, const c10::Scalar& a, const c10::Scalar& b,
-                        StreamShare share) {
-  at::Generator generator =
-      at::globalContext().getAcceleratorHooksInterface(c10::kCUDA).getNewGenerator(like.get_device());
-  generator.set_current_seed(share.seed);
-  generator.set_offset(share.offset);
-  const at::Tensor values = like.new_empty(like.sizes());
-  switch (draw) {
-    case Draw::Uniform:
-      return values.uniform_(a.toDouble(), b.toDouble(), generator);
-    case Draw::Normal:
-      return values.normal_(a.toDouble(), b.toDouble(), generator);
-    case Draw::Bernoulli:
-      return values.bernoulli_(a.toDouble(), generator);
-    default:
-      return values.random_(a.toLong(), b.toLong(), generator);
-  }
+  return PhiloxState{int64_t(seed), int64_t(offset)};
 }
 
 }  // namespace fb

@@ -4,6 +4,8 @@
 #include <bit>
 #include <climits>
 
+#include "launch/cuda/code.h"
+
 namespace fb {
 namespace {
 
@@ -15,8 +17,9 @@ int64_t power_above(int64_t count) { return std::bit_ceil<uint64_t>(count); }
 // True if whole accesses fit its lines of memory, which have this length.
 bool is_wide(const Batch& batch, size_t member, int64_t line, bool across_columns) {
   const Kernel& kernel = batch.kernel;
-  return (!across_columns || table::has_wide_columns(kernel.row_bytes + kernel.column_bytes, kernel.cuda.lanes)) &&
-         line % kernel.cuda.lanes == 0 && batch.members[member].layout == Batch::kDense &&
+  return (!across_columns ||
+          table::has_wide_columns(kernel.row_bytes + kernel.column_bytes, cuda_code(kernel).lanes)) &&
+         line % cuda_code(kernel).lanes == 0 && batch.members[member].layout == Batch::kDense &&
          dense_layout(kernel, batch.data(member)) == table::kDense;
 }
 
@@ -27,7 +30,8 @@ RowGrid in_teams(const Batch& batch, size_t member, int multiprocessors) {
   const Kernel& kernel = batch.kernel;
   const auto [results, reduced, inner] = batch.rows[member];
   const bool down = inner > 1, wide = is_wide(batch, member, down ? inner : reduced, down);
-  const int64_t across = wide && down ? kernel.cuda.lanes : 1, along = wide && !down ? kernel.cuda.lanes : 1;
+  const int64_t across = wide && down ? cuda_code(kernel).lanes : 1,
+                along = wide && !down ? cuda_code(kernel).lanes : 1;
   const int64_t teams = results / across, steps = reduced / along;
   const int64_t team =
       down             ? std::min(table::kThreads / std::min(wide ? 8 : kWarp, power_above(teams)), power_above(steps))
@@ -48,7 +52,7 @@ RowGrid in_bands(const Batch& batch, size_t member, int multiprocessors) {
   const Kernel& kernel = batch.kernel;
   const auto [results, reduced, inner] = batch.rows[member];
   const bool wide = is_wide(batch, member, reduced, true);
-  const int64_t team = std::min(kWarp, power_above(reduced / (wide ? kernel.cuda.lanes : 1)));
+  const int64_t team = std::min(kWarp, power_above(reduced / (wide ? cuda_code(kernel).lanes : 1)));
   const int64_t fills = batch.elements / (kBlocksPerMultiprocessor * multiprocessors * std::max<int64_t>(reduced, 1));
   const int64_t height =
       std::clamp<int64_t>(power_above(fills), std::max(kWarp, table::kThreads / team), table::kThreads);
@@ -63,7 +67,7 @@ RowGrid in_bands(const Batch& batch, size_t member, int multiprocessors) {
 // On an H100, elementwise kernels are fastest with chunks of 2,048 to 4,096 elements. A reducing block ends in a
 // merge, and needs 16,384 to 65,536 to hide it. Chunks grow only while blocks still fill the card.
 int64_t chunk_for(const Batch& batch, int multiprocessors) {
-  int64_t chunk = table::kThreads * batch.kernel.cuda.lanes;
+  int64_t chunk = table::kThreads * cuda_code(batch.kernel).lanes;
   const auto grow = [&](int64_t most, int blocks_per_multiprocessor) {
     while (chunk < most && batch.elements / (2 * chunk) >= multiprocessors * blocks_per_multiprocessor) chunk *= 2;
   };
@@ -75,12 +79,12 @@ int64_t chunk_for(const Batch& batch, int multiprocessors) {
 // Starts the vector accesses where the most traffic is aligned. A shifted store costs more than a shifted load.
 unsigned short dense_layout(const Kernel& kernel, const Word* data) {
   int best_head = 0, least = INT_MAX;
-  for (int head = 0; head < kernel.cuda.lanes && least > 0; ++head) {
+  for (int head = 0; head < cuda_code(kernel).lanes && least > 0; ++head) {
     int cost = 0;
     for (size_t at = 0; at < kernel.operands.size(); ++at) {
       const Kernel::Operand& operand = kernel.operands[at];
       if (!operand.is_array() || !data[at]) continue;
-      const Word alignment = std::min<int64_t>(operand.itemsize() * kernel.cuda.lanes, 16);
+      const Word alignment = std::min<int64_t>(operand.itemsize() * cuda_code(kernel).lanes, 16);
       if ((data[at] + head * operand.itemsize()) % alignment) cost += 1 + 2 * operand.stored;
     }
     if (cost < least) best_head = head, least = cost;

@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 
+#include "launch/cuda/code.h"
 #include "launch/cuda/driver.h"
 #include "launch/cuda/grid.h"
 
@@ -20,18 +21,18 @@ constexpr int64_t kMostScratchWords = 4 << 20;  // of a launch with several tens
 bool is_list(const Kernel::Operand& operand) { return operand.map == Map::Listed; }
 
 // Code is loaded once per context: the device's primary one, and any green one that a launch finds current.
-Kernel::CudaFunctions functions_in(const driver::Context& context, const Kernel& kernel) {
+CudaCode::Functions functions_in(const driver::Context& context, const Kernel& kernel) {
   static std::mutex mutex;
   const std::lock_guard lock(mutex);
-  for (const Kernel::CudaFunctions& known : kernel.cuda.loaded) {
+  for (const CudaCode::Functions& known : cuda_code(kernel).loaded) {
     if (known.context == context.id()) return known;
   }
-  void* const module = context.load_module(kernel.cuda.image);
+  void* const module = context.load_module(cuda_code(kernel).image);
   const bool uploads = std::any_of(kernel.operands.begin(), kernel.operands.end(), is_list);
-  return kernel.cuda.loaded.emplace_back(
-      Kernel::CudaFunctions{context.id(), context.function(module, "foreach_small"),
-                            kernel.cuda.large_table ? context.function(module, "foreach_large") : nullptr,
-                            uploads ? context.function(module, "foreach_upload") : nullptr});
+  return cuda_code(kernel).loaded.emplace_back(
+      CudaCode::Functions{context.id(), context.function(module, "foreach_small"),
+                          cuda_code(kernel).large_table ? context.function(module, "foreach_large") : nullptr,
+                          uploads ? context.function(module, "foreach_upload") : nullptr});
 }
 
 class CudaLaunch {
@@ -172,7 +173,7 @@ class CudaLaunch {
   const Kernel& kernel_;
   const c10::DeviceGuard device_guard_;
   const driver::Context context_;
-  const Kernel::CudaFunctions functions_;
+  const CudaCode::Functions functions_;
   const size_t capacity_;
   const int64_t chunk_;
   int64_t launches_ = 0;
@@ -187,10 +188,10 @@ class CudaLaunch {
 
 }  // namespace
 
-void Kernel::load_cuda(const std::string& image, int lanes, bool large_table) {
-  cuda = {image, lanes, large_table};
-  functions_in(driver::Context(device), *this);
-  launch = [](const Batch& batch) { return CudaLaunch(batch).run(); };
+void load_cuda_kernel(Kernel& kernel, const std::string& image, int lanes, bool large_table) {
+  kernel.code = std::make_shared<CudaCode>(CudaCode{image, lanes, large_table});
+  functions_in(driver::Context(kernel.device), kernel);
+  kernel.launch = [](const Batch& batch) { return CudaLaunch(batch).run(); };
 }
 
 }  // namespace fb

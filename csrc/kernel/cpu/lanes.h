@@ -30,7 +30,7 @@ struct Lanes;
 template <class T, bool kPositive>
 struct Lanes<Sum<T, kPositive>> {
   using Total = typename Sum<T>::Total;
-  static constexpr bool kCompensated = kFloating<T> && sizeof(T) == sizeof(Total);
+  static constexpr bool kCompensated = Sum<T>::kCompensated;
   Total high[kRunning] = {}, low[kCompensated ? kRunning : 1] = {};
 
   FB_INLINE void add(T* __restrict__ x, int n) {

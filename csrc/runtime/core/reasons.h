@@ -1,0 +1,22 @@
+// Why work runs as plain PyTorch. The fixed reasons are those of foreach_backend/reasons.py.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "shared.h"
+
+namespace fb {
+
+// A reason lives as long as the process does, so it is passed as a pointer, which is null if there is none.
+const Reason* keep_reason(const std::string& text, const std::string& remedy);
+
+// Fills each `{}` of the text.
+const Reason* with_details(const Reason* reason, const std::vector<std::string>& details);
+
+// Thrown when there can be no speculation, or its record is of no use.
+struct Refusal {
+  const Reason* reason;
+};
+
+}  // namespace fb

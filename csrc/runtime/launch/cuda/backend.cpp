@@ -1,0 +1,36 @@
+// The CUDA back end.
+#include "core/backend.h"
+
+#include "launch/cuda/code.h"
+#include "launch/cuda/driver.h"
+#include "launch/cuda/generators.h"
+
+namespace fb {
+namespace {
+
+void* map_one_page(size_t bytes, c10::Device device) {
+  try {
+    return driver::Context(device).reserve(bytes);
+  } catch (const c10::Error&) {
+    return nullptr;
+  }
+}
+
+void bind_cuda(pybind11::module_& module) {
+  module.def("open_driver", &driver::open);
+  module.def("load_cuda_kernel", &load_cuda_kernel);
+}
+
+}  // namespace
+
+const Backend cuda_backend{
+    .has_streams = true,
+    .reads_indices_on_host = false,
+    .max_product_work = policy::kMaxCudaProductWork,
+    .reserve_placeholder = map_one_page,
+    .is_capturing = [](c10::Device device) { return driver::Context(device).is_capturing(); },
+    .reserve_random = advance_cuda_generator,
+    .bind = bind_cuda,
+};
+
+}  // namespace fb

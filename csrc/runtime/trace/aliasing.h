@@ -1,0 +1,94 @@
+// Alias analysis: finds or adds the place of each tensor, and knows which places may overlap.
+#pragma once
+
+#include <map>
+
+#include "core/tensors.h"
+#include "trace/ir.h"
+#include "trace/retention.h"
+
+namespace fb {
+
+// No step here takes time that grows with the number of a buffer's views.
+class AliasedIr : public Ir {
+ public:
+  explicit AliasedIr(bool for_trials = false) : for_trials_(for_trials) {}
+
+  int find_buffer(const c10::Storage& storage) const {
+    const auto found = buffer_index_.find(storage.unsafeGetStorageImpl());
+    return found == buffer_index_.end() ? kNone : found->second;
+  }
+
+  int place_of(const at::TensorBase& tensor, const Form* form, bool unborn = false) {
+    return place_at(tensor.storage(), first_byte(tensor), form, tensor.scalar_type(), unborn);
+  }
+
+  // The place of a new column, or kNone if a storage is in the trace already or comes twice.
+  int add_column(Column column, const Form* form, c10::ScalarType dtype, bool unborn);
+  const Form* list_shape();
+  // If two columns have equal sizes in every row, makes their places say so.
+  bool join_list_shapes(int place, int other);
+
+  // For trials. The pending ops get a copy of the storage, which is about to change. Gives that, if any op needs it.
+  c10::Storage freeze(const c10::Storage& storage);
+  // For commits. The buffer becomes a column.
+  void widen(int buffer, Column column);
+
+  template <class Visit>
+  void for_each_region(int buffer, ByteRange bytes, Visit visit) {
+    if (!buffers[buffer].split) {
+      const int only = buffers[buffer].region;
+      if (bytes.overlaps({regions[only].begin, regions[only].end})) visit(only);
+      return;
+    }
+    for (auto at = region_index_.upper_bound({buffer, bytes.begin});
+         at != region_index_.end() && at->first.first == buffer && regions[at->second].begin < bytes.end; ++at) {
+      visit(at->second);
+    }
+  }
+
+  // For a storage that may be a second one on some buffer's memory, as from DLPack. Visits each such buffer, with the
+  // same bytes counted from its start.
+  void for_each_buffer_under(const c10::Storage& storage, ByteRange bytes,
+                             c10::function_ref<void(int, ByteRange)> visit);
+
+  Retention retention;
+
+ protected:
+  // A read or a write of a place. Each region has a list of either kind, from the newest.
+  struct Use {
+    int op, place, next;
+  };
+
+  int place_at(const c10::Storage& storage, int64_t begin, const Form* form, c10::ScalarType dtype, bool unborn);
+  void add_use(int op, int place, bool write) {
+    Region& region = regions[places[place].region];
+    uses_.push_back({op, place, std::exchange(write ? region.writes : region.reads, uses_.size())});
+    ++buffer_of(place).uses, ++region.uses;
+  }
+  void release_use(int place);
+  void forget_buffer(Buffer& buffer);
+  bool has_buffers() const { return !buffer_index_.empty(); }
+  void forget_all_buffers();
+  void clear();  // once all buffers are forgotten
+  // Hands over all but the numbers and forms, and is empty afterwards.
+  Ir take_ir();
+
+  const bool for_trials_;
+  bool has_tangles_ = false;  // some buffer has very many views
+  std::vector<Use> uses_;
+
+ private:
+  int add_place(int buffer, int region, int64_t begin, int64_t end, const Form* form, c10::ScalarType dtype);
+  int region_for(int buffer, int64_t begin, int64_t end);
+  void absorb(int region, int other);
+  void shed(Buffer& buffer);
+
+  ska::flat_hash_map<const c10::StorageImpl*, int> buffer_index_;
+  std::map<std::pair<int, int64_t>, int> region_index_;    // of split buffers, by where the region ends
+  std::map<int64_t, std::pair<int64_t, int>> by_address_;  // where a storage ends: where it begins, and its buffer
+  size_t addressed_ = 0;                                   // how many buffers are in there
+  std::deque<Form> list_shapes_;
+};
+
+}  // namespace fb

@@ -1,0 +1,50 @@
+"""All that the rest of the package may know of a type of device. The runtime's half is csrc/runtime/core/backend.h."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+
+from ..ops.kernel_rules import KernelRules
+from ..reasons import Reason
+from .target import Target
+
+
+class Backend(ABC):
+    rules: KernelRules
+    max_product_work: int
+    # The host reads an index before a launch, so it knows whether a position repeats and which write must win.
+    reads_indices_on_host = False
+    # Divisions and math functions cost little beside memory, so they may be repeated for each element of a broadcast.
+    has_cheap_math = False
+    # Waves are cut to fit the processor's cache.
+    has_cached_waves = False
+    # Its kernels have a variant for an operand with one value for each slice.
+    takes_splats = False
+
+    @abstractmethod
+    def devices(self) -> list[torch.device]:
+        """Those of this machine that kernels can run on."""
+
+    @abstractmethod
+    def describe(self, device: torch.device) -> str:
+        """For `python -m foreach_backend info`. It builds nothing."""
+
+    @abstractmethod
+    def target(self, device: torch.device) -> Target[Any]: ...
+
+    def why_unsupported(self) -> Reason | None:
+        return None
+
+    def prepare(self) -> None:  # noqa: B027
+        """Comes before an op is recorded on one of its devices. Raises BuildError."""
+
+    def is_capturing(self) -> bool:
+        """True while launches go into a graph, and do not run."""
+        return False
+
+    def random_probe(self, device: torch.device) -> tuple[str, list[int]] | None:
+        """If its kernels can draw random numbers: the model of the device, and the sizes to compare with ATen's."""
+        return None

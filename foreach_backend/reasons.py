@@ -1,0 +1,204 @@
+"""Why work runs as plain PyTorch, and what the user can do about it. The runtime has these as `reasons::kAlone` etc."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import NamedTuple
+
+
+class Reason(NamedTuple):
+    text: str
+    remedy: str
+
+    def format(self, *details: object) -> Reason:
+        """Fills each `{}` of the text."""
+        return self._replace(text=self.text.format(*details))
+
+    def after(self, prefix: str) -> Reason:
+        return self._replace(text=prefix + self.text)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+# The installation
+
+BUILD_FAILED = Reason("{}", "run `python -m foreach_backend info`")
+FAILED_PROBE = BUILD_FAILED._replace(text="{} is off, because torch {} fails its probe ({})")
+DISABLED = Reason("FOREACH_BACKEND_DISABLE is set", "unset that variable")
+SHUTTING_DOWN = Reason("Python is shutting down", "run this code before the program ends")
+INTERRUPTED = Reason("planning was interrupted", "nothing, as the next flush plans again")
+UNSUPPORTED_DEVICE = Reason("{} devices are not supported", "nothing, as only CPU and CUDA tensors fuse")
+
+# One call
+
+unsupported = partial(Reason, remedy="write the call in a form that docs/ops.md lists")
+UNSUPPORTED_SPELLING = unsupported("this form of it is not supported")
+UNSUPPORTED_ARGUMENT = unsupported("an argument is of a type that kernels do not take")
+UNSUPPORTED_TENSOR = unsupported("an operand is not a dense CPU or CUDA tensor")
+UNSUPPORTED_STACK = unsupported("only 0-dim tensors of one dtype are stacked in a kernel")
+UNEVEN_LIST = unsupported("its list mixes dtypes or devices, or has a tensor with gaps")
+TOO_MANY_DIMENSIONS = unsupported("an operand has too many dimensions")
+NUMBER_OUT_OF_RANGE = unsupported("a number is outside the range of its dtype")
+TOO_FEW_ELEMENTS = unsupported("it has too few elements")
+SOURCE_OF_OTHER_SIZE = unsupported("its source does not have the size of its index")
+DESTINATION_OF_OTHER_SIZE = unsupported("the written tensor does not have the result's size")
+CHANGING_OPTION = Reason("one of its options changes from call to call", "give a constant, or use `fuse()`")
+MOVES_DATA = Reason("it moves data between devices", "move the tensors before the loop")
+STRIDED_SUBSCRIPT = Reason("it subscripts a tensor that is not contiguous", "use `index_select` or `index_copy_`")
+DETERMINISTIC = Reason("it must be deterministic", "nothing, while deterministic algorithms are switched on")
+NEEDS_GRAD = Reason("it needs gradients", "put the loop under `torch.no_grad()`, or compile it")
+LARGE_PRODUCT = Reason(
+    "batching gains nothing at this size", "nothing, as a product of this size keeps the device busy by itself"
+)
+RANDOM_IN_ORDER = Reason("the CPU draws random numbers in order", "nothing, as the work around them still batches")
+SHARED_MEMORY = Reason(
+    "its memory may be shared with NumPy, DLPack or another process", "clone the tensor, or compile the loop"
+)
+
+_other_op = partial(Reason, remedy="use ops from docs/ops.md, or give this op a loop of its own")
+NO_FUSED_FORM = _other_op("it has no fused form")
+NOT_ATEN = _other_op("it is not an ATen op")
+
+_mode = partial(Reason, remedy="move the loop out of the mode, or unwrap the tensors")
+INTERCEPTED = _mode("a dispatch mode, a transform or a tensor subclass handles it")
+AUTOCAST = _mode("autocast or another mode changes its dtype")
+
+_overlap = partial(Reason, remedy="clone the operand")
+OVERLAPS_ITSELF = _overlap("the written tensor overlaps itself")
+OVERLAPS_OPERAND = _overlap("the written tensor overlaps an operand")
+
+# PyTorch is likely to raise for these, and its error should come from the user's line.
+_invalid = partial(Reason, remedy="correct the call")
+REFUSED = _invalid("PyTorch refuses it")
+REFUSED_WITH = _invalid("PyTorch refuses it: {}")
+BAD_DIMENSION = _invalid("a dimension is invalid")
+BAD_SIZES = _invalid("the sizes do not match")
+BAD_BROADCAST = _invalid("the sizes do not broadcast")
+BAD_INDEX = _invalid("an index is out of range")
+EMPTY_INDEXED = _invalid("it indexes an empty tensor")
+ZERO_DIVISOR = _invalid("it divides by zero")
+SMALL_STORAGE = _invalid("a tensor is larger than its storage")
+INFERENCE_TENSOR = _invalid("it writes an inference tensor")
+
+# A block
+
+ALONE = Reason("no other tensor had the same chain of ops pending", "put more tensors with the same ops in the block")
+FORCED_ALONE = ALONE._replace(
+    remedy="keep the decision in a tensor with `torch.where` or `clamp`, or compute for all tensors and read afterwards"
+)
+EARLY = Reason(
+    "a value was needed before the block's end",
+    "move this line after the block, if other work could share these launches",
+)
+
+# Running Python once per shape
+
+RANDOM = Reason("it draws random numbers", "draw the numbers before the loop, and pass them in a list")
+RAISED = Reason("it raised {}: {}", "nothing, if the plain run raises this too")
+UNCHECKED_INDEX = Reason(
+    "the CPU must check the values of its index", "nothing on a GPU; on the CPU, pass the index as a shared argument"
+)
+FEW_ALIKE = Reason("few parameters are alike in shape, group and state", "drop the promise, which gains nothing here")
+
+_host = partial(Reason, remedy="keep the value in a tensor, and decide with `torch.where` or `clamp`")
+READS_TO_HOST = _host("it reads a tensor's value to the host")
+READS_RAW_MEMORY = _host("it reaches memory or a stream without an op, as `tolist`, `numpy` and `data_ptr` do")
+UNCHECKED_DIVISOR = Reason("it divides integers by a tensor, whose values must be checked", "divide by a number")
+
+_joins = partial(Reason, remedy="move the work that joins tensors out of the step, or drop the promise")
+JOINS_ROWS = _joins("one op takes tensors of several rows")
+MIXES_LIST = _joins("a foreach op mixes rows' tensors with others")
+GIVES_TO_SEVERAL_ROWS = _joins("it gives one tensor to several rows")
+USES_POSITION = _joins("it uses a parameter's position in its group")
+USES_ALL_STATE = _joins("it goes through the state of all parameters")
+COUNTS_STATE = _joins("it counts the parameters that have state")
+BROKEN_PROMISE = _joins("a parameter's step depends on its position, or on the others")
+
+_own_row = partial(Reason, remedy="keep what belongs to one tensor in its row, or in `state[p]`")
+USES_IDENTITY = _own_row("it hashes a row's tensor, or takes the `id` of one or of a part of its optimizer")
+COMPARES_IDENTITY = _own_row("it may compare a row's tensor or container with a captured one by `is`")
+USES_ATTRIBUTE = _own_row("it uses the attribute `{}` that is set on a row's tensor")
+SETS_ATTRIBUTE = _own_row("it sets an attribute, a hook or `requires_grad` on a row's tensor")
+GIVES_ATTRIBUTE = _own_row("it gives a new tensor an attribute, a hook or a gradient")
+USES_NAMES = _own_row("it uses `param_names`, which has an entry for each parameter")
+REACHES_LIST = _own_row("it can reach an object of type {}, which may have an entry for each parameter")
+FOREIGN_STATE = _own_row("it looks up the state of a tensor that it did not get from a group")
+KEEPS_PARAMETER = _own_row("it keeps a parameter or its state in another place")
+
+_effect = partial(Reason, remedy="return a value for each row, and combine them afterwards")
+WRITES_SHARED = _effect("it writes a shared tensor")
+CHANGES_STATE = _effect("it changes state outside the rows")
+CHANGES_VARIABLE = _effect("it changes {}, which lies outside the rows")
+KEEPS_TENSOR = _effect("it keeps a tensor of one row outside that row")
+EDITS_OVERLAP = _effect("it changes a container or rebinds a tensor that other rows can reach")
+ROWS_OVERLAP = _effect("a tensor that it writes overlaps another row or a shared tensor")
+
+# A row holds, or the function gives, what cannot be made again for another row.
+_plain = partial(Reason, remedy="use only dense tensors, numbers, strings, and lists, tuples and dicts of those")
+HOLDS_OBJECT = _plain("a row holds an object of type {}")
+HOLDS_KEY = _plain("a row holds a dict with a key of type {}")
+HOLDS_ODD_TENSOR = _plain("a row holds a tensor that is not a dense CPU or CUDA one")
+HOLDS_ODD_KEYS = _plain("a row holds a tensor with unusual dispatch keys")
+HOLDS_ODD_ATTRIBUTE = _plain("a tensor has an attribute whose name is no string")
+USES_ODD_TENSOR = _plain("it uses a tensor that is not a dense CPU or CUDA one")
+GIVES_OBJECT = _plain("it gives an object of type {}")
+GIVES_KEY = _plain("it gives a dict with a key of type {}")
+GIVES_ODD_TENSOR = _plain("it gives a tensor that is not a dense CPU or CUDA one")
+ODD_GROUP = _plain("a parameter group is of type {}")
+ODD_STATE = _plain("its state is of type {}")
+
+_smaller = partial(Reason, remedy="give each row only the tensors that it needs")
+ROW_TOO_LARGE = _smaller("a row holds more than {} tensors and containers")
+ROW_TOO_DEEP = _smaller("a row is nested too deeply")
+
+_copy = partial(Reason, remedy="use a copy")
+GIVES_HELD_CONTAINER = _copy("it gives a container that is also held elsewhere")
+GIVES_SHARED_VIEW = _copy("it gives a view of a shared tensor")
+GIVES_ODD_VIEW = _copy("it gives a view of a row's tensor that cannot be made again")
+BINDS_SHARED = _copy("it binds a row's tensor to shared memory")
+MIXED_OVERLAP = _copy("a row holds overlapping tensors whose elements differ in size")
+MISALIGNED_ROW = _copy("a row is not aligned for a view as a wider dtype")
+
+unwatched = partial(Reason, remedy="use that object outside the call, and pass plain values")
+REACHES_ANYTHING = unwatched("it can reach an object of type {}, which can reach any variable")
+REACHES_OPAQUE = unwatched("it can reach an object of type {}, whose state cannot be watched")
+REACHES_NEW_SLOTS = unwatched("it can reach an object of type {}, whose slots have changed")
+REACHES_LARGE = unwatched("it can reach an object of type {}, which is too large to watch")
+REACHES_TOO_MUCH = unwatched("it can reach too much to watch for so many classes of rows")
+RUNS_UNKNOWN_CODE = unwatched("it runs `{}`, whose variables cannot be watched")
+UNREADABLE_CODE = unwatched("what `{}` can reach cannot be worked out")
+REFLECTS = unwatched("`{}` uses `{}`, whose effects cannot be watched")
+CALLS_TOO_DEEP = unwatched("its calls nest too deeply to be watched")
+UNSTEADY = unwatched("two trials of one step do not agree, so it cannot be audited")
+
+side_effect = partial(Reason, remedy="do that before or after the call")
+CHANGES_MODE = side_effect("it leaves one of torch's modes changed")
+CALLS_UNRECORDED = side_effect("it calls code that is not recorded")
+NEEDS_FLUSH = side_effect("it needs all earlier work to have run")
+CHANGES_GROUPS = side_effect("it replaces its groups, its parameters or its state")
+CHANGES_PARAMETERS = side_effect("it changes a group's list of parameters")
+
+_self = partial(Reason, remedy="reach the optimizer only through `self`")
+REACHES_OPTIMIZER = _self("it reaches its optimizer, a group or the state by another way than through `self`")
+KEEPS_OPTIMIZER = _self("it keeps its optimizer, a group or the state in another place")
+
+_closure = partial(Reason, remedy="call the closure yourself, and then `step()` without arguments")
+ODD_ARGUMENTS = _closure("it was given more than a closure")
+LATE_CLOSURE = _closure("calling the closure is not the first thing that it does")
+USES_STATE_EARLY = _closure("it uses parameters or state before it calls the closure")
+REPEATS_CLOSURE = _closure("it calls the closure more than once")
+CLOSURE_RAISED = _closure("its closure raised an error")
+
+_memory = partial(Reason, remedy="update the tensors in place, or raise FOREACH_BACKEND_MEMORY_MB")
+COMMIT_TOO_LARGE = _memory("it makes or replaces more tensors at once than the memory allowance has room for")
+AUDIT_TOO_LARGE = _memory("an audit of so many tensors needs more than the memory allowance")
+
+_surroundings = partial(Reason, remedy="use plain `fuse()` here")
+DEBUGGER = _surroundings("a debugger or another tool has taken over how Python runs")
+IN_COMPILED_CODE = _surroundings("it was called from a compiled function")
+CAPTURING = _surroundings("a CUDA graph is being captured")
+WRAPPED_STEP = _surroundings("other code has wrapped its step")
+INNER_HOOKS = _surroundings("an inner step runs hooks")
+INNER_GLOBAL_HOOKS = _surroundings("an inner step may run hooks")
+UNCOPYABLE = _surroundings("its class has slots or a finalizer, and other threads are running")
