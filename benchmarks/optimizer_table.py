@@ -27,7 +27,7 @@ STEPS = 40
 EAGER = """# Optimizers
 
 Each optimizer is unmodified, with its own defaults: `torch.optim` (`foreach=False` unless marked), `torch-optimizer`
-and `pytorch_optimizer`. `python benchmarks/optimizer_table.py` writes this page. Measured on {hardware}.
+and `pytorch_optimizer`. `make docs` writes this page. Measured on {hardware}.
 [Another table](optimizers-compiled.md) covers `torch.compile`.
 
 {summary}
@@ -47,7 +47,7 @@ is also what bounds a step on a GPU, and not that of memory.
 COMPILED = """# Optimizers under torch.compile
 
 Each optimizer of `torch.optim` (with `foreach=False` unless marked) and `torch-optimizer`, unmodified.
-`python benchmarks/optimizer_table.py --compiled` writes this page. Measured on {hardware}.
+`PYTHONPATH=tests python benchmarks/optimizer_table.py --compiled` writes this page. Measured on {hardware}.
 
 - **Agrees**: 3 float64 steps with a scheduler match Dynamo with its `eager` backend, within 1e-7; see
   [numerics](numerics.md#dynamo).

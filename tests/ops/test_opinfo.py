@@ -12,7 +12,7 @@ from foreach_backend.ops import lookup
 pytest.importorskip("expecttest")
 database = pytest.importorskip("torch.testing._internal.common_methods_invocations")
 UNFUSED_FORMS = ("round.decimals", "norm.nuc", "max.reduction_with_dim", "min.reduction_with_dim", "stack")
-UNFUSED_FORMS += ("scatter", "index_copy")  # out of place
+UNFUSED_FORMS += ("scatter", "index_copy", "index_put")  # out of place
 FOREACH = ("unary", "binary", "pointwise", "reduce", "other")
 INFOS = [info for info in database.op_db if lookup(info.aten_name or info.name.replace(".", "_"))]
 INFOS += [info for kind in FOREACH for info in getattr(database, f"foreach_{kind}_op_db") if lookup(info.name)]

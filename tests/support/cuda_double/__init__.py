@@ -126,7 +126,8 @@ def installed(version=13000):
         with (
             counting_allocator(),
             mock.patch.object(kernels, "_kernels", defaultdict(list)),
-            mock.patch.multiple(BACKENDS["cpu"], target=lambda device: target, reads_indices_on_host=False),
+            mock.patch.object(BACKENDS["cpu"], "target", lambda device: target),
+            mock.patch.object(BACKENDS["cpu"], "reads_indices_on_host", False),
         ):
             yield settings
     finally:

@@ -46,7 +46,6 @@ def install():
     # A storage that Python makes by itself would come from the real allocator.
     torch.UntypedStorage.clone = lambda self: _bytes_of(self).clone().untyped_storage()
     # The plain run rounds as the CPU does here. cuda_rules.py has CUDA's own rules.
-    rules = BACKENDS["cpu"].rules
     host_target = HostTarget(90, large_tables=True)
-    mock.patch.multiple(BACKENDS["cuda"], rules=rules, target=lambda device: host_target).start()
+    vars(BACKENDS["cuda"]).update(rules=BACKENDS["cpu"].rules, target=lambda device: host_target)
     mock.patch.object(cuda, "driver_version", lambda: settings().version).start()
