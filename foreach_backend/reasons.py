@@ -170,7 +170,7 @@ RUNS_UNKNOWN_CODE = unwatched("it runs `{}`, whose variables cannot be watched")
 UNREADABLE_CODE = unwatched("what `{}` can reach cannot be worked out")
 REFLECTS = unwatched("`{}` uses `{}`, whose effects cannot be watched")
 CALLS_TOO_DEEP = unwatched("its calls nest too deeply to be watched")
-UNSTEADY = unwatched("two trials of one step do not agree, so it cannot be audited")
+UNSTEADY = unwatched("two speculations of one step do not agree, so it cannot be audited")
 
 side_effect = partial(Reason, remedy="do that before or after the call")
 CHANGES_MODE = side_effect("it leaves one of torch's modes changed")

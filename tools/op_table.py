@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
-from foreach_backend.ops import ROWS, Row, ShapeRule
+from foreach_backend.ops import OPS, OpDef, ShapeRule
 
 PAGE = Path(__file__).parent.parent / "docs/ops.md"
 INTRODUCTION = """# Supported ops
@@ -33,7 +33,7 @@ and the work around them fuses.
 SECTIONS = {
     "Elementwise": ("", [ShapeRule.BROADCAST]),
     "Reductions": (
-        "Over any dimensions, with or without `keepdim`. A row of up to 32,768 elements is reduced and used again in\n"
+        "Over any dimensions, with or without `keepdim`. A slice of up to 32,768 elements is reduced and used again in\n"
         "one kernel. `max` and `min` with a `dim` also give indices, and run plain: use `amax` and `amin`.\n\n",
         [ShapeRule.REDUCE, ShapeRule.DOT],
     ),
@@ -51,25 +51,29 @@ SECTIONS = {
     "Across the list": (
         "`cat` and `stack` of tensors of one dtype fuse where each tensor's part of the result is contiguous.\n"
         "A running total of 0-dim tensors under one of "
-        + ", ".join(f"`{row.name}`" for row in ROWS.values() if row.fold)
+        + ", ".join(f"`{op_def.name}`" for op_def in OPS.values() if op_def.accumulation)
         + " is one op, however long the list.\n\n",
         [ShapeRule.STACK],
     ),
 }
 
 
-def _cells(row: Row) -> list[str]:
+def _cells(op_def: OpDef) -> list[str]:
     return [
-        f"`{row.name}({', '.join(row.operands)})`",
-        ", ".join(f"`{alias}`" for alias in row.aliases),
-        "yes" * row.complex,
+        f"`{op_def.name}({', '.join(op_def.operands)})`",
+        ", ".join(f"`{alias}`" for alias in op_def.aliases),
+        "yes" * op_def.complex,
     ]
 
 
 def page() -> str:
     parts = [INTRODUCTION]
     for title, (note, shapes) in SECTIONS.items():
-        rows = sorted(_cells(row) for row in ROWS.values() if row.shape in shapes and not row.name.startswith("draw_"))
+        rows = sorted(
+            _cells(op_def)
+            for op_def in OPS.values()
+            if op_def.shape in shapes and not op_def.name.startswith("random_")
+        )
         parts.append(f"## {title}\n\n{note}{tabulate(rows, ['op', 'also', 'complex'], 'github')}\n")
     return "\n".join([*parts, RANDOM])
 

@@ -10,8 +10,8 @@ template <class T>
 FB_INLINE void add_exactly(T& high, T& low, T x) {
   const T sum = high + x;
   if constexpr (kFloating<T>) {
-    const T share = sum - high;
-    low += (high - (sum - share)) + (x - share);
+    const T fraction = sum - high;
+    low += (high - (sum - fraction)) + (x - fraction);
   }
   high = sum;
 }
@@ -79,9 +79,9 @@ struct Deviation {
   FB_INLINE void add(T x) { merge({1, x, x - x}); }
   FB_INLINE void merge(const Deviation& other) {
     if (other.count == 0) return;
-    const T total = count + other.count, distance = other.mean - mean, share = other.count / total;
-    squares += other.squares + distance * (distance * count * share);
-    mean += distance * share;
+    const T total = count + other.count, distance = other.mean - mean, fraction = other.count / total;
+    squares += other.squares + distance * (distance * count * fraction);
+    mean += distance * fraction;
     count = total;
   }
   FB_INLINE T value() const { return squares; }
@@ -98,12 +98,12 @@ struct Deviation<float> {
     if (count == 0) origin = other.origin;
     const float total = count + other.count, distance = (other.origin - origin) + (other.mean - mean);
 #ifdef __CUDA_ARCH__
-    const float share = __fdividef(other.count, total);  // within 2 ulp, and no subroutine
+    const float fraction = __fdividef(other.count, total);  // within 2 ulp, and no subroutine
 #else
-    const float share = other.count / total;
+    const float fraction = other.count / total;
 #endif
-    squares += other.squares + distance * (distance * count * share);
-    mean += distance * share;
+    squares += other.squares + distance * (distance * count * fraction);
+    mean += distance * fraction;
     count = total;
   }
   FB_INLINE float value() const { return squares; }

@@ -1,4 +1,4 @@
-// The functions that rows of the op table call. Contraction is off, so an FMA happens only where it is named.
+// The functions that the op table's definitions call. Contraction is off, so an FMA happens only where it is named.
 #pragma once
 
 #include "types.h"

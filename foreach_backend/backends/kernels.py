@@ -89,7 +89,7 @@ def _load(request: Request, code: Any, built: bool) -> BuildError | None:
     body, kept = request.body.storing(request.stores)
     code_facts = Statements(body)
     number, name = next(_ids), f"foreach_backend::{name_of(request.ops)}"
-    sizes = len(body.indices(Opcode.NUMBER)), code_facts.partial_bytes, code_facts.passes * body.has_rows
+    sizes = len(body.indices(Opcode.NUMBER)), code_facts.partial_bytes, code_facts.passes * body.has_slices
     packed = code_facts.packed_bytes(Axes.KEPT), code_facts.packed_bytes(Axes.REDUCED), body.crosses
     native = runtime.load().Kernel(number, name, request.device, body.operands, body.loaded, *sizes, *packed)
     try:

@@ -10,7 +10,7 @@ from ..ir.body import Body
 from ..ir.dtypes import is_integral
 from ..ir.opcodes import Opcode
 
-_OPAQUE = (Opcode.LOAD, Opcode.BITCAST, Opcode.MATH, Opcode.REDUCE, Opcode.FOLD)
+_OPAQUE = (Opcode.LOAD, Opcode.BITCAST, Opcode.MATH, Opcode.REDUCE, Opcode.ACCUMULATE)
 
 
 def drop_needless_checks(body: Body) -> Body:

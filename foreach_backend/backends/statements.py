@@ -49,7 +49,7 @@ def _rounded(instr: Instr, expression: str) -> str:
 class Statements:
     """Value `n` is the variable `vn`. The code may use the PARAMETERS, and `partialn` once pass `n` has ended.
 
-    `count` is the length of the reduced axis, and in a body with rows `kept` is that of the other.
+    `count` is the length of the reduced axis, and in a body with slices `kept` is that of the other.
     """
 
     def __init__(self, body: Body) -> None:
@@ -128,7 +128,7 @@ class Statements:
         kind, name, names = self.value_type(index), f"v{index}", [f"v{arg}" for arg in instr.args]
         if instr.opcode is Opcode.LOAD:
             return self._load(index, instr.detail)
-        if instr.opcode is Opcode.FOLD:
+        if instr.opcode is Opcode.ACCUMULATE:
             item = f"uniform<{self.stored_type(self.body.instrs[instr.args[1]].detail)}>({names[1]}[k])"
             step = f"{name} = {kind}({_rounded(instr, _spell(instr.detail, [name, 'item']))});"
             loop = block(f"for (Word k = 1; k <= {names[1]}[0]; ++k)", [f"const {kind} item = {item};", step])
@@ -145,7 +145,7 @@ class Statements:
                 return repr(instr.detail).replace("inf", "infinity()")
             case Opcode.MATH:
                 return f"fb::{instr.detail}({', '.join(names)})"
-            case Opcode.DRAW:
+            case Opcode.RANDOM:
                 return f"bit_cast<{self.value_type(index)}>(d{index}[i])"
             case Opcode.COUNT:
                 return "kept" if instr.detail == Axes.KEPT else "count"

@@ -15,11 +15,11 @@ from ..backends import all_devices, backend_of
 from ..errors import BuildError
 from ..frontends import compile
 from ..frontends.eager.block import RECORDING
-from ..frontends.speculation import TRIALS
+from ..frontends.speculation import SPECULATION
 from ..jit import cache, runtime, toolchain
 from ..jit.features import Feature
 
-_NATIVE = (RECORDING, TRIALS)
+_NATIVE = (RECORDING, SPECULATION)
 _FEATURES = (*_NATIVE, compile.GRAPHS, compile.WHOLE_OPS, compile.GRADIENTS)
 
 

@@ -65,7 +65,7 @@ def tensor_property(name: str) -> Any:
 
 
 def tensor_properties() -> dict[str, Any]:
-    """The native properties that tell a stand-in from its tensor, and `grad`."""
+    """The native properties that tell a proxy from its tensor, and `grad`."""
     names = "grad _grad _base _version _backward_hooks _post_accumulate_grad_hooks grad_dtype _cdata".split()
     return {name: tensor_property(name) for name in names if name in vars(torch._C.TensorBase)}
 
@@ -87,7 +87,7 @@ def has_function_modes() -> bool:
 
 def dispatch_state(device_types: Iterable[str]) -> object:
     """Compares equal while autocast, inference mode and all other modes stay the same."""
-    recorder: Any = torch._C._parse_dispatch_key("TESTING_ONLY_GenericMode")  # a trial switches it on
+    recorder: Any = torch._C._parse_dispatch_key("TESTING_ONLY_GenericMode")  # a speculation switches it on
     sets = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
     keys = (each.remove(recorder) for each in sets)
     casts = map(torch.get_autocast_dtype, device_types)

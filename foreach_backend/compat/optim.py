@@ -43,7 +43,7 @@ def only_tells_a_scheduler(wrapper: Any, step: Step) -> bool:
     return wrapper.__wrapped__ is step or (hasattr(step, "_fusing_wrapper") and wrapper.__wrapped__ is step.__wrapped__)  # type: ignore[attr-defined]
 
 
-def stand_in_for_scheduler(step: Step) -> None:
+def mark_as_wrapped_by_scheduler(step: Step) -> None:
     """Schedulers then leave this step alone, and count on it to call `tell_scheduler_for`."""
     vars(step)["_wrapped_by_lr_sched"] = True
 

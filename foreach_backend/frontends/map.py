@@ -13,7 +13,7 @@ from ..compat import aten
 from ..jit import runtime
 from . import speculation
 from .eager.block import new_block
-from .speculation import Failure, Trial
+from .speculation import Failure, Speculation
 
 Result = TypeVar("Result")
 
@@ -43,31 +43,31 @@ def foreach_map(function: Callable[..., Result], /, *lists: Iterable[Any], **sha
 
 
 def _map(function: Callable[..., Any], columns: list[list[Any]], shared: dict[str, Any]) -> list[Any] | Failure | None:
-    if failure := speculation.why_no_trial():
+    if failure := speculation.why_impossible():
         return failure
     native = runtime.loaded()
-    if native.in_trial():  # the outer trial records these rows as part of one of its own
+    if native.in_speculation():  # the outer speculation records these rows as part of one of its own
         return None
     runs_python = type(function) is not MethodDescriptorType or shared or aten.has_function_modes()
     with speculation.holding_signals() if runs_python else speculation.NO_HOLD:
         rows = native.Rows(list(map(list.copy, columns)), None)  # another thread may shorten the user's lists
 
-        def record() -> Trial:
+        def record() -> Speculation:
             mapping = native.Mapping(rows)
-            return Trial(mapping, mapping.record_function, function, shared)
+            return Speculation(mapping, mapping.record_function, function, shared)
 
-        trial = record()
-        if not trial.failure and not trial.changes:
-            results: list[Any] = trial.mapping.commit(None)
+        attempt = record()
+        if not attempt.failure and not attempt.changes:
+            results: list[Any] = attempt.mapping.commit(None)
             return results
-        failure = trial.failure
-        if trial.changes:
-            failure = Failure(reasons.CHANGES_VARIABLE.format(trial.changes[0]))
-            trial.undo(record)
+        failure = attempt.failure
+        if attempt.changes:
+            failure = Failure(reasons.CHANGES_VARIABLE.format(attempt.changes[0]))
+            attempt.undo(record)
     assert failure
-    if not trial.mapping.lacks_room:
+    if not attempt.mapping.lacks_room:
         return failure
     failure.note("foreach_map", "it ran row by row in a block")
-    trial = rows = None  # type: ignore[assignment]  # they hold the tensors that the rows are about to replace
+    attempt = rows = None  # type: ignore[assignment]  # they hold the tensors that the rows are about to replace
     with new_block():
         return [function(*row, **shared) for row in zip(*columns)]

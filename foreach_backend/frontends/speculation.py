@@ -1,4 +1,4 @@
-"""Trials: recordings of a function on stand-ins, which can be dropped."""
+"""Speculations: recordings of a function on proxies, which can be dropped."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ NO_HOLD = contextlib.nullcontext()
 _LONGEST_PAUSE = 0.2  # seconds
 
 
-class DroppedTrial(BaseException):
+class DroppedSpeculation(BaseException):
     """Unwinds the user's code. It is no `Exception`, so that a retry loop or a fallback of theirs lets it through."""
 
 
@@ -42,7 +42,7 @@ class Failure(NamedTuple):
         report.note_unfused({report.Unfused(op, reason, self.file, self.line): 1})
 
 
-class Trial:
+class Speculation:
     """One recording. Until `undo`, what it has changed in Python's state stays changed."""
 
     failure: Failure | None = None
@@ -72,16 +72,16 @@ class Trial:
         if reason:
             self.failure = Failure(Reason(*reason), *line)
         self.changes = changes.read(found)
-        if found and codes is not None and has_company():
+        if found and codes is not None and has_other_threads():
             self.changes = changes.by_this_thread(self.changes, codes)
 
-    def undo(self, repeat: Callable[[], Trial]) -> None:
+    def undo(self, repeat: Callable[[], Speculation]) -> None:
         """Puts back what the recorded code has changed, and leaves in `changes` only that.
 
         Another thread may have written to a container meanwhile. A busy thread's writes go on while the code rests, and
         a single write does not recur when the code is repeated.
         """
-        is_in_doubt = bool(self.changes) and has_company()
+        is_in_doubt = bool(self.changes) and has_other_threads()
         if is_in_doubt:
             time.sleep(min(2 * (time.perf_counter() - self._start), _LONGEST_PAUSE))
             self.changes = [x for x in self.changes if x.still_stands()]
@@ -101,8 +101,8 @@ class Trial:
         changes.redo(self.changes)
 
 
-def why_no_trial() -> Failure | None:
-    if reason := block.why_off() or TRIALS.why_off():
+def why_impossible() -> Failure | None:
+    if reason := block.why_off() or SPECULATION.why_off():
         return Failure(reason)
     if aten.dynamo_is_watching():
         return Failure(reasons.IN_COMPILED_CODE)
@@ -128,22 +128,22 @@ os.register_at_fork(after_in_child=_note_main_thread)
 
 
 def fail(reason: Reason) -> NoReturn:
-    runtime.loaded().fail_trial(reason)
+    runtime.loaded().fail_speculation(reason)
     raise RuntimeError(f"foreach_backend: an object of a dropped recording was used later ({reason})")
 
 
-def has_company() -> bool:
+def has_other_threads() -> bool:
     """True if another thread may run Python."""
     return len(sys._current_frames()) > 1
 
 
 class _AttributeTrap(str):
-    """As a key of a stand-in's `__dict__`, it has the hash of the real key, so a lookup has to compare with it."""
+    """As a key of a proxy's `__dict__`, it has the hash of the real key, so a lookup has to compare with it."""
 
     __hash__ = str.__hash__
 
     def __eq__(self, other: object) -> bool:
-        runtime.loaded().fail_trial(reasons.USES_ATTRIBUTE.format(self))
+        runtime.loaded().fail_speculation(reasons.USES_ATTRIBUTE.format(self))
         return False
 
 
@@ -153,40 +153,42 @@ _unwatched_modules = {"numpy.random"}
 def _watch_numpy() -> None:
     if hasattr(module := sys.modules.get("numpy.random"), "Generator"):
         assert module is not None
-        for tripwire in traps.of_numpy(module):
-            runtime.loaded().add_tripwire(*tripwire)
+        for trap in traps.of_numpy(module):
+            runtime.loaded().add_trap(*trap)
         _unwatched_modules.clear()
 
 
 def _prepare() -> None:
     native = runtime.load()
-    native.prepare_trials(facts, DroppedTrial, _AttributeTrap)
+    native.prepare_speculation(facts, DroppedSpeculation, _AttributeTrap)
     for power in facts.powers():
         native.add_power(*power)
-    for tripwire in traps.of_python_and_torch():
-        native.add_tripwire(*tripwire)
+    for trap in traps.of_python_and_torch():
+        native.add_trap(*trap)
     for name, descriptor in aten.tensor_properties().items():
-        native.add_property_tripwire(descriptor, reasons.side_effect(f"it uses `{name}`"), name.lstrip("_") == "grad")
+        native.add_property_trap(descriptor, reasons.side_effect(f"it uses `{name}`"), name.lstrip("_") == "grad")
     os.register_at_fork(after_in_child=native.forget_other_threads)
 
 
 def _probe() -> None:
     native = runtime.load()
 
-    def trial(function: Callable[[torch.Tensor], Any]) -> Trial:
+    def record(function: Callable[[torch.Tensor], Any]) -> Speculation:
         parameter = torch.nn.Parameter(torch.ones(2, device="cpu"))
         vars(parameter)["rate"] = 1
         mapping = native.Mapping(native.Rows([[parameter]], None))
-        return Trial(mapping, mapping.record_function, function, {})
+        return Speculation(mapping, mapping.record_function, function, {})
 
     def probe() -> None:
-        assert not (why := trial(lambda p: p.detach().shape).failure), f"a stand-in cannot be used: {why}"
+        assert not (why := record(lambda p: p.detach().shape).failure), f"a proxy cannot be used: {why}"
         for use in (hash, lambda p: p.rate, lambda p: random.random(), lambda p: p.detach()[0].item()):
-            assert trial(use).failure, "a trial misses what it must notice"
+            assert record(use).failure, "a speculation misses what it must notice"
         # A function in a string belongs to no library.
-        assert trial(eval("lambda p: seen.append(0)", {"seen": []})).changes, "a trial misses a change to a global"
+        assert record(eval("lambda p: seen.append(0)", {"seen": []})).changes, (
+            "a speculation misses a change to a global"
+        )
 
     native.side_by_side([probe], 1)
 
 
-TRIALS = Feature("running Python once per shape", _prepare, _probe)
+SPECULATION = Feature("running Python once per shape", _prepare, _probe)

@@ -32,7 +32,7 @@ class Map(IntEnum):
 
     STRIDED = 0  # by strides given at launch, which covers broadcasts and views. Along one axis it is contiguous.
     HOST = 1  # a 0-dim CPU tensor beside CUDA operands, passed by value
-    LISTED = 2  # by a table of 0-dim tensors: one for each element or, with no axes, the items of a fold
+    LISTED = 2  # by a table of 0-dim tensors: one for each element or, with no axes, the items of an accumulation
     INDEXED = 3  # by strides, except along one dimension, where another operand gives the position
     POSITION = 4  # the value says where the element lies in the grid of ATen's random kernels
 
@@ -58,7 +58,7 @@ class Operand(NamedTuple):
     dim: int | None = None  # the number that names the dimension,
     by_vector: bool = False  # whether there is one position for each slice,
     wraps: bool = False  # and whether negative ones count from the end
-    splat: bool = False  # it is likely to hold one value for each row, which a CPU kernel then keeps in a register
+    splat: bool = False  # it is likely to hold one value for each slice, which a CPU kernel then keeps in a register
 
 
 @dataclass(frozen=True)
@@ -75,13 +75,13 @@ class Body:
         return self.instrs[-1].opcode is Opcode.PRODUCT
 
     @cached_property
-    def has_rows(self) -> bool:
+    def has_slices(self) -> bool:
         """False if nothing tells the axes apart, so that the elements may be visited in any order."""
         return self.crosses or self._has(Axes.KEPT)
 
     @cached_property
     def crosses(self) -> bool:
-        """It has results for the columns as well as for the rows."""
+        """It has results for the columns as well as for the slices."""
         return self._has(Axes.REDUCED)
 
     def _has(self, axes: Axes) -> bool:
@@ -116,7 +116,7 @@ class Body:
             found.append(max((found[arg] for arg in instr.args), default=0) + (instr.opcode is Opcode.REDUCE))
         return found
 
-    def outline(self) -> Body:
+    def on_scalars(self) -> Body:
         """This body as it looks when every operand is 0-dim."""
         flat = (o._replace(axes=Axes.NONE) if o.map is Map.STRIDED and o.axes == Axes.ALL else o for o in self.operands)
         return replace(self, operands=tuple(flat))

@@ -13,9 +13,9 @@ class Opcode(Enum):
     CONSTANT = auto()  # the value
     COUNT = auto()  # gives the number of elements that each result is reduced from
     REDUCE = auto()  # a Reduction
-    FOLD = auto()  # the Opcode that takes the running value and the next item of a list
+    ACCUMULATE = auto()  # the Opcode that takes the running value and the next item of a list
     PRODUCT = auto()  # a @ b, or beta * addend + alpha * a @ b from (addend, a, b, beta, alpha)
-    DRAW = auto()  # the Distribution, from (seed, offset, position)
+    RANDOM = auto()  # the Distribution, from (seed, offset, position)
     MATH = auto()  # a key of MATH_FUNCTIONS
     NONZERO = auto()  # passes a divisor on, and fails the launch if it is zero
     CAST = auto()  # whether any NaN is known to have clear low bits
@@ -95,9 +95,9 @@ ARITIES = {
     **COMPARISONS,
     **_named("LOAD NUMBER CONSTANT COUNT", 0),
     **_named("REDUCE CAST BITCAST REAL IMAG", 1),
-    **_named("FOLD COMPLEX INT_POW", 2),
+    **_named("ACCUMULATE COMPLEX INT_POW", 2),
     Opcode.SELECT: 3,
-    Opcode.DRAW: 3,
+    Opcode.RANDOM: 3,
 }
 # Of the C math library, which the CPU applies to whole tiles.
 MATH_FUNCTIONS = {
@@ -106,5 +106,5 @@ MATH_FUNCTIONS = {
     **dict.fromkeys(("atan2", "hypot", "pow"), 2),
     "pow_number": 3,
 }
-# Too slow on the CPU to repeat for every element of a row.
+# Too slow on the CPU to repeat for every element of a slice.
 COSTLY = frozenset((Opcode.MATH, Opcode.DIV, Opcode.SQRT, Opcode.RSQRT, Opcode.FMOD, Opcode.REMAINDER, Opcode.INT_POW))

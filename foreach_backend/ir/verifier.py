@@ -1,4 +1,4 @@
-"""Checks a body before it becomes a kernel, so that a fault of the planner or of a row cannot become a wrong value."""
+"""Checks a body before it becomes a kernel, so that a fault in planning or lowering cannot become a wrong value."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ def _faults(body: Body) -> Iterator[str]:
         if fault := _operand_fault(body, operand):
             yield f"x{at} {fault}"
     for index, (axes, rounds) in enumerate(zip(body.axes, body.rounds)):
-        if rounds and (axes == Axes.NONE) == body.has_rows:
+        if rounds and (axes == Axes.NONE) == body.has_slices:
             yield f"v{index} uses a reduction of the whole tensor inside a loop"
         args = {body.axes[arg] for arg in body.instrs[index].args}
         if body.crosses and axes == Axes.ALL and args & {Axes.KEPT, Axes.REDUCED}:
-            yield f"v{index} spreads a value over a row or a column, in a body with crossing reductions"
+            yield f"v{index} spreads a value over a slice or a column, in a body with crossing reductions"
 
 
 def _arity_fault(instr: Instr) -> str | None:
@@ -46,7 +46,7 @@ def _type_fault(body: Body, instr: Instr) -> str | None:
     own, given = C_TYPES[instr.dtype].value, [C_TYPES[body.instrs[arg].dtype].value for arg in instr.args]
     if instr.opcode is Opcode.LOAD:
         right = 0 <= instr.detail < len(body.operands) and body.operands[instr.detail].dtype == instr.dtype
-    elif instr.opcode in ARITHMETIC or instr.opcode in (Opcode.REDUCE, Opcode.FOLD):
+    elif instr.opcode in ARITHMETIC or instr.opcode in (Opcode.REDUCE, Opcode.ACCUMULATE):
         right = set(given) == {own}
     elif instr.opcode in COMPARISONS:
         right = given[0] == given[1] and instr.dtype == torch.bool
@@ -60,11 +60,11 @@ def _type_fault(body: Body, instr: Instr) -> str | None:
 def _operand_fault(body: Body, operand: Operand) -> str | None:
     if (operand.map is Map.INDEXED) != (operand.indices is not None and operand.dim is not None):
         return "has an index only if it is indexed"
-    if body.has_rows and operand.axes and operand.map is not Map.STRIDED:
-        return "is not strided, in a body with rows"
+    if body.has_slices and operand.axes and operand.map is not Map.STRIDED:
+        return "is not strided, in a body with slices"
     if operand.result is None:
         return None
-    if operand.map not in (Map.STRIDED, Map.INDEXED) or (body.has_rows and not operand.axes):
+    if operand.map not in (Map.STRIDED, Map.INDEXED) or (body.has_slices and not operand.axes):
         return "cannot be written"
     if body.instrs[operand.result].dtype != operand.dtype:
         return f"is given a {body.instrs[operand.result].dtype}"

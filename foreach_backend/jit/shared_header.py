@@ -14,16 +14,16 @@ from ..ir.body import Axes, Map
 from ..ir.dtypes import C_TYPES, keeps_bits
 from ..ops.context import KNOWN_VALUES, MAX_DIMS, Kind, Part
 from ..ops.effects import Access, Role
-from ..ops.random import Draw
-from ..ops.table import Layout, ShapeRule
+from ..ops.random import RandomOp
+from ..ops.table import ShapeRule, StrideRule
 from ..reasons import Reason
 from ..watch.authors import Author
 from ..watch.facts import Power
 from ..watch.kinds import Contents
-from ..watch.traps import Trip
+from ..watch.traps import Trigger
 
-_ENUMS: tuple[type[Enum], ...] = (Access, Axes, Draw, Escape, Kind, Layout, Map, Part, ShapeRule)
-_ENUMS += (Author, Contents, Power, Role, Trip)
+_ENUMS: tuple[type[Enum], ...] = (Access, Axes, RandomOp, Escape, Kind, StrideRule, Map, Part, ShapeRule)
+_ENUMS += (Author, Contents, Power, Role, Trigger)
 
 
 def text() -> str:

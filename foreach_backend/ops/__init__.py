@@ -1,14 +1,14 @@
-"""The op table. Importing a module of rows registers them."""
+"""The op table. Importing a module of definitions registers them."""
 
 from . import arithmetic, copies, elementary, indexing, logic, products, random, reductions
 from .overloads import scalar_overload
-from .table import ROWS, Layout, Row, ShapeRule, Variant, lookup
+from .table import OPS, OpDef, ShapeRule, StrideRule, Variant, lookup
 
 __all__ = [
-    "ROWS",
-    "Layout",
-    "Row",
+    "OPS",
+    "OpDef",
     "ShapeRule",
+    "StrideRule",
     "Variant",
     "arithmetic",
     "copies",

@@ -1,4 +1,4 @@
-"""Arithmetic. Each row follows ATen's kernel for the device, step for step, FMAs included."""
+"""Arithmetic. Each definition follows ATen's kernel for the device, step for step, FMAs included."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from ..ir.builder import Value
 from ..ir.dtypes import HALVES, opmath
 from ..ir.opcodes import Opcode
 from .context import Arg, Context, Kind
-from .table import Layout, Promotion, op
+from .table import Promotion, StrideRule, op
 
-ONE: Arg = 1  # type: ignore[assignment]  # a default reaches its row as an Arg, like any number
+ONE: Arg = 1  # type: ignore[assignment]  # a default reaches its definition as an Arg, like any number
 
 
 def _is_wide_factor(c: Context, other: Arg) -> bool:
@@ -28,7 +28,7 @@ def _add(c: Context, self: Arg, other: Arg, alpha: Arg, negate: bool) -> Value:
     return c.apply(Opcode.FMA, c.by_value(other), -scale if negate else scale, c.by_value(self))
 
 
-@op("add", unpromoted=("alpha",), complex=True, fold=Opcode.ADD)
+@op("add", unpromoted=("alpha",), complex=True, accumulation=Opcode.ADD)
 def add(c: Context, self: Arg, other: Arg, alpha: Arg = ONE) -> Value:
     return _add(c, self, other, alpha, negate=False)
 
@@ -40,11 +40,11 @@ def sub(c: Context, self: Arg, other: Arg, alpha: Arg = ONE) -> Value:
 
 @op("rsub", unpromoted=("alpha",), complex=True)
 def rsub(c: Context, self: Arg, other: Arg, alpha: Arg = ONE) -> Value:
-    c.layout_order = [1, 0]
+    c.stride_order = [1, 0]
     return _add(c, other, self, alpha, negate=True)
 
 
-@op("mul", "multiply", complex=True, fold=Opcode.MUL)
+@op("mul", "multiply", complex=True, accumulation=Opcode.MUL)
 def mul(c: Context, self: Arg, other: Arg) -> Value:
     return c.by_value(self) * _right_factor(c, other)
 
@@ -109,21 +109,21 @@ def addcdiv(c: Context, self: Arg, tensor1: Arg, tensor2: Arg, value: Arg = ONE)
 
 @op("lerp", promotion=Promotion.SELF, complex=True)
 def lerp(c: Context, self: Arg, end: Arg, weight: Arg) -> Value:
-    c.layout_order = [0, 1] if weight.type.is_number else None
+    c.stride_order = [0, 1] if weight.type.is_number else None
     start, stop = c(self), c(end)
-    share = c.wide(weight) if weight.type.is_number else c(weight)
-    near = abs(share) < 0.5
-    return c.apply(Opcode.FMA, c.where(near, share, share - 1), stop - start, c.where(near, start, stop))
+    fraction = c.wide(weight) if weight.type.is_number else c(weight)
+    near = abs(fraction) < 0.5
+    return c.apply(Opcode.FMA, c.where(near, fraction, fraction - 1), stop - start, c.where(near, start, stop))
 
 
 @op("pow")
 def pow(c: Context, self: Arg, exponent: Arg) -> Value:
     c.require(c.dtype != torch.bool, "powers of bool have no kernel")
     if self.type.is_number:
-        c.layout = Layout.CONTIGUOUS
+        c.stride_rule = StrideRule.CONTIGUOUS
     if not (exponent.type.is_number or (c.on_host(exponent) and not c.integral)):
         return c.apply(Opcode.INT_POW, c(self), c(exponent)) if c.integral else c.math("pow", c(self), c(exponent))
-    c.layout_order = [0] if exponent.type.is_number else None
+    c.stride_order = [0] if exponent.type.is_number else None
     if c.integral:
         return c.apply(Opcode.INT_POW, c(self), c.read(exponent, torch.int64, low=0)).to(c.dtype)
     x, rounded = c(self), c(exponent)
@@ -160,7 +160,7 @@ def neg(c: Context, self: Arg) -> Value:
 @op("abs", "absolute", complex=True)
 def absolute(c: Context, self: Arg) -> Value:
     if c.dtype.is_complex:
-        c.result, c.layout = c.dtype.to_real(), Layout.PRESERVE
+        c.result, c.stride_rule = c.dtype.to_real(), StrideRule.PRESERVE
     return abs(c(self))
 
 

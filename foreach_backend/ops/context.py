@@ -1,4 +1,4 @@
-"""What a row sees while it is lowered: its operands' types and ATen's conversion rules."""
+"""What a definition sees while it is lowered: its operands' types and ATen's conversion rules."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ..ir.builder import Builder, Value
 from ..ir.dtypes import is_integral, opmath
 from ..ir.opcodes import Opcode
 from .kernel_rules import KernelRules
-from .table import Layout
+from .table import StrideRule
 
 MAX_DIMS = 25  # beyond this, some of ATen's kernels raise
 
@@ -22,8 +22,8 @@ MAX_DIMS = 25  # beyond this, some of ATen's kernels raise
 class Kind(IntEnum):
     ABSENT = 0
     NUMBER = 1
-    # These values have kernels of their own where a row `selects` by an operand.
-    ONE = 2  # also an `alpha` of 1 between 0-dim tensors, which lets a running sum become a fold
+    # These values have kernels of their own where a definition `selects` by an operand.
+    ONE = 2  # also an `alpha` of 1 between 0-dim tensors, which lets a running sum become an accumulation
     ZERO = 3
     TWO = 4
     INFINITE = 5
@@ -86,17 +86,17 @@ def _limits(dtype: torch.dtype) -> tuple[float, float]:
 
 
 class Context(Builder):
-    """Builds one op's instructions. Here a LOAD's detail is the operand's position in the row."""
+    """Builds one op's instructions. Here a LOAD's detail is the operand's position in the definition."""
 
-    def __init__(self, dtype: torch.dtype, rules: KernelRules, layout: Layout) -> None:
+    def __init__(self, dtype: torch.dtype, rules: KernelRules, stride_rule: StrideRule) -> None:
         super().__init__()
         self.dtype = dtype  # after type promotion
         self.rules = rules
         self.slots: list[Slot] = []
-        # A row may change what follows.
+        # A definition may change what follows.
         self.result = dtype
-        self.layout = layout
-        self.layout_order: list[int] | None = None  # the operands that decide strides, by priority
+        self.stride_rule = stride_rule
+        self.stride_order: list[int] | None = None  # the operands that decide strides, by priority
         self.min_numel = 0  # PyTorch raises or warns below this
         self.divisor: int | None = None  # PyTorch raises if this operand holds a zero
         self.even_list = False  # it holds only if all tensors of the foreach call are dense, of one dtype and device
@@ -141,7 +141,7 @@ class Context(Builder):
         return self.emit(Opcode.NUMBER, carrier, detail=len(self.slots) - 1)
 
     def setting(self, arg: Arg) -> float | Value:
-        """The operand that a row `selects` by: a known value, or else a finite float64 that is passed at launch."""
+        """The operand that a definition `selects` by: a known value, or a finite float64 passed at launch."""
         self.require(arg.type.is_number and not arg.type.dtype.is_complex, "one of its settings is not a real number")
         if arg.type.kind in KNOWN_VALUES:
             return KNOWN_VALUES[arg.type.kind]

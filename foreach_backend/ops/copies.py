@@ -8,15 +8,15 @@ import torch
 
 from ..ir.builder import Value
 from .context import Arg, Context
-from .table import Layout, Promotion, ShapeRule, op
+from .table import Promotion, ShapeRule, StrideRule, op
 
-_LIKE_SELF: dict[str, Any] = {"promotion": Promotion.SELF, "layout": Layout.PRESERVE, "complex": True}
+_LIKE_SELF: dict[str, Any] = {"promotion": Promotion.SELF, "stride_rule": StrideRule.PRESERVE, "complex": True}
 
 
 def _allocate_like(c: Context, dtype: torch.dtype | None, memory_format: torch.memory_format | None) -> None:
     c.dtype = c.result = dtype or c.dtype
     if memory_format == torch.contiguous_format:
-        c.layout = Layout.CONTIGUOUS
+        c.stride_rule = StrideRule.CONTIGUOUS
     else:
         c.require(memory_format in (None, torch.preserve_format), "it changes the memory format")
 
@@ -72,6 +72,6 @@ def zero(c: Context, self: Arg) -> Value:
     return c.constant(0, c.dtype)
 
 
-@op("stack", shape=ShapeRule.STACK, layout=Layout.CONTIGUOUS, complex=True)
+@op("stack", shape=ShapeRule.STACK, stride_rule=StrideRule.CONTIGUOUS, complex=True)
 def stack(c: Context, tensors: Arg, *, dim: int = 0) -> Value:
     return c.read(tensors, c.dtype)

@@ -76,7 +76,7 @@ def hypot(c: Context, self: Arg, other: Arg) -> Value:
 def nan_to_num(
     c: Context, self: Arg, nan: Arg | None = None, posinf: Arg | None = None, neginf: Arg | None = None
 ) -> Value:
-    c.layout_order = [0]
+    c.stride_order = [0]
     x = c(self)
     if c.integral:
         return x

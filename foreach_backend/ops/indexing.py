@@ -8,9 +8,9 @@ import torch
 
 from ..ir.builder import Value
 from .context import Arg, Context, Kind
-from .table import Layout, Promotion, ShapeRule, op
+from .table import Promotion, ShapeRule, StrideRule, op
 
-_TRAITS: dict[str, Any] = {"promotion": Promotion.SELF, "layout": Layout.CONTIGUOUS, "complex": True}
+_TRAITS: dict[str, Any] = {"promotion": Promotion.SELF, "stride_rule": StrideRule.CONTIGUOUS, "complex": True}
 
 
 def _locate(c: Context, self: Arg, dim: Arg, index: Arg) -> None:
@@ -38,7 +38,7 @@ def scatter(c: Context, self: Arg, dim: Arg, index: Arg, src: Arg) -> Value:
     return c.read(src, c.dtype)
 
 
-@op("index_copy", shape=ShapeRule.PLACE, ranks=(2, 0, 1, 2), **_TRAITS)
+@op("index_copy", shape=ShapeRule.INDEX_COPY, ranks=(2, 0, 1, 2), **_TRAITS)
 def index_copy(c: Context, self: Arg, dim: Arg, index: Arg, source: Arg) -> Value:
     return scatter(c, self, dim, index, source)
 
@@ -49,7 +49,7 @@ def subscript(c: Context, self: Arg, dim: Arg, index: Arg) -> Value:
     return gather(c, self, dim, index)
 
 
-@op("index_put", shape=ShapeRule.PLACE, subscript=True, ranks=(2, 0, 1, 2), **_TRAITS)
+@op("index_put", shape=ShapeRule.INDEX_COPY, subscript=True, ranks=(2, 0, 1, 2), **_TRAITS)
 def assignment(c: Context, self: Arg, dim: Arg, index: Arg, values: Arg, *, accumulate: bool = False) -> Value:
     c.require(index.type.dtype in (torch.int64, torch.int32), "its index is a mask")
     c.require(not accumulate, "it accumulates")

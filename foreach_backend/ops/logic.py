@@ -10,7 +10,7 @@ import torch
 from ..ir.builder import Value
 from ..ir.opcodes import Opcode
 from .context import Arg, Context
-from .table import Layout, Promotion, op
+from .table import Promotion, StrideRule, op
 
 
 def _comparison(name: str, test: Callable[[Value, Value], Value], *aliases: str, complex: bool = False) -> None:
@@ -21,14 +21,14 @@ def _comparison(name: str, test: Callable[[Value, Value], Value], *aliases: str,
 
 
 def _logical_and_bitwise(name: str, opcode: Opcode) -> None:
-    @op(f"logical_{name}", fold=opcode)
+    @op(f"logical_{name}", accumulation=opcode)
     def logical(c: Context, self: Arg, other: Arg) -> Value:
         c.result = torch.bool
         return c.apply(opcode, c(self).to(torch.bool), c(other).to(torch.bool))
 
-    @op(f"bitwise_{name}", f"__{name}__", fold=opcode)
+    @op(f"bitwise_{name}", f"__{name}__", accumulation=opcode)
     def bitwise(c: Context, self: Arg, other: Arg) -> Value:
-        c.layout_order = [1, 0] if self.type.is_number else None
+        c.stride_order = [1, 0] if self.type.is_number else None
         return c.apply(opcode, c(self), c(other))
 
 
@@ -37,7 +37,7 @@ def _predicate(name: str, test: Callable[[Value], Value]) -> None:
     def predicate(c: Context, self: Arg) -> Value:
         c.result = torch.bool
         if c.integral and name in ("isfinite", "isinf"):
-            c.layout = Layout.PRESERVE
+            c.stride_rule = StrideRule.PRESERVE
         return test(c(self))
 
 
@@ -71,19 +71,19 @@ def right_shift(c: Context, self: Arg, other: Arg) -> Value:
     return c.apply(Opcode.RIGHT_SHIFT, c(self), c(other))
 
 
-@op("maximum", fold=Opcode.MAXIMUM)
+@op("maximum", accumulation=Opcode.MAXIMUM)
 def maximum(c: Context, self: Arg, other: Arg) -> Value:
     return clamp_min(c, self, other)
 
 
-@op("minimum", fold=Opcode.MINIMUM)
+@op("minimum", accumulation=Opcode.MINIMUM)
 def minimum(c: Context, self: Arg, other: Arg) -> Value:
     return clamp_max(c, self, other)
 
 
 @op("clamp", "clip")
 def clamp(c: Context, self: Arg, min: Arg | None = None, max: Arg | None = None) -> Value:
-    c.layout_order = [arg.position for arg in (self, min, max) if arg and arg.type.is_tensor]
+    c.stride_order = [arg.position for arg in (self, min, max) if arg and arg.type.is_tensor]
     x = c(self)
     x = c.apply(Opcode.MAXIMUM, x, c(min)) if min else x
     return c.apply(Opcode.MINIMUM, x, c(max)) if max else x
@@ -106,18 +106,18 @@ def relu(c: Context, self: Arg) -> Value:
 
 @op("threshold_backward", unpromoted=("threshold",))
 def threshold_backward(c: Context, grad_output: Arg, self: Arg, threshold: Arg) -> Value:
-    c.layout_order = [1, 0]
+    c.stride_order = [1, 0]
     return c.where(c(self) <= (c(threshold) if c.rules.rounds_backward_steps else c.wide(threshold)), 0, c(grad_output))
 
 
 @op("where", unpromoted=("condition",), complex=True)
 def where(c: Context, condition: Arg, self: Arg, other: Arg) -> Value:
     c.require(condition.type.dtype == torch.bool, "the condition is not bool")
-    c.layout_order = [0, 1, 2]
+    c.stride_order = [0, 1, 2]
     return c.where(c.read(condition, torch.bool), c(self), c(other))
 
 
-@op("masked_fill", promotion=Promotion.SELF, layout=Layout.CONTIGUOUS, complex=True)
+@op("masked_fill", promotion=Promotion.SELF, stride_rule=StrideRule.CONTIGUOUS, complex=True)
 def masked_fill(c: Context, self: Arg, mask: Arg, value: Arg) -> Value:
     c.require(value.type.is_number or value.type.dtype == c.dtype, "PyTorch checks this fill value's range")
     return c.where(c.read(mask, torch.bool), c(value), c(self))

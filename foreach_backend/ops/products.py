@@ -8,7 +8,7 @@ from ..ir.builder import Value
 from ..ir.opcodes import Opcode
 from .arithmetic import ONE
 from .context import Arg, Context
-from .table import Layout, Promotion, ShapeRule, op
+from .table import Promotion, ShapeRule, StrideRule, op
 
 
 def _product(c: Context, tensors: tuple[Arg, ...], numbers: tuple[Arg, ...] = ()) -> Value:
@@ -21,13 +21,13 @@ def _product(c: Context, tensors: tuple[Arg, ...], numbers: tuple[Arg, ...] = ()
 
 
 def _with_addend(name: str, rank: int) -> None:
-    @op(name, promotion=Promotion.SELF, shape=ShapeRule.PRODUCT, layout=Layout.CONTIGUOUS, ranks=(rank,) * 3)
+    @op(name, promotion=Promotion.SELF, shape=ShapeRule.PRODUCT, stride_rule=StrideRule.CONTIGUOUS, ranks=(rank,) * 3)
     def product(c: Context, self: Arg, mat1: Arg, mat2: Arg, beta: Arg = ONE, alpha: Arg = ONE) -> Value:
         return _product(c, (self, mat1, mat2), (beta, alpha))
 
 
 def _plain(name: str, rank: int) -> None:
-    @op(name, promotion=Promotion.SELF, shape=ShapeRule.PRODUCT, layout=Layout.CONTIGUOUS, ranks=(rank,) * 2)
+    @op(name, promotion=Promotion.SELF, shape=ShapeRule.PRODUCT, stride_rule=StrideRule.CONTIGUOUS, ranks=(rank,) * 2)
     def product(c: Context, self: Arg, mat2: Arg) -> Value:
         return _product(c, (self, mat2))
 

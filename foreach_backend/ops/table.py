@@ -1,4 +1,4 @@
-"""What a row of the op table says, and how a name finds its row."""
+"""What a definition in the op table says, and how a name finds its definition."""
 
 from __future__ import annotations
 
@@ -27,12 +27,12 @@ class ShapeRule(IntEnum):
     GATHER = 5
     SELECT = 6
     SCATTER = 7
-    PLACE = 8
+    INDEX_COPY = 8
 
     @property
     def takes_vector(self) -> bool:
         """Its index picks whole slices."""
-        return self in (ShapeRule.SELECT, ShapeRule.PLACE)
+        return self in (ShapeRule.SELECT, ShapeRule.INDEX_COPY)
 
     @property
     def works_in_memory(self) -> bool:
@@ -44,7 +44,7 @@ class ShapeRule(IntEnum):
         return self >= ShapeRule.GATHER
 
 
-class Layout(IntEnum):
+class StrideRule(IntEnum):
     """Which of ATen's rules gives the result its strides."""
 
     ITERATOR = 0
@@ -59,7 +59,7 @@ class Promotion(Enum):
 
 
 @dataclass(frozen=True, eq=False)
-class Row:
+class OpDef:
     """One op. `lower(context, *operands, **options)` gives its value; its signature names the parameters."""
 
     name: str
@@ -68,21 +68,21 @@ class Row:
     promotion: Promotion = Promotion.COMMON
     unpromoted: tuple[str, ...] = ()  # operands that have no say in the dtype
     shape: ShapeRule = ShapeRule.BROADCAST
-    layout: Layout = Layout.ITERATOR
+    stride_rule: StrideRule = StrideRule.ITERATOR
     complex: bool = False
-    fold: Opcode | None = None  # of a running `total = op(total, item)`
+    accumulation: Opcode | None = None  # of a running `total = op(total, item)`
     float8: bool = False
     subscript: bool = False  # of `x[index]`: the index comes in a list, for dimension 0, and may be negative
     selects: str | None = None  # an operand whose known values, such as 2 for a norm, get kernels of their own
     by_keyword: tuple[str, ...] = ()  # operands that stand among the options in a call
-    ranks: tuple[int, ...] = ()  # of stand-ins for its first operands, where vectors will not do
+    ranks: tuple[int, ...] = ()  # of samples for its first operands, where vectors will not do
     operands: dict[str, Any] = field(default_factory=dict)  # name: default; passed at launch
     options: dict[str, Any] = field(default_factory=dict)  # name: default; part of the kernel, so never a number
 
     @property
     def unit(self) -> int | None:
-        """The position of an `alpha` that keeps the op foldable only while it is 1."""
-        return list(self.operands).index("alpha") if self.fold and "alpha" in self.operands else None
+        """The position of an `alpha` that keeps the op able to accumulate only while it is 1."""
+        return list(self.operands).index("alpha") if self.accumulation and "alpha" in self.operands else None
 
     @property
     def selector(self) -> int | None:
@@ -90,26 +90,26 @@ class Row:
 
 
 class Variant(NamedTuple):
-    row: Row
+    op_def: OpDef
     in_place: bool
     foreach: bool
 
 
-ROWS: dict[str, Row] = {}
+OPS: dict[str, OpDef] = {}
 _VARIANTS: dict[str, Variant] = {}
 
 
 def op(name: str, *aliases: str, **traits: Any) -> Callable[[Lower], Lower]:
     def register(lower: Lower) -> Lower:
-        row = ROWS[name] = Row(name, lower, aliases, **traits)
+        op_def = OPS[name] = OpDef(name, lower, aliases, **traits)
         for parameter in list(inspect.signature(lower).parameters.values())[1:]:
-            group = row.options if parameter.kind is parameter.KEYWORD_ONLY else row.operands
+            group = op_def.options if parameter.kind is parameter.KEYWORD_ONLY else op_def.operands
             group[parameter.name] = parameter.default
         for spelling in (name, *aliases):
             in_place = f"__i{spelling[2:]}" if spelling.startswith("__") else f"{spelling}_"
             for prefix in ("", "_foreach_"):
-                _VARIANTS[prefix + spelling] = Variant(row, False, bool(prefix))
-                _VARIANTS[prefix + in_place] = Variant(row, True, bool(prefix))
+                _VARIANTS[prefix + spelling] = Variant(op_def, False, bool(prefix))
+                _VARIANTS[prefix + in_place] = Variant(op_def, True, bool(prefix))
         return lower
 
     return register

@@ -1,18 +1,18 @@
 """The planner: from a straight-line program to stages, each one body for one tensor. Every way in uses it."""
 
-from .accumulations import fuse_folds
+from .accumulations import fuse_accumulations
 from .alignment import align_views
 from .chains import find_chains
 from .dependencies import analyse
-from .program import Arrangement, Op, Place, Program, Stage
+from .program import Arrangement, Op, Program, Stage, View
 from .spaces import assign_spaces
 from .stages import build_stages
 
-__all__ = ["Arrangement", "Op", "Place", "Program", "Stage", "plan"]
+__all__ = ["Arrangement", "Op", "Program", "Stage", "View", "plan"]
 
 
 def plan(program: Program) -> list[Stage]:
     """Stages in the order to run them. Stages with equal `time` are independent, unless both are plain."""
-    program = assign_spaces(fuse_folds(align_views(program)))
+    program = assign_spaces(fuse_accumulations(align_views(program)))
     links = analyse(program)
     return build_stages(program, links, find_chains(program, links))

@@ -13,14 +13,14 @@ from .signature import Signature
 @dataclass
 class _Run:
     signature: Signature
-    start: int  # the place that holds the first total
+    start: int  # the view that holds the first total
     head: int | None  # the op that wrote it
     steps: list[int]
     items: list[int]
 
 
-def fuse_folds(program: Program) -> Program:
-    """Op indices are kept: a run's last op becomes the fold, and the others do nothing."""
+def fuse_accumulations(program: Program) -> Program:
+    """Op indices are kept: a run's last op becomes the accumulation, and the others do nothing."""
     ops = list(program.ops)
     for run in _find_runs(program):
         if len(run.steps) < MIN_ACCUMULATION:
@@ -30,48 +30,48 @@ def fuse_folds(program: Program) -> Program:
             ops[step] = Op(covers=())
         ops[run.steps[-1]] = replace(
             last,
-            signature=run.signature.fold,
+            signature=run.signature.accumulation,
             operands=((run.start,), tuple(run.items)),
             after=tuple({plain for step in run.steps for plain in program.ops[step].after}),
             covers=tuple(run.steps),
         )
         # `0 + first`, as in sum(), would otherwise make the first tensor's chain differ from the rest.
-        if run.head is not None and (head := ops[run.head].signature) and head.row is run.signature.row:
+        if run.head is not None and (head := ops[run.head].signature) and head.op_def is run.signature.op_def:
             ops[run.head] = replace(ops[run.head], detached=True)
-    return Program(program.places, ops)
+    return Program(program.views, ops)
 
 
 def _is_step(op: Op) -> bool:
-    return op.signature is not None and op.signature.fold is not None and op.operands[0] != op.operands[1]
+    return op.signature is not None and op.signature.accumulation is not None and op.operands[0] != op.operands[1]
 
 
 def _find_runs(program: Program) -> list[_Run]:
-    places = program.places
-    reads = Counter(place for op in program.ops for place in op.inputs())
-    sharers = Counter(segment for place in places for segment in place.segments)
-    last_write = {place: index for index, op in enumerate(program.ops) for place in op.outputs()}
+    views = program.views
+    reads = Counter(view for op in program.ops for view in op.inputs())
+    sharers = Counter(segment for view in views for segment in view.segments)
+    last_write = {view: index for index, op in enumerate(program.ops) for view in op.outputs()}
 
-    def alone(place: int) -> bool:
-        return all(sharers[segment] == 1 for segment in places[place].segments)
+    def alone(view: int) -> bool:
+        return all(sharers[segment] == 1 for segment in views[view].segments)
 
-    def settled(place: int, index: int) -> bool:
-        return alone(place) and last_write.get(place, -1) < index
+    def is_final(view: int, index: int) -> bool:
+        return alone(view) and last_write.get(view, -1) < index
 
     runs: list[_Run] = []
-    open_runs: dict[int, _Run] = {}  # by the place that holds the total so far
+    open_runs: dict[int, _Run] = {}  # by the view that holds the total so far
     writer: dict[int, int] = {}
     for index, op in enumerate(program.ops):
-        touched = {place: open_runs.pop(place, None) for place in {*op.inputs(), *op.outputs()}}
+        touched = {view: open_runs.pop(view, None) for view in {*op.inputs(), *op.outputs()}}
         if _is_step(op):
             assert op.signature is not None
             (total,), (item,) = op.operands[:2]
             in_place = op.signature.destination is not None
             if not in_place and touched[item] and not touched[total]:
                 total, item = item, total
-            typed = places[item].dtype == op.signature.dtype
-            if typed and settled(item, index) and (alone(total) if in_place else settled(total, index)):
+            typed = views[item].dtype == op.signature.dtype
+            if typed and is_final(item, index) and (alone(total) if in_place else is_final(total, index)):
                 run = touched[total]
-                vanishes = places[total].fresh is not None and not places[total].live and reads[total] == 1
+                vanishes = views[total].fresh is not None and not views[total].live and reads[total] == 1
                 continues = run and run.signature is op.signature and program.ops[run.steps[0]].epoch == op.epoch
                 if run is None or not continues or not (in_place or vanishes):
                     run = _Run(op.signature, total, writer.get(total), [], [])

@@ -13,7 +13,7 @@ from ..ir.opcodes import Opcode
 from ..ops import ShapeRule
 from ..ops.context import Kind
 from .dependencies import Links
-from .program import NumberRef, Op, Place, Program, Rows, Source, Stage
+from .program import NumberRef, Op, Program, Slices, Source, Stage, View
 from .spaces import space_of
 
 
@@ -29,7 +29,7 @@ def write_body(
 
 
 class _Key(NamedTuple):
-    places: tuple[int, ...]
+    views: tuple[int, ...]
     axes: Axes
     map: Map = Map.STRIDED
     owner: Hashable = None  # of an operand that no other use may share
@@ -42,10 +42,10 @@ class _Key(NamedTuple):
 class _BodyWriter(Builder):
     def __init__(self, stage: Stage, program: Program, links: list[Links], own: list[int]) -> None:
         super().__init__()
-        self.stage, self.ops, self.places, self.links, self.own = stage, program.ops, program.places, links, own
+        self.stage, self.ops, self.views, self.links, self.own = stage, program.ops, program.views, links, own
         space = space_of(self.ops, own)
-        has_rows = space and space.reduced and not all(self.ops[index].per_row for index in own)
-        self.space = space if has_rows else None
+        has_slices = space and space.reduced and not all(self.ops[index].per_slice for index in own)
+        self.space = space if has_slices else None
         self.crosses = any(self._is_crossing(self.ops[index]) for index in own)
         self.operands: dict[_Key, int] = {}
         self.loads: dict[int, Value] = {}
@@ -67,11 +67,11 @@ class _BodyWriter(Builder):
         self.stage.numbers += [NumberRef(index, slot) for slot in signature.slots]
         if signature.shape.is_indexed:
             inputs = self._indexed_inputs(index, first_number)
-        elif signature.draws:  # its tensor gives only a shape, which the positions have too
+        elif signature.is_random:  # its tensor gives only a shape, which the positions have too
             inputs = {}
         else:
             # Even an operand whose values go unused is loaded: it can decide the shape and strides.
-            inputs = {at: self._input(index, at) for at, places in enumerate(op.operands) if places}
+            inputs = {at: self._input(index, at) for at, views in enumerate(op.operands) if views}
         values: list[Value] = []
         for opcode, dtype, args, detail in signature.instrs:
             if opcode is Opcode.LOAD:
@@ -87,13 +87,13 @@ class _BodyWriter(Builder):
         self.results[index] = values[signature.result]
 
     def finish(self, stored: set[int]) -> None:
-        places, stage, results = self.places, self.stage, {}
-        for place, index in {self.ops[index].output: index for index in self.own}.items():
+        views, stage, results = self.views, self.stage, {}
+        for view, index in {self.ops[index].output: index for index in self.own}.items():
             op = self.ops[index]
-            axes = self._result_axis(op) if self.space and op.rows_at(place) else Axes.ALL
-            axes = Axes.NONE if places[place].scalar else axes
-            key = self.targets.get(index) or _Key((place,), axes)
-            results[self._operand(key)] = self.results[index].view(places[place].dtype).index
+            axes = self._result_axis(op) if self.space and op.slices_at(view) else Axes.ALL
+            axes = Axes.NONE if views[view].scalar else axes
+            key = self.targets.get(index) or _Key((view,), axes)
+            results[self._operand(key)] = self.results[index].view(views[view].dtype).index
         operands = (
             Operand(
                 self._dtype(key), key.axes, key.map, results.get(at), key.indices, key.dim, key.by_vector, key.wraps
@@ -101,22 +101,22 @@ class _BodyWriter(Builder):
             for key, at in self.operands.items()
         )
         stage.body = Body(tuple(operands), tuple(self.instrs))
-        stage.operands = [tuple(map(self._source, key.places)) for key in self.operands]
-        stage.stores = [at in results and key.places[0] in stored for key, at in self.operands.items()]
+        stage.operands = [tuple(map(self._source, key.views)) for key in self.operands]
+        stage.stores = [at in results and key.views[0] in stored for key, at in self.operands.items()]
         stage.spliced = [self.ops[index].given or self.ops[index] for index in self.results]
         signatures = [op.signature for op in stage.spliced if op.signature]
-        stage.device, stage.names = signatures[-1].device, tuple(signature.row.name for signature in signatures)
+        stage.device, stage.names = signatures[-1].device, tuple(signature.op_def.name for signature in signatures)
         if self.space:
-            visitor = next(op for index in self.own if not (op := self.ops[index]).per_row)
+            visitor = next(op for index in self.own if not (op := self.ops[index]).per_slice)
             memory, like = self._source(visitor.operands[0][0] if visitor.space else visitor.output)
             bits = sum(reduced << dim for dim, reduced in enumerate(self.space.reduced))
-            stage.rows = Rows(memory if like is None else like, bits)
+            stage.slices = Slices(memory if like is None else like, bits)
 
-    def _source(self, place: int) -> Source:
-        return self.places[place].source or Source(place)
+    def _source(self, view: int) -> Source:
+        return self.views[view].source or Source(view)
 
     def _dtype(self, key: _Key) -> torch.dtype:
-        return torch.int64 if key.map is Map.POSITION else self.places[key.places[0]].dtype
+        return torch.int64 if key.map is Map.POSITION else self.views[key.views[0]].dtype
 
     def _operand(self, key: _Key) -> int:
         return self.operands.setdefault(key, len(self.operands))
@@ -134,7 +134,7 @@ class _BodyWriter(Builder):
         op = self.ops[index]
         assert op.signature is not None
         positions = self._operand(_Key(op.operands[2], Axes.ALL, owner=index))
-        rules = op.signature.shape.takes_vector, op.signature.row.subscript
+        rules = op.signature.shape.takes_vector, op.signature.op_def.subscript
         key = _Key(op.operands[0], Axes.ALL, Map.INDEXED, index, positions, dim, *rules)
         if op.signature.destination is None:
             return {0: self._load(key).view(op.signature.args[0].dtype)}
@@ -144,28 +144,28 @@ class _BodyWriter(Builder):
     def _input(self, index: int, position: int) -> Value:
         op, sources = self.ops[index], self.links[index].sources
         assert op.signature is not None
-        arg, places = op.signature.args[position], op.operands[position]
-        source = sources[places[0]]
+        arg, views = op.signature.args[position], op.operands[position]
+        source = sources[views[0]]
         if op.signature.shape is ShapeRule.PRODUCT:
-            key = _Key(places, Axes.ALL, owner=position)
+            key = _Key(views, Axes.ALL, owner=position)
         elif arg.kind is Kind.LIST:
-            key = _Key(places, Axes.ALL if op.signature.shape is ShapeRule.STACK else Axes.NONE, Map.LISTED)
+            key = _Key(views, Axes.ALL if op.signature.shape is ShapeRule.STACK else Axes.NONE, Map.LISTED)
         elif op.reduces_scalar:
-            key = _Key(places, Axes.ALL)
-        elif source in self.results and (source in self.own or arg.kind is Kind.SCALAR or not op.per_row):
+            key = _Key(views, Axes.ALL)
+        elif source in self.results and (source in self.own or arg.kind is Kind.SCALAR or not op.per_slice):
             return self.results[source].view(arg.dtype)
         elif arg.kind is Kind.SCALAR:
-            key = _Key(places, Axes.NONE, Map.STRIDED if arg.device == op.signature.device else Map.HOST)
+            key = _Key(views, Axes.NONE, Map.STRIDED if arg.device == op.signature.device else Map.HOST)
         else:
-            place, space = self.places[places[0]], self.space
-            spreads = space and not self.crosses and place.domain != space.domain and space.aligns(place)
-            key = _Key(places, self._result_axis(op) if space and (op.per_row or spreads) else Axes.ALL)
-            if not space and self._seems_a_column(place, op):
+            view, space = self.views[views[0]], self.space
+            spreads = space and not self.crosses and view.domain != space.domain and space.aligns(view)
+            key = _Key(views, self._result_axis(op) if space and (op.per_slice or spreads) else Axes.ALL)
+            if not space and self._seems_a_column(view, op):
                 self.stage.splats |= {self._operand(key)}
-        self.loaded_sources.update(sources[place] for place in places)
+        self.loaded_sources.update(sources[view] for view in views)
         return self._load(key).view(arg.dtype)
 
-    def _seems_a_column(self, place: Place, op: Op) -> bool:
+    def _seems_a_column(self, view: View, op: Op) -> bool:
         """A guess will do: the launch looks at the strides."""
-        own, whole = place.arrangement.ones, self.places[op.output].arrangement.ones
-        return op.is_elementwise and place.domain != op.domain and (not (own and whole) or own[-1] > whole[-1])
+        own, whole = view.arrangement.ones, self.views[op.output].arrangement.ones
+        return op.is_elementwise and view.domain != op.domain and (not (own and whole) or own[-1] > whole[-1])

@@ -101,9 +101,9 @@ def _connect(program: Program, links: list[Links], levels: list[int]) -> list[li
         for earlier, fusable in links[index].waits.items():
             if fusable and levels[earlier] == levels[index]:
                 sets.union(earlier, index)
-        for place in op.inputs():
-            if not op.scalar and program.places[place].domain == op.domain and place not in op.in_memory:
-                readers[place, levels[index], op.per_row].append(index)
+        for view in op.inputs():
+            if not op.scalar and program.views[view].domain == op.domain and view not in op.in_memory:
+                readers[view, levels[index], op.per_slice].append(index)
 
     def gather() -> dict[int, list[int]]:
         members = defaultdict(list)
@@ -114,8 +114,8 @@ def _connect(program: Program, links: list[Links], levels: list[int]) -> list[li
     members = gather()
     rivals = [(key[0], dict.fromkeys(sets[index] for index in indices)) for key, indices in readers.items()]
     joined = dict(members)
-    for place, roots in rivals:
-        if 1 < len(roots) <= MAX_FAN_OUT and not _are_iterations(program, place, (members[root] for root in roots)):
+    for view, roots in rivals:
+        if 1 < len(roots) <= MAX_FAN_OUT and not _are_iterations(program, view, (members[root] for root in roots)):
             for a, b in itertools.combinations(roots, 2):
                 if sets[a] != sets[b] and _can_join(program, joined[sets[a]], joined[sets[b]]):
                     both = sorted(joined[sets[a]] + joined[sets[b]])
@@ -137,7 +137,7 @@ def _are_iterations(program: Program, shared: int, chains: Iterable[list[int]]) 
     seen: Counter[tuple[object, ...]] = Counter()
     for chain in chains:
         ops = [program.ops[index] for index in chain]
-        if {place for op in ops for place in op.inputs()} - {op.output for op in ops if _creates(op)} - {shared}:
+        if {view for op in ops for view in op.inputs()} - {op.output for op in ops if _creates(op)} - {shared}:
             seen[tuple(op.signature for op in ops)] += 1
     return any(count > 1 for count in seen.values())
 
@@ -164,7 +164,7 @@ def _append_epilogues(program: Program, links: list[Links], chains: list[Chain])
 
 def _can_host(program: Program, host: Chain, guest: Chain) -> bool:
     hosts, guests = ([program.ops[index] for index in chain.ops] for chain in (host, guest))
-    totals = (op.signature for op in hosts if program.places[op.output].scalar)
+    totals = (op.signature for op in hosts if program.views[op.output].scalar)
     devices = {signature.device for signature in totals if signature is not None and signature.reduces}
     for op in guests:
         if op.signature is None or op.signature.device not in devices:
@@ -172,7 +172,7 @@ def _can_host(program: Program, host: Chain, guest: Chain) -> bool:
         if op.detached or op.signature.args[-1].kind is Kind.LIST:
             return False
     # Memory that the loop writes under another view is not yet visible to the epilogue.
-    written = {segment: op.output for op in hosts for segment in program.places[op.output].segments}
-    touched = {place for op in guests for place in (*op.inputs(), op.output)}
-    apart = all(written.get(segment, place) == place for place in touched for segment in program.places[place].segments)
+    written = {segment: op.output for op in hosts for segment in program.views[op.output].segments}
+    touched = {view for op in guests for view in (*op.inputs(), op.output)}
+    apart = all(written.get(segment, view) == view for view in touched for segment in program.views[view].segments)
     return apart and len(hosts) + len(guests) <= MAX_CHAIN

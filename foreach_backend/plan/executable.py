@@ -5,15 +5,15 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ..ops.context import Part
-from .program import Rows
+from .program import Slices
 
 
 class Binding(NamedTuple):
     """Of one operand of a kernel."""
 
-    places: tuple[int, ...]  # none if it is an unwanted result
+    views: tuple[int, ...]  # none if it is an unwanted result
     stored: bool
-    like: int | None = None  # the place that gives the sizes and strides instead
+    like: int | None = None  # the view that gives the sizes and strides instead
     scratch: int | None = None  # which of the plan's temporaries it lies in
 
 
@@ -24,7 +24,7 @@ class Task(NamedTuple):
     ops: list[int]
     operands: list[Binding]
     numbers: list[tuple[int, int, Part]]  # the op, the operand's position and the part
-    rows: Rows | None
+    slices: Slices | None
     frees: tuple[int, ...] = ()  # the temporaries that no later step needs
 
 

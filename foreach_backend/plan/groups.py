@@ -46,9 +46,9 @@ def group_stages(stages: Iterable[tuple[Owner, Stage]]) -> list[Group[Owner]]:
     for (time, device, body), group in list(fused.items()):
         if (
             body.has_loop
-            and not (body.has_rows or body.is_product)
-            and (outline := body.outline()) != body
-            and (guests := fused.pop((time, device, outline), None))
+            and not (body.has_slices or body.is_product)
+            and (on_scalars := body.on_scalars()) != body
+            and (guests := fused.pop((time, device, on_scalars), None))
         ):
             group.members += guests.members
     return sorted([*plain, *fused.values()], key=lambda group: group.time)

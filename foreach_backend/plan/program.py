@@ -15,7 +15,7 @@ from .signature import Signature
 
 
 class Arrangement(NamedTuple):
-    """What the planner knows of a place's sizes and strides. It never learns their values."""
+    """What the planner knows of a view's sizes and strides. It never learns their values."""
 
     ones: tuple[bool, ...] = ()  # for each dimension, whether its size is 1
     order: Hashable = None  # equal for equal sizes laid out alike with no gap. None if there may be gaps or repeats.
@@ -24,8 +24,8 @@ class Arrangement(NamedTuple):
 
 
 @dataclass
-class Place:
-    """One view of memory. Two places overlap if they share a segment."""
+class View:
+    """One view of memory. Two views overlap if they share a segment."""
 
     dtype: torch.dtype
     domain: Hashable  # equal for equal shapes on one device
@@ -34,39 +34,39 @@ class Place:
     fresh: int | None = None  # if a fusable op allocates its memory: that op's output
     live: bool = True  # needed after the program
     arrangement: Arrangement = Arrangement()
-    twin: int | None = None  # the first place with the very same elements, which may be itself
-    source: Source | None = None  # of a place that the planner has added
+    alias: int | None = None  # the first view with the very same elements, which may be itself
+    source: Source | None = None  # of a view that the planner has added
     temporary: bool = False  # the planner finds that it may never exist
 
 
 class Source(NamedTuple):
-    """How to bind an operand, in the given program's places."""
+    """How to bind an operand, in the given program's views."""
 
     memory: int
-    like: int | None = None  # the sizes and strides are this place's
+    like: int | None = None  # the sizes and strides are this view's
 
 
 class Space(NamedTuple):
     """What an op needs of its kernel's axes."""
 
     domain: Hashable = None
-    reduced: tuple[bool, ...] = ()  # for each dimension. None of them for an op that needs a kernel without rows.
+    reduced: tuple[bool, ...] = ()  # for each dimension. None of them for an op that needs a kernel without slices.
     ones: tuple[bool, ...] = ()
-    short: bool = False  # a row can be visited several times in one kernel
+    short: bool = False  # a slice can be visited several times in one kernel
 
     def fits(self, other: Space) -> bool:
         return self[:2] == other[:2]
 
     def is_crossed_by(self, other: Space) -> bool:
-        """True if this one reduces short rows, and the other their columns."""
-        in_rows = self.short and self.reduced == tuple(sorted(self.reduced)) and len(set(self.reduced)) == 2
-        return in_rows and other[:2] == (self.domain, tuple(not reduced for reduced in self.reduced))
+        """True if this one reduces short slices, and the other their columns."""
+        in_slices = self.short and self.reduced == tuple(sorted(self.reduced)) and len(set(self.reduced)) == 2
+        return in_slices and other[:2] == (self.domain, tuple(not reduced for reduced in self.reduced))
 
-    def aligns(self, place: Place) -> bool:
-        """True if the place, broadcast to the domain, has one element for each row."""
-        ones = (True,) * (len(self.ones) - len(place.arrangement.ones)) + place.arrangement.ones
+    def aligns(self, view: View) -> bool:
+        """True if the view, broadcast to the domain, has one element for each slice."""
+        ones = (True,) * (len(self.ones) - len(view.arrangement.ones)) + view.arrangement.ones
         expected = tuple(reduced or one for reduced, one in zip(self.reduced, self.ones))
-        return bool(self.reduced) and place.arrangement.contiguous and not place.scalar and ones == expected
+        return bool(self.reduced) and view.arrangement.contiguous and not view.scalar and ones == expected
 
 
 @dataclass
@@ -74,7 +74,7 @@ class Op:
     """A fusable call if it has a signature, and otherwise something that PyTorch runs."""
 
     signature: Signature | None = None
-    operands: tuple[tuple[int, ...], ...] = ()  # places per operand: none for a number, several for a list
+    operands: tuple[tuple[int, ...], ...] = ()  # views per operand: none for a number, several for a list
     output: int = -1
     domain: Hashable = None  # of the elements it visits
     scalar: bool = False  # 0-dim arithmetic
@@ -87,14 +87,16 @@ class Op:
     detached: bool = False  # never shares a kernel with what feeds it
     short: bool = False  # of a reduction: see Space
     space: Space | None = None
-    per_row: bool = False  # it works on the results of its space's reductions
+    per_slice: bool = False  # it works on the results of its space's reductions
     given: Op | None = None  # as it was before its views were aligned
 
     @property
     def is_elementwise(self) -> bool:
         signature = self.signature
         return (
-            signature is not None and signature.shape is ShapeRule.BROADCAST and not (self.in_memory or signature.draws)
+            signature is not None
+            and signature.shape is ShapeRule.BROADCAST
+            and not (self.in_memory or signature.is_random)
         )
 
     @property
@@ -104,7 +106,7 @@ class Op:
 
     @property
     def in_memory(self) -> Collection[int]:
-        """The places that it does not reach element by element, so that no register can stand for them."""
+        """The views that it does not reach element by element, so that no register can stand for them."""
         if self.signature is None:
             return ()
         if self.signature.shape is ShapeRule.PRODUCT:
@@ -113,18 +115,18 @@ class Op:
             return self.operands[0] + self.operands[2]
         return self.operands[-1] if self.signature.args[-1].kind is Kind.LIST else ()
 
-    def reduces_into(self, place: int) -> bool:
-        return self.signature is not None and self.signature.reduces and place == self.output
+    def reduces_into(self, view: int) -> bool:
+        return self.signature is not None and self.signature.reduces and view == self.output
 
-    def rows_at(self, place: int) -> Space | None:
-        """Its space, if it sees one element of the place for each row."""
-        has_results = self.space is not None and bool(self.space.reduced) and place == self.output
-        return self.space if self.per_row or has_results else None
+    def slices_at(self, view: int) -> Space | None:
+        """Its space, if it sees one element of the view for each slice."""
+        has_results = self.space is not None and bool(self.space.reduced) and view == self.output
+        return self.space if self.per_slice or has_results else None
 
     def inputs(self) -> Iterator[int]:
         yield from self.reads
-        for places in self.operands:
-            yield from places
+        for views in self.operands:
+            yield from views
 
     def outputs(self) -> tuple[int, ...]:
         return self.writes if self.signature is None else (self.output,)
@@ -132,17 +134,17 @@ class Op:
 
 @dataclass
 class Program:
-    places: list[Place] = field(default_factory=list)
+    views: list[View] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
 
     def call(self, signature: Signature, operands: tuple[tuple[int, ...], ...], output: int, short: bool = False) -> Op:
         position = _VISITED.get(signature.shape)
-        visited = self.places[output if position is None else (operands[position] or operands[2])[0]]
+        visited = self.views[output if position is None else (operands[position] or operands[2])[0]]
         return Op(signature, operands, output, visited.domain, visited.scalar and not signature.reduces, short=short)
 
 
 # The operand whose elements an op visits, if those are not its result's. A scatter of a number visits its index.
-_VISITED = {ShapeRule.REDUCE: 0, ShapeRule.DOT: 0, ShapeRule.SCATTER: 3, ShapeRule.PLACE: 3}
+_VISITED = {ShapeRule.REDUCE: 0, ShapeRule.DOT: 0, ShapeRule.SCATTER: 3, ShapeRule.INDEX_COPY: 3}
 
 
 class Time(NamedTuple):
@@ -155,28 +157,28 @@ class NumberRef(NamedTuple):
     slot: Slot
 
 
-class Rows(NamedTuple):
+class Slices(NamedTuple):
     """How a tensor's dimensions fall on a body's axes."""
 
-    like: int  # the place that has the sizes
+    like: int  # the view that has the sizes
     reduced: int  # a bit for each dimension, from the first
 
 
 @dataclass
 class Stage:
-    """One tensor's share of a kernel call or, without a body, one plain op."""
+    """One tensor's part of a kernel call or, without a body, one plain op."""
 
     time: Time
     ops: list[int]  # the given ops that are done once it has run
     body: Body | None = None
     operands: list[tuple[Source, ...]] = field(default_factory=list)  # in the body's order
-    rows: Rows | None = None
+    slices: Slices | None = None
     stores: list[bool] = field(default_factory=list)
     numbers: list[NumberRef] = field(default_factory=list)
     device: torch.device = torch.device("cpu")
     spliced: list[Op] = field(default_factory=list)  # the given ops in the body, repeated ones included
     names: tuple[str, ...] = ()
-    splats: frozenset[int] = frozenset()  # the operands that seem to have one value for each row
+    splats: frozenset[int] = frozenset()  # the operands that seem to have one value for each slice
 
     def uses(self, operand: int) -> bool:
         assert self.body is not None

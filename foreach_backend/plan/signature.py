@@ -18,11 +18,11 @@ from ..errors import Unfusable
 from ..ir.body import Instr
 from ..ir.dtypes import C_TYPES, FLOAT8S, is_integral
 from ..ir.opcodes import Opcode
-from ..ops import Layout, Row, ShapeRule
+from ..ops import OpDef, ShapeRule, StrideRule
 from ..ops.context import Arg, ArgType, Context, Kind, Slot
 from ..ops.table import Promotion
 
-# Makes the user's own call on stand-ins: (operands, out, options) -> the result, unless it is in place.
+# Makes the user's own call on samples: (operands, out, options) -> the result, unless it is in place.
 Probe = Callable[[list[Any], torch.Tensor | None, dict[str, Any]], Any]
 
 # Arguments that change nothing at these values.
@@ -34,7 +34,7 @@ _NEUTRAL_OPTIONS: dict[str, tuple[object, ...]] = {
 }
 
 
-class LayoutInput(NamedTuple):
+class StrideInput(NamedTuple):
     position: int
     converted: bool  # the CPU copies it to the common dtype first, which closes gaps in its strides
 
@@ -43,7 +43,7 @@ class LayoutInput(NamedTuple):
 class Signature:
     """A fusable call, apart from its shapes and values. A tensor given as `out=` is the last of `args`."""
 
-    row: Row
+    op_def: OpDef
     args: tuple[ArgType, ...]
     destination: int | None  # the position of the operand that is written, if the result is not new
     dtype: torch.dtype
@@ -52,8 +52,8 @@ class Signature:
     result: int
     slots: tuple[Slot, ...] = ()
     shape: ShapeRule = ShapeRule.BROADCAST
-    layout: Layout = Layout.CONTIGUOUS
-    layout_inputs: tuple[LayoutInput, ...] = ()
+    stride_rule: StrideRule = StrideRule.CONTIGUOUS
+    stride_inputs: tuple[StrideInput, ...] = ()
     min_numel: int = 0
     divisor: int | None = None
     even_list: bool = False
@@ -66,8 +66,8 @@ class Signature:
         return self.shape in (ShapeRule.REDUCE, ShapeRule.DOT)
 
     @functools.cached_property
-    def draws(self) -> bool:
-        return any(instr.opcode is Opcode.DRAW for instr in self.instrs)
+    def is_random(self) -> bool:
+        return any(instr.opcode is Opcode.RANDOM for instr in self.instrs)
 
     def reduced_dims(self, rank: int) -> set[int]:
         """Those that a reduction removes from a tensor with this many."""
@@ -76,67 +76,79 @@ class Signature:
     @property
     def rank(self) -> int:
         """Of a product's matrices."""
-        return self.row.ranks[0] if self.shape is ShapeRule.PRODUCT else 0
+        return self.op_def.ranks[0] if self.shape is ShapeRule.PRODUCT else 0
 
     @property
-    def fold(self) -> Signature | None:
+    def accumulation(self) -> Signature | None:
         """A run of this call as `total = op(total, item)`, if it can be one op on (total, items)."""
-        if self.row.fold is None or self.destination not in (None, 0) or self.args[-1].kind is Kind.LIST:
+        if self.op_def.accumulation is None or self.destination not in (None, 0) or self.args[-1].kind is Kind.LIST:
             return None
         total, item, *rest = self.args
         uniform = total == item and total.kind is Kind.SCALAR and total.dtype == self.dtype
-        uniform &= not self.row.name.startswith("logical") or self.dtype == torch.bool
-        return _fold(self.row, item, self.destination) if uniform and all(x.kind is Kind.ONE for x in rest) else None
+        uniform &= not self.op_def.name.startswith("logical") or self.dtype == torch.bool
+        return (
+            _accumulation(self.op_def, item, self.destination)
+            if uniform and all(x.kind is Kind.ONE for x in rest)
+            else None
+        )
 
     def judge_number(self, position: int, number: complex) -> None:
         """Raise what PyTorch raises, if anything, for a number outside its slot's range."""
         assert self.probe is not None
-        _run_probe(self.probe, self.args, self.row, {position: number})
+        _run_probe(self.probe, self.args, self.op_def, {position: number})
 
 
 def describe(
-    row: Row, args: Sequence[ArgType], options: Mapping[str, Any], destination: int | None, probe: Probe
+    op_def: OpDef, args: Sequence[ArgType], options: Mapping[str, Any], destination: int | None, probe: Probe
 ) -> Signature:
     """Raises Unfusable with the reason if the call must stay in PyTorch."""
-    operands = args[: len(row.operands)]
+    operands = args[: len(op_def.operands)]
     device = _device(args, destination)
-    # Stand-ins have one dimension.
+    # Samples have one dimension.
     chosen = (
-        {**options, "dim": [0]} if row.shape is ShapeRule.REDUCE and options.get("dim") is not None else dict(options)
+        {**options, "dim": [0]}
+        if op_def.shape is ShapeRule.REDUCE and options.get("dim") is not None
+        else dict(options)
     )
-    if isinstance(options.get("dim"), int) and row.shape is ShapeRule.REDUCE:
+    if isinstance(options.get("dim"), int) and op_def.shape is ShapeRule.REDUCE:
         chosen["dim"] = 0
-    if row.name in ("any", "all") and options.get("dim") in ([], ()):
+    if op_def.name in ("any", "all") and options.get("dim") in ([], ()):
         raise Unfusable(reasons.unsupported("it reduces over no dimension"))
-    options = _own_options(row, options, device)
+    options = _own_options(op_def, options, device)
 
     def call(values: list[Any], out: torch.Tensor | None) -> Any:
         return probe(values, out, chosen)
 
     for dtype in (*(arg.dtype for arg in args), options.get("dtype") or torch.bool):
-        if dtype not in C_TYPES or (dtype.is_complex and not row.complex) or (dtype in FLOAT8S and not row.float8):
+        if (
+            dtype not in C_TYPES
+            or (dtype.is_complex and not op_def.complex)
+            or (dtype in FLOAT8S and not op_def.float8)
+        ):
             raise Unfusable(reasons.unsupported(f"{dtype} is not supported for this op"))
     try:
-        expected = _run_probe(call, args, row, {})
+        expected = _run_probe(call, args, op_def, {})
     except Exception as error:
         raise Unfusable(reasons.REFUSED_WITH.format(str(error).partition("\n")[0]), refused=True) from None
 
-    common = _promote(row, operands)
+    common = _promote(op_def, operands)
     if common not in C_TYPES:
         raise Unfusable(reasons.unsupported(f"{common} is not supported"))
-    c = Context(common, backend_of(device).rules, row.layout)
+    c = Context(common, backend_of(device).rules, op_def.stride_rule)
     given = [Arg(position, arg) if arg.kind else None for position, arg in enumerate(operands)]
-    value = row.lower(c, *given, **options).to(c.result)
-    writes_part = row.shape in (ShapeRule.SCATTER, ShapeRule.PLACE)
+    value = op_def.lower(c, *given, **options).to(c.result)
+    writes_part = op_def.shape in (ShapeRule.SCATTER, ShapeRule.INDEX_COPY)
     c.require(not writes_part or destination == 0, "only its in-place form is fused")
     if destination is None:
         c.require(expected is not None and expected.dtype == c.result, "PyTorch promotes this call in its own way")
     else:
-        in_place = destination == 0 and row.shape.works_in_memory
-        c.require(row.shape is ShapeRule.BROADCAST or in_place, "it is not elementwise, and writes into a given tensor")
+        in_place = destination == 0 and op_def.shape.works_in_memory
+        c.require(
+            op_def.shape is ShapeRule.BROADCAST or in_place, "it is not elementwise, and writes into a given tensor"
+        )
         value = value.to(args[destination].dtype)
     return Signature(
-        row=row,
+        op_def=op_def,
         args=tuple(args),
         destination=destination,
         dtype=value.dtype,
@@ -144,9 +156,9 @@ def describe(
         instrs=tuple(c.instrs),
         result=value.index,
         slots=tuple(c.slots),
-        shape=row.shape,
-        layout=c.layout if row.shape is ShapeRule.BROADCAST else Layout.CONTIGUOUS,
-        layout_inputs=_layout_inputs(row, operands, c),
+        shape=op_def.shape,
+        stride_rule=c.stride_rule if op_def.shape is ShapeRule.BROADCAST else StrideRule.CONTIGUOUS,
+        stride_inputs=_stride_inputs(op_def, operands, c),
         min_numel=c.min_numel,
         divisor=c.divisor,
         even_list=c.even_list,
@@ -157,11 +169,11 @@ def describe(
 
 
 @functools.cache
-def _fold(row: Row, item: ArgType, destination: int | None) -> Signature:
-    assert row.fold is not None
+def _accumulation(op_def: OpDef, item: ArgType, destination: int | None) -> Signature:
+    assert op_def.accumulation is not None
     loads = (Instr(Opcode.LOAD, item.dtype, detail=position) for position in (0, 1))
-    instrs = (*loads, Instr(Opcode.FOLD, item.dtype, (0, 1), row.fold))
-    return Signature(row, (item, item._replace(kind=Kind.LIST)), destination, item.dtype, item.device, instrs, 2)
+    instrs = (*loads, Instr(Opcode.ACCUMULATE, item.dtype, (0, 1), op_def.accumulation))
+    return Signature(op_def, (item, item._replace(kind=Kind.LIST)), destination, item.dtype, item.device, instrs, 2)
 
 
 def _device(args: Sequence[ArgType], destination: int | None) -> torch.device:
@@ -184,10 +196,10 @@ def _device(args: Sequence[ArgType], destination: int | None) -> torch.device:
     return device
 
 
-def _own_options(row: Row, options: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+def _own_options(op_def: OpDef, options: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
     own = {}
     for name, value in options.items():
-        if name in row.options:
+        if name in op_def.options:
             own[name] = value
         elif name == "device":
             if value is not None and torch.device(value) != device:
@@ -199,27 +211,27 @@ def _own_options(row: Row, options: Mapping[str, Any], device: torch.device) -> 
     return own
 
 
-def _promote(row: Row, operands: Sequence[ArgType]) -> torch.dtype:
-    if row.promotion is Promotion.SELF:
+def _promote(op_def: OpDef, operands: Sequence[ArgType]) -> torch.dtype:
+    if op_def.promotion is Promotion.SELF:
         return operands[0].dtype
-    voters = [arg for name, arg in zip(row.operands, operands) if name not in row.unpromoted and arg.kind]
+    voters = [arg for name, arg in zip(op_def.operands, operands) if name not in op_def.unpromoted and arg.kind]
     with aten.plain_pytorch():
-        dtype = aten.promoted_dtype([_stand_in(arg._replace(device=torch.device("cpu"))) for arg in voters])
-    return torch.get_default_dtype() if row.promotion is Promotion.FLOAT and is_integral(dtype) else dtype
+        dtype = aten.promoted_dtype([_sample(arg._replace(device=torch.device("cpu"))) for arg in voters])
+    return torch.get_default_dtype() if op_def.promotion is Promotion.FLOAT and is_integral(dtype) else dtype
 
 
-def _layout_inputs(row: Row, operands: Sequence[ArgType], c: Context) -> tuple[LayoutInput, ...]:
-    names = list(row.operands)
-    order = c.layout_order or [at for at, arg in enumerate(operands) if arg.kind and names[at] not in row.unpromoted]
+def _stride_inputs(op_def: OpDef, operands: Sequence[ArgType], c: Context) -> tuple[StrideInput, ...]:
+    names = list(op_def.operands)
+    order = c.stride_order or [at for at, arg in enumerate(operands) if arg.kind and names[at] not in op_def.unpromoted]
     return tuple(
-        LayoutInput(
-            at, c.rules.converts_inputs_first and operands[at].dtype != c.dtype and names[at] not in row.unpromoted
+        StrideInput(
+            at, c.rules.converts_inputs_first and operands[at].dtype != c.dtype and names[at] not in op_def.unpromoted
         )
         for at in order
     )
 
 
-def _stand_in(arg: ArgType, rank: int = 1) -> Any:
+def _sample(arg: ArgType, rank: int = 1) -> Any:
     if arg.kind is Kind.ABSENT:
         return None
     if arg.is_number:
@@ -229,13 +241,15 @@ def _stand_in(arg: ArgType, rank: int = 1) -> Any:
     return torch.ones(() if arg.kind in (Kind.SCALAR, Kind.LIST) else (2,) * rank, dtype=arg.dtype, device=device)
 
 
-def _run_probe(probe: Callable[..., Any], args: Sequence[ArgType], row: Row, numbers: Mapping[int, complex]) -> Any:
+def _run_probe(
+    probe: Callable[..., Any], args: Sequence[ArgType], op_def: OpDef, numbers: Mapping[int, complex]
+) -> Any:
     """PyTorch itself is the judge of which calls are legal and what dtype they give."""
     with aten.plain_pytorch(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        count, ranks = len(row.operands), itertools.chain(row.ranks, itertools.repeat(1))
-        if row.shape is ShapeRule.PRODUCT:  # cuBLAS would take a handle and a workspace for this thread, for good
+        count, ranks = len(op_def.operands), itertools.chain(op_def.ranks, itertools.repeat(1))
+        if op_def.shape is ShapeRule.PRODUCT:  # cuBLAS would take a handle and a workspace for this thread, for good
             args = [arg._replace(device=torch.device("cpu")) for arg in args]
-        values = [[_stand_in(arg)] if arg.kind is Kind.LIST else _stand_in(arg, rank) for arg, rank in zip(args, ranks)]
+        values = [[_sample(arg)] if arg.kind is Kind.LIST else _sample(arg, rank) for arg, rank in zip(args, ranks)]
         values = [numbers.get(position, value) for position, value in enumerate(values)]
         return probe(values[:count], values[count] if len(values) > count else None)

@@ -1,4 +1,4 @@
-"""Finds the axes that each op needs, and the ops that work on one result of a row at a time."""
+"""Finds the axes that each op needs, and the ops that work on one result of a slice at a time."""
 
 from __future__ import annotations
 
@@ -8,42 +8,42 @@ from dataclasses import replace
 from networkx.utils import UnionFind
 
 from ..ops import ShapeRule
-from .program import Op, Place, Program, Space
+from .program import Op, Program, Space, View
 
 
 def assign_spaces(program: Program) -> Program:
-    places = program.places
-    ops = [replace(op, space=space) if (space := _own_space(op, places)) else op for op in program.ops]
+    views = program.views
+    ops = [replace(op, space=space) if (space := _own_space(op, views)) else op for op in program.ops]
     reductions = [op for op in ops if op.space and op.space.reduced]
     if not reductions:
-        return Program(places, ops)
+        return Program(views, ops)
 
     written = {op.output for op in ops if op.signature is not None}
     families = UnionFind()
     for op in filter(_is_array_work, ops):
-        families.union(op.output, *(at for at in op.inputs() if at in written and places[at].domain == op.domain))
+        families.union(op.output, *(at for at in op.inputs() if at in written and views[at].domain == op.domain))
     looped = {families[op.operands[0][0]] for op in reductions}
     spaces = {families[op.output]: op.space for op in reversed(reductions) if families[op.output] not in looped}
     for index, op in enumerate(ops):
         if _is_array_work(op) and op.space is None and (space := spaces.get(families[op.output])):
-            arrays = [places[at] for at in (*op.inputs(), op.output) if not places[at].scalar]
-            if all(place.domain == op.domain and place.arrangement.contiguous for place in arrays):
-                ops[index] = replace(op, space=space, per_row=True)
-    return Program(places, ops)
+            arrays = [views[at] for at in (*op.inputs(), op.output) if not views[at].scalar]
+            if all(view.domain == op.domain and view.arrangement.contiguous for view in arrays):
+                ops[index] = replace(op, space=space, per_slice=True)
+    return Program(views, ops)
 
 
 def _is_array_work(op: Op) -> bool:
     return op.is_elementwise and not op.scalar
 
 
-def _own_space(op: Op, places: list[Place]) -> Space | None:
+def _own_space(op: Op, views: list[View]) -> Space | None:
     signature = op.signature
-    if signature is None or (signature.shape is ShapeRule.BROADCAST and not signature.draws):
+    if signature is None or (signature.shape is ShapeRule.BROADCAST and not signature.is_random):
         return None
-    if not signature.reduces or places[op.output].scalar:
+    if not signature.reduces or views[op.output].scalar:
         return Space()
     (source,) = op.operands[0]
-    ones = places[source].arrangement.ones
+    ones = views[source].arrangement.ones
     dims = signature.reduced_dims(len(ones))
     return Space(op.domain, tuple(dim in dims for dim in range(len(ones))), ones, op.short)
 
@@ -55,14 +55,14 @@ def space_of(ops: list[Op], members: Iterable[int]) -> Space | None:
 
 
 def are_crossing(program: Program, members: Iterable[int]) -> bool:
-    """True if the ops reduce the rows and the columns of the same elements, and one pass over those can do it all."""
+    """True if the ops reduce the slices and the columns of the same elements, and one pass over those can do it all."""
     ops = [program.ops[index] for index in members]
-    rows = space_of(ops, range(len(ops)))
-    reductions = [op for op in ops if op.space and not op.per_row]
-    if rows is None or len({op.space[:2] for op in reductions if op.space}) != 2:
+    slices = space_of(ops, range(len(ops)))
+    reductions = [op for op in ops if op.space and not op.per_slice]
+    if slices is None or len({op.space[:2] for op in reductions if op.space}) != 2:
         return False
-    if not all(op.space is None or rows.fits(op.space) or rows.is_crossed_by(op.space) for op in ops):
+    if not all(op.space is None or slices.fits(op.space) or slices.is_crossed_by(op.space) for op in ops):
         return False
     results = {op.output for op in ops if op.space}
-    spreads = any(not results.isdisjoint(op.inputs()) for op in ops if not op.per_row)
-    return not spreads and all(program.places[op.operands[0][0]].arrangement.contiguous for op in reductions)
+    spreads = any(not results.isdisjoint(op.inputs()) for op in ops if not op.per_slice)
+    return not spreads and all(program.views[op.operands[0][0]].arrangement.contiguous for op in reductions)

@@ -17,7 +17,7 @@ def build_stages(program: Program, links: list[Links], chains: list[Chain]) -> l
 class _Stages:
     def __init__(self, program: Program, links: list[Links], chains: list[Chain]) -> None:
         self.program = program
-        self.ops, self.places, self.links, self.chains = program.ops, program.places, links, chains
+        self.ops, self.views, self.links, self.chains = program.ops, program.views, links, chains
         self.times: dict[int, Time] = {index: chain.time for chain in chains for index in chain.ops}
         # Ops whose result PyTorch reads. Unlike liveness, this is the same for every iteration.
         self.exposed = {
@@ -25,15 +25,15 @@ class _Stages:
         }
 
     def build(self) -> list[Stage]:
-        last_writes = {place: index for index, op in enumerate(self.ops) for place in op.outputs()}
-        wanted = self.exposed | {index for place, index in last_writes.items() if self.places[place].live}
+        last_writes = {view: index for index, op in enumerate(self.ops) for view in op.outputs()}
+        wanted = self.exposed | {index for view, index in last_writes.items() if self.views[view].live}
         stages, unneeded = [], []
         for chain in reversed(self.chains):
             done = [covered for index in chain.ops for covered in self._covered(index)]
             stage = Stage(chain.time, done)
             if self.ops[chain.ops[0]].signature is not None:
                 writes = {self.ops[index].output: index for index in chain.ops}
-                stored = {place for place, i in writes.items() if i in wanted or not self.places[place].temporary}
+                stored = {view for view, i in writes.items() if i in wanted or not self.views[view].temporary}
                 if not stored:
                     unneeded += done
                     continue
@@ -57,8 +57,8 @@ class _Stages:
         for index in chain.ops:
             op = self.ops[index]
             in_memory = frozenset(op.in_memory)
-            for place, source in self.links[index].sources.items():
-                if source is not None and source not in own and place not in in_memory:
+            for view, source in self.links[index].sources.items():
+                if source is not None and source not in own and view not in in_memory:
                     found: set[int] = set()
                     arrays: set[int] = set()
                     if self._repeat(source, index, chain, found, arrays) and len(arrays) <= MAX_RECOMPUTED_ARRAYS:
@@ -71,29 +71,29 @@ class _Stages:
             return True
         op, signature, wanted_by = self.ops[index], self.ops[index].signature, self.ops[user]
         assert signature is not None and wanted_by.signature is not None
-        if not (op.is_elementwise and self.places[op.output].temporary) or index in self.exposed:
+        if not (op.is_elementwise and self.views[op.output].temporary) or index in self.exposed:
             return False
         if op.scalar:
             fits = signature.device == wanted_by.signature.device
         else:
-            fits = not (wanted_by.per_row or op.per_row) and (op.domain == wanted_by.domain or is_cheap(op))
+            fits = not (wanted_by.per_slice or op.per_slice) and (op.domain == wanted_by.domain or is_cheap(op))
         if not fits or len(found) >= MAX_RECOMPUTED_OPS or wanted_by.reduces_scalar or op.epoch != wanted_by.epoch:
             return False
         found.add(index)
-        for place, source in self.links[index].sources.items():
+        for view, source in self.links[index].sources.items():
             attempt, loads = set(found), set(arrays)
             if source is not None and self._repeat(source, user, chain, attempt, loads):
                 found |= attempt
                 arrays |= loads
-            elif all(self._leaves_intact(i, place, chain, user) for i in self.links[index].overwriters.get(place, ())):
-                if not self.places[place].scalar:
-                    arrays.add(place)
+            elif all(self._leaves_intact(i, view, chain, user) for i in self.links[index].overwriters.get(view, ())):
+                if not self.views[view].scalar:
+                    arrays.add(view)
             else:
                 return False
         return True
 
-    def _leaves_intact(self, writer: int, place: int, chain: Chain, user: int) -> bool:
-        """A chain loads each element before it stores that same element, but not those of another view or row."""
+    def _leaves_intact(self, writer: int, view: int, chain: Chain, user: int) -> bool:
+        """A chain loads each element before it stores that same element, but not those of another view or slice."""
         op = self.ops[writer]
-        in_step = op.scalar or (op.domain == self.ops[user].domain and not (op.in_memory or op.per_row))
-        return self.times[writer] > chain.time or (writer in chain.ops and op.output == place and in_step)
+        in_step = op.scalar or (op.domain == self.ops[user].domain and not (op.in_memory or op.per_slice))
+        return self.times[writer] > chain.time or (writer in chain.ops and op.output == view and in_step)

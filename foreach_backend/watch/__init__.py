@@ -1,1 +1,1 @@
-"""Watches the Python state around a trial. The walk and the snapshot are native, in csrc/runtime/watch."""
+"""Watches the Python state around a speculation. The walk and the snapshot are native, in csrc/runtime/watch."""

@@ -83,7 +83,7 @@ def of_code(code: CodeType) -> CodeFacts:
 
 
 def imported_by(code: CodeType, variables: dict[str, Any]) -> list[ModuleType]:
-    """The modules that its `import` statements give, if they are loaded. Loading one drops the trial."""
+    """The modules that its `import` statements give, if they are loaded. Loading one drops the speculation."""
     found = []
     for dots, name in _imports(code):
         whole = importlib.util.resolve_name("." * dots + name, variables.get("__package__"))

@@ -33,17 +33,17 @@ class Change(NamedTuple):
     after: Any
 
     @property
-    def place(self) -> Hashable:
+    def location(self) -> Hashable:
         return id(self.holder), id(self.key) if isinstance(self.key, torch.Tensor) else self.key
 
     @property
     def recurs_as(self) -> Hashable:
         """When the code is repeated. A new key may be another object each time."""
         is_new = self.before is UNSET and type(self.key) is not str
-        return (id(self.holder), id(type(self.key)), None) if is_new else self.place
+        return (id(self.holder), id(type(self.key)), None) if is_new else self.location
 
     def still_stands(self) -> bool:
-        """False if the place has been written again."""
+        """False if the location has been written again."""
         holder = self.holder
         if self.contents is Contents.ARRAY:
             return bool(memoryview(holder).tobytes() == self.after[0])
@@ -93,7 +93,7 @@ def redo(changes: Sequence[Change]) -> None:
 def read(found: list[tuple[int, Any, Any, Any, list[Any], list[Any]]]) -> list[Change]:
     """Takes what the native snapshot lists. A dict changes key by key, so that other threads' keys stay apart."""
     changes: list[Change] = []
-    known: set[Hashable] = set()  # the places and the whole tables of which there was an older snapshot
+    known: set[Hashable] = set()  # the locations and the whole tables of which there was an older snapshot
     dicts = {id(holder) for number, holder, *_ in found if number == Contents.DICT}
     arrays = [holder for number, holder, *_, before, after in found if number == Contents.ARRAY and before != after]
     for number, holder, key, name, before, after in found:
@@ -104,12 +104,12 @@ def read(found: list[tuple[int, Any, Any, Any, list[Any], list[Any]]]) -> list[C
         if id(holder) in dicts and contents in (Contents.NAMESPACE, Contents.VARIABLE):
             contents = Contents.DICT  # code can write it without naming a variable
         if is_table:
-            changes += (x for x in _changed_entries(contents, holder, name, before, after) if x.place not in known)
+            changes += (x for x in _changed_entries(contents, holder, name, before, after) if x.location not in known)
             known.add(id(holder))
         elif key is not None:
             change = Change(contents, holder, key, name, *(x[0] if x else UNSET for x in (before, after)))
-            changes += [change] * (change.place not in known and change.before is not change.after)
-            known.add(change.place)
+            changes += [change] * (change.location not in known and change.before is not change.after)
+            known.add(change.location)
         elif _overlaps(holder, arrays) if contents is Contents.ARRAY else not _are_the_same(before, after):
             changes.append(Change(contents, holder, None, name, before, after))
     return changes

@@ -31,7 +31,7 @@ from .authors import Author, author_of, is_library_class, is_own_class
 
 
 class Contents(IntEnum):
-    """What an object holds besides its attributes, or what a place in a snapshot is."""
+    """What an object holds besides its attributes, or what a location in a snapshot is."""
 
     NOTHING = 0
     EXEMPT = 1  # nothing of it is watched, not even its attributes
@@ -73,7 +73,7 @@ _CONSTANTS += (struct.Struct, types.CodeType, types.GenericAlias, types.UnionTyp
 _CONSTANTS += (types.GetSetDescriptorType, types.MemberDescriptorType, type(vars(ABC)["_abc_impl"]))
 _CONSTANTS += (type(vars(TypeFacts)["contents"]), torch.device, torch.finfo, torch.iinfo)
 _CONSTANTS += _SWITCHES[1:]
-# Output, and what fails a trial as soon as it is used.
+# Output, and what fails a speculation as soon as it is used.
 _EXEMPT: tuple[type, ...] = (logging.Manager, logging.Handler, dataclasses.Field)
 _EXEMPT += (torch.Generator, torch.Stream, torch.Event, *aten.operator_types())
 _MEMBERS = {
@@ -86,7 +86,7 @@ _MEMBERS = {
     classmethod: ("__func__",),
     super: ("__self__",),
     collections.defaultdict: ("default_factory",),
-    random.Random.__mro__[1]: (),  # a draw fails the trial
+    random.Random.__mro__[1]: (),  # a draw fails the speculation
     object: (),
 }
 _VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
@@ -148,6 +148,6 @@ def _parts_of_file(file: io.IOBase) -> list[Any] | None:
 
 
 def _parts_of_cache(function: Any) -> list[Any] | None:
-    """What a trial put into the user's cache could not be taken out again."""
+    """What a speculation put into the user's cache could not be taken out again."""
     code = getattr(function.__wrapped__, "__code__", None)
     return [] if code and author_of(code) is not Author.USER else None

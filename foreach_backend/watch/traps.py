@@ -1,4 +1,4 @@
-"""Native functions whose state cannot be watched. In a trial each of them fails it, before it runs."""
+"""Native functions whose state cannot be watched. In a speculation each of them fails it, before it runs."""
 
 from __future__ import annotations
 
@@ -24,52 +24,52 @@ from ..compat import aten
 from ..reasons import Reason
 
 
-class Trip(IntEnum):
+class Trigger(IntEnum):
     ALWAYS = 0
-    ON_STAND_INS = 1  # the function takes one argument
+    ON_PROXIES = 1  # the function takes one argument
     OUTSIDE_OUTPUT = 2  # logs and warnings may call it
 
 
-Tripwire = tuple[Any, Reason, Trip]
+Trap = tuple[Any, Reason, Trigger]
 
 
-def of_python_and_torch() -> Iterator[Tripwire]:
+def of_python_and_torch() -> Iterator[Trap]:
     """What a test helper has replaced with Python is watched like any other code."""
     return (x for x in _candidates() if inspect.isbuiltin(x[0]) or inspect.ismethoddescriptor(x[0]))
 
 
-def _candidates() -> Iterator[Tripwire]:
+def _candidates() -> Iterator[Trap]:
     yield (
         builtins.id,
         reasons.USES_IDENTITY,
-        Trip.ON_STAND_INS,
+        Trigger.ON_PROXIES,
     )
     for function in (*_native_methods(random.Random.__mro__[1]), os.urandom):
-        yield function, reasons.RANDOM, Trip.ALWAYS
+        yield function, reasons.RANDOM, Trigger.ALWAYS
     for function in (torch.Generator.manual_seed, torch.Generator.seed, torch.Generator.set_offset):
-        yield function, reasons.side_effect("it seeds a generator"), Trip.ALWAYS
+        yield function, reasons.side_effect("it seeds a generator"), Trigger.ALWAYS
     process = (os.fork, os.system, os.kill, os.putenv, os.unsetenv, os.chdir, signal.raise_signal, atexit.register)
     for function in (*process, decimal.getcontext, decimal.setcontext):
-        yield function, reasons.side_effect(f"it calls `{function.__name__}`"), Trip.ALWAYS
+        yield function, reasons.side_effect(f"it calls `{function.__name__}`"), Trigger.ALWAYS
     yield from (
-        (x, reasons.side_effect("it changes one of torch's settings"), Trip.ALWAYS) for x in aten.global_setters()
+        (x, reasons.side_effect("it changes one of torch's settings"), Trigger.ALWAYS) for x in aten.global_setters()
     )
-    # A stand-in does not lie where its row's tensor does.
+    # A proxy does not lie where its row's tensor does.
     for name in ("storage_offset", "as_strided", "as_strided_", "as_strided_scatter", "as_strided_copy", "is_set_to"):
         for function in filter(None, (aten.native_function(name, method) for method in (True, False))):
-            yield function, reasons.side_effect(f"it calls `{name}`"), Trip.ALWAYS
+            yield function, reasons.side_effect(f"it calls `{name}`"), Trigger.ALWAYS
     clocks = [getattr(time, name + unit) for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")]
     clocks += (time.process_time, datetime.datetime.now)
-    yield from ((x, reasons.unwatched("it reads a clock"), Trip.OUTSIDE_OUTPUT) for x in clocks)
+    yield from ((x, reasons.unwatched("it reads a clock"), Trigger.OUTSIDE_OUTPUT) for x in clocks)
     files = (io.FileIO, io.BufferedRandom, io.TextIOWrapper)
     readers = [x for x in _native_methods(*files) if x.__name__.startswith("read") and x.__name__ != "readable"]
-    yield from ((x, reasons.unwatched("it reads input"), Trip.OUTSIDE_OUTPUT) for x in readers)
+    yield from ((x, reasons.unwatched("it reads input"), Trigger.OUTSIDE_OUTPUT) for x in readers)
 
 
-def of_numpy(module: ModuleType) -> Iterator[Tripwire]:
+def of_numpy(module: ModuleType) -> Iterator[Trap]:
     """`module` is numpy.random, which NumPy loads when it is first named."""
     for method in _native_methods(module.RandomState, module.Generator, module.BitGenerator):
-        yield method, reasons.RANDOM, Trip.ALWAYS
+        yield method, reasons.RANDOM, Trigger.ALWAYS
 
 
 def _native_methods(*classes: type) -> Iterator[Any]:

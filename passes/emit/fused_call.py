@@ -12,21 +12,21 @@ from torch.fx import has_side_effect
 from ...backends.kernels import Kernel
 from ...ir.body import Request
 from ...jit import runtime
-from ...ops import Layout
+from ...ops import StrideRule
 from ...ops.context import Slot
 from ...plan.executable import Binding, Step, Task
-from ...plan.program import Rows
-from ...plan.signature import LayoutInput
+from ...plan.program import Slices
+from ...plan.signature import StrideInput
 
 
 class Derivation(NamedTuple):
     """The sizes and strides of a result or a view: spelled out, or else as an elementwise op gives them."""
 
-    sizes: list[tuple[int | None, int]] | None  # each a place and one of its dimensions, or None and the size
+    sizes: list[tuple[int | None, int]] | None  # each a view and one of its dimensions, or None and the size
     strides: tuple[int, ...] | None = None  # contiguous, if there are sizes and no strides
-    layout: Layout = Layout.CONTIGUOUS
-    operands: tuple[int | None, ...] = ()  # places, or None for a number
-    layout_inputs: tuple[LayoutInput, ...] = ()
+    stride_rule: StrideRule = StrideRule.CONTIGUOUS
+    operands: tuple[int | None, ...] = ()  # views, or None for a number
+    stride_inputs: tuple[StrideInput, ...] = ()
 
 
 class Number(NamedTuple):
@@ -37,10 +37,10 @@ class Number(NamedTuple):
 
 
 class Member(NamedTuple):
-    """A place is the index of an argument, or `~n` for the new tensor that derivation n describes."""
+    """A view is the index of an argument, or `~n` for the new tensor that derivation n describes."""
 
     operands: list[Binding]
-    rows: Rows | None
+    slices: Slices | None
     derivations: list[Derivation]
     numbers: list[Number]
 
@@ -61,7 +61,7 @@ class FusedCall:
                 ops=[],
                 operands=[member.operands[at]._replace(stored=kernel.stores[at]) for at in kernel.kept],
                 numbers=[(at, number.slot.position, number.slot.part) for at, number in enumerate(member.numbers)],
-                rows=member.rows,
+                slices=member.slices,
             )
             for index, member in enumerate(self.members)
         ]

@@ -29,8 +29,8 @@ class MemberWriter:
     def member(self, numbers: list[Number]) -> Member:
         stage = self.stage
         operands = [self._binding(at) for at in range(len(stage.operands))]
-        rows = stage.rows and stage.rows._replace(like=self._geometry(stage.rows.like, by_constants=True))
-        return Member(operands, rows, self.derivations, numbers)
+        slices = stage.slices and stage.slices._replace(like=self._geometry(stage.slices.like, by_constants=True))
+        return Member(operands, slices, self.derivations, numbers)
 
     def _binding(self, at: int) -> Binding:
         assert self.stage.body is not None
@@ -46,39 +46,39 @@ class MemberWriter:
             return Binding((self._geometry(memory),), stored, geometry)
         return Binding(tuple(self.argument(holders[source.memory]) for source in sources), stored, geometry)
 
-    def _geometry(self, place: int, by_constants: bool = False) -> int:
-        """A place of the runtime's with these sizes and strides. A new tensor's follow ATen's rules to the letter."""
-        view, facts = self.lowering.memory.views[place], self.lowering.program.places[place]
-        is_lazy = facts.fresh is not None and facts.twin not in (None, place)
-        fixed = is_lazy or (by_constants and view.byte_range() is not None)
-        if not fixed and place not in self.creators:
-            return self.argument(self.lowering.holders[place])
-        if (place, fixed) not in self.derived:
-            constants: Any = view
+    def _geometry(self, view: int, by_constants: bool = False) -> int:
+        """A view of the runtime's with these sizes and strides. A new tensor's follow ATen's rules to the letter."""
+        window, facts = self.lowering.memory.windows[view], self.lowering.program.views[view]
+        is_lazy = facts.fresh is not None and facts.alias not in (None, view)
+        fixed = is_lazy or (by_constants and window.byte_range() is not None)
+        if not fixed and view not in self.creators:
+            return self.argument(self.lowering.holders[view])
+        if (view, fixed) not in self.derived:
+            constants: Any = window
             derivation = (
                 Derivation([(None, size) for size in constants.sizes], constants.strides)
                 if fixed
-                else self._derive(self.creators[place])
+                else self._derive(self.creators[view])
             )
-            self.derived[place, fixed] = ~len(self.derivations)
+            self.derived[view, fixed] = ~len(self.derivations)
             self.derivations.append(derivation)
-        return self.derived[place, fixed]
+        return self.derived[view, fixed]
 
     def _derive(self, op: Op) -> Derivation:
         signature = op.signature
         assert signature is not None
         if signature.shape is ShapeRule.STACK:
             return Derivation([(None, len(op.operands[0]))])
-        if signature.draws:
-            constants: Any = self.lowering.memory.views[op.output].sizes
+        if signature.is_random:
+            constants: Any = self.lowering.memory.windows[op.output].sizes
             return Derivation([(None, size) for size in constants])
-        if self.lowering.program.places[op.output].scalar or signature.args[-1].kind is Kind.LIST:
+        if self.lowering.program.views[op.output].scalar or signature.args[-1].kind is Kind.LIST:
             return Derivation([])
-        operands = tuple(self._geometry(places[0]) if places else None for places in op.operands)
+        operands = tuple(self._geometry(views[0]) if views else None for views in op.operands)
         if signature.shape is ShapeRule.BROADCAST:
-            return Derivation(None, None, signature.layout, operands, signature.layout_inputs)
+            return Derivation(None, None, signature.stride_rule, operands, signature.stride_inputs)
         tensors = [operand for operand in operands if operand is not None]
-        rank = len(self.lowering.memory.views[op.operands[0][0]].sizes)
+        rank = len(self.lowering.memory.windows[op.operands[0][0]].sizes)
         if signature.shape is ShapeRule.PRODUCT:
             leading = [(tensors[-2], dim) for dim in range(signature.rank - 1)]
             return Derivation([*leading, (tensors[-1], signature.rank - 1)])

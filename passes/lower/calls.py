@@ -1,4 +1,4 @@
-"""Reads a graph node, in any of its spellings, as calls of rows of the op table."""
+"""Reads a graph node, in any of its spellings, as calls of definitions in the op table."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from torch.fx import Node
 from ... import reasons
 from ...compat import fx
 from ...errors import Unfusable
-from ...ops import ROWS, Row, ShapeRule, Variant, lookup, scalar_overload
+from ...ops import OPS, OpDef, ShapeRule, Variant, lookup, scalar_overload
 from ...ops.table import REQUIRED
 from .memory import Window
 
@@ -69,14 +69,14 @@ class Spelling:
 
 @dataclass
 class Call:
-    row: Row
-    operands: list[Any]  # the row's, then `out=`
+    op_def: OpDef
+    operands: list[Any]  # the definition's, then `out=`
     options: dict[str, Any]
     destination: int | None
     spelling: Spelling
 
     def key(self) -> Hashable:
-        return self.row, self.spelling, self.destination, repr(self.options)
+        return self.op_def, self.spelling, self.destination, repr(self.options)
 
 
 def name_of(node: Node) -> str | None:
@@ -131,44 +131,44 @@ def read_calls(node: Node, name: str, values: dict[Node, Any]) -> tuple[list[Cal
     variant = lookup(name, "other" in node.kwargs or (len(args) > 1 and is_tensor(args[1])))
     if variant is None:
         raise Unfusable(reasons.NO_FUSED_FORM)
-    if variant.row.subscript:
+    if variant.op_def.subscript:
         if (
             node.kwargs
-            or len(args) != len(variant.row.operands) - 1
+            or len(args) != len(variant.op_def.operands) - 1
             or not isinstance(args[1], (list, tuple))
             or len(args[1]) != 1
         ):
             raise Unfusable(reasons.UNSUPPORTED_SPELLING)
         return [_subscript(name, args[0], args[1][0], *args[2:])], False  # type: ignore[index]
-    scaled = list(variant.row.operands)[-1] in ("alpha", "value") and variant.row.unpromoted
-    if scaled and not variant.foreach and len(args) == len(variant.row.operands) and is_tensor(args[-1]):
+    scaled = list(variant.op_def.operands)[-1] in ("alpha", "value") and variant.op_def.unpromoted
+    if scaled and not variant.foreach and len(args) == len(variant.op_def.operands) and is_tensor(args[-1]):
         order.append(order.pop(1))  # the old `add_(alpha, other)`
     call = _bind(node, variant, order)
     calls = _items(call, values) if variant.foreach else [call]
     if (variant.foreach or fx.is_scalar_overload(node.target)) and not all(map(is_tensor, calls[0].operands)):
-        row = scalar_overload(variant, isinstance(call.operands[-1], (list, tuple)))
-        calls = [replace(call, row=row) for call in calls]
+        op_def = scalar_overload(variant, isinstance(call.operands[-1], (list, tuple)))
+        calls = [replace(call, op_def=op_def) for call in calls]
     return calls, variant.foreach
 
 
 def _bind(node: Node, variant: Variant, order: list[int]) -> Call:
-    row = variant.row
-    names = [name for name in row.operands if name not in row.by_keyword]
-    names += ["non_blocking"] if row.name == "copy" else row.options
-    if "unbiased" in row.options and len(order) == 2 and isinstance(node.args[1], bool):
+    op_def = variant.op_def
+    names = [name for name in op_def.operands if name not in op_def.by_keyword]
+    names += ["non_blocking"] if op_def.name == "copy" else op_def.options
+    if "unbiased" in op_def.options and len(order) == 2 and isinstance(node.args[1], bool):
         names[1] = "unbiased"
     if len(order) > len(names):
         raise Unfusable(reasons.UNSUPPORTED_SPELLING)
     given: dict[str, tuple[Key, Any]] = {name: (at, node.args[at]) for name, at in zip(names, order)}
     given.update((_KEYWORDS.get(key, key), (key, value)) for key, value in node.kwargs.items())
     out = given.pop("out", ("out", None))[1]
-    places: list[tuple[Key, bool] | None] = []
+    positions: list[tuple[Key, bool] | None] = []
     operands = []
-    for name, default in row.operands.items():
+    for name, default in op_def.operands.items():
         key, value = given.pop(name, (None, default))
         if value is REQUIRED:
             raise Unfusable(reasons.UNSUPPORTED_SPELLING)
-        places.append(None if key is None else (key, variant.foreach and isinstance(value, (list, tuple))))
+        positions.append(None if key is None else (key, variant.foreach and isinstance(value, (list, tuple))))
         operands.append(2 if (name, value) == ("ord", "fro") else value)
     options = {name: value for name, (_, value) in given.items()}
     if any(isinstance(item, Node) for v in options.values() for item in (v if isinstance(v, (list, tuple)) else [v])):
@@ -177,14 +177,14 @@ def _bind(node: Node, variant: Variant, order: list[int]) -> Call:
         raise Unfusable(reasons.UNSUPPORTED_SPELLING)
     keys = tuple((name, key) for name, (key, _) in given.items())
     destination = len(operands) if out is not None else 0 if variant.in_place else None
-    spelling = Spelling(node.target, len(order), tuple(places), keys, variant.foreach)
-    return Call(row, operands if out is None else [*operands, out], options, destination, spelling)
+    spelling = Spelling(node.target, len(order), tuple(positions), keys, variant.foreach)
+    return Call(op_def, operands if out is None else [*operands, out], options, destination, spelling)
 
 
 def _items(call: Call, values: dict[Node, Any]) -> list[Call]:
     listed = [bool(at and at[1]) for at in call.spelling.operands]
     lengths = {len(operand) for operand, is_list in zip(call.operands, listed) if is_list}
-    if len(lengths) != 1 or 0 in lengths or len(listed) != len(call.operands) or call.row.shape is ShapeRule.STACK:
+    if len(lengths) != 1 or 0 in lengths or len(listed) != len(call.operands) or call.op_def.shape is ShapeRule.STACK:
         raise Unfusable(reasons.UNSUPPORTED_SPELLING)
     for operand, is_list in zip(call.operands, listed):
         lone = values.get(operand) if isinstance(operand, Node) and not is_list else None
@@ -200,18 +200,18 @@ def _method_call(name: str, *given: Any) -> Call:
     """`given[0].name(*given[1:])`, for a node that is spelled some other way."""
     variant = lookup(name)
     assert variant is not None
-    defaults = list(variant.row.operands.values())[len(given) :]
-    places = (*((at, False) for at in range(len(given))), *(None for _ in defaults))
-    spelling = Spelling(name, len(given), places)
-    return Call(variant.row, [*given, *defaults], {}, 0 if variant.in_place else None, spelling)
+    defaults = list(variant.op_def.operands.values())[len(given) :]
+    positions = (*((at, False) for at in range(len(given))), *(None for _ in defaults))
+    spelling = Spelling(name, len(given), positions)
+    return Call(variant.op_def, [*given, *defaults], {}, 0 if variant.in_place else None, spelling)
 
 
 def _subscript(name: str, tensor: Any, index: Any, *source: Any) -> Call:
     variant = lookup(name)
     assert variant is not None
-    places = ((0, False), None, (1, True), *[(2, False)] * len(source))
-    spelling = Spelling(getattr(torch.ops.aten, name), 2 + len(source), places)
-    return Call(variant.row, [tensor, 0, index, *source], {}, 0 if variant.in_place else None, spelling)
+    positions = ((0, False), None, (1, True), *[(2, False)] * len(source))
+    spelling = Spelling(getattr(torch.ops.aten, name), 2 + len(source), positions)
+    return Call(variant.op_def, [tensor, 0, index, *source], {}, 0 if variant.in_place else None, spelling)
 
 
 def _assignment(node: Node, values: dict[Node, Any]) -> Call:
@@ -240,7 +240,7 @@ def _cast(node: Node, values: dict[Node, Any]) -> Call:
         raise Unfusable(reasons.MOVES_DATA)
     options = {"dtype": result.dtype, "memory_format": node.kwargs.get("memory_format", torch.preserve_format)}
     spelling = Spelling("to", 1, ((0, False),), tuple((name, name) for name in options))
-    return Call(ROWS["_to_copy"], [node.args[0]], options, None, spelling)
+    return Call(OPS["_to_copy"], [node.args[0]], options, None, spelling)
 
 
 def _matrix_product(a: Any, b: Any, values: dict[Node, Any]) -> Call:

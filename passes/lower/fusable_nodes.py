@@ -1,4 +1,4 @@
-"""Lowers the nodes that rows of the op table cover."""
+"""Lowers the nodes that definitions in the op table cover."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from torch.fx.node import map_arg
 from ... import reasons
 from ...compat import fx
 from ...errors import Unfusable
-from ...ops import Layout, ShapeRule
+from ...ops import ShapeRule, StrideRule
 from ...plan import Op
 from ...plan.signature import Signature
 from ...reasons import Reason
 from .calls import Call, Previous
 from .lowering import Fused, Lowering, Plain, Ref
 from .memory import Anchor, Region, Window
-from .typer import Typer, has_short_rows
+from .typer import Typer, has_short_slices
 
 
 class FusableNodes:
@@ -29,7 +29,7 @@ class FusableNodes:
         """Raises Unfusable, and adds nothing, if the whole node is to run plainly."""
         lowering = self.lowering
         if lowering.grad_enabled[-1] and any(x.example.requires_grad for x in lowering.refs_of(node.all_input_nodes)):
-            lowering.wants_gradients |= not calls[0].row.shape.works_in_memory
+            lowering.wants_gradients |= not calls[0].op_def.shape.works_in_memory
             raise Unfusable(reasons.NEEDS_GRAD)
         value = lowering.values.get(node)
         examples = list(value) if foreach and value else [value] * len(calls)
@@ -70,8 +70,8 @@ class FusableNodes:
         operands = [result if x is Previous else map_arg(x, lambda node: values.get(node, ...)) for x in call.operands]
         signature = self.typer.signature(call, operands)
         if signature.destination is not None:
-            written = lowering.refs[call.operands[signature.destination]][0].place
-            others = [ref.place for ref in lowering.refs_of(nodes)]
+            written = lowering.refs[call.operands[signature.destination]][0].view
+            others = [ref.view for ref in lowering.refs_of(nodes)]
             others = [at for at in others if at != written] if signature.shape is ShapeRule.BROADCAST else others[1:]
             if any(lowering.memory.may_overlap(other, written) for other in others):
                 raise Unfusable(reasons.OVERLAPS_OPERAND)
@@ -89,30 +89,30 @@ class FusableNodes:
         for operand in call.operands:
             nodes = [x for x in (operand if isinstance(operand, (list, tuple)) else [operand]) if isinstance(x, Node)]
             refs = previous if operand is Previous else lowering.refs_of(nodes)
-            operands.append(tuple(ref.place for ref in refs))
-            after.update(lowering.needs_of(nodes), *(lowering.needs_for(ref.place) for ref in refs))
+            operands.append(tuple(ref.view for ref in refs))
+            after.update(lowering.needs_of(nodes), *(lowering.needs_for(ref.view) for ref in refs))
         if signature.destination is None:
-            sure = self._is_sure(signature, Window.of(example), [at for places in operands for at in places])
+            sure = self._is_sure(signature, Window.of(example), [at for views in operands for at in views])
             result = lowering.add_ref(example, Anchor(Region(fused=True, sure=sure)), None)
             lowering.hold(result)
             lowering.storages[fx.storage_id(example)] = [result.anchor]
         else:
             result = lowering.refs[call.operands[signature.destination]][0]
         if signature.shape.is_indexed and signature.destination is None:
-            lowering.dimensions[result.place] = call.operands[1]
-        short = signature.reduces and has_short_rows(signature, lowering.holders[operands[0][0]].example)
-        op = lowering.program.call(signature, tuple(operands), result.place, short)
+            lowering.dimensions[result.view] = call.operands[1]
+        short = signature.reduces and has_short_slices(signature, lowering.holders[operands[0][0]].example)
+        op = lowering.program.call(signature, tuple(operands), result.view, short)
         lowering.add_op(op, Fused(call, None if signature.destination is None else result.counter), after)
         return result
 
     def _is_sure(self, signature: Signature, result: Window, operands: list[int]) -> bool:
         """True where ATen's rules leave no doubt that the result has the fake one's strides."""
         memory = self.lowering.memory
-        if signature.layout is Layout.CONTIGUOUS:
+        if signature.stride_rule is StrideRule.CONTIGUOUS:
             return result.is_contiguous()
-        views = [memory.views[at] for at in operands if memory.views[at].sizes]
-        alike = all(view.order() == result.order() for view in views)
-        in_rows = result.is_contiguous() and all(view.is_row_major() for view in views)
+        windows = [memory.windows[at] for at in operands if memory.windows[at].sizes]
+        alike = all(window.order() == result.order() for window in windows)
+        in_rows = result.is_contiguous() and all(window.is_row_major() for window in windows)
         return (alike or in_rows) and all(map(memory.is_sure, operands))
 
     def _add_odd_item(self, node: Node, item: int, call: Call, example: Any) -> Ref:
@@ -123,6 +123,6 @@ class FusableNodes:
             lowering.add_ref(example, Anchor(Region(sure=False)), node, (index,)) if call.destination is None else None
         )
         result = fresh or lowering.refs[call.operands[0]][0]
-        reads = (lowering.grad_mode, *(ref.place for ref in lowering.refs_of(nodes)))
-        lowering.add_op(Op(reads=reads, writes=(result.place,)), Plain(node, item, fresh), lowering.needs_of(nodes))
+        reads = (lowering.grad_mode, *(ref.view for ref in lowering.refs_of(nodes)))
+        lowering.add_op(Op(reads=reads, writes=(result.view,)), Plain(node, item, fresh), lowering.needs_of(nodes))
         return result

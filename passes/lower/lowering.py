@@ -29,7 +29,7 @@ class Ref:
 
     example: torch.Tensor
     anchor: Anchor
-    place: int
+    view: int
     node: Node | None = None  # that gives it; none for the result of a fused op, or for an item of a list
     needs: tuple[int, ...] = ()  # the plain ops that must run before it exists
     counter: Ref | None = None  # the tensor whose version a write to this one bumps
@@ -51,17 +51,17 @@ class Lowering:
         self.module, self.values = module, values
         self.original = module  # before any node was spelled another way
         self.program = Program()
-        self.memory = Memory(self.program.places)
+        self.memory = Memory(self.program.views)
         self.origins: list[Fused | Plain] = []  # of each op
         self.inputs: dict[Node, Ref] = {}
         self.refs: dict[Node, list[Ref]] = {}  # the tensors in each node's value
         self.needs: dict[Node, tuple[int, ...]] = {}  # the plain ops behind it; unset for a fused foreach op's list
-        self.holders: dict[int, Ref] = {}  # by place: a tensor that a kernel can be handed
+        self.holders: dict[int, Ref] = {}  # by view: a tensor that a kernel can be handed
         self.storages: dict[int, list[Anchor]] = {}  # by fake storage
         self.replaced: dict[Node, Node] = {}  # nodes with the very value of an earlier one
         self.size_sources: dict[Node, Node] = {}  # size queries that can ask an input instead
         self.constant_views: set[Node] = set()  # such as `view_as`, with sizes that need no second tensor
-        self.dimensions: dict[int, int] = {}  # by the place of an indexing op's result
+        self.dimensions: dict[int, int] = {}  # by the view of an indexing op's result
         self.writes: Counter[Region] = Counter()
         self.barrier: int | None = None  # the last op that nothing may be moved across
         self.grad_mode = self.memory.token()
@@ -72,30 +72,28 @@ class Lowering:
         self.wants_gradients = False  # some op would fuse but for them
 
     def add_ref(self, example: torch.Tensor, anchor: Anchor, node: Node | None, needs: tuple[int, ...] = ()) -> Ref:
-        ref = Ref(example, anchor, self.memory.place(anchor, example), node, needs)
+        ref = Ref(example, anchor, self.memory.view(anchor, example), node, needs)
         ref.counter = ref
-        as_stored = example.dtype == self.program.places[ref.place].dtype and not (
-            example.is_conj() or example.is_neg()
-        )
+        as_stored = example.dtype == self.program.views[ref.view].dtype and not (example.is_conj() or example.is_neg())
         if node and as_stored:
             self.hold(ref)
         return ref
 
     def hold(self, ref: Ref) -> None:
-        if self.holders.setdefault(ref.place, ref) is ref:
-            self.program.places[ref.place].twin = self.memory.twin_of(ref.place, may_lead=True)
+        if self.holders.setdefault(ref.view, ref) is ref:
+            self.program.views[ref.view].alias = self.memory.alias_of(ref.view, may_lead=True)
 
-    def needs_for(self, place: int) -> tuple[int, ...]:
-        """The plain ops that must run before a kernel can be handed the place."""
-        twin = self.program.places[place].twin
-        return self.holders[place].needs + (() if twin is None else self.holders[twin].needs)
+    def needs_for(self, view: int) -> tuple[int, ...]:
+        """The plain ops that must run before a kernel can be handed the view."""
+        alias = self.program.views[view].alias
+        return self.holders[view].needs + (() if alias is None else self.holders[alias].needs)
 
     def add_op(self, op: Op, origin: Fused | Plain, after: Iterable[int]) -> None:
         op.after = (*after, *(() if self.barrier is None else (self.barrier,)))
         op.epoch = 0 if self.barrier is None else self.barrier + 1
         self.program.ops.append(op)
         self.origins.append(origin)
-        self.writes.update(self.memory.regions[place] for place in op.outputs())
+        self.writes.update(self.memory.regions[view] for view in op.outputs())
 
     def replace(self, node: Node, earlier: Node) -> None:
         self.replaced[node] = self.replaced.get(earlier, earlier)

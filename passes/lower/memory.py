@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 
 from ...compat.fx import hint, is_ordinary, storage_id, symbolic, tensors_in
 from ...ir.dtypes import keeps_bits
-from ...plan import Arrangement, Place
+from ...plan import Arrangement, View
 
 
 @dataclass(eq=False)
@@ -24,7 +24,7 @@ class Region:
     fused: bool = False  # a fused op allocates it
     exact: bool = True  # views lie where the fake tensors say, relative to each other
     sure: bool = True  # and have the strides that they say
-    places: list[int] = field(default_factory=list)
+    views: list[int] = field(default_factory=list)
     size: int = 0  # in bytes, by the sizes that the graph was traced with
 
 
@@ -90,42 +90,44 @@ class Window(NamedTuple):
 
 
 class Memory:
-    def __init__(self, places: list[Place]) -> None:
-        self.places = places
-        self.views: dict[int, Window] = {}
+    def __init__(self, views: list[View]) -> None:
+        self.views = views
+        self.windows: dict[int, Window] = {}
         self.regions: dict[int, Region] = {}
         self.has_unusual_ones = False  # so far: strides of size-1 dimensions that `torch.empty` would not give
         self.kept: set[Region] = set()  # the graph's outputs lie there
         self._known: dict[Hashable, int] = {}
         self._anchors: dict[int, Anchor] = {}
-        self._twins: dict[Hashable, int] = {}
+        self._aliases: dict[Hashable, int] = {}
 
     def token(self) -> int:
-        """A place that stands for hidden state, such as the random generator's."""
+        """A view that stands for hidden state, such as the random generator's."""
         return self._add(Region(), Window(0, (), (), 1), torch.bool, None)
 
-    def place(self, anchor: Anchor, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> int:
-        view, dtype = Window.of(tensor), dtype or tensor.dtype
-        key = anchor, view, keeps_bits(dtype) or dtype
+    def view(self, anchor: Anchor, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> int:
+        window, dtype = Window.of(tensor), dtype or tensor.dtype
+        key = anchor, window, keeps_bits(dtype) or dtype
         if key not in self._known:
-            at = self._known[key] = self._add(anchor.region, view, dtype, tensor.device)
+            at = self._known[key] = self._add(anchor.region, window, dtype, tensor.device)
             self._anchors[at] = anchor
-            self.places[at].arrangement = _arrangement(view, self.is_sure(at))
+            self.views[at].arrangement = _arrangement(window, self.is_sure(at))
             anchor.region.size = anchor.region.size or hint(tensor.untyped_storage().nbytes()) or 0
         return self._known[key]
 
-    def twin_of(self, at: int, may_lead: bool = False) -> int | None:
-        """The first place with the same elements that a kernel can be handed. With `may_lead`, this one can be."""
-        place = self.places[at]
-        if place.scalar or (place.arrangement.order is None and not place.arrangement.expanded):
+    def alias_of(self, at: int, may_lead: bool = False) -> int | None:
+        """The first view with the same elements that a kernel can be handed. With `may_lead`, this one can be."""
+        view = self.views[at]
+        if view.scalar or (view.arrangement.order is None and not view.arrangement.expanded):
             return None
         key = (
             self._anchors[at],
-            self.views[at].byte_range(),
-            keeps_bits(place.dtype) or place.dtype,
-            place.dtype.itemsize,
+            self.windows[at].byte_range(),
+            keeps_bits(view.dtype) or view.dtype,
+            view.dtype.itemsize,
         )
-        return self._twins.setdefault(key, at) if may_lead and not place.arrangement.expanded else self._twins.get(key)
+        return (
+            self._aliases.setdefault(key, at) if may_lead and not view.arrangement.expanded else self._aliases.get(key)
+        )
 
     def is_sure(self, at: int) -> bool:
         return self.regions[at].sure and self._anchors[at].number >= 0
@@ -134,7 +136,7 @@ class Memory:
         region = self.regions[a]
         if region is not self.regions[b]:
             return False
-        first, second = self.views[a].byte_range(), self.views[b].byte_range()
+        first, second = self.windows[a].byte_range(), self.windows[b].byte_range()
         return not (region.exact and first and second) or (first[0] < second[1] and second[0] < first[1])
 
     def finish(self, outputs: Iterable[int]) -> None:
@@ -142,35 +144,35 @@ class Memory:
         count = 0
         self.kept = {self.regions[at] for at in outputs}
         for region in dict.fromkeys(self.regions.values()):
-            ranges = [self.views[place].byte_range() for place in region.places]
+            ranges = [self.windows[view].byte_range() for view in region.views]
             known = [found for found in ranges if found]
             if not region.exact or len(known) < len(ranges) or all(begin == end for begin, end in known):
                 known = [(0, 1)] * len(ranges)
             cuts = {cut: count + index for index, cut in enumerate(sorted({end for found in known for end in found}))}
             count += len(cuts)
-            for at, (begin, end) in zip(region.places, known):
-                place = self.places[at]
-                place.segments = range(cuts[begin], cuts[end])
-                place.fresh = region.places[0] if region.fused else None
-                place.live = not region.fused or region in self.kept
+            for at, (begin, end) in zip(region.views, known):
+                view = self.views[at]
+                view.segments = range(cuts[begin], cuts[end])
+                view.fresh = region.views[0] if region.fused else None
+                view.live = not region.fused or region in self.kept
 
-    def _add(self, region: Region, view: Window, dtype: torch.dtype, device: torch.device | None) -> int:
-        at = len(self.places)
-        self.places.append(Place(dtype, (view.sizes, device), not view.sizes, range(0)))
-        self.views[at], self.regions[at] = view, region
-        self.has_unusual_ones |= 1 in view.sizes and view.is_contiguous() and not view.is_canonical()
-        region.places.append(at)
+    def _add(self, region: Region, window: Window, dtype: torch.dtype, device: torch.device | None) -> int:
+        at = len(self.views)
+        self.views.append(View(dtype, (window.sizes, device), not window.sizes, range(0)))
+        self.windows[at], self.regions[at] = window, region
+        self.has_unusual_ones |= 1 in window.sizes and window.is_contiguous() and not window.is_canonical()
+        region.views.append(at)
         return at
 
 
-def _arrangement(view: Window, sure: bool) -> Arrangement:
+def _arrangement(window: Window, sure: bool) -> Arrangement:
     """Views are aligned only where their sizes and strides are constants."""
-    fixed, dense = sure and view.byte_range() is not None, view.is_dense()
+    fixed, dense = sure and window.byte_range() is not None, window.is_dense()
     return Arrangement(
-        ones=tuple(size == 1 for size in view.sizes),
-        order=view.order() if fixed and dense else None,
-        contiguous=sure and view.is_contiguous(),
-        expanded=fixed and not dense and view.without_repeats().is_dense(),
+        ones=tuple(size == 1 for size in window.sizes),
+        order=window.order() if fixed and dense else None,
+        contiguous=sure and window.is_contiguous(),
+        expanded=fixed and not dense and window.without_repeats().is_dense(),
     )
 
 

@@ -35,19 +35,23 @@ class PlainNodes:
         self.input_of_size = {Window.of(ref.example).sizes: node for node, ref in lowering.inputs.items()}
 
     def may_alias(self, node: Node, name: str | None, operand: Ref) -> bool:
-        sure = self.lowering.memory.is_sure(operand.place) or operand.anchor.region in self.input_regions
+        sure = self.lowering.memory.is_sure(operand.view) or operand.anchor.region in self.input_regions
         return effects.may_return_its_operand(node, name, sure) or self._has_unsure_strides(node, name, operand)
 
     def _has_unsure_strides(self, node: Node, name: str | None, operand: Ref) -> bool:
         """ATen works out the stride of a size-1 dimension afresh, where a fake view may keep an unusual one."""
         result = self.lowering.values.get(node)
-        if name not in _RESHAPES or not isinstance(result, torch.Tensor) or 1 not in (view := Window.of(result)).sizes:
+        if (
+            name not in _RESHAPES
+            or not isinstance(result, torch.Tensor)
+            or 1 not in (window := Window.of(result)).sizes
+        ):
             return False
         memory, region = self.lowering.memory, operand.anchor.region
         # A fake result may have the usual strides where the real one inherits unusual ones.
-        if memory.has_unusual_ones and region.fused and memory.views[region.places[0]].sizes == view.sizes:
+        if memory.has_unusual_ones and region.fused and memory.windows[region.views[0]].sizes == window.sizes:
             return True
-        return not (view.is_canonical() and Window.of(operand.example).is_canonical())
+        return not (window.is_canonical() and Window.of(operand.example).is_canonical())
 
     def is_view(self, node: Node, name: str | None, operands: list[Ref]) -> bool:
         storages = set(map(fx.storage_id, fx.tensors_in(self.lowering.values.get(node))))
@@ -63,7 +67,7 @@ class PlainNodes:
             return
         after = lowering.needs_of([source, *others]).union(*(ref.needs for ref in items if from_fused_op))
         self._add_results(node, items)
-        lowering.add_op(Op(reads=tuple(ref.place for ref in items if from_fused_op)), Plain(node), after)
+        lowering.add_op(Op(reads=tuple(ref.view for ref in items if from_fused_op)), Plain(node), after)
 
     def add(self, node: Node, name: str | None, operands: list[Ref], reason: Reason) -> None:
         lowering, inputs = self.lowering, node.all_input_nodes
@@ -78,20 +82,20 @@ class PlainNodes:
             inputs, operands = inputs[:1], operands[:1]
         after = lowering.needs_of(inputs).union(*(ref.needs for ref in operands))
         unsure = bool(operands) and self.may_alias(node, name, operands[0])
-        view = not unsure and self.is_view(node, name, operands)
-        if self._add_repeat(node, name, effect, operands) or (view and self._add_alias(node, name, operands, after)):
+        is_view = not unsure and self.is_view(node, name, operands)
+        if self._add_repeat(node, name, effect, operands) or (is_view and self._add_alias(node, name, operands, after)):
             return
 
         # A view needs its base to exist, and no more. Any other operand may be read as a number.
         subject = operands[0] if operands and node.args and node.args[0] is inputs[0] else None
-        if subject and view:
+        if subject and is_view:
             untouched = subject.anchor.region in self.input_regions
         else:
             untouched = effect is Effect.METADATA and name not in ("zeros", "ones", "empty", "full", "scalar_tensor")
-        reads = [ref.place for ref in operands if not (untouched and ref is subject) or ref.anchor.region.fused]
+        reads = [ref.view for ref in operands if not (untouched and ref is subject) or ref.anchor.region.fused]
         reads += [lowering.grad_mode] * (effect is not Effect.NONE)
         mutates = effect in (Effect.WRITES, Effect.BARRIER)
-        writes = [ref.place for ref in operands if mutates] + self._add_results(node, operands, unsure)
+        writes = [ref.view for ref in operands if mutates] + self._add_results(node, operands, unsure)
         writes += [self.generator] * effects.is_random(node, name) + [lowering.grad_mode] * (effect is Effect.GRAD_MODE)
         index = len(lowering.program.ops)
         if effect is Effect.BARRIER:
@@ -101,7 +105,7 @@ class PlainNodes:
             lowering.barrier = index
             self.computed.clear()
         self._follow_grad_mode(node)
-        if (lowering.refs[node] or (operands and mutates)) and not view and is_computation(name):
+        if (lowering.refs[node] or (operands and mutates)) and not is_view and is_computation(name):
             items = node.args[0] if name and name.startswith("_foreach_") and node.args else None
             lowering.count_unfused(node, reason, len(items) if isinstance(items, (list, tuple)) else 1)
 
@@ -118,25 +122,25 @@ class PlainNodes:
         return earlier is not node
 
     def _add_alias(self, node: Node, name: str | None, operands: list[Ref], needs: set[int]) -> bool:
-        """A view of a place that some tensor holds already, or of a whole temporary, is made only if it is seen."""
+        """A view that some tensor holds already, or one of a whole temporary, is made only if it is seen."""
         lowering, base = self.lowering, operands[0]
         example = lowering.values[node]
         if not isinstance(example, torch.Tensor) or example.requires_grad or len(operands) > 1:
             return False
-        place = lowering.memory.place(base.anchor, example)
-        of_temporary = base.anchor.region.fused and lowering.memory.twin_of(place) == base.anchor.region.places[0]
-        is_held = place in lowering.holders and (place == base.place or base.anchor.region in self.input_regions)
-        is_plain = example.dtype == lowering.program.places[place].dtype and not (example.is_conj() or example.is_neg())
-        if not (is_held or (of_temporary and (is_plain or place in lowering.holders))):
+        view = lowering.memory.view(base.anchor, example)
+        of_temporary = base.anchor.region.fused and lowering.memory.alias_of(view) == base.anchor.region.views[0]
+        is_held = view in lowering.holders and (view == base.view or base.anchor.region in self.input_regions)
+        is_plain = example.dtype == lowering.program.views[view].dtype and not (example.is_conj() or example.is_neg())
+        if not (is_held or (of_temporary and (is_plain or view in lowering.holders))):
             return False
         own_counter = node.target is fx.GET_DATA or name == "data"
-        ref = Ref(example, base.anchor, place, node, tuple(needs), None if own_counter else base.counter)
+        ref = Ref(example, base.anchor, view, node, tuple(needs), None if own_counter else base.counter)
         lowering.needs[node], lowering.refs[node] = ref.needs, [ref]
         lowering.hold(ref)
         return True
 
     def _add_results(self, node: Node, operands: list[Ref], may_alias: bool = False) -> list[int]:
-        """For the op that is added next. Returns the places that the node allocates."""
+        """For the op that is added next. Returns the views that the node allocates."""
         lowering = self.lowering
         value, needs = lowering.values.get(node), (len(lowering.program.ops),)
         if node.users and node not in lowering.values and node.op != "call_function":
@@ -156,7 +160,7 @@ class PlainNodes:
                 )
                 if others:
                     raise NotStatic(f"{node.name} returns a view of several inputs")
-                fresh.append(lowering.memory.place(anchor, example))
+                fresh.append(lowering.memory.view(anchor, example))
             lowering.refs[node].append(lowering.add_ref(example, anchor, node if example is value else None, needs))
         return fresh
 

@@ -32,9 +32,9 @@ class Typer:
     def signature(self, call: Call, operands: Sequence[Any]) -> Signature:
         """`operands` are the call's as fake tensors, symbols and constants."""
         types = [_type_of(operand) for operand in operands]
-        if call.row.shape.is_indexed and type(call.operands[1]) is not int:
+        if call.op_def.shape.is_indexed and type(call.operands[1]) is not int:
             raise Unfusable(reasons.unsupported("its dimension changes from call to call"))
-        unit = call.row.unit
+        unit = call.op_def.unit
         if (
             unit
             and type(operands[unit]) is int
@@ -42,7 +42,7 @@ class Typer:
             and types[0].kind is types[1].kind is Kind.SCALAR
         ):
             types[unit] = types[unit]._replace(kind=Kind.ONE)
-        if (at := call.row.selector) and operands[at] is not None:
+        if (at := call.op_def.selector) and operands[at] is not None:
             if type(operands[at]) not in NUMBER_DTYPES:
                 raise Unfusable(reasons.CHANGING_OPTION)
             kinds = (kind for kind, value in KNOWN_VALUES.items() if value == operands[at])
@@ -50,14 +50,14 @@ class Typer:
         key = call.key(), *types
         if key not in self._known:
             try:
-                self._known[key] = describe(call.row, types, call.options, call.destination, call.spelling)
+                self._known[key] = describe(call.op_def, types, call.options, call.destination, call.spelling)
             except Unfusable as refusal:
                 self._known[key] = refusal
         found = self._known[key]
         if isinstance(found, Unfusable):
             raise Unfusable(found.reason, found.refused)
         _check_values(found, operands)
-        if call.spelling.foreach and call.row.name not in _TAKE_A_LONE_TENSOR and found.dtype in HALVES:
+        if call.spelling.foreach and call.op_def.name not in _TAKE_A_LONE_TENSOR and found.dtype in HALVES:
             if any(at and not at[1] and arg.is_tensor for at, arg in zip(call.spelling.operands, types)):
                 raise Unfusable(reasons.unsupported("PyTorch reads its tensor operand as a number"))
         return found
@@ -116,7 +116,7 @@ def _hints(tensor: torch.Tensor) -> list[int]:
     return [MAX_SHORT_SLICE + 1 if (size := fx.hint(x)) is None else size for x in tensor.shape]
 
 
-def has_short_rows(signature: Signature, reduced: torch.Tensor) -> bool:
+def has_short_slices(signature: Signature, reduced: torch.Tensor) -> bool:
     """Only speed depends on it, so the sizes that were traced will do."""
     return _extent(signature, _hints(reduced)) <= MAX_SHORT_SLICE
 
@@ -130,7 +130,7 @@ def _check_product(signature: Signature, tensors: list[torch.Tensor]) -> None:
 def _check_indexing(signature: Signature, own: torch.Tensor, dim: Any, index: torch.Tensor, source: Any = None) -> None:
     if index.dim() != (1 if signature.shape.takes_vector else own.dim()):
         raise Unfusable(reasons.BAD_SIZES)
-    if signature.row.subscript and source is None and not all(Window.of(x).is_canonical() for x in (own, index)):
+    if signature.op_def.subscript and source is None and not all(Window.of(x).is_canonical() for x in (own, index)):
         raise Unfusable(reasons.STRIDED_SUBSCRIPT)
     visited = list(Window.of(own if signature.shape.takes_vector else index).sizes)
     visited[dim] = Window.of(index).sizes[0 if signature.shape.takes_vector else dim]

@@ -20,13 +20,13 @@ from .joins import find_join
 from .lowering import Lowering, NotStatic
 from .memory import anchor_inputs, surely_contiguous
 from .plain_nodes import PlainNodes
-from .random_calls import find_draw
+from .random_calls import find_random_op
 from .respelling import respell
 
 
 def lower(module: GraphModule, example_inputs: Sequence[Any] | None) -> Lowering:
     values = fx.example_values(module, example_inputs)
-    lowering = Lowering(*respell(module, values, find_join, partial(find_draw, surely_contiguous(module, values))))
+    lowering = Lowering(*respell(module, values, find_join, partial(find_random_op, surely_contiguous(module, values))))
     lowering.original = module
     try:
         _walk(lowering, list(lowering.module.graph.nodes))
@@ -44,7 +44,7 @@ def _walk(lowering: Lowering, nodes: list[Node]) -> None:
     for node in nodes:
         if node.op.startswith("call_"):
             _add_node(lowering, node, fusable, plain)
-    lowering.memory.finish(ref.place for ref in lowering.refs_of(nodes[-1].all_input_nodes))
+    lowering.memory.finish(ref.view for ref in lowering.refs_of(nodes[-1].all_input_nodes))
 
 
 def _add_inputs(lowering: Lowering, nodes: list[Node]) -> None:

@@ -1,4 +1,4 @@
-"""Cuts a graph into its loops over parameters and the stretches between them, which keep their order."""
+"""Cuts a graph into its loops over parameters and the parts between them, which keep their order."""
 
 from __future__ import annotations
 
@@ -68,13 +68,13 @@ def reads_a_tensor_as_a_number(module: GraphModule) -> bool:
     return any(isinstance(node.kwargs.get(name), Node) for node in module.graph.nodes for name in ("alpha", "value"))
 
 
-def _has_row(node: Node) -> bool:
+def _is_in_the_table(node: Node) -> bool:
     name = name_of(node)
     variant = lookup(name) if name else None
     # Products and indexing are a model's as often as a loop's, and Inductor has its own ways with them.
     if name in (*CASTS, "norm", "setitem") or (name and is_random(node, name)):
         return True
-    return variant is not None and not variant.row.shape.works_in_memory
+    return variant is not None and not variant.op_def.shape.works_in_memory
 
 
 def _computes(node: Node, values: dict[Node, Any]) -> bool:
@@ -84,7 +84,7 @@ def _computes(node: Node, values: dict[Node, Any]) -> bool:
     if not all(map(fx.is_ordinary, (*inputs, *results))):
         return True
     known = set(map(fx.storage_id, inputs))
-    writes = bool(inputs) and ((name_of(node) or "").endswith("_") or _has_row(node))
+    writes = bool(inputs) and ((name_of(node) or "").endswith("_") or _is_in_the_table(node))
     return writes or any(fx.storage_id(x) not in known for x in results)
 
 
@@ -96,7 +96,7 @@ def _suits_a_loop(node: Node, values: dict[Node, Any], grad_enabled: bool) -> bo
         return False
     if not _computes(node, values):
         return node in values
-    return _has_row(node) and not (grad_enabled and any(x.requires_grad for x in tensors))
+    return _is_in_the_table(node) and not (grad_enabled and any(x.requires_grad for x in tensors))
 
 
 def _loops(nodes: list[Node], values: dict[Node, Any]) -> Iterator[tuple[int, int]]:
@@ -117,7 +117,7 @@ def _loop_within(run: list[int], nodes: list[Node], values: dict[Node, Any]) -> 
     positions: defaultdict[Hashable, list[int]] = defaultdict(list)
     subjects: defaultdict[Hashable, set[Node]] = defaultdict(set)
     for at in run:
-        if _has_row(node := nodes[at]) and _computes(node, values):
+        if _is_in_the_table(node := nodes[at]) and _computes(node, values):
             line = node.target, node.meta.get("stack_trace")
             first = node.args[0] if node.args and isinstance(node.args[0], (list, tuple)) else node.args[:1]
             positions[line] += [at] * len(first)

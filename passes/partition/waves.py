@@ -35,7 +35,7 @@ def schedule(lowering: Lowering) -> tuple[list[Group[None]], Demand | None]:
     touched = list(usage.of_groups(groups))
     if usage.peak(touched) - plain_peak > allowance:
         waves = usage.waves(in_order, set().union(*touched), allowance // 8 * policy.GRAPH_WAVE_EIGHTHS)
-        groups = _groups(Program(program.places, [replace(op, wave=wave) for op, wave in zip(program.ops, waves)]))
+        groups = _groups(Program(program.views, [replace(op, wave=wave) for op, wave in zip(program.ops, waves)]))
         touched = list(usage.of_groups(groups))
     peak = usage.peak(touched)
     inputs = [ref.example for ref in lowering.inputs.values()]
@@ -58,8 +58,8 @@ class _Usage:
         self.memory, self.ops = lowering.memory, lowering.program.ops
         self.inputs = {ref.anchor.region for ref in lowering.inputs.values()}
 
-    def regions(self, places: Iterable[int]) -> set[Region]:
-        return {self.memory.regions[at] for at in places} - self.inputs
+    def regions(self, views: Iterable[int]) -> set[Region]:
+        return {self.memory.regions[at] for at in views} - self.inputs
 
     def of_groups(self, groups: list[Group[None]]) -> Iterator[set[Region]]:
         for group in groups:

@@ -1,4 +1,4 @@
-"""Every row of the op table against eager, in every dtype."""
+"""Every op in the op table against eager, in every dtype."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from support import DTYPES, check, fused, lists, tensors
 from support.op_cases import CASES, legal_cases, operands, run_chained
 
 import foreach_backend as fb
-from foreach_backend.ops import ROWS, ShapeRule, lookup
+from foreach_backend.ops import OPS, ShapeRule, lookup
 
 COMPLEX_ULPS = 4
 
@@ -61,13 +61,15 @@ def test_every_op_matches_eager_on_the_cuda_path(dtype, double):
     compare_all("eager", dtype, "cpu")
 
 
-def test_every_elementwise_row_has_a_case():
-    assert {row for row in ROWS.values() if row.shape is ShapeRule.BROADCAST and not row.name.startswith("draw_")} == {
-        lookup(case.name).row for case in CASES
-    }
+def test_every_elementwise_op_has_a_case():
+    assert {
+        op_def
+        for op_def in OPS.values()
+        if op_def.shape is ShapeRule.BROADCAST and not op_def.name.startswith("random_")
+    } == {lookup(case.name).op_def for case in CASES}
 
 
-def test_every_elementwise_foreach_op_has_a_row():
+def test_every_elementwise_foreach_op_is_in_the_table():
     names = {name for name in dir(torch) if name.startswith("_foreach_")} - {"_foreach_mm"}
     assert {name for name in names if lookup(name) is None} == set()
 

@@ -13,7 +13,7 @@ from foreach_backend.backends import random_ops
 from foreach_backend.backends.cuda import codegen, nvrtc
 from foreach_backend.backends.cuda.target import CudaTarget
 from foreach_backend.jit import runtime
-from foreach_backend.ops.random import Draw
+from foreach_backend.ops.random import RandomOp
 
 CALLS = {
     "rand": lambda p: torch.rand(p.shape, device=p.device),
@@ -105,13 +105,13 @@ class Model:
         self.offset += 4 * -(-count // (4 * threads))
         bits = lambda lane: torch.from_numpy(words[lane % 4, elements].astype(np.int64))
         unit = lambda lane: (bits(lane).float().double() * 2**-32 + 2**-33).float().double()
-        if draw is Draw.NORMAL:
+        if draw is RandomOp.NORMAL:
             angle = 2 * torch.pi * unit(passes | 1)
             turn = torch.where(torch.from_numpy(passes % 2 == 1), angle.cos(), angle.sin())
             return ((-2 * unit(passes & 2).log()).sqrt() * turn * b + a).float()
-        if draw is Draw.UNIFORM:
+        if draw is RandomOp.UNIFORM:
             return (unit(passes) * (b - a) + a).float()
-        return (unit(passes).float() < a if draw is Draw.BERNOULLI else bits(passes) % (b - a) + a).float()
+        return (unit(passes).float() < a if draw is RandomOp.BERNOULLI else bits(passes) % (b - a) + a).float()
 
 
 @pytest.fixture
@@ -120,30 +120,35 @@ def stream(double):
     generator, native = cuda_double.generator(SEED), runtime.load()
 
     def reserve(count, device):
-        return native.reserve_draw(count, device, generator)
+        return native.reserve_random(count, device, generator)
 
-    native.forget_draws()
+    native.forget_random_probes()
     with (
         mock.patch.multiple(random_ops, is_exact=lambda *_: True, reserve=reserve),
         mock.patch.object(native, "is_capturing", lambda device: bool(double.capturing)),
     ):
         yield generator
-    native.forget_draws()
+    native.forget_random_probes()
 
 
-NUMBERS = {Draw.UNIFORM: (-0.5, 2), Draw.NORMAL: (1, 0.25), Draw.BERNOULLI: (0.3, 0), Draw.INTEGERS: (-3, 65533)}
+NUMBERS = {
+    RandomOp.UNIFORM: (-0.5, 2),
+    RandomOp.NORMAL: (1, 0.25),
+    RandomOp.BERNOULLI: (0.3, 0),
+    RandomOp.INTEGERS: (-3, 65533),
+}
 
 
-@pytest.mark.parametrize("draw", Draw, ids=lambda draw: draw.name)
+@pytest.mark.parametrize("draw", RandomOp, ids=lambda draw: draw.name)
 def test_cuda_kernels_draw_as_aten_s_grid_does(way, stream, draw):
-    if (way, draw) == ("compile", Draw.INTEGERS):
+    if (way, draw) == ("compile", RandomOp.INTEGERS):
         pytest.skip("Dynamo does not trace `random_`")
     own = stream if way == "eager" else None
     ps, model = [torch.zeros(count) for count in COUNTS] + [torch.zeros(9 * GRID + 1)[1:]], Model()
     with fb.explain() as report:
         fused(way, lambda ps: [draw.fill(p, *NUMBERS[draw], own).mul_(2) for p in ps])(ps)
     want = [model.draw(draw, len(p), *NUMBERS[draw]) * 2 for p in ps]
-    assert_same(ps, want, exact=draw is not Draw.NORMAL)
+    assert_same(ps, want, exact=draw is not RandomOp.NORMAL)
     assert (report.launches, report.unfused_ops, stream.get_offset()) == (1, 0, model.offset), str(report)
 
 
@@ -157,7 +162,7 @@ def test_new_random_tensors_are_temporaries_that_are_never_stored(way, stream, d
     ps, model = [torch.zeros(count) for count in COUNTS], Model()
     with fb.explain() as report:
         fused(way, loop)(ps)
-    assert_same(ps, [model.draw(Draw.INTEGERS, n, 0, 100) + model.draw(Draw.INTEGERS, n, 0, 5) for n in COUNTS])
+    assert_same(ps, [model.draw(RandomOp.INTEGERS, n, 0, 100) + model.draw(RandomOp.INTEGERS, n, 0, 5) for n in COUNTS])
     assert (report.launches, report.unfused_ops) == (1, 0), str(report)
     assert double.wide_bytes + double.narrow_bytes == 2 * 4 * sum(COUNTS)
 
@@ -165,7 +170,7 @@ def test_new_random_tensors_are_temporaries_that_are_never_stored(way, stream, d
 def test_eight_lanes_share_their_calls_too(stream):
     ps, model = [torch.zeros(count, dtype=torch.int16) for count in COUNTS], Model()
     fb.fuse(lambda: [p.random_(999, generator=stream) for p in ps])()
-    assert_same([p.float() for p in ps], [model.draw(Draw.INTEGERS, count, 0, 999) for count in COUNTS])
+    assert_same([p.float() for p in ps], [model.draw(RandomOp.INTEGERS, count, 0, 999) for count in COUNTS])
 
 
 def test_compiled_noise_counts_as_no_memory(stream, double, monkeypatch):
@@ -185,7 +190,7 @@ def test_a_drawn_tensor_keeps_its_order_beside_another_layout(stream):
     with fb.explain() as report, fb.fuse():
         for p in ps:
             p.add_(torch.rand(p.shape, generator=stream))
-    assert_same([p.flatten() for p in ps], [model.draw(Draw.UNIFORM, 64 * 80, 0, 1) for _ in ps])
+    assert_same([p.flatten() for p in ps], [model.draw(RandomOp.UNIFORM, 64 * 80, 0, 1) for _ in ps])
     assert report.launches == 1
 
 

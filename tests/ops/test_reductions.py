@@ -9,13 +9,15 @@ from support.reduction_cases import REDUCTIONS, reduce_all
 
 import foreach_backend as fb
 from foreach_backend.backends import kernels
-from foreach_backend.ops import ROWS, ShapeRule
+from foreach_backend.ops import OPS, ShapeRule
 
 SHAPES = [(3,), (85,), (20001,), (2,)]
 
 
 def test_every_reduction_has_a_case():
-    assert {name for name, row in ROWS.items() if row.shape in (ShapeRule.REDUCE, ShapeRule.DOT)} == set(REDUCTIONS)
+    assert {name for name, op_def in OPS.items() if op_def.shape in (ShapeRule.REDUCE, ShapeRule.DOT)} == set(
+        REDUCTIONS
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)

@@ -124,7 +124,7 @@ def run_chained(cases, members):
 
 def legal_cases(dtype, device):
     for case in CASES:
-        if dtype.is_complex and not lookup(case.name).row.complex:
+        if dtype.is_complex and not lookup(case.name).op_def.complex:
             continue
         try:
             result = case.call(*operands(dtype, device, 4))

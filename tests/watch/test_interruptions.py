@@ -1,4 +1,4 @@
-"""Signals, other threads and forks that come in the middle of a trial."""
+"""Signals, other threads and forks that come in the middle of a speculation."""
 
 import _thread
 import copy
@@ -106,7 +106,7 @@ def test_what_a_thread_sets_stays_set(meanwhile, dropped):
 
 
 @pytest.mark.parametrize("name", WATCHED)
-def test_a_trial_s_own_writes_are_undone_beside_another_thread(meanwhile, name):
+def test_a_speculation_s_own_writes_are_undone_beside_another_thread(meanwhile, name):
     meanwhile(lambda: None)
     (add, read), ps = WATCHED[name](), with_gradients()
     before = read()

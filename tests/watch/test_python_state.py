@@ -193,7 +193,7 @@ def test_a_retry_loop_ends(caught):
 
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, lambda: torch.autocast("cpu"), lambda: torch.device("meta")])
-def test_a_dropped_trial_leaves_the_modes_as_they_were(mode):
+def test_a_dropped_speculation_leaves_the_modes_as_they_were(mode):
     def modes():
         depth = torch.autocast_increment_nesting() and torch.autocast_decrement_nesting()
         return torch.is_grad_enabled(), torch.is_autocast_enabled("cpu"), depth, torch.empty(0).is_meta
@@ -217,7 +217,7 @@ def test_a_mode_that_each_row_flips():
 
 @pytest.mark.parametrize("way", ["a closure", "a bound method", "a finalizer", "slots"])
 def test_an_optimizer_that_is_reached_in_other_ways(way, monkeypatch):
-    monkeypatch.setattr("foreach_backend.frontends.speculation.has_company", lambda: False)
+    monkeypatch.setattr("foreach_backend.frontends.speculation.has_other_threads", lambda: False)
     finalized = []
 
     class Counted(Each):

@@ -1,4 +1,4 @@
-// For CPU kernels with rows: cuts a piece into tiles, spreads results over a tile, and reduces a tile into results.
+// For CPU kernels with slices: cuts a piece into tiles, spreads results over a tile, and reduces a tile into results.
 // The order in which one result meets its elements does not depend on which others share its piece.
 #pragma once
 
@@ -10,7 +10,7 @@ namespace fb {
 
 constexpr int kSpan = 512, kSlack = 64;
 
-// Several whole lines of a piece, or a part of one. A line is a row or, across, one element of each result.
+// Several whole lines of a piece, or a part of one. A line is a slice or, across, one element of each result.
 struct Tile {
   FB_INLINE explicit Tile(const Piece& piece)
       : across(piece.across),
@@ -28,7 +28,7 @@ struct Tile {
     return lines > 0;
   }
   FB_INLINE int size() const { return lines * width; }
-  FB_INLINE bool has_wide_rows() const { return !across && width >= 32; }
+  FB_INLINE bool has_wide_slices() const { return !across && width >= 32; }
   FB_INLINE int column() const { return column_; }
 
   const bool across;
@@ -39,7 +39,7 @@ struct Tile {
   int line_ = 0, column_ = 0;
 };
 
-// Goes through a tile's rows in runs that are short enough for prefetches and arithmetic to overlap.
+// Goes through a tile's slices in runs that are short enough for prefetches and arithmetic to overlap.
 struct Run {
   FB_INLINE explicit Run(const Tile& tile) : lines_(tile.lines), width_(tile.width), left_(width_) {}
 
@@ -57,7 +57,7 @@ struct Run {
   int left_;
 };
 
-// Asks for what a later block of rows will need, while this one's passes keep the processor busy.
+// Asks for what a later block of slices will need, while this one's passes keep the processor busy.
 template <class T>
 FB_INLINE void prefetch_block(const T* tile, int n) {
   const char* const next = reinterpret_cast<const char*>(tile + 2 * kBlock);
@@ -80,7 +80,7 @@ FB_INLINE void spread(T* __restrict__ out, const T* results, const Tile& tile) {
   }
 }
 
-constexpr int kRowLanes = 16;
+constexpr int kSliceLanes = 16;
 
 template <class T, int kBytes>
 struct Vector {
@@ -112,25 +112,25 @@ FB_INLINE auto widened(Narrow floats) {
 
 template <bool kPositive>
 FB_INLINE Sum<float, kPositive> reduce_run(Sum<float, kPositive>, const float* x, i64 n) {
-  constexpr i64 kLanes = kVectorBytes / sizeof(double), kVectors = kRowLanes / kLanes;
+  constexpr i64 kLanes = kVectorBytes / sizeof(double), kVectors = kSliceLanes / kLanes;
   using Narrow = float __attribute__((vector_size(kVectorBytes / 2), aligned(4)));
   using Pair = float __attribute__((vector_size(kVectorBytes), aligned(4)));
   using Wide = Vector<double, kVectorBytes>::Type;
   double total = 0;
   i64 i = 0;
-  if (n >= kRowLanes) {
+  if (n >= kSliceLanes) {
     Wide lanes[kVectors] = {};
     const Narrow* at = reinterpret_cast<const Narrow*>(x);
-    for (; kPositive && i + 4 * kRowLanes <= n; i += 4 * kRowLanes, at += 4 * kVectors) {
+    for (; kPositive && i + 4 * kSliceLanes <= n; i += 4 * kSliceLanes, at += 4 * kVectors) {
       _Pragma("GCC unroll 8") for (int k = 0; k < kVectors; k += 2) {
-        const auto pair = [&](int row) { return *reinterpret_cast<const Pair*>(at + k + row * kVectors); };
+        const auto pair = [&](int slice) { return *reinterpret_cast<const Pair*>(at + k + slice * kVectors); };
         const Pair sums = (pair(0) + pair(1)) + (pair(2) + pair(3));
         Narrow halves[2];
         __builtin_memcpy(halves, &sums, sizeof(halves));
         lanes[k] += widened(halves[0]), lanes[k + 1] += widened(halves[1]);
       }
     }
-    for (; i + kRowLanes <= n; i += kRowLanes, at += kVectors) {
+    for (; i + kSliceLanes <= n; i += kSliceLanes, at += kVectors) {
       _Pragma("GCC unroll 8") for (int k = 0; k < kVectors; ++k) lanes[k] += widened(at[k]);
     }
     _Pragma("GCC unroll 8") for (int k = kVectors - 1; k > 0; --k) lanes[k - (1 << (31 - __builtin_clz(k)))] +=
@@ -144,13 +144,13 @@ FB_INLINE Sum<float, kPositive> reduce_run(Sum<float, kPositive>, const float* x
 template <class T, bool kPositive>
 FB_INLINE Sum<T, kPositive> reduce_run(Sum<T, kPositive> total, const T* x, i64 n) {
   i64 i = 0;
-  if (kFloating<T> && n >= 2 * kRowLanes) {
-    T high[kRowLanes] = {}, low[kRowLanes] = {};
-    for (; i + kRowLanes <= n; i += kRowLanes) {
-      _Pragma("GCC unroll 1") for (int lane = 0; lane < kRowLanes; ++lane)
+  if (kFloating<T> && n >= 2 * kSliceLanes) {
+    T high[kSliceLanes] = {}, low[kSliceLanes] = {};
+    for (; i + kSliceLanes <= n; i += kSliceLanes) {
+      _Pragma("GCC unroll 1") for (int lane = 0; lane < kSliceLanes; ++lane)
           add_exactly(high[lane], low[lane], x[i + lane]);
     }
-    for (int lane = 0; lane < kRowLanes; ++lane) total.merge({high[lane], low[lane]});
+    for (int lane = 0; lane < kSliceLanes; ++lane) total.merge({high[lane], low[lane]});
   }
   for (; i < n; ++i) total.add(x[i]);
   return total;

@@ -8,12 +8,12 @@ namespace fb {
 
 constexpr int kRunning = 32;
 
-// Fills the tile's last row with `neutral` first.
+// Fills the tile's last slice with `neutral` first.
 template <class T, class Step>
 FB_INLINE void for_each_lane(T* x, int n, T neutral, Step step) {
   for (int i = n; i % kRunning != 0; ++i) x[i] = neutral;
-  for (int row = 0; row < n; row += kRunning) {
-    const T* const values = x + row;
+  for (int slice = 0; slice < n; slice += kRunning) {
+    const T* const values = x + slice;
     _Pragma("GCC unroll 4") for (int lane = 0; lane < kRunning; ++lane) step(lane, values[lane]);
   }
 }

@@ -1,4 +1,4 @@
-// What the runtime hands to a CPU kernel with rows. Shared by both.
+// What the runtime hands to a CPU kernel with slices. Shared by both.
 #pragma once
 
 namespace fb {
@@ -6,7 +6,7 @@ namespace fb {
 // The most results that a kernel works on at once.
 constexpr int kResults = 2048;
 
-// About how many elements of short rows it takes through all its passes at once.
+// About how many elements of short slices it takes through all its passes at once.
 constexpr int kBlock = 2048;
 
 // Contiguous elements, `length` of them for each of some results.

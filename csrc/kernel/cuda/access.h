@@ -33,7 +33,7 @@ struct DenseCursor {
 template <int N>
 struct ShiftedCursor : DenseCursor<N> {};
 
-// N neighbouring elements of one row, in operands that have strides of their own.
+// N neighbouring elements of one slice, in operands that have strides of their own.
 template <int N, int kOperands>
 struct StridedCursor : DenseCursor<N> {
   const Word* layout;
@@ -206,7 +206,7 @@ struct IndexedCursor {
   int index;
   bool wraps;
 
-  FB_INLINE bool is_row() const { return N == 1 || at.stride(index, 0) == 0; }
+  FB_INLINE bool is_slice() const { return N == 1 || at.stride(index, 0) == 0; }
 
   // Like ATen, it ends the launch at an index that is out of range.
   template <class T>
@@ -226,7 +226,7 @@ FB_INLINE IndexedCursor<Index, N, kOperands> indexed(const StridedCursor<N, kOpe
 
 template <class T, class Index, int N, int kOperands>
 FB_INLINE Lanes<T, N> load(const IndexedCursor<Index, N, kOperands>& cursor, int operand) {
-  if (cursor.is_row()) return load_run<T, N>(cursor.template address<T>(operand, 0), cursor.at.stride(operand, 0));
+  if (cursor.is_slice()) return load_run<T, N>(cursor.template address<T>(operand, 0), cursor.at.stride(operand, 0));
   Lanes<T, N> lanes;
 #pragma unroll
   for (int i = 0; i < N; ++i) lanes[i] = *global<T>(cursor.template address<T>(operand, i));
@@ -235,7 +235,7 @@ FB_INLINE Lanes<T, N> load(const IndexedCursor<Index, N, kOperands>& cursor, int
 
 template <class T, class Index, int N, int kOperands>
 FB_INLINE void store(const IndexedCursor<Index, N, kOperands>& cursor, int operand, const Lanes<T, N>& lanes) {
-  if (cursor.is_row()) return store_run(cursor.template address<T>(operand, 0), cursor.at.stride(operand, 0), lanes);
+  if (cursor.is_slice()) return store_run(cursor.template address<T>(operand, 0), cursor.at.stride(operand, 0), lanes);
 #pragma unroll
   for (int i = 0; i < N; ++i) *global<T>(cursor.template address<T>(operand, i)) = lanes.values[i];
 }

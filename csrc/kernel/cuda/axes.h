@@ -1,4 +1,4 @@
-// How a CUDA block works on a body with rows. Each result has a team of threads. Along a row a team's threads are
+// How a CUDA block works on a body with slices. Each result has a team of threads. Along a slice a team's threads are
 // neighbours, and down columns the teams are, so that both read memory side by side.
 #pragma once
 
@@ -13,28 +13,29 @@ class Team {
   static constexpr int kResults = N;
 
   FB_INLINE Team(const Word* data, const Word* extra, const Word* words, u32 block, u32* scratch)
-      : rows(*reinterpret_cast<const table::Rows*>(words)),
+      : slices(*reinterpret_cast<const table::Slices*>(words)),
         data_(data),
         extra_(extra),
-        layout_(words + sizeof(table::Rows) / sizeof(Word)),
+        layout_(words + sizeof(table::Slices) / sizeof(Word)),
         scratch_(scratch),
-        size_(rows.team),
+        size_(slices.team),
         slots_(kThreads / size_),
-        slot_(rows.inner == 1 ? threadIdx.x / size_ : threadIdx.x % slots_),
-        rank_(rows.inner == 1 ? threadIdx.x % size_ : threadIdx.x / slots_),
-        group_(block / rows.segments),
-        segment_(block % rows.segments),
-        is_idle_((i64(group_) * slots_ + slot_) * N >= rows.results),
-        result(is_idle_ ? rows.results - N : (i64(group_) * slots_ + slot_) * N) {}
+        slot_(slices.inner == 1 ? threadIdx.x / size_ : threadIdx.x % slots_),
+        rank_(slices.inner == 1 ? threadIdx.x % size_ : threadIdx.x / slots_),
+        group_(block / slices.segments),
+        segment_(block % slices.segments),
+        is_idle_((i64(group_) * slots_ + slot_) * N >= slices.results),
+        result(is_idle_ ? slices.results - N : (i64(group_) * slots_ + slot_) * N) {}
 
   template <class Fetch>
   FB_INLINE void for_each(Fetch fetch) const {
-    const i64 begin = segment_ * rows.length, end = is_idle_ ? 0 : minimum(begin + rows.length, rows.reduced);
-    const i64 inner = rows.inner, outer = quotient(result, inner), first = result + outer * inner * (rows.reduced - 1);
+    const i64 begin = segment_ * slices.length, end = is_idle_ ? 0 : minimum(begin + slices.length, slices.reduced);
+    const i64 inner = slices.inner, outer = quotient(result, inner),
+              first = result + outer * inner * (slices.reduced - 1);
     if constexpr (N > 1) {
       const auto across = [&](i64 r) { return fetch(DenseCursor<N>{data_, extra_, first + r * inner}); };
       walk<Body::kDepth>(across, begin + rank_, end, size_);
-    } else if (rows.wide) {
+    } else if (slices.wide) {
       const auto dense = [&](i64 r) { return fetch(DenseCursor<Body::kLanes>{data_, extra_, first + r}); };
       walk<Body::kDepth>(dense, begin + rank_ * Body::kLanes, end, size_ * Body::kLanes);
     } else {
@@ -47,19 +48,19 @@ class Team {
   // Gives every thread its results' totals. Of several segments, only the block that arrives last gets them, and true.
   template <class Partial>
   FB_INLINE bool merge(Partial& partial) const {
-    const int distance = rows.inner == 1 ? 1 : slots_;
-    share(partial, rank_, size_, distance);
-    if (rows.segments == 1) return true;
+    const int distance = slices.inner == 1 ? 1 : slots_;
+    merge_across_team(partial, rank_, size_, distance);
+    if (slices.segments == 1) return true;
     constexpr int kWords = Packed<Partial>::kWords;
-    u32* const counter = scratch_ + Word(group_) * (1 + rows.segments * slots_ * kWords);
+    u32* const counter = scratch_ + Word(group_) * (1 + slices.segments * slots_ * kWords);
     const auto words_of = [&](u32 segment) { return counter + 1 + (segment * slots_ + slot_) * kWords; };
     if (rank_ == 0) Packed<Partial>::of(partial).write(words_of(segment_));
-    if (!arrives_last(counter, rows.segments)) return false;
+    if (!arrives_last(counter, slices.segments)) return false;
     partial = Partial();
 #pragma unroll 1
-    for (u32 segment = rank_; segment < rows.segments; segment += size_)
+    for (u32 segment = rank_; segment < slices.segments; segment += size_)
       partial.merge(Packed<Partial>::read(words_of(segment)));
-    share(partial, rank_, size_, distance);
+    merge_across_team(partial, rank_, size_, distance);
     return true;
   }
 
@@ -69,7 +70,7 @@ class Team {
     return rank_ == 0 && !is_idle_;
   }
 
-  const table::Rows& rows;
+  const table::Slices& slices;
 
  private:
   const Word *const data_, *const extra_, *const layout_;

@@ -1,5 +1,5 @@
-// How a CUDA block reduces the rows and the columns of a band in one read. It goes through the band in strips of
-// columns. A thread keeps the totals of its N columns in registers, and the rows' totals lie in shared memory.
+// How a CUDA block reduces the slices and the columns of a band in one read. It goes through the band in strips of
+// columns. A thread keeps the totals of its N columns in registers, and the slices' totals lie in shared memory.
 #pragma once
 
 #include "cuda/merge.h"
@@ -11,60 +11,60 @@ template <class Body, int N>
 class Band {
  public:
   FB_INLINE Band(const Word* data, const Word* extra, const Word* words, u32 block, u32* scratch)
-      : rows(*reinterpret_cast<const table::Rows*>(words)),
+      : slices(*reinterpret_cast<const table::Slices*>(words)),
         data_(data),
         extra_(extra),
-        layout_(words + sizeof(table::Rows) / sizeof(Word)),
+        layout_(words + sizeof(table::Slices) / sizeof(Word)),
         scratch_(scratch),
         band_(block),
-        first_(block * rows.length),
-        height_(minimum(rows.length, rows.results - first_)) {}
+        first_(block * slices.length),
+        height_(minimum(slices.length, slices.results - first_)) {}
 
-  // `fetch` loads the operands at a cursor. It returns the rest of the work, which takes the row's and the columns'
+  // `fetch` loads the operands at a cursor. It returns the rest of the work, which takes the slice's and the columns'
   // totals.
-  template <class Row, class Column, class Fetch, class FinishRow, class FinishColumn>
-  FB_INLINE void run(Fetch fetch, FinishRow finish_row, FinishColumn finish_column) const {
-    __shared__ Packed<Row> totals[kThreads];
-    totals[threadIdx.x] = Packed<Row>::of(Row());
+  template <class Slice, class Column, class Fetch, class FinishSlice, class FinishColumn>
+  FB_INLINE void run(Fetch fetch, FinishSlice finish_slice, FinishColumn finish_column) const {
+    __shared__ Packed<Slice> totals[kThreads];
+    totals[threadIdx.x] = Packed<Slice>::of(Slice());
     __syncthreads();
 #pragma unroll 1
-    for (i64 strip = 0; strip < rows.reduced; strip += rows.team * N) run_strip<Column>(fetch, strip, totals);
-    if (int(threadIdx.x) < height_) finish_row(first_ + threadIdx.x, totals[threadIdx.x].partial());
-    if (!arrives_last(scratch_, rows.segments)) return;
+    for (i64 strip = 0; strip < slices.reduced; strip += slices.team * N) run_strip<Column>(fetch, strip, totals);
+    if (int(threadIdx.x) < height_) finish_slice(first_ + threadIdx.x, totals[threadIdx.x].partial());
+    if (!arrives_last(scratch_, slices.segments)) return;
 #pragma unroll 1
-    for (i64 column = threadIdx.x; column < rows.reduced; column += kThreads) {
+    for (i64 column = threadIdx.x; column < slices.reduced; column += kThreads) {
       Column total;
 #pragma unroll 4
-      for (u32 band = 0; band < rows.segments; ++band)
+      for (u32 band = 0; band < slices.segments; ++band)
         total.merge(Packed<Column>::read(words_of<Column>(band, column)));
       finish_column(column, total);
     }
   }
 
-  const table::Rows& rows;
+  const table::Slices& slices;
 
  private:
   // A thread past an edge loads the nearest elements and drops them, so that whole warps shuffle.
-  template <class Column, class Fetch, class Row>
-  FB_INLINE void run_strip(Fetch fetch, i64 strip, Packed<Row>* totals) const {
-    const int size = rows.team, slots = kThreads / size, rank = threadIdx.x % size, slot = threadIdx.x / size;
-    const i64 column = minimum(strip + rank * N, rows.reduced - N);
-    const bool has_columns = strip + rank * N < rows.reduced;
+  template <class Column, class Fetch, class Slice>
+  FB_INLINE void run_strip(Fetch fetch, i64 strip, Packed<Slice>* totals) const {
+    const int size = slices.team, slots = kThreads / size, rank = threadIdx.x % size, slot = threadIdx.x / size;
+    const i64 column = minimum(strip + rank * N, slices.reduced - N);
+    const bool has_columns = strip + rank * N < slices.reduced;
     Several<Column, N> columns;
-    const auto step = [&](i64 row) {
-      return
-          [&, row, work = fetch(cursor((first_ + minimum<i64>(row, height_ - 1)) * rows.reduced + column))]() mutable {
-            Row partial;
-            if (has_columns && row < height_) work(partial, columns);
-            merge_neighbours(partial, size);
-            if (rank > 0 || row >= height_) return;
-            Row total = totals[row].partial();
-            total.merge(partial);
-            totals[row] = Packed<Row>::of(total);
-          };
+    const auto step = [&](i64 slice) {
+      return [&, slice,
+              work = fetch(cursor((first_ + minimum<i64>(slice, height_ - 1)) * slices.reduced + column))]() mutable {
+        Slice partial;
+        if (has_columns && slice < height_) work(partial, columns);
+        merge_neighbours(partial, size);
+        if (rank > 0 || slice >= height_) return;
+        Slice total = totals[slice].partial();
+        total.merge(partial);
+        totals[slice] = Packed<Slice>::of(total);
+      };
     };
     walk<(Body::kDepth > 1 ? 2 : 1)>(step, slot, (height_ + slots - 1) / slots * slots, slots);
-    share(columns, slot, slots, size);
+    merge_across_team(columns, slot, slots, size);
     if (slot > 0 || !has_columns) return;
 #pragma unroll
     for (int at = 0; at < N; ++at) Packed<Column>::of(columns[at]).write(words_of<Column>(band_, column + at));
@@ -80,7 +80,7 @@ class Band {
 
   template <class Column>
   FB_INLINE u32* words_of(u32 band, i64 column) const {
-    return scratch_ + 1 + (band * rows.reduced + column) * Packed<Column>::kWords;
+    return scratch_ + 1 + (band * slices.reduced + column) * Packed<Column>::kWords;
   }
 
   const Word *const data_, *const extra_, *const layout_;

@@ -53,8 +53,8 @@ struct Chunk {
   template <class Fetch>
   FB_INLINE void for_each_aligned(Fetch fetch, i64 first, i64 last) const {
     const auto fetch_at = [&](i64 index) {
-      if constexpr (Body::kDraws >= 0) {
-        return fetch(DrawCursor<kLanes>(data, extra, index, data[Body::kDraws], first == begin ? count : 0));
+      if constexpr (Body::kRandomOperand >= 0) {
+        return fetch(RandomCursor<kLanes>(data, extra, index, data[Body::kRandomOperand], first == begin ? count : 0));
       } else {
         return fetch(DenseCursor<kLanes>{data, extra, index});
       }
@@ -110,17 +110,17 @@ FB_INLINE bool merge_tensor(Partial& partial, const Word* words, int member, u32
 }
 
 template <class Body>
-FB_INLINE void run_rows(const Word* data, const Word* numbers, const Word* extra, const Word* words, u32 block,
-                        u32* scratch) {
-  const auto& rows = *reinterpret_cast<const table::Rows*>(words);
+FB_INLINE void run_slices(const Word* data, const Word* numbers, const Word* extra, const Word* words, u32 block,
+                          u32* scratch) {
+  const auto& slices = *reinterpret_cast<const table::Slices*>(words);
   if constexpr (table::has_wide_columns(Body::kAccumulatorBytes, Body::kLanes)) {
     using Wide = typename Body::template Walker<Body::kLanes>;
-    if (rows.wide && (Body::kCrosses || rows.inner > 1)) {
-      return Body::run(data, numbers, extra, rows.reduced, rows.results, Wide(data, extra, words, block, scratch));
+    if (slices.wide && (Body::kCrosses || slices.inner > 1)) {
+      return Body::run(data, numbers, extra, slices.reduced, slices.results, Wide(data, extra, words, block, scratch));
     }
   }
   using Narrow = typename Body::template Walker<1>;
-  Body::run(data, numbers, extra, rows.reduced, rows.results, Narrow(data, extra, words, block, scratch));
+  Body::run(data, numbers, extra, slices.reduced, slices.results, Narrow(data, extra, words, block, scratch));
 }
 
 template <class Body>
@@ -150,9 +150,9 @@ FB_INLINE void run_table(const Word* words) {
     const Word *const data = records + member * kWidth + table::kRecordWords, *const numbers = extra + links.numbers;
     const u32 first_block = member == 0 ? 0 : links_of(member - 1).end_block;
     const i64 count = records[member * kWidth + table::kCount], size = words[table::kChunk];
-    if constexpr (Body::kRows) {
+    if constexpr (Body::kSlices) {
       u32* const scratch = reinterpret_cast<u32*>(words[table::kScratch]) + count;
-      run_rows<Body>(data, numbers, extra, extra + links.layout, blockIdx.x - first_block, scratch);
+      run_slices<Body>(data, numbers, extra, extra + links.layout, blockIdx.x - first_block, scratch);
     } else {
       typename Body::Partial partial;
       const Chunk<Body> chunk{data, extra, links.layout, (blockIdx.x - first_block) * size, size, count};

@@ -58,7 +58,7 @@ FB_INLINE void merge_neighbours(Partial& partial, int size) {
 
 // Gives each of `size` threads, which lie `distance` apart, the result of them all. A whole block must call it.
 template <class Partial>
-FB_INLINE void share(Partial& partial, int rank, int size, int distance) {
+FB_INLINE void merge_across_team(Partial& partial, int rank, int size, int distance) {
   __shared__ Packed<Partial> all[kThreads];
   for (int half = size / 2; half > 0; half /= 2) {
     if (rank >= half && rank < 2 * half) all[threadIdx.x] = Packed<Partial>::of(partial);

@@ -64,11 +64,11 @@ FB_INLINE u32 draw_one(Word seed, Word offset, u32 pass, u32 thread) {
 // Within the tensor's whole rounds, four neighbours take the same N threads of ATen's grid, and one pass each. They
 // then share those threads' Philox calls. The others take the elements at `position`.
 template <int N>
-struct DrawCursor : DenseCursor<N> {
+struct RandomCursor : DenseCursor<N> {
   u32 pass, thread;
   bool shares;
 
-  FB_INLINE DrawCursor(const Word* data, const Word* extra, u32 position, u32 threads, u32 count)
+  FB_INLINE RandomCursor(const Word* data, const Word* extra, u32 position, u32 threads, u32 count)
       : DenseCursor<N>{data, extra, position}, shares(position < count / (4 * threads) * (4 * threads)) {
     const u32 first = shares ? position / (4 * N) * N : position;
     pass = shares ? first / threads * 4 + threadIdx.x % 4 : first / threads;
@@ -94,7 +94,7 @@ FB_INLINE void transpose(Block& block) {
 // The operand's word is the number of threads in ATen's grid. The loops stay rolled, since Philox is long, and move the
 // lanes along to keep them in registers.
 template <class Distribution, int N>
-FB_INLINE Lanes<u32, N> draw(const DrawCursor<N>& at, int operand, Word seed, Word offset) {
+FB_INLINE Lanes<u32, N> draw(const RandomCursor<N>& at, int operand, Word seed, Word offset) {
   static_assert(N % 4 == 0);
   Lanes<u32, N> lanes = {};
   const auto move_down = [&] {

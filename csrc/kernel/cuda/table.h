@@ -2,7 +2,7 @@
 //
 //   header    kMembers, kChunk, kScratch
 //   records   per tensor: its element count, its Links, one word per operand
-//   extra     rows of numbers, layouts and lists, which the records point into
+//   extra     runs of numbers, layouts and lists, which the records point into
 #pragma once
 
 namespace fb::table {
@@ -24,12 +24,12 @@ struct Links {
 // elements come before the first aligned one, plus kShifted if some operand is misaligned even there.
 constexpr unsigned short kDense = 0x8000, kShifted = 0x100, kHeadMask = 0xff;
 
-// For a kernel with rows, Links::layout is the offset of one of these, which a layout follows. The record's count is
+// For a kernel with slices, Links::layout is the offset of one of these, which a layout follows. The record's count is
 // then where the tensor's scratch begins, in 32-bit words.
-// With crossing reductions, a block takes a band of whole rows instead of a segment.
-struct Rows {
+// With crossing reductions, a block takes a band of whole slices instead of a segment.
+struct Slices {
   long long results, reduced, inner;  // result k has the elements (k / inner * reduced + r) * inner + k % inner
-  long long length;                   // of a segment: the share of the reduced axis that one block takes. Or of a band.
+  long long length;                   // of a segment: the part of the reduced axis that one block takes. Or of a band.
   unsigned int segments;
   unsigned short team;  // threads for each result
   unsigned short wide;  // all operands are dense, and every line of memory is aligned

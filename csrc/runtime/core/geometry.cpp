@@ -137,12 +137,12 @@ Geometry contiguous(IntArrayRef sizes) {
   return result;
 }
 
-Geometry result_geometry(Layout layout, IntArrayRef sizes, c10::ArrayRef<Strided> operands,
-                         c10::ArrayRef<LayoutInput> inputs) {
-  if (layout == Layout::Contiguous) return contiguous(sizes);
-  if (layout == Layout::Preserve) return preserved(operands[0]);
+Geometry result_geometry(StrideRule stride_rule, IntArrayRef sizes, c10::ArrayRef<Strided> operands,
+                         c10::ArrayRef<StrideInput> inputs) {
+  if (stride_rule == StrideRule::Contiguous) return contiguous(sizes);
+  if (stride_rule == StrideRule::Preserve) return preserved(operands[0]);
   c10::SmallVector<Geometry, 4> seen;
-  for (const LayoutInput& input : inputs) {
+  for (const StrideInput& input : inputs) {
     const Strided view = operands[input.position];
     seen.push_back(input.converted ? preserved(view) : Geometry{DimVector(view.sizes), DimVector(view.strides)});
   }

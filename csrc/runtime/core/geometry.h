@@ -32,7 +32,7 @@ struct ByteRange {
 // It overlaps empty views too.
 constexpr ByteRange kWholeStorage{-1, INT64_MAX};
 
-struct LayoutInput {
+struct StrideInput {
   int position;
   bool converted;
 };
@@ -91,7 +91,7 @@ inline int64_t broadcast_stride(Strided view, IntArrayRef sizes, size_t dim) {
 Geometry contiguous(IntArrayRef sizes);
 
 // `operands` are by position, with a number as a 0-dim tensor.
-Geometry result_geometry(Layout layout, IntArrayRef sizes, c10::ArrayRef<Strided> operands,
-                         c10::ArrayRef<LayoutInput> inputs);
+Geometry result_geometry(StrideRule stride_rule, IntArrayRef sizes, c10::ArrayRef<Strided> operands,
+                         c10::ArrayRef<StrideInput> inputs);
 
 }  // namespace fb

@@ -10,10 +10,10 @@ namespace fb {
 namespace {
 
 std::shared_ptr<Kernel> make_kernel(int id, std::string name, py::handle device, py::handle operands,
-                                    const py::set& loaded, int numbers, int partial_bytes, int passes, int row_bytes,
+                                    const py::set& loaded, int numbers, int partial_bytes, int passes, int slice_bytes,
                                     int column_bytes, bool crosses) {
   auto kernel = std::make_shared<Kernel>(Kernel{
-      id, std::move(name), to_device(device), {}, numbers, partial_bytes, passes, row_bytes, column_bytes, crosses});
+      id, std::move(name), to_device(device), {}, numbers, partial_bytes, passes, slice_bytes, column_bytes, crosses});
   for (py::handle given : operands) {
     const auto position = [&](const char* field) { return given.attr(field).cast<std::optional<int>>().value_or(-1); };
     const Kernel::Operand operand{to_dtype(given.attr("dtype")),

@@ -72,7 +72,7 @@ inline Slot to_slot(py::handle slot) {
   return {position, Part(part), low, high, floating};
 }
 
-inline LayoutInput to_layout_input(py::handle input) {
+inline StrideInput to_stride_input(py::handle input) {
   const auto [position, converted] = input.cast<std::pair<int, bool>>();
   return {position, converted};
 }

@@ -1,4 +1,4 @@
-// One node of a rewritten graph: binds an executable's places to the node's arguments and to new tensors.
+// One node of a rewritten graph: binds an executable's views to the node's arguments and to new tensors.
 #include <c10/core/DeviceGuard.h>
 
 #include "core/tensors.h"
@@ -11,9 +11,9 @@ namespace {
 struct Derivation {
   std::optional<std::vector<std::pair<std::optional<int>, int64_t>>> sizes;
   std::optional<std::vector<int64_t>> strides;
-  Layout layout;
+  StrideRule stride_rule;
   std::vector<std::optional<int>> operands;
-  std::vector<LayoutInput> layout_inputs;
+  std::vector<StrideInput> stride_inputs;
 };
 
 struct GraphNumber {
@@ -31,9 +31,10 @@ struct GraphMember {
 GraphMember to_member(py::handle member) {
   const auto to_derivation = [](py::handle given) {
     return Derivation{given.attr("sizes").cast<decltype(Derivation::sizes)>(),
-                      given.attr("strides").cast<decltype(Derivation::strides)>(), Layout(to_int(given.attr("layout"))),
+                      given.attr("strides").cast<decltype(Derivation::strides)>(),
+                      StrideRule(to_int(given.attr("stride_rule"))),
                       given.attr("operands").cast<std::vector<std::optional<int>>>(),
-                      to_vector(given.attr("layout_inputs"), to_layout_input)};
+                      to_vector(given.attr("stride_inputs"), to_stride_input)};
   };
   const auto to_graph_number = [](py::handle number) {
     const Slot slot = to_slot(number.attr("slot"));
@@ -60,7 +61,7 @@ struct GraphCall {
   size_t arity;
 };
 
-// Also the frame of the member that it is at.
+// The Binder of launch/executable.h. It also serves as the frame of the current member.
 class ArgumentBinder {
  public:
   ArgumentBinder(const GraphCall& call, PyObject* arguments) : call_(call), arguments_(arguments) {}
@@ -82,22 +83,22 @@ class ArgumentBinder {
 
   void begin(const Step&) const {}
 
-  C10_ALWAYS_INLINE View view(const Task::Operand& binding, const Kernel::Operand& operand) {
-    const View found = view(binding.first, operand, binding.stored);
-    TORCH_CHECK(binding.like == Task::kNoPlace ||
+  C10_ALWAYS_INLINE BoundTensor bind(const Task::Operand& binding, const Kernel::Operand& operand) {
+    const BoundTensor found = bind(binding.first, operand, binding.stored);
+    TORCH_CHECK(binding.like == Task::kNoView ||
                     (is_dense(found.geometry) && span(found.geometry) == span(geometry(binding.like))),
                 "foreach_backend: this graph was rewritten for a tensor with another layout");
     return found;
   }
 
-  Strided geometry(int place) {
-    if (place < 0 && geometries_.empty()) derive();
-    return known_geometry(place);
+  Strided geometry(int view) {
+    if (view < 0 && geometries_.empty()) derive();
+    return known_geometry(view);
   }
 
-  C10_ALWAYS_INLINE View view(int place, const Kernel::Operand& operand, bool stored) {
-    if (place < 0) return allocate(~place, operand.dtype);
-    const at::Tensor& given = tensor(place);
+  C10_ALWAYS_INLINE BoundTensor bind(int view, const Kernel::Operand& operand, bool stored) {
+    if (view < 0) return allocate(~view, operand.dtype);
+    const at::Tensor& given = tensor(view);
     const c10::Device device = operand.map == Map::Host ? c10::Device(c10::kCPU) : call_.device;
     TORCH_CHECK(is_ordinary(given) && given.scalar_type() == operand.dtype && given.device() == device,
                 "foreach_backend: this graph was rewritten for a dense ", operand.dtype, " tensor on ", device,
@@ -112,8 +113,8 @@ class ArgumentBinder {
     return {stored ? given.mutable_data_ptr() : given.const_data_ptr(), geometry, canonical};
   }
 
-  void addresses(c10::ArrayRef<int> places, const Kernel::Operand& operand, std::vector<Word>& items) {
-    for (int place : places) items.push_back(reinterpret_cast<Word>(view(place, operand, false).data));
+  void addresses(c10::ArrayRef<int> views, const Kernel::Operand& operand, std::vector<Word>& items) {
+    for (int view : views) items.push_back(reinterpret_cast<Word>(bind(view, operand, false).data));
   }
 
   C10_ALWAYS_INLINE Word number(const Task::NumberRef& ref) const {
@@ -140,7 +141,7 @@ class ArgumentBinder {
     return number.word(spec.slot.part);
   }
 
-  Strided known_geometry(int place) const { return place < 0 ? geometries_[~place] : strided(tensor(place)); }
+  Strided known_geometry(int view) const { return view < 0 ? geometries_[~view] : strided(tensor(view)); }
 
   // Gives every op of the member the sizes and strides that PyTorch would.
   void derive() {
@@ -148,25 +149,25 @@ class ArgumentBinder {
     for (const Derivation& op : member_->derivations) {
       DimVector sizes;
       if (op.sizes) {
-        for (const auto& [place, dim] : *op.sizes) sizes.push_back(place ? known_geometry(*place).sizes.at(dim) : dim);
+        for (const auto& [view, dim] : *op.sizes) sizes.push_back(view ? known_geometry(*view).sizes.at(dim) : dim);
         geometries_.push_back(op.strides ? Geometry{sizes, DimVector(IntArrayRef(*op.strides))} : contiguous(sizes));
         continue;
       }
       c10::SmallVector<Strided, 4> operands;
       bool canonical = true;
-      for (const std::optional<int> place : op.operands) {
-        const Strided operand = place ? known_geometry(*place) : Strided();
+      for (const std::optional<int> view : op.operands) {
+        const Strided operand = view ? known_geometry(*view) : Strided();
         canonical = canonical && is_canonical(operand) &&
                     (operand.sizes.empty() || sizes.empty() || same(operand.sizes, sizes));
         TORCH_CHECK(broadcast_into(sizes, operand.sizes), "The sizes of tensors must match or broadcast");
         operands.push_back(operand);
       }
       geometries_.push_back(
-          result_geometry(canonical ? Layout::Contiguous : op.layout, sizes, operands, op.layout_inputs));
+          result_geometry(canonical ? StrideRule::Contiguous : op.stride_rule, sizes, operands, op.stride_inputs));
     }
   }
 
-  View allocate(int derivation, c10::ScalarType dtype) {
+  BoundTensor allocate(int derivation, c10::ScalarType dtype) {
     if (geometries_.empty()) derive();
     const Geometry& geometry = geometries_[derivation];
     c10::Allocator* const allocator = c10::GetAllocator(call_.device.type());

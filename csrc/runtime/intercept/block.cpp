@@ -20,11 +20,11 @@ namespace {
 std::list<Blocks>& all_blocks = *new std::list<Blocks>;
 int open_count = 0;
 
-void settle_thread() {
-  if (trial || Trace::idle() || TraceLock::held()) return;
+void flush_thread() {
+  if (speculation || Trace::idle() || TraceLock::held()) return;
   const py::gil_scoped_release released;
   const TraceLock lock;
-  Trace::get().settle_thread();
+  Trace::get().flush_thread();
 }
 
 void remove_entry(Blocks& blocks, size_t at) {
@@ -52,7 +52,7 @@ void close_all(Blocks& blocks) {
   const auto remove = c10::make_scope_exit([&] {
     while (!blocks.entries.empty()) remove_entry(blocks, blocks.entries.size() - 1);
   });
-  if (&blocks == own_blocks && !blocks.entries.empty()) settle_thread();
+  if (&blocks == own_blocks && !blocks.entries.empty()) flush_thread();
 }
 
 // Python drops a thread's dictionary before `join` returns, which is not so for C++'s thread-locals.
@@ -80,11 +80,11 @@ Blocks& blocks_of_this_thread() {
 
 void open_block(const void* owner, bool record) {
   using namespace c10::impl;
-  if (trial && !record) trial->fail(reasons::kCallsUnrecorded);
-  if (!record) settle_thread();
+  if (speculation && !record) speculation->fail(reasons::kCallsUnrecorded);
+  if (!record) flush_thread();
   Blocks& blocks = blocks_of_this_thread();
   if (open_count++ == 0) arm_guards();
-  blocks.forecast.forget();
+  blocks.predictor.forget();
   blocks.entries.push_back({owner, record, tls_is_dispatch_key_excluded(kRecordKey)});
   blocks.records = record;
   restore_record_key();
@@ -96,25 +96,25 @@ void close_block(const void* owner) {
   const auto holds_it = [&](const Blocks& blocks) { return std::ranges::any_of(blocks.entries, is_its); };
   const bool own = own_blocks && holds_it(*own_blocks);
   if (!own && std::ranges::none_of(all_blocks, holds_it)) return;
-  // Settling lets other threads run, so the entry is looked up again.
+  // Flushing lets other threads run, so the entry is looked up again.
   const auto remove = c10::make_scope_exit([&] {
     if (own && remove_newest(*own_blocks, owner)) return;
     for (Blocks& blocks : all_blocks) {
       if (remove_newest(blocks, owner)) return;
     }
   });
-  own ? settle_thread() : settle_everything();
+  own ? flush_thread() : lock_and_flush_all();
 }
 
-void settle_everything() {
+void lock_and_flush_all() {
   if (Trace::idle() || TraceLock::held()) return;
   const TraceLock lock;
-  Trace::get().settle_all();
+  Trace::get().flush_all();
 }
 
 void bind_eager(py::module_& module) {
   module.def("prepare_eager", [](py::object python_planner, py::handle guarded, py::handle dlpack_tables,
-                                 py::handle shortcuts, py::handle grad, py::handle to_numpy, py::handle slice) {
+                                 py::handle fast_paths, py::handle grad, py::handle to_numpy, py::handle slice) {
     if (planner) return;
     watch_numpy(to_numpy, slice);  // before a guard is put on the same function
     for (py::handle entry : guarded) {
@@ -122,8 +122,8 @@ void bind_eager(py::module_& module) {
       add_guard(function.ptr(), Escape(kind));
     }
     for (py::handle table : dlpack_tables) add_dlpack_guards(table.cast<py::capsule>().get_pointer());
-    for (py::handle entry : shortcuts) add_shortcut(entry);
-    add_grad_shortcut(grad);
+    for (py::handle entry : fast_paths) add_fast_path(entry);
+    add_grad_fast_path(grad);
     if (open_count > 0) arm_guards();
     register_kernels();
     planner = python_planner.release();
@@ -133,9 +133,9 @@ void bind_eager(py::module_& module) {
   module.def("close_all_blocks", [] { close_all(blocks_of_this_thread()); });
   module.def("open_blocks", [] { return own_blocks ? own_blocks->entries.size() : 0; });
   module.def("is_recording", &wants_recording);
-  module.def("flush", &settle_everything, py::call_guard<py::gil_scoped_release>());
+  module.def("flush", &lock_and_flush_all, py::call_guard<py::gil_scoped_release>());
   module.def("side_by_side", &side_by_side);
-  bind_draws(module);
+  bind_random_ops(module);
   module.def("forget_schedules", [] {
     const TraceLock lock;
     forget_schedules();

@@ -27,7 +27,7 @@ struct Blocks {
 
   std::vector<Entry> entries;        // guarded by the GIL
   std::atomic<bool> records{false};  // the innermost one does
-  Forecast forecast;                 // only the thread itself uses it
+  Predictor predictor;               // only the thread itself uses it
 };
 
 // Null in threads that have opened none, even if they inherit the dispatch keys of one that has.
@@ -35,7 +35,7 @@ inline thread_local Blocks* own_blocks = nullptr;
 
 inline bool wants_recording() { return own_blocks && own_blocks->records.load(std::memory_order_relaxed); }
 
-// For after code that has put back a set of keys which it saved earlier.
+// Call this after torch has put back a set of keys that it saved earlier, which may predate a block.
 inline void restore_record_key() { c10::impl::tls_set_dispatch_key_included(kRecordKey, wants_recording()); }
 
 // These need the GIL. Closing a block that is not open does nothing.
@@ -43,7 +43,7 @@ void open_block(const void* owner, bool record);
 void close_block(const void* owner);
 
 // Runs the pending work of all threads.
-void settle_everything();
+void lock_and_flush_all();
 
 void register_kernels();
 

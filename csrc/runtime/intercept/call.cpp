@@ -67,7 +67,7 @@ void BoxedCall::run_plainly_despite_shortage() {
   } catch (const c10::Error& error) {
     if (!is_shortage(error)) throw;
   }
-  settle_everything();
+  lock_and_flush_all();
   stack.resize(base_);
   stack.insert(stack.end(), kept.begin(), kept.end());
   run_plainly();

@@ -37,7 +37,7 @@ bool count_on_host(const Operator& op, c10::ArrayRef<Argument> args) {
   }
   const c10::ScalarType dtype = counter.scalar_type();
   if (dtype != c10::kFloat && dtype != c10::kDouble) return false;
-  settle_tensor(counter, Access::ReadWrite);
+  flush_for_access(counter, Access::ReadWrite);
   void* const value = counter.mutable_data_ptr();
   dtype == c10::kFloat ? ++*static_cast<float*>(value) : ++*static_cast<double*>(value);
   bump_version(counter);
@@ -49,7 +49,7 @@ void run_foreign(BoxedCall& call) {
   const std::string& name = call.handle.operator_name().name;
   if (!name.starts_with("profiler::") && !name.starts_with("prim::")) {
     const TraceLock lock;
-    Trace::get().settle_all();
+    Trace::get().flush_all();
     if (events::listening) count_unfused(keep_text(name), reasons::kNotAten, call.arguments());
   }
   call.run_plainly();
@@ -58,22 +58,22 @@ void run_foreign(BoxedCall& call) {
 // PyTorch hides what a mode or a subclass does from the recorder, so nothing may be pending then.
 void run_intercepted(const Operator& op, BoxedCall& call) {
   if (!under_other_mode() && run_on_dtensors(op, call)) return;
-  settle_everything();
+  lock_and_flush_all();
   if (op.counted) count_unfused(op.name, reasons::kIntercepted, call.arguments());
   call.run_plainly();
 }
 
 // For an op that is not in the table.
-void settle_by_access(const Operator& op, const BoxedCall& call) {
+void flush_by_access(const Operator& op, const BoxedCall& call) {
   const TraceLock lock;
   if (op.access == Access::Everything) {
-    Trace::get().settle_all();
+    Trace::get().flush_all();
   } else if (op.access != Access::Metadata) {
-    for_each_tensor(call.arguments(), [&](const at::Tensor& tensor) { settle_tensor(tensor, op.access); });
+    for_each_tensor(call.arguments(), [&](const at::Tensor& tensor) { flush_for_access(tensor, op.access); });
   }
   if (!Trace::idle()) Trace::get().make_room();
   if (op.counted) count_unfused(op.name, reasons::kNoFusedForm, call.arguments());
-  settle_if_it_waits(op, call);
+  flush_if_it_waits(op, call);
 }
 
 // If it gives false, the tensors are ready for PyTorch.
@@ -81,8 +81,8 @@ bool record_single_call(Operator& op, BoxedCall& call) {
   at::Tensor result;
   Arguments bound;
   call.bind(op, bound);
-  if (const TraceLock lock; !record_or_settle(op, bound.args, call.options(op), result)) {
-    return settle_if_it_waits(op, call), false;
+  if (const TraceLock lock; !record_or_flush(op, bound.args, call.options(op), result)) {
+    return flush_if_it_waits(op, call), false;
   }
   op.destination < 0 ? call.give(std::move(result)) : call.give_argument(op.parameters[op.destination].index);
   return true;
@@ -101,18 +101,18 @@ void boxed_kernel(const c10::OperatorHandle& handle, DispatchKeySet keys, torch:
   if (!handle.operator_name().name.starts_with("aten::")) return run_foreign(call);
   Operator& op = find_operator(call);
   if (under_other_mode() || keys.has(DispatchKey::Python)) return run_intercepted(op, call);
-  if (trial && run_in_trial(op, call)) return;
+  if (speculation && run_in_speculation(op, call)) return;
   // Both kinds of op dispatch again for whatever work they do.
   if ((op.access == Access::View && !keys.has_any(kCompound)) || (op.python && call.is_autocast()))
     return call.pass_on();
   if (op.random && record_random_call(op, call)) return;
   if (call.is_composed(op)) return call.give(op.composition->run(call.arguments()));
   if (!call.is_in_the_table(op)) {
-    settle_by_access(op, call);
+    flush_by_access(op, call);
   } else if (op.foreach ? record_foreach_call(op, call) : record_single_call(op, call)) {
     return;
   }
-  const bool may_repeat = !Trace::idle() && !trial && op.access <= Access::Read;
+  const bool may_repeat = !Trace::idle() && !speculation && op.access <= Access::Read;
   may_repeat ? call.run_plainly_despite_shortage() : call.run_plainly();
 }
 
@@ -121,20 +121,20 @@ bool is_direct(DispatchKeySet keys) {
          !under_other_mode();
 }
 
-bool record_or_settle(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options,
-                      at::Tensor& result) {
-  if (trial && !trial->any_symbolic(args)) {
+bool record_or_flush(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options,
+                     at::Tensor& result) {
+  if (speculation && !speculation->any_symbolic(args)) {
     const auto tracked = [](const Argument& arg) { return arg.tensor && arg.tensor->requires_grad(); };
-    if (c10::GradMode::is_enabled() && std::ranges::any_of(args, tracked)) trial->fail(reasons::kNeedsGrad);
-    return settle_arguments(op, args), false;
+    if (c10::GradMode::is_enabled() && std::ranges::any_of(args, tracked)) speculation->fail(reasons::kNeedsGrad);
+    return flush_for_arguments(op, args), false;
   }
   const Reason* reason = nullptr;
   if (const Signature* signature = identify(op, args, options, reason)) reason = record(*signature, args, result);
   if (!reason || (reason == reasons::kAlone && count_on_host(op, args))) return true;
   count_unfused(op.name, reason, args);
   std::optional<ScopedCause> cause;
-  if (reason == reasons::kAlone) cause.emplace(own_blocks->forecast.cause());
-  settle_arguments(op, args);
+  if (reason == reasons::kAlone) cause.emplace(own_blocks->predictor.cause());
+  flush_for_arguments(op, args);
   if (!Trace::idle() && op.destination < 0) Trace::get().make_room();
   return false;
 }

@@ -9,8 +9,8 @@ namespace fb {
 bool is_direct(c10::DispatchKeySet keys);
 
 // Records the call, or else readies its tensors for PyTorch and returns false. Needs the trace's lock.
-bool record_or_settle(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options,
-                      at::Tensor& result);
+bool record_or_flush(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options,
+                     at::Tensor& result);
 
 void boxed_kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack);
 

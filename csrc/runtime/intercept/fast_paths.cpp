@@ -80,9 +80,9 @@ class Matcher {
         return false;
     }
     options = overload.defaults;
-    for (size_t at = 0, place = overload.parameters.size(); at < overload.options.size(); ++at, ++place) {
+    for (size_t at = 0, position = overload.parameters.size(); at < overload.options.size(); ++at, ++position) {
       const Overload::Option& own = overload.options[at];
-      PyObject* object = place < given_.size() ? given_[place] : nullptr;
+      PyObject* object = position < given_.size() ? given_[position] : nullptr;
       if (object && !own.by_position) return false;
       if (!object && keywords_left && (object = PyDict_GetItem(keywords_, own.keyword))) --keywords_left;
       if (!object && own.required) return false;
@@ -163,7 +163,7 @@ class Matcher {
   std::array<py::object, kMaxArguments> held_;
 };
 
-struct Shortcut : Hook {
+struct FastPath : Hook {
   std::vector<std::pair<std::string, std::string>> names;  // of its overloads
   bool wraps_numbers, is_method, gives_first, needs_matrices;
   std::vector<Overload> overloads;
@@ -186,7 +186,7 @@ struct Shortcut : Hook {
     if (dtype != c10::kFloat && dtype != c10::kDouble) return proceed(call);
     if (!Trace::idle()) {
       const TraceLock lock;
-      settle_tensor(*tensor, Access::Read);
+      flush_for_access(*tensor, Access::Read);
     }
     const void* const data = tensor->const_data_ptr();
     return PyFloat_FromDouble(dtype == c10::kFloat ? *static_cast<const float*>(data)
@@ -202,7 +202,7 @@ struct Shortcut : Hook {
       }
     }
     for (Overload& overload : found) {
-      TORCH_INTERNAL_ASSERT(overload.op->python, overload.op->name, " has no row");
+      TORCH_INTERNAL_ASSERT(overload.op->python, overload.op->name, " is not in the op table");
       const auto& arguments = overload.op->handle.schema().arguments();
       for (const Operator::Parameter& parameter : overload.op->parameters) {
         Overload::Parameter& own =
@@ -248,15 +248,16 @@ struct Shortcut : Hook {
 
   PyObject* record_single(const Call& call, const Overload& overload, const Matcher& matcher) const {
     const c10::ArrayRef<Argument> args = matcher.bound.args;
-    // A trial has to see the results of what runs at once, and all that is done on a device.
+    // A speculation has to see the results of what runs at once, and all that is done on a device.
     const int written = overload.op->destination;
-    if (trial && (written < 0 || !args[written].tensor->is_cpu()) && !trial->any_symbolic(args)) return proceed(call);
+    if (speculation && (written < 0 || !args[written].tensor->is_cpu()) && !speculation->any_symbolic(args))
+      return proceed(call);
     at::Tensor result;
     bool recorded;
     {
       const TraceLock lock;
-      recorded = record_or_settle(*overload.op, args, matcher.options, result);
-      if (!recorded && overload.op->waits) Trace::get().settle_streams();
+      recorded = record_or_flush(*overload.op, args, matcher.options, result);
+      if (!recorded && overload.op->waits) Trace::get().flush_streams();
     }
     if (!recorded) {
       const NotRecording plain;
@@ -267,7 +268,7 @@ struct Shortcut : Hook {
   }
 
   PyObject* record_foreach(const Call& call, const Overload& overload, const Matcher& matcher) const {
-    if (trial) return proceed(call);
+    if (speculation) return proceed(call);
     std::vector<at::Tensor> results;
     const auto recorded = [&] {
       const TraceLock lock;
@@ -285,7 +286,7 @@ struct Shortcut : Hook {
   }
 };
 
-using Shortcuts = Hooks<Shortcut, 320>;
+using FastPaths = Hooks<FastPath, 320>;
 
 PyGetSetDef* grad_property = nullptr;
 getter original_grad = nullptr;
@@ -303,32 +304,32 @@ PyObject* get_grad(PyObject* object, void* closure) {
 
 }  // namespace
 
-void add_shortcut(py::handle entry) {
+void add_fast_path(py::handle entry) {
   const py::object function = entry.attr("function");
   const int flags = definition_of(function.ptr())->ml_flags & ~METH_STATIC;
   if (flags != METH_NOARGS && flags != (METH_VARARGS | METH_KEYWORDS)) return;
-  Shortcut* const shortcut = Shortcuts::add(function.ptr());
-  if (!shortcut) return;
-  shortcut->names = entry.attr("overloads").cast<decltype(shortcut->names)>();
-  shortcut->wraps_numbers = entry.attr("wraps_numbers").cast<bool>();
-  shortcut->gives_first = entry.attr("gives_first").cast<bool>();
-  shortcut->needs_matrices = entry.attr("needs_matrices").cast<bool>();
-  shortcut->is_method = PyObject_TypeCheck(function.ptr(), &PyMethodDescr_Type);
+  FastPath* const fast_path = FastPaths::add(function.ptr());
+  if (!fast_path) return;
+  fast_path->names = entry.attr("overloads").cast<decltype(fast_path->names)>();
+  fast_path->wraps_numbers = entry.attr("wraps_numbers").cast<bool>();
+  fast_path->gives_first = entry.attr("gives_first").cast<bool>();
+  fast_path->needs_matrices = entry.attr("needs_matrices").cast<bool>();
+  fast_path->is_method = PyObject_TypeCheck(function.ptr(), &PyMethodDescr_Type);
 }
 
-void add_grad_shortcut(py::handle descriptor) {
+void add_grad_fast_path(py::handle descriptor) {
   TORCH_CHECK_TYPE(Py_IS_TYPE(descriptor.ptr(), &PyGetSetDescr_Type), "`grad` is not a native property");
   grad_property = reinterpret_cast<PyGetSetDescrObject*>(descriptor.ptr())->d_getset;
   original_grad = grad_property->get;
 }
 
-void arm_shortcuts() {
-  Shortcuts::arm();
+void arm_fast_paths() {
+  FastPaths::arm();
   if (grad_property) grad_property->get = get_grad;
 }
 
-void disarm_shortcuts() {
-  Shortcuts::disarm();
+void disarm_fast_paths() {
+  FastPaths::disarm();
   if (grad_property) grad_property->get = original_grad;
 }
 

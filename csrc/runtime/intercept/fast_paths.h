@@ -6,10 +6,10 @@
 
 namespace fb {
 
-// Takes a Shortcut of foreach_backend/frontends/eager/fast_paths.py. These need the GIL.
-void add_grad_shortcut(pybind11::handle descriptor);
-void add_shortcut(py::handle entry);
-void arm_shortcuts();
-void disarm_shortcuts();
+// Takes a FastPath of foreach_backend/frontends/eager/fast_paths.py. These need the GIL.
+void add_grad_fast_path(pybind11::handle descriptor);
+void add_fast_path(py::handle entry);
+void arm_fast_paths();
+void disarm_fast_paths();
 
 }  // namespace fb

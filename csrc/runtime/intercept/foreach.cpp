@@ -79,8 +79,8 @@ class ForeachCall {
 
   void leave_to_pytorch(const Reason* reason) const {
     if (count_) count_unfused(op_.name, reason, call_.arguments(), count_);
-    for_each_tensor(call_.arguments(), [](const at::Tensor& tensor) { settle_tensor(tensor, Access::ReadWrite); });
-    settle_if_it_waits(op_, call_);
+    for_each_tensor(call_.arguments(), [](const at::Tensor& tensor) { flush_for_access(tensor, Access::ReadWrite); });
+    flush_if_it_waits(op_, call_);
   }
 
   // If it gives false, the item's tensors are ready for PyTorch.
@@ -91,8 +91,8 @@ class ForeachCall {
     const Reason* const reason = verdict.reason ? verdict.reason : fb::record(*verdict.signature, args, result);
     if (!reason) return true;
     count_unfused(op_.name, reason, c10::ArrayRef<Argument>(args));
-    settle_arguments(op_, args);
-    settle_if_it_waits(op_, call_);
+    flush_for_arguments(op_, args);
+    flush_if_it_waits(op_, call_);
     return false;
   }
 

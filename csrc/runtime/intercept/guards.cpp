@@ -31,7 +31,7 @@ void cross_compiled_boundary() {
   if (!own_blocks || own_blocks->entries.empty()) return;
   if (own_blocks->entries.back().owner == frame) return close_block(frame);
   if (!wants_recording()) return;
-  settle_everything();
+  lock_and_flush_all();
   open_block(frame, /*record=*/false);
 }
 
@@ -50,13 +50,13 @@ PyObject* subject(const Guard& guard, PyObject* self, void* arguments, void* cou
 }
 
 void prepare(Escape kind, const at::Tensor* tensor) {
-  if (trial) trial->fail(reasons::kReadsRawMemory);
+  if (speculation) speculation->fail(reasons::kReadsRawMemory);
   if (kind == Escape::EntersMode ? in_dtensor_handler : tensor && is_rehearsal_tensor(*tensor)) return;
-  if (!tensor || tensor->key_set().has(c10::DispatchKey::Python)) return settle_everything();
+  if (!tensor || tensor->key_set().has(c10::DispatchKey::Python)) return lock_and_flush_all();
   if (Trace::idle() && kind != Escape::Export) return;
   const TraceLock lock;
-  settle_tensor(*tensor, Access::ReadWrite);
-  if (has_streams(tensor->device())) Trace::get().settle_streams();
+  flush_for_access(*tensor, Access::ReadWrite);
+  if (has_streams(tensor->device())) Trace::get().flush_streams();
   if (kind == Escape::Export && tensor->has_storage()) mark_exported(tensor->storage());
 }
 
@@ -83,7 +83,7 @@ PyObject* Guard::enter(const Call& call) const {
       prepare(kind, object ? &THPVariable_Unpack(object) : nullptr);
       // A `__torch_function__` may read any other tensor.
       const bool overridden = object && (!THPVariable_CheckExact(object) || at::impl::torch_function_mode_enabled());
-      if (overridden && !is_rehearsal_tensor(THPVariable_Unpack(object))) settle_everything();
+      if (overridden && !is_rehearsal_tensor(THPVariable_Unpack(object))) lock_and_flush_all();
     } else {
       prepare(kind, nullptr);
     }
@@ -91,8 +91,8 @@ PyObject* Guard::enter(const Call& call) const {
     torch::translate_exception_to_python(std::current_exception());
     return nullptr;
   }
-  const NotRecording plain;             // it may read what its own ATen calls give
-  std::optional<CollectorPause> pause;  // so a finalizer would miss what is still pending
+  const NotRecording plain;             // the function may read the results of its own ATen calls
+  std::optional<CollectorPause> pause;  // a finalizer that ran unrecorded would miss pending work
   if (kind <= Escape::Export && !Trace::idle()) pause.emplace();
   return proceed(call);
 }
@@ -147,7 +147,7 @@ void arm_guards() {
     if (table.live) *table.live = table.guarded;
   }
   Guards::arm();
-  arm_shortcuts();
+  arm_fast_paths();
 }
 
 void disarm_guards() {
@@ -155,7 +155,7 @@ void disarm_guards() {
     if (table.live) *table.live = table.original;
   }
   Guards::disarm();
-  disarm_shortcuts();
+  disarm_fast_paths();
   forget_exports();
 }
 

@@ -11,7 +11,7 @@ bool record_random_call(const Operator& op, BoxedCall& call) {
         [outer = std::exchange(is_filling_a_new_tensor, true)] { is_filling_a_new_tensor = outer; });
     return call.pass_on(), true;
   }
-  return record_draw(op, call.arguments()) && (call.give_argument(0), true);
+  return record_random_op(op, call.arguments()) && (call.give_argument(0), true);
 }
 
 }  // namespace fb

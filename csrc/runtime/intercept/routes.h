@@ -8,8 +8,9 @@ namespace fb {
 // dtensor.cpp: hands the call to DTensor, so that its ops on the local shards are recorded.
 bool run_on_dtensors(const Operator& op, BoxedCall& call);
 
-// speculative.cpp: runs at once what is the same for all rows of a trial, and fails it for what cannot be recorded.
-bool run_in_trial(const Operator& op, BoxedCall& call);
+// speculative.cpp: runs at once what is the same for all rows of a speculation, and fails it for what cannot be
+// recorded.
+bool run_in_speculation(const Operator& op, BoxedCall& call);
 
 // random.cpp
 bool record_random_call(const Operator& op, BoxedCall& call);

@@ -1,4 +1,4 @@
-// The calls of a trial. Its trace is this thread's own, so nothing here needs the lock.
+// The calls of a speculation. Its trace is this thread's own, so nothing here needs the lock.
 #include "intercept/routes.h"
 #include "speculate/provenance.h"
 
@@ -7,58 +7,62 @@ namespace {
 
 void check_rebinding(const Operator& op, const BoxedCall& call) {
   if (op.access > Access::Metadata || !(call.handle.schema().is_mutable() || op.role == Role::Rebinds)) return;
-  if (op.access == Access::Metadata) trial->fail(op.name, reasons::kNoFusedForm);
-  trial->allow_rebinding(call.arguments()[0].toTensor());
+  if (op.access == Access::Metadata) speculation->fail(op.name, reasons::kNoFusedForm);
+  speculation->allow_rebinding(call.arguments()[0].toTensor());
 }
 
 // `torch.tensor` has just waited for the device, so looking at the values costs little.
 void adopt_literal(const at::Tensor& tensor) {
-  if (!has_streams(tensor.device()) || trial->find(tensor.storage())) return;
-  trial->add(
-      {.storage = tensor.storage(), .origin = Trial::Memory::kMade, .history = name_of_contents(tensor.storage())});
+  if (!has_streams(tensor.device()) || speculation->find(tensor.storage())) return;
+  speculation->add({.storage = tensor.storage(),
+                    .origin = Speculation::Memory::kMade,
+                    .history = name_of_contents(tensor.storage())});
 }
 
-// Nothing in this call differs from row to row. The trial learns what it reads, writes and makes.
+// Nothing in this call differs from row to row. The speculation learns what it reads, writes and makes.
 void run_once_for_all_rows(const Operator& op, BoxedCall& call) {
   const c10::FunctionSchema& schema = call.handle.schema();
-  if (op.access != Access::Metadata && call.needs_grad()) trial->fail(reasons::kNeedsGrad);
+  if (op.access != Access::Metadata && call.needs_grad()) speculation->fail(reasons::kNeedsGrad);
   c10::SmallVector<const at::Tensor*, 4> written;
   for (size_t at = 0; op.access != Access::Metadata && at < call.arguments().size(); ++at) {
     const c10::AliasInfo* const alias = schema.arguments()[at].alias_info();
     const bool write = schema.is_mutable() ? alias && alias->isWrite() : op.access != Access::Read && !op.python;
     for_each_tensor(call.arguments().slice(at, 1), [&](const at::Tensor& tensor) {
-      trial->touch(tensor, write);
+      speculation->touch(tensor, write);
       if (write) written.push_back(&tensor);
     });
   }
-  const auto names = names_of_call(*trial, op, call.arguments());
+  const auto names = names_of_call(*speculation, op, call.arguments());
   const auto name_of = [&](size_t result) {
     return names.empty() ? 0 : op.foreach ? names[result % names.size()] : mixed(names[0], result);
   };
   for (size_t at = 0; at < written.size() && !names.empty(); ++at) {
-    if (Trial::Memory* const memory = trial->find(*written[at])) memory->history = mixed(memory->history, name_of(at));
+    if (Speculation::Memory* const memory = speculation->find(*written[at]))
+      memory->history = mixed(memory->history, name_of(at));
   }
   size_t results = 0;
   call.run_plainly();
   for_each_tensor(call.arguments(), [&](const at::Tensor& result) {
-    trial->add_if_new(result, op.role == Role::LeavesEmpty, name_of(results++));
+    speculation->add_if_new(result, op.role == Role::LeavesEmpty, name_of(results++));
   });
 }
 
 }  // namespace
 
-bool run_in_trial(const Operator& op, BoxedCall& call) {
-  if (op.random) trial->fail(reasons::kRandom);
-  if (op.access == Access::Everything || call.keys.has_any(kCompound)) trial->fail(op.name, reasons::kNoFusedForm);
+bool run_in_speculation(const Operator& op, BoxedCall& call) {
+  if (op.random) speculation->fail(reasons::kRandom);
+  if (op.access == Access::Everything || call.keys.has_any(kCompound))
+    speculation->fail(op.name, reasons::kNoFusedForm);
   check_rebinding(op, call);
   if (op.role == Role::Lifts) adopt_literal(call.arguments()[0].toTensor());
   if (op.access == Access::View) return false;
-  if (op.access == Access::Metadata || !call.any_tensor([](const at::Tensor& x) { return trial->is_symbolic(x); })) {
+  if (op.access == Access::Metadata ||
+      !call.any_tensor([](const at::Tensor& x) { return speculation->is_symbolic(x); })) {
     return run_once_for_all_rows(op, call), true;
   }
   if (call.is_in_the_table(op) || call.is_composed(op)) return false;
-  if (!op.counted && op.waits) trial->fail(reasons::kReadsToHost);
-  if (!op.composite) trial->fail(op.name, reasons::kNoFusedForm);
+  if (!op.counted && op.waits) speculation->fail(reasons::kReadsToHost);
+  if (!op.composite) speculation->fail(op.name, reasons::kNoFusedForm);
   return call.pass_on(), true;
 }
 

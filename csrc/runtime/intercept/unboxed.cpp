@@ -21,7 +21,7 @@ const c10::OperatorHandle& handle_of() {
   return handle;
 }
 
-// For all that is out of the ordinary.
+// Hands any unusual call to the boxed kernel.
 template <class Op, class... Args>
 decltype(auto) call_boxed(c10::DispatchKeySet keys, Args&&... args) {
   return c10::impl::BoxedKernelWrapper<typename Op::schema>::call(c10::BoxedKernel::makeFromFunction<boxed_kernel>(),
@@ -31,7 +31,7 @@ decltype(auto) call_boxed(c10::DispatchKeySet keys, Args&&... args) {
 enum class Work {
   kNone,       // a view of a dense tensor, which never has to wait
   kRecorded,   // it gives a view, or else dispatches again for the work that it does
-  kUnrecorded  // no row covers it, so it need not wait while nothing is pending
+  kUnrecorded  // no definition covers it, so it need not wait while nothing is pending
 };
 
 template <class Op, Work kWork, class Schema = typename Op::schema>

@@ -19,24 +19,25 @@ inline int64_t bytes_in(c10::ArrayRef<Argument> args) {
   return bytes;
 }
 
-// In a trial this fails it.
+// In a speculation this fails it.
 template <class Operands>
 void count_unfused(const char* name, const Reason* reason, const Operands& operands, int64_t ops = 1) {
-  if (trial) trial->fail(name, reason);
+  if (speculation) speculation->fail(name, reason);
   if (!events::listening) return;
-  const events::Site cause = reason == reasons::kAlone ? own_blocks->forecast.cause() : events::Site();
+  const events::Site cause = reason == reasons::kAlone ? own_blocks->predictor.cause() : events::Site();
   events::left_unfused(name, reason, events::current_site(), ops, bytes_in(operands), cause);
 }
 
-inline void settle_arguments(const Operator& op, c10::ArrayRef<Argument> args) {
+inline void flush_for_arguments(const Operator& op, c10::ArrayRef<Argument> args) {
   for (size_t at = 0; at < args.size(); ++at) {
-    if (args[at].tensor) settle_tensor(*args[at].tensor, int(at) == op.destination ? Access::ReadWrite : Access::Read);
-    for (const at::Tensor* item : args[at].list) settle_tensor(*item, Access::Read);
+    if (args[at].tensor)
+      flush_for_access(*args[at].tensor, int(at) == op.destination ? Access::ReadWrite : Access::Read);
+    for (const at::Tensor* item : args[at].list) flush_for_access(*item, Access::Read);
   }
 }
 
-inline void settle_if_it_waits(const Operator& op, const BoxedCall& call) {
-  if (op.waits && call.uses_streams()) Trace::get().settle_streams();
+inline void flush_if_it_waits(const Operator& op, const BoxedCall& call) {
+  if (op.waits && call.uses_streams()) Trace::get().flush_streams();
 }
 
 }  // namespace fb

@@ -14,7 +14,7 @@ namespace {
 // A kernel's arrays, broadcast to one size.
 class Arrays {
  public:
-  Arrays(const Kernel& kernel, c10::ArrayRef<View> operands, IntArrayRef least = {})
+  Arrays(const Kernel& kernel, c10::ArrayRef<BoundTensor> operands, IntArrayRef least = {})
       : sizes(least), operands_(operands) {
     for (size_t at = 0; at < operands.size(); ++at) {
       const Kernel::Operand& operand = kernel.operands[at];
@@ -85,12 +85,13 @@ class Arrays {
  private:
   int64_t stride(size_t at, size_t dim) const { return broadcast_stride(operands_[at].geometry, sizes, dim); }
 
-  c10::ArrayRef<View> operands_;
+  c10::ArrayRef<BoundTensor> operands_;
   c10::SmallVector<size_t, 16> arrays_;
-  const View* guide_ = nullptr;
+  const BoundTensor* guide_ = nullptr;
 };
 
-void check_indices(const View& index, int64_t itemsize, int64_t dim, int64_t bound, const Kernel::Operand& indexed) {
+void check_indices(const BoundTensor& index, int64_t itemsize, int64_t dim, int64_t bound,
+                   const Kernel::Operand& indexed) {
   const std::optional<int64_t> stray =
       stray_index(index.data, itemsize, index.geometry, indexed.wraps ? -bound : 0, bound);
   if (!stray) return;
@@ -107,49 +108,49 @@ Batch::Batch(const Kernel& kernel, size_t expected_members)
   words_.reserve(expected_members * width_);
 }
 
-void Batch::add(c10::ArrayRef<View> operands, c10::ArrayRef<Word> numbers, RowShape shape) {
+void Batch::add(c10::ArrayRef<BoundTensor> operands, c10::ArrayRef<Word> numbers, SliceShape shape) {
   TORCH_INTERNAL_ASSERT(operands.size() == kernel.operands.size() && int(numbers.size()) == kernel.numbers);
-  members.push_back(kernel.passes       ? place_rows(operands, shape)
-                    : kernel.multiplies ? place_matrices(operands)
-                    : kernel.indexes    ? place_indexed(operands, numbers)
-                                        : place(operands));
+  members.push_back(kernel.passes       ? lay_out_slices(operands, shape)
+                    : kernel.multiplies ? lay_out_matrices(operands)
+                    : kernel.indexes    ? lay_out_indexed(operands, numbers)
+                                        : lay_out(operands));
   elements += members.back().count;
   for (size_t at = 0; at < operands.size(); ++at) {
-    const View& view = operands[at];
+    const BoundTensor& tensor = operands[at];
     const Kernel::Operand& operand = kernel.operands[at];
-    Word word = reinterpret_cast<Word>(view.data);
+    Word word = reinterpret_cast<Word>(tensor.data);
     if (operand.map == Map::Listed) {
       word = extra.size();
-      extra.push_back(view.items.size());
-      extra.insert(extra.end(), view.items.begin(), view.items.end());
+      extra.push_back(tensor.items.size());
+      extra.insert(extra.end(), tensor.items.begin(), tensor.items.end());
     } else if (operand.axes == Axes::None) {
-      TORCH_CHECK(view.geometry.sizes.empty(), "foreach_backend: this kernel was made for a 0-dim operand");
-      if (operand.map == Map::Host) std::memcpy(&(word = 0), view.data, operand.itemsize());
+      TORCH_CHECK(tensor.geometry.sizes.empty(), "foreach_backend: this kernel was made for a 0-dim operand");
+      if (operand.map == Map::Host) std::memcpy(&(word = 0), tensor.data, operand.itemsize());
     }
     words_.push_back(word);
   }
   for (Word number : numbers) words_.push_back(number);
 }
 
-Batch::Member Batch::place(c10::ArrayRef<View> operands) {
-  const View* first = nullptr;
+Batch::Member Batch::lay_out(c10::ArrayRef<BoundTensor> operands) {
+  const BoundTensor* first = nullptr;
   for (size_t at = 0; at < operands.size(); ++at) {
-    const View& view = operands[at];
-    if (kernel.operands[at].axes != Axes::All || view.unwanted) continue;
-    if (!first) first = &view;
-    if (!view.canonical || !same(view.geometry.sizes, first->geometry.sizes)) return place_strided(operands);
+    const BoundTensor& tensor = operands[at];
+    if (kernel.operands[at].axes != Axes::All || tensor.unwanted) continue;
+    if (!first) first = &tensor;
+    if (!tensor.canonical || !same(tensor.geometry.sizes, first->geometry.sizes)) return lay_out_strided(operands);
   }
   return {first ? element_count(first->geometry.sizes) : 1, kDense};
 }
 
-Batch::Member Batch::place_strided(c10::ArrayRef<View> operands) {
+Batch::Member Batch::lay_out_strided(c10::ArrayRef<BoundTensor> operands) {
   const Arrays arrays(kernel, operands);
   return {element_count(arrays.sizes), arrays.describe(arrays.by_pitch(~0ull), extra)};
 }
 
 // An indexed operand is seen with no extent along its dimension, and a vector of positions with none along the others.
-Batch::Member Batch::place_indexed(c10::ArrayRef<View> given, c10::ArrayRef<Word> numbers) {
-  c10::SmallVector<View, 8> operands(given.begin(), given.end());
+Batch::Member Batch::lay_out_indexed(c10::ArrayRef<BoundTensor> given, c10::ArrayRef<Word> numbers) {
+  c10::SmallVector<BoundTensor, 8> operands(given.begin(), given.end());
   c10::SmallVector<Geometry, 8> seen(given.size());
   c10::SmallVector<Word, 16> along(2 * given.size());
   for (size_t at = 0; at < given.size(); ++at) {
@@ -184,12 +185,12 @@ Batch::Member Batch::place_indexed(c10::ArrayRef<View> given, c10::ArrayRef<Word
 }
 
 // Results keep their own order. The last of their dimensions become the inner axis if they lie closest in memory.
-Batch::Member Batch::place_rows(c10::ArrayRef<View> operands, RowShape shape) {
+Batch::Member Batch::lay_out_slices(c10::ArrayRef<BoundTensor> operands, SliceShape shape) {
   const Arrays arrays(kernel, operands, shape.sizes);
   TORCH_CHECK(same(arrays.sizes, shape.sizes), "foreach_backend: an operand is larger than the reduced tensor");
   const DimVector kept = arrays.dims(~uint64_t(shape.reduced)),
                   reduced = kernel.crosses ? arrays.dims(shape.reduced) : arrays.by_pitch(shape.reduced);
-  Rows own{1, 1, 1};
+  Slices own{1, 1, 1};
   size_t inner = 0;
   for (int64_t dim : kept) own.results *= shape.sizes[dim];
   for (int64_t dim : reduced) own.reduced *= shape.sizes[dim];
@@ -199,30 +200,30 @@ Batch::Member Batch::place_rows(c10::ArrayRef<View> operands, RowShape shape) {
   if (own.results == 0 || kernel.crosses || (own.inner < kernel.least_inner && own.inner < own.results))
     own.inner = 1, inner = 0;
   for (size_t at = 0; at < operands.size(); ++at) {
-    const View& view = operands[at];
+    const BoundTensor& tensor = operands[at];
     const Axes axis = kernel.operands[at].axes;
-    if ((axis != Axes::Kept && axis != Axes::Reduced) || view.unwanted) continue;
+    if ((axis != Axes::Kept && axis != Axes::Reduced) || tensor.unwanted) continue;
     const int64_t length = axis == Axes::Kept ? own.results : own.reduced;
-    TORCH_CHECK(element_count(view.geometry.sizes) == length && (view.canonical || is_contiguous(view.geometry)),
-                "foreach_backend: this kernel was made for a contiguous operand with one element for each row");
+    TORCH_CHECK(element_count(tensor.geometry.sizes) == length && (tensor.canonical || is_contiguous(tensor.geometry)),
+                "foreach_backend: this kernel was made for a contiguous operand with one element for each slice");
   }
   DimVector order(kept);
   order.insert(order.begin() + inner, reduced.begin(), reduced.end());
-  rows.push_back(own);
+  slices.push_back(own);
   return {own.results * own.reduced, arrays.describe(order, extra)};
 }
 
 // A lone matrix counts as a batch of one, and an addend is broadcast to the result, which is the last operand.
-Batch::Member Batch::place_matrices(c10::ArrayRef<View> operands) {
+Batch::Member Batch::lay_out_matrices(c10::ArrayRef<BoundTensor> operands) {
   const int64_t layout = extra.size();
   const IntArrayRef result = operands.back().geometry.sizes;
-  for (const View& view : operands) {
-    const IntArrayRef sizes = operands.size() == 4 && &view == operands.begin() ? result : view.geometry.sizes;
+  for (const BoundTensor& tensor : operands) {
+    const IntArrayRef sizes = operands.size() == 4 && &tensor == operands.begin() ? result : tensor.geometry.sizes;
     TORCH_CHECK(sizes.size() == 2 || sizes.size() == 3, "foreach_backend: this kernel was made for matrices");
     if (sizes.size() == 2) extra.push_back(1);
     extra.insert(extra.end(), sizes.begin(), sizes.end());
     if (sizes.size() == 2) extra.push_back(0);
-    for (size_t dim = 0; dim < sizes.size(); ++dim) extra.push_back(broadcast_stride(view.geometry, sizes, dim));
+    for (size_t dim = 0; dim < sizes.size(); ++dim) extra.push_back(broadcast_stride(tensor.geometry, sizes, dim));
   }
   extra.push_back(result.size());
   return {element_count(result), layout};

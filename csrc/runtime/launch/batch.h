@@ -8,7 +8,7 @@
 
 namespace fb {
 
-struct View {
+struct BoundTensor {
   const void* data = nullptr;
   Strided geometry;
   bool canonical = true;
@@ -16,8 +16,8 @@ struct View {
   c10::ArrayRef<Word> items;  // for a listed operand: the addresses
 };
 
-// The sizes that a kernel with rows runs over.
-struct RowShape {
+// The sizes that a kernel with slices runs over.
+struct SliceShape {
   IntArrayRef sizes;
   uint32_t reduced = 0;  // a bit for each dimension
 };
@@ -31,15 +31,15 @@ class Batch {
     int64_t layout;  // kDense, or where `extra` holds ndim, the sizes and each operand's strides, innermost first
   };
 
-  // Of a member, if the kernel has rows. Its layout runs over (outer, reduced, inner), and its results over the ends.
-  struct Rows {
+  // Of a member, if the kernel has slices. Its layout runs over (outer, reduced, inner), and its results over the ends.
+  struct Slices {
     int64_t results, reduced, inner;
   };
 
   explicit Batch(const Kernel& kernel, size_t expected_members = 0);
 
   // Members must be independent of one another.
-  void add(c10::ArrayRef<View> operands, c10::ArrayRef<Word> numbers, RowShape shape);
+  void add(c10::ArrayRef<BoundTensor> operands, c10::ArrayRef<Word> numbers, SliceShape shape);
 
   // `ops` is how many of the user's ops this stands for. It may continue a launch, for the report. Needs no GIL.
   void launch(int64_t ops, bool continues = false) const;
@@ -49,18 +49,18 @@ class Batch {
 
   const Kernel& kernel;
   std::vector<Member> members;
-  std::vector<Rows> rows;
+  std::vector<Slices> slices;
   int64_t elements = 0;  // of all members
   // Layouts, and lists as a length and addresses. A product's layout is three sizes and strides for each operand, then
   // its rank.
   std::vector<Word> extra;
 
  private:
-  Member place(c10::ArrayRef<View> operands);
-  Member place_strided(c10::ArrayRef<View> operands);
-  Member place_indexed(c10::ArrayRef<View> operands, c10::ArrayRef<Word> numbers);
-  Member place_rows(c10::ArrayRef<View> operands, RowShape shape);
-  Member place_matrices(c10::ArrayRef<View> operands);
+  Member lay_out(c10::ArrayRef<BoundTensor> operands);
+  Member lay_out_strided(c10::ArrayRef<BoundTensor> operands);
+  Member lay_out_indexed(c10::ArrayRef<BoundTensor> operands, c10::ArrayRef<Word> numbers);
+  Member lay_out_slices(c10::ArrayRef<BoundTensor> operands, SliceShape shape);
+  Member lay_out_matrices(c10::ArrayRef<BoundTensor> operands);
 
   size_t width_;
   std::vector<Word> words_;

@@ -7,17 +7,17 @@ namespace {
 
 Task to_task(py::handle task) {
   const auto to_operand = [](py::handle operand) {
-    using Place = std::optional<int>;
-    const auto [places, stored, like, scratch] = operand.cast<std::tuple<std::vector<int>, bool, Place, Place>>();
-    const int first = places.empty() ? Task::kNoPlace : places[0];
-    return Task::Operand{places, first, like.value_or(Task::kNoPlace), scratch.value_or(Task::kNoPlace), stored};
+    using Index = std::optional<int>;
+    const auto [views, stored, like, scratch] = operand.cast<std::tuple<std::vector<int>, bool, Index, Index>>();
+    const int first = views.empty() ? Task::kNoView : views[0];
+    return Task::Operand{views, first, like.value_or(Task::kNoView), scratch.value_or(Task::kNoView), stored};
   };
   const auto to_ref = [](py::handle number) {
     const auto [op, position, part] = number.cast<std::tuple<int, int, int>>();
     return Task::NumberRef{op, position, Part(part)};
   };
   const auto [like, reduced] =
-      task.attr("rows").cast<std::optional<std::pair<int, uint32_t>>>().value_or(std::pair(Task::kNoPlace, 0u));
+      task.attr("slices").cast<std::optional<std::pair<int, uint32_t>>>().value_or(std::pair(Task::kNoView, 0u));
   return {to_int(task.attr("plan")),
           to_vector(task.attr("ops"), to_int),
           to_vector(task.attr("operands"), to_operand),
@@ -27,7 +27,7 @@ Task to_task(py::handle task) {
           to_vector(task.attr("frees"), to_int)};
 }
 
-// Of the extents so far, how far they reach, and how far those outside the farthest one's cluster do.
+// Keeps the highest end of the extents so far, and the highest end among those of any other cluster.
 struct Reach {
   Word farthest = 0, others = 0;
   int cluster = -1;

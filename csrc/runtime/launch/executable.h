@@ -1,4 +1,4 @@
-// A plan in the form that runs. Each way in makes one, and supplies a Binder that says where its places are.
+// A plan in the form that runs. Each way in makes one, and supplies a Binder that says where its views are.
 #pragma once
 
 #include <climits>
@@ -11,10 +11,10 @@ namespace fb {
 
 // These two are read from the classes in foreach_backend/plan/executable.py, which explains the fields.
 struct Task {
-  static constexpr int kNoPlace = INT_MIN;
+  static constexpr int kNoView = INT_MIN;
 
   struct Operand {
-    std::vector<int> places;
+    std::vector<int> views;
     int first, like, scratch;
     bool stored;
   };
@@ -27,7 +27,7 @@ struct Task {
   std::vector<int> ops;
   std::vector<Operand> operands;
   std::vector<NumberRef> numbers;
-  int rows_like;
+  int slices_like;
   uint32_t reduced;
   std::vector<int> frees;
 };
@@ -41,9 +41,9 @@ struct Step {
 //   rows(task), for_each_row(task, visit)   how often the task is done, and a call of `visit` with each one's frame
 //   begin(step), launch(step, batch)        before the first binding, and after the last
 // A frame has:
-//   view(binding, operand)                  which allocates the place if it is new
-//   geometry(place)                         which does not
-//   addresses(places, operand, items)
+//   bind(binding, operand)                  which allocates the view if it is new
+//   geometry(view)                         which does not
+//   addresses(views, operand, items)
 //   number(ref)
 class Executable {
  public:
@@ -69,30 +69,32 @@ class Executable {
 
  private:
   struct Member {
-    explicit Member(const Kernel& kernel) : views(kernel.operands.size()), numbers(kernel.numbers) {}
+    explicit Member(const Kernel& kernel) : tensors(kernel.operands.size()), numbers(kernel.numbers) {}
 
     template <class Frame>
     C10_ALWAYS_INLINE void add_to(Batch& batch, const Task& task, Frame& frame) {
-      for (size_t at = 0; at < views.size(); ++at) {
+      for (size_t at = 0; at < tensors.size(); ++at) {
         const Task::Operand& given = task.operands[at];
         const Kernel::Operand& operand = batch.kernel.operands[at];
         if (operand.map == Map::Listed) {
-          lists.resize(views.size());
+          lists.resize(tensors.size());
           lists[at].clear();
-          frame.addresses(given.places, operand, lists[at]);
-          views[at] = {.canonical = false, .items = lists[at]};
+          frame.addresses(given.views, operand, lists[at]);
+          tensors[at] = {.canonical = false, .items = lists[at]};
           continue;
         }
-        View& view = views[at] =
-            given.first != Task::kNoPlace ? frame.view(given, operand) : View{.unwanted = given.like == Task::kNoPlace};
-        if (given.like != Task::kNoPlace) view.canonical = is_canonical(view.geometry = frame.geometry(given.like));
+        BoundTensor& tensor = tensors[at] = given.first != Task::kNoView
+                                                ? frame.bind(given, operand)
+                                                : BoundTensor{.unwanted = given.like == Task::kNoView};
+        if (given.like != Task::kNoView) tensor.canonical = is_canonical(tensor.geometry = frame.geometry(given.like));
       }
       for (size_t at = 0; at < numbers.size(); ++at) numbers[at] = frame.number(task.numbers[at]);
-      const bool has_rows = task.rows_like != Task::kNoPlace;
-      batch.add(views, numbers, has_rows ? RowShape{frame.geometry(task.rows_like).sizes, task.reduced} : RowShape());
+      const bool has_slices = task.slices_like != Task::kNoView;
+      batch.add(tensors, numbers,
+                has_slices ? SliceShape{frame.geometry(task.slices_like).sizes, task.reduced} : SliceShape());
     }
 
-    c10::SmallVector<View, 16> views;
+    c10::SmallVector<BoundTensor, 16> tensors;
     c10::SmallVector<Word, 16> numbers;
     std::vector<std::vector<Word>> lists;
   };

@@ -36,9 +36,9 @@ struct Kernel {
   c10::Device device;
   std::vector<Operand> operands;
   int numbers;
-  int partial_bytes;            // 0 unless it reduces
-  int passes;                   // over each row; 0 unless it has rows
-  int row_bytes, column_bytes;  // of a CUDA thread's accumulators for one row, and for one column that it crosses
+  int partial_bytes;              // 0 unless it reduces
+  int passes;                     // over each slice; 0 unless it has slices
+  int slice_bytes, column_bytes;  // of a CUDA thread's accumulators for one slice, and for one column that it crosses
   bool crosses;
   bool loops = false, indexes = false, multiplies = false;
 

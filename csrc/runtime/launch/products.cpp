@@ -65,10 +65,10 @@ class Products {
   // The stride from matrix to matrix, if all lie evenly in memory already.
   std::optional<int64_t> pitch(size_t at) const {
     const Strided own = geometry(at);
-    const auto address = [&](size_t row) { return int64_t(batch_.data(members_[row])[at]); };
+    const auto address = [&](size_t member) { return int64_t(batch_.data(members_[member])[at]); };
     const int64_t gap = address(1) - address(0), each = gap / itemsize() / own.sizes[0];
-    for (size_t row = 2; row < members_.size(); ++row) {
-      if (address(row) - address(row - 1) != gap) return {};
+    for (size_t member = 2; member < members_.size(); ++member) {
+      if (address(member) - address(member - 1) != gap) return {};
     }
     // Whether scattered tensors happen to lie evenly must not decide which of torch's kernels runs.
     const bool packed = gap == int64_t(bytes(at)) && is_dense(own) && (own.sizes[0] == 1 || own.strides[0] == each);

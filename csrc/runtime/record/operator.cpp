@@ -29,7 +29,7 @@ int position_or_none(py::handle position) { return position.is_none() ? -1 : to_
 void read_binding(Operator& op, py::object binding) {
   op.parameters = to_vector(binding.attr("parameters"), [](py::handle parameter) {
     const py::object fallback = parameter.attr("fallback");
-    return Operator::Parameter{position_or_none(parameter.attr("place")),
+    return Operator::Parameter{position_or_none(parameter.attr("position")),
                                fallback.is_none() ? Number() : to_number(fallback.ptr()),
                                parameter.attr("takes_tensor").cast<bool>(), parameter.attr("per_item").cast<bool>(),
                                parameter.attr("in_list").cast<bool>()};
@@ -39,12 +39,12 @@ void read_binding(Operator& op, py::object binding) {
   op.destination = position_or_none(binding.attr("destination"));
   op.unit = position_or_none(binding.attr("unit"));
   op.selector = position_or_none(binding.attr("selector"));
-  op.subscript = binding.attr("row").attr("subscript").cast<bool>();
+  op.subscript = binding.attr("op_def").attr("subscript").cast<bool>();
   op.foreach = binding.attr("foreach").cast<bool>();
   op.python = binding.release().ptr();
 }
 
-// Ids order plans and place forecasts, so they follow from the call, and not from which calls the process saw first.
+// Ids order plans and place predictions, so they follow from the call, and not from which calls the process saw first.
 int id_for(const Signature& signature) {
   static auto& taken = *new std::unordered_set<int>;
   std::ostringstream text;
@@ -64,20 +64,20 @@ void read_signature(Signature& signature, py::object found) {
   signature.device = to_device(found.attr("device"));
   signature.slots = to_vector(found.attr("slots"), to_slot);
   signature.shape = ShapeRule(to_int(found.attr("shape")));
-  signature.layout = Layout(to_int(found.attr("layout")));
-  signature.layout_inputs = to_vector(found.attr("layout_inputs"), to_layout_input);
+  signature.stride_rule = StrideRule(to_int(found.attr("stride_rule")));
+  signature.stride_inputs = to_vector(found.attr("stride_inputs"), to_stride_input);
   signature.min_numel = found.attr("min_numel").cast<int64_t>();
   signature.rank = to_int(found.attr("rank"));
   signature.dims = found.attr("dims").cast<std::vector<int64_t>>();
   signature.keepdim = found.attr("keepdim").cast<bool>();
   signature.even_list = found.attr("even_list").cast<bool>();
-  if (const py::object fold = found.attr("fold"); !fold.is_none()) {
+  if (const py::object accumulation = found.attr("accumulation"); !accumulation.is_none()) {
     Signature whole{signature.op, signature.type};
     whole.type.args[1].kind = Kind::List;
     whole.type.args[2] = {};
-    read_signature(whole, fold);
-    whole.folded = &signature;
-    signature.fold = std::make_shared<Signature>(std::move(whole));
+    read_signature(whole, accumulation);
+    whole.step_signature = &signature;
+    signature.accumulation = std::make_shared<Signature>(std::move(whole));
   }
   signature.python = found.release().ptr();
 }

@@ -19,7 +19,7 @@ struct ArgType {
   bool operator==(const ArgType&) const = default;
 };
 
-// A row's operands, then the tensor given as `out=`.
+// A definition's operands, then the tensor given as `out=`.
 constexpr int kMaxArguments = 5;
 
 struct CallType {
@@ -47,14 +47,14 @@ struct Signature {
   c10::Device device = c10::kCPU;
   std::vector<Slot> slots;
   ShapeRule shape = ShapeRule::Broadcast;
-  Layout layout = Layout::Contiguous;
-  std::vector<LayoutInput> layout_inputs;
+  StrideRule stride_rule = StrideRule::Contiguous;
+  std::vector<StrideInput> stride_inputs;
   int64_t min_numel = 0;
   int rank = 0;
   std::vector<int64_t> dims;
   bool keepdim = false, even_list = false;
-  std::shared_ptr<const Signature> fold;  // a run of this call as one op on (total, items)
-  const Signature* folded = nullptr;      // of such an op: the call
+  std::shared_ptr<const Signature> accumulation;  // describes a run of this call as one op on (total, items)
+  const Signature* step_signature = nullptr;      // in an accumulation, the call that it repeats
 };
 
 struct Operator {
@@ -68,21 +68,21 @@ struct Operator {
   const char* name;
   Access access;
   Role role;
-  bool counted;  // as an unfused op
+  bool counted;  // reports count it as an unfused op
   bool composite;
   bool waits;  // it may make the host wait for a stream
   bool random;
 
   const struct Composition* composition = nullptr;
 
-  // The rest is set if a row of the op table covers it.
+  // The rest is set if a definition in the op table covers it.
   void* python = nullptr;
   std::vector<Parameter> parameters;
   std::vector<int> options;  // their indices in the schema
   bool subscript = false;
   int destination = -1;
   int unit = -1;      // the position of an `alpha` that may be Kind::One
-  int selector = -1;  // that of a number whose known values have kinds of their own
+  int selector = -1;  // the position of a number whose known values have kernels of their own
   bool foreach = false;
   std::deque<Signature> signatures;
   const Signature* latest = nullptr;
@@ -95,7 +95,7 @@ struct Argument {
   Argument(const c10::Scalar& scalar) : number(Number::of(scalar)), strange(!number.defined()) {}
   Argument(const at::Tensor& given);
 
-  // What a foreach op makes of it for one item.
+  // The argument that one item of a foreach call gets.
   Argument item(size_t index) const {
     return !list.empty() ? Argument(*list[index]) : !numbers.empty() ? Argument(numbers[index]) : *this;
   }

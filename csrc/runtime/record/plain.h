@@ -7,19 +7,19 @@
 namespace fb {
 
 // Needs the trace's lock.
-inline void settle_tensor(const at::Tensor& tensor, Access access) {
+inline void flush_for_access(const at::Tensor& tensor, Access access) {
   if (Trace::idle() || !tensor.defined()) return;
-  if (trial) return trial->touch(tensor, access != Access::Read);
+  if (speculation) return speculation->touch(tensor, access != Access::Read);
   Trace& trace = Trace::get();
-  if (tensor.is_nested() || tensor.is_quantized() || has_tangent(tensor)) return trace.settle_all();
+  if (tensor.is_nested() || tensor.is_quantized() || has_tangent(tensor)) return trace.flush_all();
   if (tensor.is_sparse()) {
     const BareDispatch bare;
-    for (const at::Tensor& part : {tensor._values(), tensor._indices()}) settle_tensor(part, access);
+    for (const at::Tensor& part : {tensor._values(), tensor._indices()}) flush_for_access(part, access);
   } else if (!tensor.has_storage()) {
-    trace.settle_all();
+    trace.flush_all();
   } else {
     const bool writes = access != Access::Read;
-    trace.settle(tensor.storage(), writes ? kWholeStorage : byte_range(tensor), writes);
+    trace.flush_dependencies(tensor.storage(), writes ? kWholeStorage : byte_range(tensor), writes);
   }
 }
 

@@ -1,5 +1,5 @@
 // Predicts which calls will run alone. Recording a small op only to replay it costs a third more than running it.
-// Our rounding is not always ATen's, so a guess may change bits. It therefore rests on the open block's calls alone.
+// Our rounding is not always ATen's, so a prediction may change bits. It therefore uses only the open block's calls.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,7 @@
 
 namespace fb {
 
-class Forecast {
+class Predictor {
  public:
   // The signatures of a call and of the three before it, which stand in for its line of source.
   using Context = uint64_t;
@@ -30,7 +30,7 @@ class Forecast {
 
   void recorded(Context context) { ++entry(context).recorded; }
 
-  // The line that forced the latest call to run alone, when it was last recorded.
+  // The user's line that flushed this same call alone, the last time that it was recorded.
   events::Site cause() { return entry(context_).cause; }
 
   void ran_alone(Context context, events::Site cause) {

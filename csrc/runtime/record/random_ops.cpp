@@ -12,21 +12,21 @@
 namespace fb {
 namespace {
 
-// From these on ATen takes 64 bits for each integer, and cuts the tensor up.
+// From this range on ATen takes 64 bits for each integer, and from this size on it cuts the tensor up.
 constexpr double kMostRange = 1 << 28, kMostBytes = INT32_MAX;
 
 thread_local bool is_probing = false;
 std::mutex& verdict_mutex = *new std::mutex;
 auto& verdicts = *new std::map<std::array<int, 3>, bool>;
 
-bool is_exact(std::optional<Draw> draw, c10::ScalarType dtype, c10::Device device) {
+bool is_exact(std::optional<RandomOp> random_op, c10::ScalarType dtype, c10::Device device) {
   if (is_probing) return true;
-  const std::array<int, 3> key{draw ? int(*draw) : -1, int(dtype), device.is_cpu() ? -1 : device.index()};
+  const std::array<int, 3> key{random_op ? int(*random_op) : -1, int(dtype), device.is_cpu() ? -1 : device.index()};
   if (const std::lock_guard lock(verdict_mutex); verdicts.contains(key)) return verdicts[key];
-  if (draw && backend_of(device).is_capturing(device)) return false;
+  if (random_op && backend_of(device).is_capturing(device)) return false;
   const bool exact = [&] {
     const py::gil_scoped_acquire gil;
-    const py::object kind = draw ? py::object(py::int_(int(*draw))) : py::none();
+    const py::object kind = random_op ? py::object(py::int_(int(*random_op))) : py::none();
     return planner.attr("random_ops").attr("is_exact")(kind, to_python(dtype), to_python(device)).cast<bool>();
   }();
   const std::lock_guard lock(verdict_mutex);
@@ -42,12 +42,12 @@ std::optional<PhiloxState> reserve_random(const at::Generator& generator, int64_
   return {};
 }
 
-bool admits(Draw draw, c10::ScalarType dtype, int64_t count, double a, double b) {
+bool admits(RandomOp random_op, c10::ScalarType dtype, int64_t count, double a, double b) {
   if (count == 0 || double(count) * c10::elementSize(dtype) >= kMostBytes) return false;
-  if (draw == Draw::Bernoulli) return 0 <= a && a <= 1;
-  if (draw != Draw::Integers) {
+  if (random_op == RandomOp::Bernoulli) return 0 <= a && a <= 1;
+  if (random_op != RandomOp::Integers) {
     const double most = dtype == c10::kHalf ? 3e4 : 1e38;
-    return std::abs(a) <= most && std::abs(b) <= most && b >= (draw == Draw::Uniform ? a : 0);
+    return std::abs(a) <= most && std::abs(b) <= most && b >= (random_op == RandomOp::Uniform ? a : 0);
   }
   // Every value must fit the dtype, and be exact in a double here.
   const int digits = dtype == c10::kFloat ? 24 : std::min<int>(8 * c10::elementSize(dtype) - (dtype != c10::kByte), 52);
@@ -55,17 +55,17 @@ bool admits(Draw draw, c10::ScalarType dtype, int64_t count, double a, double b)
   return a < b && b - a < kMostRange && a >= (dtype == c10::kByte ? 0 : -most) && b <= most;
 }
 
-struct DrawCall {
-  Draw draw;
+struct RandomCall {
+  RandomOp random_op;
   c10::Scalar a, b;
 };
 
-std::optional<DrawCall> read_call(const c10::OperatorName& name, c10::ArrayRef<c10::IValue> x) {
-  if (name.name == "aten::uniform_") return DrawCall{Draw::Uniform, x[1].toDouble(), x[2].toDouble()};
-  if (name.name == "aten::normal_") return DrawCall{Draw::Normal, x[1].toDouble(), x[2].toDouble()};
-  if (name.name == "aten::bernoulli_" && x[1].isDouble()) return DrawCall{Draw::Bernoulli, x[1].toDouble(), 0.0};
+std::optional<RandomCall> read_call(const c10::OperatorName& name, c10::ArrayRef<c10::IValue> x) {
+  if (name.name == "aten::uniform_") return RandomCall{RandomOp::Uniform, x[1].toDouble(), x[2].toDouble()};
+  if (name.name == "aten::normal_") return RandomCall{RandomOp::Normal, x[1].toDouble(), x[2].toDouble()};
+  if (name.name == "aten::bernoulli_" && x[1].isDouble()) return RandomCall{RandomOp::Bernoulli, x[1].toDouble(), 0.0};
   if (name.name != "aten::random_" || x.size() < 3 || !x[x.size() - 2].isInt()) return {};
-  return DrawCall{Draw::Integers, x.size() == 3 ? 0 : x[1].toInt(), x[x.size() - 2].toInt()};
+  return RandomCall{RandomOp::Integers, x.size() == 3 ? 0 : x[1].toInt(), x[x.size() - 2].toInt()};
 }
 
 bool has_quick_integers(const at::Tensor& tensor) {
@@ -73,12 +73,13 @@ bool has_quick_integers(const at::Tensor& tensor) {
          (tensor.scalar_type() == c10::kInt || tensor.scalar_type() == c10::kLong);
 }
 
-bool draw_on_cpu(const Operator& op, const DrawCall& call, const at::Tensor& target, const at::Generator& generator) {
+bool draw_on_cpu(const Operator& op, const RandomCall& call, const at::Tensor& target, const at::Generator& generator) {
   auto* const own = dynamic_cast<at::CPUGeneratorImpl*>(generator.unsafeGetGeneratorImpl());
-  if (call.draw != Draw::Integers || !own || !has_quick_integers(target) || !integers_are_atens()) return false;
+  if (call.random_op != RandomOp::Integers || !own || !has_quick_integers(target) || !integers_are_atens())
+    return false;
   {
     const TraceLock lock;
-    settle_tensor(target, Access::ReadWrite);
+    flush_for_access(target, Access::ReadWrite);
     if (!Trace::idle()) Trace::get().make_room();
   }
   fill_with_integers(target, call.a.toLong(), call.b.toLong() - call.a.toLong(), *own);
@@ -87,35 +88,35 @@ bool draw_on_cpu(const Operator& op, const DrawCall& call, const at::Tensor& tar
   return true;
 }
 
-constexpr const char* kNames[] = {"foreach_backend::draw_uniform", "foreach_backend::draw_normal",
-                                  "foreach_backend::draw_bernoulli", "foreach_backend::draw_integers"};
+constexpr const char* kNames[] = {"foreach_backend::random_uniform", "foreach_backend::random_normal",
+                                  "foreach_backend::random_bernoulli", "foreach_backend::random_integers"};
 
-Operator& operator_for(Draw draw) {
+Operator& operator_for(RandomOp random_op) {
   static std::array<Operator*, 4> known;
-  Operator*& op = known[int(draw)];
-  return *(op = op ? op : &operator_of(c10::Dispatcher::singleton().findSchemaOrThrow(kNames[int(draw)], "")));
+  Operator*& op = known[int(random_op)];
+  return *(op = op ? op : &operator_of(c10::Dispatcher::singleton().findSchemaOrThrow(kNames[int(random_op)], "")));
 }
 
 }  // namespace
 
-std::optional<Draw> draw_of(const Operator& op) {
+std::optional<RandomOp> random_op_of(const Operator& op) {
   const auto found = std::ranges::find(kNames, op.handle.operator_name().name);
-  return found == std::end(kNames) ? std::nullopt : std::optional(Draw(found - kNames));
+  return found == std::end(kNames) ? std::nullopt : std::optional(RandomOp(found - kNames));
 }
 
-at::Tensor draw_by_aten(Draw draw, const at::Tensor& like, const c10::Scalar& a, const c10::Scalar& b,
+at::Tensor draw_by_aten(RandomOp random_op, const at::Tensor& like, const c10::Scalar& a, const c10::Scalar& b,
                         PhiloxState state) {
   at::Generator generator =
       at::globalContext().getAcceleratorHooksInterface(like.device().type()).getNewGenerator(like.get_device());
   generator.set_current_seed(state.seed);
   generator.set_offset(state.offset);
   const at::Tensor values = like.new_empty(like.sizes());
-  switch (draw) {
-    case Draw::Uniform:
+  switch (random_op) {
+    case RandomOp::Uniform:
       return values.uniform_(a.toDouble(), b.toDouble(), generator);
-    case Draw::Normal:
+    case RandomOp::Normal:
       return values.normal_(a.toDouble(), b.toDouble(), generator);
-    case Draw::Bernoulli:
+    case RandomOp::Bernoulli:
       return values.bernoulli_(a.toDouble(), generator);
     default:
       return values.random_(a.toLong(), b.toLong(), generator);
@@ -136,15 +137,15 @@ bool fills_a_new_tensor(const Operator& op, c10::ArrayRef<c10::IValue> arguments
   return find_device_type(device) && is_exact({}, c10::kFloat, device);
 }
 
-bool record_draw(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
-  const std::optional<DrawCall> call = read_call(op.handle.operator_name(), arguments);
+bool record_random_op(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
+  const std::optional<RandomCall> call = read_call(op.handle.operator_name(), arguments);
   if (!call) return false;
   const at::Tensor& target = arguments[0].toTensor();
   ArgType type;
   if (type_of(target, c10::GradMode::is_enabled(), type) || type.kind == Kind::Scalar ||
       !is_canonical(strided(target)) || (target.is_inference() && !c10::InferenceMode::is_enabled()) ||
       !fits_storage(target, target.numel()) ||
-      !admits(call->draw, type.dtype, target.numel(), call->a.toDouble(), call->b.toDouble())) {
+      !admits(call->random_op, type.dtype, target.numel(), call->a.toDouble(), call->b.toDouble())) {
     return false;
   }
   const c10::IValue& given = arguments.back();
@@ -152,7 +153,7 @@ bool record_draw(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
       given.isGenerator() ? given.toGenerator() : at::globalContext().defaultGenerator(type.device);
   if (!generator.defined() || generator.device().type() != type.device.type()) return false;
   if (!is_exact({}, c10::kFloat, type.device)) return draw_on_cpu(op, *call, target, generator);
-  if (!is_exact(call->draw, type.dtype, type.device)) return false;
+  if (!is_exact(call->random_op, type.dtype, type.device)) return false;
 
   const std::optional<PhiloxState> state = reserve_random(generator, target.numel(), type.device);
   if (!state) return false;
@@ -160,15 +161,15 @@ bool record_draw(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
   const Reason* reason = nullptr;
   {
     const TraceLock lock;
-    const at::Tensor like = unborn_tensor(*Trace::get().forms.of(strided(target)), type.dtype, type.device);
+    const at::Tensor like = unallocated_tensor(*Trace::get().layouts.of(strided(target)), type.dtype, type.device);
     const Argument args[] = {like, call->a, call->b, c10::Scalar(state->seed), c10::Scalar(state->offset)};
-    if (const Signature* signature = identify(operator_for(call->draw), args, {}, reason))
+    if (const Signature* signature = identify(operator_for(call->random_op), args, {}, reason))
       reason = record(*signature, args, values);
   }
   if (reason) {
     events::left_unfused(op.name, reason, events::current_site(), 1, target.nbytes());
     const NotRecording plain;
-    values = draw_by_aten(call->draw, target, call->a, call->b, *state);
+    values = draw_by_aten(call->random_op, target, call->a, call->b, *state);
   }
   if (!is_filling_a_new_tensor || !target.storage().unique()) return target.copy_(values), true;
   target.unsafeGetTensorImpl()->set_storage_keep_dtype(values.storage());
@@ -176,18 +177,18 @@ bool record_draw(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
   return true;
 }
 
-void bind_draws(py::module_& module) {
-  module.def("trust_draws", [] { is_probing = true; });
-  module.def("forget_draws", [] {
+void bind_random_ops(py::module_& module) {
+  module.def("trust_random_ops", [] { is_probing = true; });
+  module.def("forget_random_probes", [] {
     const std::lock_guard lock(verdict_mutex);
     verdicts.clear();
   });
-  module.def("admits_draw", [](int draw, py::handle dtype, int64_t count, double a, double b) {
-    return admits(Draw(draw), to_dtype(dtype), count, a, b);
+  module.def("admits_random_op", [](int random_op, py::handle dtype, int64_t count, double a, double b) {
+    return admits(RandomOp(random_op), to_dtype(dtype), count, a, b);
   });
   module.def("is_capturing",
              [](py::handle device) { return backend_of(to_device(device)).is_capturing(to_device(device)); });
-  module.def("reserve_draw", [](int64_t count, py::handle given, py::handle generator) {
+  module.def("reserve_random", [](int64_t count, py::handle given, py::handle generator) {
     const c10::Device device = to_device(given);
     TORCH_CHECK_TYPE(generator.is_none() || THPGenerator_Check(generator.ptr()), "expected a generator");
     const at::Generator own = generator.is_none() ? at::globalContext().defaultGenerator(device)
@@ -196,9 +197,10 @@ void bind_draws(py::module_& module) {
     const PhiloxState state = reserve_random(own, count, device).value();
     return std::pair(state.seed, state.offset);
   });
-  module.def("draw_by_aten", [](int draw, py::handle like, py::handle a, py::handle b, int64_t seed, int64_t offset) {
-    const at::Tensor values = draw_by_aten(Draw(draw), THPVariable_Unpack(like.ptr()), to_number(a.ptr()).scalar(),
-                                           to_number(b.ptr()).scalar(), {seed, offset});
+  module.def("draw_by_aten", [](int random_op, py::handle like, py::handle a, py::handle b, int64_t seed,
+                                int64_t offset) {
+    const at::Tensor values = draw_by_aten(RandomOp(random_op), THPVariable_Unpack(like.ptr()),
+                                           to_number(a.ptr()).scalar(), to_number(b.ptr()).scalar(), {seed, offset});
     return owned(THPVariable_Wrap(values));
   });
 }

@@ -7,11 +7,11 @@
 
 namespace fb {
 
-// Which distribution it draws from, if it is one of our own ops.
-std::optional<Draw> draw_of(const Operator& op);
+// Gives nothing unless the operator is one of our own pure random ops.
+std::optional<RandomOp> random_op_of(const Operator& op);
 
 // A new, contiguous tensor with the numbers that begin at `state`.
-at::Tensor draw_by_aten(Draw draw, const at::Tensor& like, const c10::Scalar& a, const c10::Scalar& b,
+at::Tensor draw_by_aten(RandomOp random_op, const at::Tensor& like, const c10::Scalar& a, const c10::Scalar& b,
                         PhiloxState state);
 
 // None of the following may be called with the trace's lock.
@@ -21,8 +21,8 @@ bool fills_a_new_tensor(const Operator& op, c10::ArrayRef<c10::IValue> arguments
 inline thread_local bool is_filling_a_new_tensor = false;
 
 // For `uniform_` and its kin. False, with the generator as it was, if the call is left to ATen.
-bool record_draw(const Operator& op, c10::ArrayRef<c10::IValue> arguments);
+bool record_random_op(const Operator& op, c10::ArrayRef<c10::IValue> arguments);
 
-void bind_draws(py::module_& module);
+void bind_random_ops(py::module_& module);
 
 }  // namespace fb

@@ -33,23 +33,23 @@ class Recorder {
         destination_(signature.destination < 0 ? nullptr : args[signature.destination].tensor) {}
 
   const Reason* record(at::Tensor& result) {
-    if (!trial_ && own_blocks && is_expected_alone()) return reasons::kAlone;
-    if (Trace::idle()) trace_.forms.trim();
+    if (!speculation_ && own_blocks && is_expected_alone()) return reasons::kAlone;
+    if (Trace::idle()) trace_.layouts.trim();
     const Reason* reason = nullptr;
-    if ((reason = check_memory()) || (reason = check_numbers()) || (reason = find_result_form()) ||
+    if ((reason = check_memory()) || (reason = check_numbers()) || (reason = find_result_layout()) ||
         (reason = check_destination()) || (reason = check_divisor()) || (reason = check_indices())) {
       return reason;
     }
     const bool running_total =
         signature_.type.args[0].kind == Kind::Scalar && signature_.type.args[1].kind == Kind::Scalar;
     for (size_t at = 0; at < args_.size(); ++at) {
-      if (args_[at].tensor) trace_.prepare(*args_[at].tensor, forms_[at], false);
-      for (const at::Tensor* item : args_[at].list) trace_.prepare(*item, trace_.forms.of({}), true);
+      if (args_[at].tensor) trace_.prepare(*args_[at].tensor, layouts_[at], false);
+      for (const at::Tensor* item : args_[at].list) trace_.prepare(*item, trace_.layouts.of({}), true);
     }
     trace_.make_room(running_total ? nullptr : destination_, signature_.device);
-    if (trial_) trial_->admit(args_, destination_);
-    if (!destination_) result = unborn_tensor(*result_, signature_.dtype, signature_.device);
-    if (!destination_ && trial_) trial_->add_result(result);
+    if (speculation_) speculation_->admit(args_, destination_);
+    if (!destination_) result = unallocated_tensor(*result_, signature_.dtype, signature_.device);
+    if (!destination_ && speculation_) speculation_->add_result(result);
     append(result);
     if (destination_) bump_version(*destination_);
     return nullptr;
@@ -57,9 +57,9 @@ class Recorder {
 
  private:
   bool is_expected_alone() {
-    context_ = own_blocks->forecast.advance(signature_.id);
+    context_ = own_blocks->predictor.advance(signature_.id);
     return !signature_.op->foreach && args_[0].tensor &&
-           own_blocks->forecast.expects_alone(context_, args_[0].tensor->numel());
+           own_blocks->predictor.expects_alone(context_, args_[0].tensor->numel());
   }
 
   const Reason* check_memory(const at::Tensor& tensor, int64_t span) const {
@@ -70,8 +70,8 @@ class Recorder {
   const Reason* check_memory() {
     for (size_t at = 0; at < args_.size(); ++at) {
       if (const at::Tensor* tensor = args_[at].tensor) {
-        forms_[at] = trace_.forms.of(strided(*tensor));
-        if (const Reason* reason = check_memory(*tensor, forms_[at]->span)) return reason;
+        layouts_[at] = trace_.layouts.of(strided(*tensor));
+        if (const Reason* reason = check_memory(*tensor, layouts_[at]->span)) return reason;
       }
       for (const at::Tensor* item : args_[at].list) {
         if (const Reason* reason = check_memory(*item, 1)) return reason;
@@ -87,15 +87,15 @@ class Recorder {
     return nullptr;
   }
 
-  const Reason* find_result_form() {
+  const Reason* find_result_layout() {
     if (signature_.shape == ShapeRule::Broadcast) return broadcast();
-    const Outline outline = outline_of(signature_, args_, forms_);
-    is_short_ = outline.is_short;
-    return outline.reason ? outline.reason : give(outline.sizes);
+    const ResultShape result = result_shape_of(signature_, args_, layouts_);
+    is_short_ = result.is_short;
+    return result.reason ? result.reason : give(result.sizes);
   }
 
   const Reason* give(IntArrayRef sizes) {
-    result_ = trace_.forms.of(contiguous(sizes));
+    result_ = trace_.layouts.of(contiguous(sizes));
     return nullptr;
   }
 
@@ -104,35 +104,35 @@ class Recorder {
     const size_t count = args_.size() - (signature_.destination > 0);
     bool simple = true;
     for (size_t at = 0; at < count; ++at) {
-      const Form* const form = forms_[at];
-      if (!form) continue;
-      if (!result_ || result_->sizes.empty()) result_ = form;
-      simple = simple && form->canonical && (form == result_ || form->sizes.empty());
+      const Layout* const layout = layouts_[at];
+      if (!layout) continue;
+      if (!result_ || result_->sizes.empty()) result_ = layout;
+      simple = simple && layout->canonical && (layout == result_ || layout->sizes.empty());
     }
     if (simple && result_) return nullptr;
     DimVector sizes;
     std::array<Strided, kMaxArguments> operands;
     for (size_t at = 0; at < count; ++at) {
-      if (forms_[at]) operands[at] = *forms_[at];
+      if (layouts_[at]) operands[at] = *layouts_[at];
       if (!broadcast_into(sizes, operands[at].sizes)) return reasons::kBadBroadcast;
     }
     if (destination_) return give(sizes);
-    result_ = trace_.forms.of(result_geometry(signature_.layout, sizes, operands, signature_.layout_inputs));
+    result_ = trace_.layouts.of(result_geometry(signature_.stride_rule, sizes, operands, signature_.stride_inputs));
     return nullptr;
   }
 
   const Reason* check_destination() const {
     if (!destination_) return nullptr;
-    const Form* const form = forms_[signature_.destination];
-    if (form->shape != result_->shape) return reasons::kDestinationOfOtherSize;
-    if (!form->distinct) return reasons::kOverlapsItself;
+    const Layout* const layout = layouts_[signature_.destination];
+    if (layout->shape != result_->shape) return reasons::kDestinationOfOtherSize;
+    if (!layout->distinct) return reasons::kOverlapsItself;
     if (destination_->is_inference() && !c10::InferenceMode::is_enabled()) return reasons::kInferenceTensor;
     for (size_t at = 0; at < args_.size(); ++at) {
       const at::Tensor* const other = args_[at].tensor;
       if (!other || int(at) == signature_.destination || !same_storage(other->storage(), destination_->storage()))
         continue;
-      const ByteRange a = byte_range(*other, forms_[at]->span), b = byte_range(*destination_, form->span);
-      const bool identical = signature_.shape == ShapeRule::Broadcast && a == b && forms_[at] == form &&
+      const ByteRange a = byte_range(*other, layouts_[at]->span), b = byte_range(*destination_, layout->span);
+      const bool identical = signature_.shape == ShapeRule::Broadcast && a == b && layouts_[at] == layout &&
                              other->dtype() == destination_->dtype();
       if (!identical && a.overlaps(b)) return reasons::kOverlapsOperand;
     }
@@ -143,7 +143,7 @@ class Recorder {
     if (signature_.divisor < 0) return nullptr;
     const Argument& divisor = args_[signature_.divisor];
     if (!divisor.tensor) return divisor.number.integer == 0 ? reasons::kZeroDivisor : nullptr;
-    trace_.settle(divisor.tensor->storage(), kWholeStorage, false);
+    trace_.flush_dependencies(divisor.tensor->storage(), kWholeStorage, false);
     const BareDispatch bare;
     // Promotion may narrow a 0-dim divisor to the other operand's dtype.
     const bool narrows = divisor.tensor->dim() == 0 && args_[0].tensor;
@@ -157,10 +157,10 @@ class Recorder {
       return destination_ && at::globalContext().deterministicAlgorithms() ? reasons::kDeterministic : nullptr;
     }
     const at::Tensor& index = *args_[2].tensor;
-    if (trial_ && trial_->is_symbolic(index)) return reasons::kUncheckedIndex;
-    if (!trial_) trace_.settle(index.storage(), kWholeStorage, false);
+    if (speculation_ && speculation_->is_symbolic(index)) return reasons::kUncheckedIndex;
+    if (!speculation_) trace_.flush_dependencies(index.storage(), kWholeStorage, false);
     const int64_t bound = args_[0].tensor->size(args_[1].number.integer);
-    return stray_index(index.const_data_ptr(), index.itemsize(), *forms_[2], signature_.op->subscript ? -bound : 0,
+    return stray_index(index.const_data_ptr(), index.itemsize(), *layouts_[2], signature_.op->subscript ? -bound : 0,
                        bound)
                ? reasons::kBadIndex
                : nullptr;
@@ -168,33 +168,34 @@ class Recorder {
 
   void append(const at::Tensor& result) {
     Op op{.signature = &signature_, .site = events::current_site(), .context = context_, .is_short = is_short_};
-    if (context_) own_blocks->forecast.recorded(context_);
+    if (context_) own_blocks->predictor.recorded(context_);
     for (size_t at = 0; at < args_.size(); ++at) {
       const Argument& arg = args_[at];
       if (arg.tensor) {
-        op.operands[at] = trace_.place_of(*arg.tensor, forms_[at]);
+        op.operands[at] = trace_.view_of(*arg.tensor, layouts_[at]);
       } else if (!arg.list.empty()) {
         op.operands[at] = trace_.lists.size();
         trace_.lists.push_back(arg.list.size());
-        const Form* const scalar = trace_.forms.of({});
-        for (const at::Tensor* item : arg.list) trace_.lists.push_back(trace_.place_of(*item, scalar));
+        const Layout* const scalar = trace_.layouts.of({});
+        for (const at::Tensor* item : arg.list) trace_.lists.push_back(trace_.view_of(*item, scalar));
       } else if (arg.number.defined()) {
         op.operands[at] = trace_.numbers.size();
         trace_.numbers.push_back(arg.number);
       }
     }
-    op.output = destination_ ? op.operands[signature_.destination] : trace_.place_of(result, result_, /*unborn=*/true);
+    op.output =
+        destination_ ? op.operands[signature_.destination] : trace_.view_of(result, result_, /*unallocated=*/true);
     trace_.append(op);
   }
 
   Trace& trace_;
-  Trial* const trial_ = trial;
+  Speculation* const speculation_ = speculation;
   const Signature& signature_;
   const c10::ArrayRef<Argument> args_;
   const at::Tensor* const destination_;
-  std::array<const Form*, kMaxArguments> forms_ = {};
-  const Form* result_ = nullptr;
-  Forecast::Context context_ = 0;
+  std::array<const Layout*, kMaxArguments> layouts_ = {};
+  const Layout* result_ = nullptr;
+  Predictor::Context context_ = 0;
   bool is_short_ = false;
 };
 

@@ -9,12 +9,12 @@ namespace {
 
 constexpr size_t kColumnsToCompare = 8;
 
-void add_row(Column& column, const at::Tensor& tensor, const Form* form) {
-  column.rows.push_back({tensor.storage(), first_byte(tensor), form});
-  column.canonical &= form->canonical;
-  column.distinct &= form->distinct;
-  column.elements += form->count;
-  column.least = std::min(column.least, form->count);
+void add_row(Column& column, const at::Tensor& tensor, const Layout* layout) {
+  column.rows.push_back({tensor.storage(), first_byte(tensor), layout});
+  column.canonical &= layout->canonical;
+  column.distinct &= layout->distinct;
+  column.elements += layout->count;
+  column.least = std::min(column.least, layout->count);
 }
 
 class ListRecorder {
@@ -24,17 +24,17 @@ class ListRecorder {
 
   bool record(std::vector<at::Tensor>& results) {
     const int destination = signature_.destination;
-    if (Trace::idle()) trace_.forms.trim();
+    if (Trace::idle()) trace_.layouts.trim();
     if (!check_numbers() || !prepare_scalars()) return false;
     trace_.make_room(destination < 0 ? nullptr : args_[destination].list[0], signature_.device);
     if (!trace_.takes_columns) return false;
     if (!find_columns() || !check_shapes()) {
-      for (int place : found_) trace_.drop_if_unused(place);
+      for (int view : found_) trace_.drop_if_unused(view);
       return false;
     }
     for (size_t at = 0; at < args_.size(); ++at) {
       const Argument& arg = args_[at];
-      if (arg.tensor) op_.operands[at] = trace_.place_of(*arg.tensor, trace_.forms.of({}));
+      if (arg.tensor) op_.operands[at] = trace_.view_of(*arg.tensor, trace_.layouts.of({}));
       if (arg.tensor || !arg.list.empty()) continue;
       op_.operands[at] = trace_.numbers.size();
       if (arg.numbers.empty()) {
@@ -52,7 +52,7 @@ class ListRecorder {
   }
 
  private:
-  const Column& column_at(int place) const { return trace_.columns[trace_.buffer_of(place).column]; }
+  const Column& column_at(int view) const { return trace_.columns[trace_.buffer_of(view).column]; }
 
   bool check_numbers() const {
     for (const Argument& arg : args_) {
@@ -73,7 +73,7 @@ class ListRecorder {
     for (const Argument& arg : args_) {
       if (!arg.tensor) continue;
       if (arg.tensor->dim() > 0 || !fits_storage(*arg.tensor, 1) || is_shared(arg.tensor->storage())) return false;
-      trace_.prepare(*arg.tensor, trace_.forms.of({}), false);
+      trace_.prepare(*arg.tensor, trace_.layouts.of({}), false);
     }
     return true;
   }
@@ -101,17 +101,17 @@ class ListRecorder {
 
   int old_column(size_t position, const Buffer& buffer) const {
     if (buffer.column == kNone || trace_.columns[buffer.column].width != width_) return kNone;
-    const int place = trace_.regions[buffer.region].first_place;
-    if (trace_.places[place].dtype != signature_.type.args[position].dtype) return kNone;
+    const int view = trace_.regions[buffer.region].first_view;
+    if (trace_.views[view].dtype != signature_.type.args[position].dtype) return kNone;
     const Column::Row* row = trace_.columns[buffer.column].rows.data();
     for (const at::Tensor* tensor : args_[position].list) {
       if (!is_like_the_first(*tensor, position) || !same_storage(tensor->storage(), row->storage) ||
-          first_byte(*tensor) != row->shift || !Forms::equal(strided(*tensor), *row->form)) {
+          first_byte(*tensor) != row->shift || !Layouts::equal(strided(*tensor), *row->layout)) {
         return kNone;
       }
       ++row;
     }
-    return place;
+    return view;
   }
 
   int new_column(size_t position) {
@@ -120,55 +120,57 @@ class ListRecorder {
     const Column::Row* const guide = found_.empty() ? nullptr : column_at(found_[0]).rows.data();
     for (const at::Tensor* tensor : args_[position].list) {
       if (!is_like_the_first(*tensor, position)) return kNone;
-      const Form* form = guide ? guide[column.rows.size()].form : nullptr;
-      if (!form || !Forms::equal(strided(*tensor), *form)) form = trace_.forms.of(strided(*tensor));
-      if (!fits_storage(*tensor, form->span) || is_shared(tensor->storage())) return kNone;
-      add_row(column, *tensor, form);
+      const Layout* layout = guide ? guide[column.rows.size()].layout : nullptr;
+      if (!layout || !Layouts::equal(strided(*tensor), *layout)) layout = trace_.layouts.of(strided(*tensor));
+      if (!fits_storage(*tensor, layout->span) || is_shared(tensor->storage())) return kNone;
+      add_row(column, *tensor, layout);
     }
-    const Form* const shape = shape_of(column);
+    const Layout* const shape = shape_of(column);
     return trace_.add_column(std::move(column), shape, signature_.type.args[position].dtype, false);
   }
 
-  const Form* shape_of(const Column& column) const {
-    if (column.rows[0].form->sizes.empty()) return trace_.forms.of({});
-    const auto same_shape = [](const Column::Row& a, const Column::Row& b) { return a.form->shape == b.form->shape; };
-    const auto suits = [&](int place) {
-      return trace_.buffer_of(place).column != kNone &&
-             std::ranges::equal(column_at(place).rows, column.rows, same_shape);
+  const Layout* shape_of(const Column& column) const {
+    if (column.rows[0].layout->sizes.empty()) return trace_.layouts.of({});
+    const auto same_shape = [](const Column::Row& a, const Column::Row& b) {
+      return a.layout->shape == b.layout->shape;
     };
-    for (int place : found_) {
-      if (suits(place)) return trace_.places[place].form;
+    const auto suits = [&](int view) {
+      return trace_.buffer_of(view).column != kNone &&
+             std::ranges::equal(column_at(view).rows, column.rows, same_shape);
+    };
+    for (int view : found_) {
+      if (suits(view)) return trace_.views[view].layout;
     }
-    for (size_t back = 1; back <= std::min(kColumnsToCompare, trace_.places.size()); ++back) {
-      if (suits(trace_.places.size() - back)) return trace_.places[trace_.places.size() - back].form;
+    for (size_t back = 1; back <= std::min(kColumnsToCompare, trace_.views.size()); ++back) {
+      if (suits(trace_.views.size() - back)) return trace_.views[trace_.views.size() - back].layout;
     }
     return trace_.list_shape();
   }
 
   bool check_shapes() {
-    for (int place : found_) {
-      const Form* const shape = trace_.places[place].form;
+    for (int view : found_) {
+      const Layout* const shape = trace_.views[view].layout;
       if (!shape_ || shape_->sizes.empty()) shape_ = shape;
-      if (shape != shape_ && !shape->sizes.empty() && !trace_.join_list_shapes(place, first_array_)) return false;
-      if (first_array_ == kNone && !shape->sizes.empty()) first_array_ = place;
-      canonical_ &= column_at(place).canonical;
+      if (shape != shape_ && !shape->sizes.empty() && !trace_.join_list_shapes(view, first_array_)) return false;
+      if (first_array_ == kNone && !shape->sizes.empty()) first_array_ = view;
+      canonical_ &= column_at(view).canonical;
     }
     if (signature_.even_list && (!canonical_ || found_.size() > 1)) return false;
     if (signature_.shape == ShapeRule::Reduce) return column_at(found_[0]).least >= signature_.min_numel;
     if (signature_.destination < 0) return true;
     const int written = op_.operands[signature_.destination];
-    return trace_.places[written].form == shape_ && column_at(written).distinct;
+    return trace_.views[written].layout == shape_ && column_at(written).distinct;
   }
 
-  const Form* result_form(size_t row) const {
-    if (signature_.shape == ShapeRule::Reduce || first_array_ == kNone) return trace_.forms.of({});
-    const Form* const first = column_at(first_array_).rows[row].form;
+  const Layout* result_layout(size_t row) const {
+    if (signature_.shape == ShapeRule::Reduce || first_array_ == kNone) return trace_.layouts.of({});
+    const Layout* const first = column_at(first_array_).rows[row].layout;
     if (canonical_) return first;
     std::array<Strided, kMaxArguments> operands;
     for (size_t at = 0; at < args_.size(); ++at) {
-      if (!args_[at].list.empty()) operands[at] = *column_at(op_.operands[at]).rows[row].form;
+      if (!args_[at].list.empty()) operands[at] = *column_at(op_.operands[at]).rows[row].layout;
     }
-    return trace_.forms.of(result_geometry(signature_.layout, first->sizes, operands, signature_.layout_inputs));
+    return trace_.layouts.of(result_geometry(signature_.stride_rule, first->sizes, operands, signature_.stride_inputs));
   }
 
   int make_results(std::vector<at::Tensor>& results) const {
@@ -176,10 +178,10 @@ class ListRecorder {
     column.rows.reserve(width_);
     results.reserve(width_);
     for (size_t row = 0; row < width_; ++row) {
-      const Form* const form = result_form(row);
-      add_row(column, results.emplace_back(unborn_tensor(*form, signature_.dtype, signature_.device)), form);
+      const Layout* const layout = result_layout(row);
+      add_row(column, results.emplace_back(unallocated_tensor(*layout, signature_.dtype, signature_.device)), layout);
     }
-    const Form* const shape = signature_.shape == ShapeRule::Reduce ? trace_.forms.of({}) : shape_;
+    const Layout* const shape = signature_.shape == ShapeRule::Reduce ? trace_.layouts.of({}) : shape_;
     return trace_.add_column(std::move(column), shape, signature_.dtype, true);
   }
 
@@ -189,8 +191,8 @@ class ListRecorder {
   const size_t width_;
   const bool grad_mode_ = c10::GradMode::is_enabled(), inference_mode_ = c10::InferenceMode::is_enabled();
   Op op_{.signature = &signature_, .width = int(width_)};
-  c10::SmallVector<int, kMaxArguments> found_;  // the places of its lists
-  const Form* shape_ = nullptr;
+  c10::SmallVector<int, kMaxArguments> found_;  // the views of its lists
+  const Layout* shape_ = nullptr;
   int first_array_ = kNone;
   bool canonical_ = true;
 };
@@ -199,7 +201,7 @@ class ListRecorder {
 
 bool record_list(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options, size_t width,
                  std::vector<at::Tensor>& results) {
-  if (width < 2 || trial || !Trace::get().takes_columns) return false;
+  if (width < 2 || speculation || !Trace::get().takes_columns) return false;
   const events::Stopwatch recording;
   c10::SmallVector<Argument, kMaxArguments> first;
   for (const Argument& arg : args) first.push_back(arg.item(0));

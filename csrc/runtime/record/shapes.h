@@ -6,12 +6,13 @@
 
 namespace fb {
 
-struct Outline {
+struct ResultShape {
   const Reason* reason = nullptr;  // set if PyTorch might refuse the sizes, or the op is better left to it
   DimVector sizes;
   bool is_short = false;
 };
 
-Outline outline_of(const Signature& signature, c10::ArrayRef<Argument> args, c10::ArrayRef<const Form*> forms);
+ResultShape result_shape_of(const Signature& signature, c10::ArrayRef<Argument> args,
+                            c10::ArrayRef<const Layout*> layouts);
 
 }  // namespace fb

@@ -1,4 +1,4 @@
-// Binds an executable's places to those of the trace, for one wave.
+// Binds an executable's views to those of the trace, for one wave.
 #pragma once
 
 #include "core/memory.h"
@@ -8,21 +8,22 @@
 namespace fb {
 
 // Some rows of a component.
-struct Stretch {
+struct RowRange {
   const Component* component;
   size_t first, end;
 };
 
-// One plan's share of a wave.
-struct Troop {
-  std::vector<Stretch> stretches;
+// The rows of a wave that follow one plan.
+struct PlanBatch {
+  std::vector<RowRange> ranges;
   size_t rows = 0, scratch_bytes = 0;
 };
 
-// Also the frame of the row that it is at.
+// The Binder of launch/executable.h. It also serves as the frame of the current row.
 class TraceBinder {
  public:
-  TraceBinder(Trace& trace, const Schedule& schedule, const std::vector<Troop>& wave, std::vector<const Step*>& counted)
+  TraceBinder(Trace& trace, const Schedule& schedule, const std::vector<PlanBatch>& wave,
+              std::vector<const Step*>& counted)
       : trace_(trace), schedule_(schedule), wave_(wave), counted_(counted), slabs_(wave.size()) {}
 
   size_t rows(const Task& task) const { return wave_[task.plan].rows; }
@@ -30,24 +31,24 @@ class TraceBinder {
   template <class Visit>
   void for_each_row(const Task& task, Visit visit) {
     own_slabs_ = slabs_[task.plan].data(), member_ = 0;
-    for (const auto& [component, first, end] : wave_[task.plan].stretches) {
+    for (const auto& [component, first, end] : wave_[task.plan].ranges) {
       component_ = component;
       for (row_ = first; row_ < end; ++row_, ++member_) visit(*this);
       calls_ += task.ops.size() * (end - first);
-      for (size_t at = 0; trace_.fold_steps >= policy::kMinAccumulation && at < task.ops.size(); ++at) {
+      for (size_t at = 0; trace_.accumulation_steps >= policy::kMinAccumulation && at < task.ops.size(); ++at) {
         calls_ += trace_.calls_in(trace_.ops[component->ops[task.ops[at]]]) - component->rows;
       }
     }
   }
 
-  // So that no shortage can strike once a kernel has run: takes the results' memory, and tries for the temporaries'.
+  // Allocates the results, and checks that the temporaries would fit, so that no shortage strikes between two kernels.
   void reserve() {
     for (const Step& step : schedule_.executable.steps()) {
       for (const Task& task : step.tasks) {
-        for (const Stretch& stretch : wave_[task.plan].stretches) {
+        for (const RowRange& range : wave_[task.plan].ranges) {
           for (const Task::Operand& operand : task.operands) {
-            if (operand.stored && operand.first != Task::kNoPlace && operand.scratch == Task::kNoPlace) {
-              give(trace_.buffer_of(stretch.component->places[operand.first]));
+            if (operand.stored && operand.first != Task::kNoView && operand.scratch == Task::kNoView) {
+              give(trace_.buffer_of(range.component->views[operand.first]));
             }
           }
         }
@@ -56,7 +57,7 @@ class TraceBinder {
     std::vector<c10::DataPtr> room;
     for (size_t plan = 0; plan < wave_.size(); ++plan) {
       if (wave_[plan].scratch_bytes)
-        room.push_back(allocate(wave_[plan].scratch_bytes, buffer_in(plan, wave_[plan].stretches[0], 0).device));
+        room.push_back(allocate(wave_[plan].scratch_bytes, buffer_in(plan, wave_[plan].ranges[0], 0).device));
     }
   }
 
@@ -70,7 +71,7 @@ class TraceBinder {
   void begin(const Step& step) {
     for (const Task& task : step.tasks) {
       for (const Task::Operand& operand : task.operands) {
-        if (operand.scratch != Task::kNoPlace && rows(task)) make_slab(task.plan, operand.scratch);
+        if (operand.scratch != Task::kNoView && rows(task)) make_slab(task.plan, operand.scratch);
       }
     }
   }
@@ -85,20 +86,20 @@ class TraceBinder {
     }
   }
 
-  C10_ALWAYS_INLINE View view(const Task::Operand& binding, const Kernel::Operand&) {
-    const int at = component_->places[binding.first];
-    if (binding.scratch == Task::kNoPlace) return view_at(at, binding.stored);
+  C10_ALWAYS_INLINE BoundTensor bind(const Task::Operand& binding, const Kernel::Operand&) {
+    const int at = component_->views[binding.first];
+    if (binding.scratch == Task::kNoView) return bind_at(at, binding.stored);
     const Slab& slab = own_slabs_[binding.scratch];
-    const Place& place = trace_.places[at];
-    const Form& form = trace_.form_at(place, row_);
-    return {static_cast<const char*>(slab.memory.get()) + slab.offsets[member_] + place.begin, form, form.canonical};
+    const View& view = trace_.views[at];
+    const Layout& layout = trace_.layout_at(view, row_);
+    return {static_cast<const char*>(slab.memory.get()) + slab.offsets[member_] + view.begin, layout, layout.canonical};
   }
 
-  Strided geometry(int place) const { return trace_.form_at(trace_.places[component_->places[place]], row_); }
+  Strided geometry(int view) const { return trace_.layout_at(trace_.views[component_->views[view]], row_); }
 
-  void addresses(c10::ArrayRef<int> places, const Kernel::Operand&, std::vector<Word>& items) {
-    for (int item : trace_.list(~component_->places[places[0]])) {
-      items.push_back(reinterpret_cast<Word>(view_at(item, false).data));
+  void addresses(c10::ArrayRef<int> views, const Kernel::Operand&, std::vector<Word>& items) {
+    for (int item : trace_.list(~component_->views[views[0]])) {
+      items.push_back(reinterpret_cast<Word>(bind_at(item, false).data));
     }
   }
 
@@ -110,51 +111,51 @@ class TraceBinder {
   static constexpr size_t kAlignment = 64;
 
  private:
-  // One temporary, for all rows of a troop.
+  // One temporary, for all rows of a batch.
   struct Slab {
     c10::DataPtr memory;
     std::vector<size_t> offsets;
   };
 
-  Buffer& buffer_in(int plan, const Stretch& stretch, int slot) const {
-    return trace_.buffer_of(stretch.component->places[schedule_.scratch[plan].places[slot]]);
+  Buffer& buffer_in(int plan, const RowRange& range, int slot) const {
+    return trace_.buffer_of(range.component->views[schedule_.scratch[plan].views[slot]]);
   }
 
   void make_slab(int plan, int slot) {
-    slabs_[plan].resize(schedule_.scratch[plan].places.size());
+    slabs_[plan].resize(schedule_.scratch[plan].views.size());
     Slab& slab = slabs_[plan][slot];
     if (!slab.offsets.empty()) return;
     slab.offsets.reserve(wave_[plan].rows);
     size_t total = 0, last = 0;
-    for (const Stretch& stretch : wave_[plan].stretches) {
-      const Buffer& buffer = buffer_in(plan, stretch, slot);
-      for (size_t row = stretch.first; row < stretch.end; ++row) {
+    for (const RowRange& range : wave_[plan].ranges) {
+      const Buffer& buffer = buffer_in(plan, range, slot);
+      for (size_t row = range.first; row < range.end; ++row) {
         const size_t bytes = trace_.row_bytes(buffer, row);
         if (std::exchange(last, bytes) != bytes) total = (total + kAlignment - 1) / kAlignment * kAlignment;
         slab.offsets.push_back(std::exchange(total, total + bytes));
       }
     }
-    slab.memory = allocate(total, buffer_in(plan, wave_[plan].stretches[0], slot).device);
+    slab.memory = allocate(total, buffer_in(plan, wave_[plan].ranges[0], slot).device);
   }
 
   void give(Buffer& buffer) {
-    if (!buffer.unborn) return;
+    if (!buffer.unallocated) return;
     given_.push_back(&buffer);
     give_memory(trace_, buffer);
   }
 
-  C10_ALWAYS_INLINE View view_at(int at, bool stored) {
-    const Place& place = trace_.places[at];
-    if (Buffer& buffer = trace_.buffers[place.buffer]; buffer.unborn) give(buffer);
-    trace_.prefetch(place, row_ + 8);
-    const Cell cell = trace_.cell(place, row_);
+  C10_ALWAYS_INLINE BoundTensor bind_at(int at, bool stored) {
+    const View& view = trace_.views[at];
+    if (Buffer& buffer = trace_.buffers[view.buffer]; buffer.unallocated) give(buffer);
+    trace_.prefetch(view, row_ + 8);
+    const Cell cell = trace_.cell(view, row_);
     const void* const base = stored ? cell.storage.mutable_data() : cell.storage.data();
-    return {static_cast<const char*>(base) + cell.begin, cell.form, cell.form.canonical};
+    return {static_cast<const char*>(base) + cell.begin, cell.layout, cell.layout.canonical};
   }
 
   Trace& trace_;
   const Schedule& schedule_;
-  const std::vector<Troop>& wave_;
+  const std::vector<PlanBatch>& wave_;
   std::vector<const Step*>& counted_;
   std::vector<std::vector<Slab>> slabs_;  // by plan and slot
   std::vector<Buffer*> given_;

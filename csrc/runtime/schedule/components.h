@@ -5,7 +5,7 @@
 
 namespace fb {
 
-// These three are compared as bytes, so each field is an int. Places are given by their position in the component.
+// These three are compared as bytes, so each field is an int. Views are given by their position in the component.
 struct OpFacts {
   int signature, is_short;
   std::array<int, kMaxArguments> inputs;  // 0 for an operand that is no tensor
@@ -14,29 +14,29 @@ struct OpFacts {
   auto operator<=>(const OpFacts&) const = default;
 };
 
-// The fields of Place in foreach_backend/plan/program.py.
-struct PlaceFacts {
+// The fields of View in foreach_backend/plan/program.py.
+struct ViewFacts {
   int dtype, shape, device, fresh, is_live, is_scalar, first_segment, end_segment;
 
-  auto operator<=>(const PlaceFacts&) const = default;
+  auto operator<=>(const ViewFacts&) const = default;
 };
 
 // Only reductions along axes and overlapping views need these.
-struct PlaceDetails {
-  int twin, rank, ones, order, contiguous, expanded;
+struct ViewDetails {
+  int alias, rank, ones, order, contiguous, expanded;
 
-  auto operator<=>(const PlaceDetails&) const = default;
+  auto operator<=>(const ViewDetails&) const = default;
 };
 
 // All that planning may know of a component. Components of equal structure share a plan.
 struct Structure {
   c10::ArrayRef<OpFacts> ops;
-  c10::ArrayRef<PlaceFacts> places;
-  c10::ArrayRef<PlaceDetails> details;  // none, or one for each place
+  c10::ArrayRef<ViewFacts> views;
+  c10::ArrayRef<ViewDetails> details;  // none, or one for each view
 
   bool operator==(const Structure& other) const { return bytes() == other.bytes(); }
   bool operator<(const Structure& other) const;
-  std::array<std::string_view, 3> bytes() const { return {bytes_of(ops), bytes_of(places), bytes_of(details)}; }
+  std::array<std::string_view, 3> bytes() const { return {bytes_of(ops), bytes_of(views), bytes_of(details)}; }
 
  private:
   template <class Facts>
@@ -47,8 +47,8 @@ struct Structure {
 };
 
 struct Component {
-  // In the trace. A plan refers to them by their positions here. A whole list is one place, given as `~index`.
-  c10::ArrayRef<int> ops, places;
+  // In the trace. A plan refers to them by their positions here. A whole list is one view, given as `~index`.
+  c10::ArrayRef<int> ops, views;
   Structure structure;
   size_t rows;
   bool joined;

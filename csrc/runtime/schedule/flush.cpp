@@ -14,22 +14,22 @@ namespace fb {
 namespace {
 
 // Null for an op that another thread has recorded.
-Forecast* forecast_of(const Op& op) {
-  return op.context && op.thread == TraceLock::thread() && own_blocks ? &own_blocks->forecast : nullptr;
+Predictor* predictor_of(const Op& op) {
+  return op.context && op.thread == TraceLock::thread() && own_blocks ? &own_blocks->predictor : nullptr;
 }
 
 bool repeats_a_step(const Trace& trace, const std::vector<int>& selected) {
   if (selected.size() == 1) return trace.ops[selected[0]].width > 0;
-  c10::SmallVector<uint32_t, 64> lineages;
+  c10::SmallVector<uint32_t, 64> hashes;
   for (size_t wanted = 64;; wanted *= 8) {  // a loop shows itself early
-    while (lineages.size() < std::min(wanted, selected.size())) {
-      const Op& op = trace.ops[selected[lineages.size()]];
-      if (op.width > 0 || op.signature->folded) return true;
-      lineages.push_back(op.lineage);
+    while (hashes.size() < std::min(wanted, selected.size())) {
+      const Op& op = trace.ops[selected[hashes.size()]];
+      if (op.width > 0 || op.signature->step_signature) return true;
+      hashes.push_back(op.structural_hash);
     }
-    std::sort(lineages.begin(), lineages.end());
-    if (std::adjacent_find(lineages.begin(), lineages.end()) != lineages.end()) return true;
-    if (lineages.size() == selected.size()) return false;
+    std::sort(hashes.begin(), hashes.end());
+    if (std::adjacent_find(hashes.begin(), hashes.end()) != hashes.end()) return true;
+    if (hashes.size() == selected.size()) return false;
   }
 }
 
@@ -39,8 +39,8 @@ bool is_a_lone_iteration(Trace& trace, const std::vector<int>& selected) {
   if (selected.size() > policy::kMaxLoneOps) return false;
   const auto pays = [&](int index) {
     const Op& op = trace.ops[index];
-    return trace.places[op.output].form->count >= policy::kMinLoneElements && forecast_of(op) &&
-           forecast_of(op)->has_run_alone(op.context);
+    return trace.views[op.output].layout->count >= policy::kMinLoneElements && predictor_of(op) &&
+           predictor_of(op)->has_run_alone(op.context);
   };
   return std::ranges::count_if(selected, pays) >= policy::kMinLoneOps;
 }
@@ -50,7 +50,7 @@ class Flush {
   explicit Flush(Trace& trace) : trace_(trace) {}
 
   void run(std::vector<int>& selected) {
-    gather_folds(trace_, selected);
+    gather_accumulations(trace_, selected);
     try {
       if (is_a_lone_iteration(trace_, selected)) {
         for (int op : selected) trace_.ops[op].joined = true;
@@ -105,8 +105,8 @@ class Flush {
     const bool is_alone = reason == reasons::kAlone;
     for (int op : ops) {
       replay(trace_, op, reason, is_alone ? cause_ : events::Site());
-      Forecast* const forecast = is_alone ? forecast_of(trace_.ops[op]) : nullptr;
-      if (forecast) forecast->ran_alone(trace_.ops[op].context, cause_);
+      Predictor* const predictor = is_alone ? predictor_of(trace_.ops[op]) : nullptr;
+      if (predictor) predictor->ran_alone(trace_.ops[op].context, cause_);
       trace_.retire(op);
     }
   }
@@ -128,7 +128,7 @@ void run_ops(Trace& trace, std::vector<int>& selected) {
   } catch (...) {
     // Memory ran out even for one tensor, or a device failed: the ops that have not run are lost.
     for (int op : selected) {
-      if (trace.ops[op].pending) spoil(trace, trace.buffer_of(trace.ops[op].output));
+      if (trace.ops[op].pending) poison(trace, trace.buffer_of(trace.ops[op].output));
       trace.retire(op);
     }
     throw;

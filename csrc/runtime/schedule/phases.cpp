@@ -7,10 +7,10 @@
 namespace fb {
 namespace {
 
-class Folder {
+class AccumulationFinder {
  public:
-  Folder(Trace& trace, std::vector<int>& selected) : trace_(trace), selected_(selected) {
-    for (int index : selected) last_write_[trace.places[trace.ops[index].output].region] = index;
+  AccumulationFinder(Trace& trace, std::vector<int>& selected) : trace_(trace), selected_(selected) {
+    for (int index : selected) last_write_[trace.views[trace.ops[index].output].region] = index;
   }
 
   void run() {
@@ -23,20 +23,20 @@ class Folder {
 
  private:
   struct Run {
-    int start;               // the place that holds the first total
+    int start;               // the view that holds the first total
     std::vector<int> steps;  // positions in the selection
     std::vector<int> items;
   };
 
-  bool is_alone(int place) const { return trace_.regions[trace_.places[place].region].place_count == 1; }
+  bool is_alone(int view) const { return trace_.regions[trace_.views[view].region].view_count == 1; }
 
-  bool is_settled(int place, int op) const {
-    const auto found = last_write_.find(trace_.places[place].region);
-    return is_alone(place) && (found == last_write_.end() || found->second < op);
+  bool is_final(int view, int op) const {
+    const auto found = last_write_.find(trace_.views[view].region);
+    return is_alone(view) && (found == last_write_.end() || found->second < op);
   }
 
-  int take_run(int place) {
-    const auto found = open_.find(place);
+  int take_run(int view) {
+    const auto found = open_.find(view);
     if (found == open_.end()) return kNone;
     const int run = found->second;
     open_.erase(found);
@@ -47,9 +47,9 @@ class Folder {
     const int index = selected_[at];
     const Op& op = trace_.ops[index];
     int total = op.operands[0], item = op.operands[1];
-    if (!op.signature->fold || op.width || total == item) {
+    if (!op.signature->accumulation || op.width || total == item) {
       if (open_.empty()) return;
-      trace_.for_each_input(op, [&](int place) { open_.erase(place); });
+      trace_.for_each_input(op, [&](int view) { open_.erase(view); });
       return void(open_.erase(op.output));
     }
     const bool in_place = op.signature->destination >= 0;
@@ -57,8 +57,8 @@ class Folder {
     if (const int other = take_run(item); !in_place && run == kNone && other != kNone)
       std::swap(total, item), run = other;
     const bool typed =
-        trace_.places[item].dtype == op.signature->dtype && trace_.places[total].dtype == op.signature->dtype;
-    if (!typed || !is_settled(item, index) || !(in_place ? is_alone(total) : is_settled(total, index))) return;
+        trace_.views[item].dtype == op.signature->dtype && trace_.views[total].dtype == op.signature->dtype;
+    if (!typed || !is_final(item, index) || !(in_place ? is_alone(total) : is_final(total, index))) return;
     const Buffer& buffer = trace_.buffer_of(total);
     const bool vanishes = buffer.uses == 2 && trace_.is_unseen(buffer);
     if (run == kNone || trace_.ops[selected_[runs_[run].steps[0]]].signature != op.signature ||
@@ -76,7 +76,7 @@ class Folder {
     const int list = trace_.lists.size();
     trace_.lists.push_back(run.items.size());
     trace_.lists.insert(trace_.lists.end(), run.items.begin(), run.items.end());
-    trace_.append({.signature = last.signature->fold.get(),
+    trace_.append({.signature = last.signature->accumulation.get(),
                    .operands = {run.start, list},
                    .output = last.output,
                    .thread = last.thread,
@@ -89,7 +89,7 @@ class Folder {
   std::vector<int>& selected_;
   std::vector<Run> runs_;
   ska::flat_hash_map<int, int> last_write_;  // by region
-  ska::flat_hash_map<int, int> open_;        // runs, by the place that holds the total so far
+  ska::flat_hash_map<int, int> open_;        // runs, by the view that holds the total so far
 };
 
 class Phaser {
@@ -130,18 +130,19 @@ class Phaser {
 
   Op& op_at(int at) const { return trace_->ops[(*selected_)[at]]; }
 
-  RegionState& state_of(int place) {
-    RegionState& state = regions_[trace_->places[place].region];
+  RegionState& state_of(int view) {
+    RegionState& state = regions_[trace_->views[view].region];
     if (state.stamp != stamp_) state = {stamp_, kNone, kNone};
     return state;
   }
 
-  // `0 + first`, as in sum(), would otherwise make the first tensor's chain differ from the rest.
+  // The op that starts a total, as `0 + first` does in sum(), joins the accumulation's phase. Otherwise the first
+  // tensor's chain would differ from the rest.
   void mark_heads() {
-    if (trace_->fold_steps < policy::kMinAccumulation) return;
+    if (trace_->accumulation_steps < policy::kMinAccumulation) return;
     for (size_t at = 0; at < nodes_.size(); ++at) {
       const Op& op = op_at(at);
-      if (const int head = op.signature->folded ? state_of(op.operands[0]).writer : kNone; head != kNone) {
+      if (const int head = op.signature->step_signature ? state_of(op.operands[0]).writer : kNone; head != kNone) {
         const Signature& first = *op_at(head).signature;
         nodes_[head].hub = first.type.args[0].kind <= Kind::Scalar && first.type.args[1].kind <= Kind::Scalar;
       }
@@ -152,11 +153,11 @@ class Phaser {
 
   bool follows_hub(const Op& op) {
     bool any = false, all = true;
-    trace_->for_each_input(op, [&](int place) {
-      const int writer = state_of(place).writer;
-      const bool hub = writer != kNone && nodes_[writer].hub && !op_at(writer).crowded;
+    trace_->for_each_input(op, [&](int view) {
+      const int writer = state_of(view).writer;
+      const bool hub = writer != kNone && nodes_[writer].hub && !op_at(writer).has_fan_out;
       any |= hub;
-      all &= hub || (writer == kNone && trace_->places[place].form->sizes.empty());
+      all &= hub || (writer == kNone && trace_->views[view].layout->sizes.empty());
     });
     return any && all;
   }
@@ -172,9 +173,9 @@ class Phaser {
       node.phase = std::max(node.phase, nodes_[earlier].phase + cut);
       edges_.push_back({earlier, at, cut});
     };
-    const auto read = [&](int place, bool listed) {
-      RegionState& state = state_of(place);
-      after(state.writer, listed || (state.writer != kNone && op_at(state.writer).crowded));
+    const auto read = [&](int view, bool listed) {
+      RegionState& state = state_of(view);
+      after(state.writer, listed || (state.writer != kNone && op_at(state.writer).has_fan_out));
       reads_.push_back({at, std::exchange(state.reads, reads_.size()), listed});
     };
     for (int position = 0; position < kMaxArguments; ++position) {
@@ -188,20 +189,21 @@ class Phaser {
     RegionState& written = state_of(op.output);
     after(std::exchange(written.writer, at), false);
     for (int reader = std::exchange(written.reads, kNone); reader != kNone; reader = reads_[reader].next) {
-      after(reads_[reader].op, reads_[reader].listed || op.follows_crowd);
+      after(reads_[reader].op, reads_[reader].listed || op.overwrites_fan_out);
     }
   }
 
-  // Work joins the phase that needs it, to save a trip through memory. Edges are in the order of their ends.
+  // Moves each op to the latest phase that it may run in, which saves a trip through memory. The edges are sorted by
+  // their later op.
   void postpone() {
-    const auto settle = [](Node& node) {
+    const auto postpone_node = [](Node& node) {
       if (!node.hub && node.latest != INT_MAX) node.phase = node.latest;
     };
     for (auto edge = edges_.rbegin(); edge != edges_.rend(); ++edge) {
-      settle(nodes_[edge->to]);
+      postpone_node(nodes_[edge->to]);
       nodes_[edge->from].latest = std::min(nodes_[edge->from].latest, nodes_[edge->to].phase - edge->cut);
     }
-    std::ranges::for_each(nodes_, settle);
+    std::ranges::for_each(nodes_, postpone_node);
   }
 
   Trace* trace_ = nullptr;
@@ -215,8 +217,8 @@ class Phaser {
 
 }  // namespace
 
-void gather_folds(Trace& trace, std::vector<int>& selected) {
-  if (trace.fold_steps >= policy::kMinAccumulation) Folder(trace, selected).run();
+void gather_accumulations(Trace& trace, std::vector<int>& selected) {
+  if (trace.accumulation_steps >= policy::kMinAccumulation) AccumulationFinder(trace, selected).run();
 }
 
 std::vector<std::vector<int>> split_into_phases(Trace& trace, const std::vector<int>& selected) {
@@ -236,15 +238,15 @@ std::vector<std::vector<int>> split_to_fit(const Trace& trace, const std::vector
   for (size_t phase = 0; phase < phases.size(); ++phase) {
     for (int index : phases[phase]) {
       const Op& op = trace.ops[index];
-      const auto see = [&](int place) {
-        const auto life = lives.find(trace.places[place].buffer);
+      const auto see = [&](int view) {
+        const auto life = lives.find(trace.views[view].buffer);
         if (life != lives.end() && life->second.phase < phase && !std::exchange(life->second.crosses, true))
           total += life->second.bytes;
       };
       if (phase > 0 && !lives.empty()) trace.for_each_input(op, see);
-      const Place& output = trace.places[op.output];
+      const View& output = trace.views[op.output];
       const Buffer& buffer = trace.buffers[output.buffer];
-      if (phase + 1 < phases.size() && !op.width && op.signature->destination < 0 && !output.form->sizes.empty() &&
+      if (phase + 1 < phases.size() && !op.width && op.signature->destination < 0 && !output.layout->sizes.empty() &&
           trace.is_unseen(buffer)) {
         lives[output.buffer] = {phase, buffer.bytes, buffer.uses};
       }
@@ -259,15 +261,15 @@ std::vector<std::vector<int>> split_to_fit(const Trace& trace, const std::vector
   size_t held = 0, peak = 0, freed = 0;  // in the order of the program
   for (int index : selected) {
     const Op& op = trace.ops[index];
-    const auto use = [&](int place, bool makes) {
-      const auto life = lives.find(trace.places[place].buffer);
+    const auto use = [&](int view, bool makes) {
+      const auto life = lives.find(trace.views[view].buffer);
       if (life == lives.end() || !life->second.crosses) return;
       if (makes && freed > 0 && freed + life->second.bytes > most) windows.emplace_back(), freed = 0;
       peak = std::max(peak, held += makes * life->second.bytes);
       if (--life->second.uses == 0) held -= life->second.bytes, freed += life->second.bytes;
     };
     use(op.output, op.signature->destination < 0);
-    trace.for_each_input(op, [&](int place) { use(place, false); });
+    trace.for_each_input(op, [&](int view) { use(view, false); });
     windows.back().push_back(index);
   }
   if (total - peak <= most) windows.clear();

@@ -21,9 +21,9 @@ struct Replay {
   const Op& op;
   size_t row;
 
-  at::Tensor tensor(int place, c10::ScalarType dtype) const {
-    const Cell cell = trace.cell(trace.places[place], row);
-    return tensor_on(cell.storage, dtype, cell.form, cell.begin / c10::elementSize(dtype));
+  at::Tensor tensor(int view, c10::ScalarType dtype) const {
+    const Cell cell = trace.cell(trace.views[view], row);
+    return tensor_on(cell.storage, dtype, cell.layout, cell.begin / c10::elementSize(dtype));
   }
 
   c10::IValue argument(int position) const {
@@ -52,8 +52,8 @@ struct Replay {
       value = value.isTensor() ? c10::IValue(c10::List<at::Tensor>({value.toTensor()}))
                                : c10::IValue(c10::List<c10::Scalar>({value.toScalar()}));
     }
-    if (const std::optional<Draw> draw = draw_of(callee)) {
-      return draw_by_aten(*draw, stack[0].toTensor(), stack[1].toScalar(), stack[2].toScalar(),
+    if (const std::optional<RandomOp> random_op = random_op_of(callee)) {
+      return draw_by_aten(*random_op, stack[0].toTensor(), stack[1].toScalar(), stack[2].toScalar(),
                           {stack[3].toInt(), stack[4].toInt()});
     }
     callee.handle.callBoxed(stack);
@@ -61,8 +61,8 @@ struct Replay {
     return callee.foreach ? stack[0].toListRef()[0].toTensor() : std::move(stack[0]).toTensor();
   }
 
-  at::Tensor fold() const {
-    const Signature& step = *op.signature->folded;
+  at::Tensor accumulation() const {
+    const Signature& step = *op.signature->step_signature;
     at::Tensor total = tensor(op.operands[0], step.dtype);
     for (int item : trace.list(op.operands[1])) {
       const c10::IValue arguments[] = {total, tensor(item, step.dtype), 1};
@@ -72,7 +72,8 @@ struct Replay {
   }
 
   void run() const {
-    const at::Tensor result = op.signature->folded ? fold() : call(*op.signature, [&](int at) { return argument(at); });
+    const at::Tensor result =
+        op.signature->step_signature ? accumulation() : call(*op.signature, [&](int at) { return argument(at); });
     if (op.signature->destination < 0) adopt(trace, op.output, row, result);
   }
 };

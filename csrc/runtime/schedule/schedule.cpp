@@ -13,11 +13,11 @@ constexpr size_t kMaxPlannedOps = 1 << 17, kMaxSchedules = 1 << 10;
 struct Plan {
   int id;
   std::vector<OpFacts> ops;
-  std::vector<PlaceFacts> places;
-  std::vector<PlaceDetails> details;
+  std::vector<ViewFacts> views;
+  std::vector<ViewDetails> details;
   py::object python;
 
-  Structure structure() const { return {ops, places, details}; }
+  Structure structure() const { return {ops, views, details}; }
 };
 
 struct StructureHash {
@@ -40,7 +40,7 @@ struct Cache {
 Cache& cache = *new Cache;
 
 py::object ask_for_plan(const Trace& trace, const Component& component) {
-  py::list places, details, ops;
+  py::list views, details, ops;
   for (size_t op = 0; op < component.ops.size(); ++op) {
     const Signature& signature = *trace.ops[component.ops[op]].signature;
     const OpFacts& facts = component.structure.ops[op];
@@ -52,23 +52,23 @@ py::object ask_for_plan(const Trace& trace, const Component& component) {
                               bool(facts.is_short)));
   }
   const auto or_none = [](int number) { return number == kNone ? std::nullopt : std::optional(number); };
-  for (const PlaceFacts& facts : component.structure.places) {
-    places.append(py::make_tuple(to_python(c10::ScalarType(facts.dtype)), py::make_tuple(facts.shape, facts.device),
-                                 bool(facts.is_scalar), facts.first_segment, facts.end_segment, or_none(facts.fresh),
-                                 bool(facts.is_live)));
+  for (const ViewFacts& facts : component.structure.views) {
+    views.append(py::make_tuple(to_python(c10::ScalarType(facts.dtype)), py::make_tuple(facts.shape, facts.device),
+                                bool(facts.is_scalar), facts.first_segment, facts.end_segment, or_none(facts.fresh),
+                                bool(facts.is_live)));
   }
-  for (const PlaceDetails& own : component.structure.details) {
+  for (const ViewDetails& own : component.structure.details) {
     details.append(
-        py::make_tuple(own.twin, own.rank, own.ones, or_none(own.order), bool(own.contiguous), bool(own.expanded)));
+        py::make_tuple(own.alias, own.rank, own.ones, or_none(own.order), bool(own.contiguous), bool(own.expanded)));
   }
-  return planner.attr("plan_component")(places, details, ops);
+  return planner.attr("plan_component")(views, details, ops);
 }
 
 const Plan& plan_for(const Trace& trace, const Component& component) {
   const Structure& structure = component.structure;
   if (const auto found = cache.plans.find(structure); found != cache.plans.end()) return *found->second;
   auto plan = ask_python([&] {
-    return std::make_unique<Plan>(Plan{int(cache.plans.size()), structure.ops.vec(), structure.places.vec(),
+    return std::make_unique<Plan>(Plan{int(cache.plans.size()), structure.ops.vec(), structure.views.vec(),
                                        structure.details.vec(), ask_for_plan(trace, component)});
   });
   cache.planned_ops += structure.ops.size();
@@ -83,7 +83,8 @@ Schedule to_schedule(py::handle schedule) {
     why_plain.push_back(fused[why_plain.size()] ? nullptr : failure.is_none() ? reasons::kAlone : to_reason(failure));
   }
   const auto to_scratch = [](py::handle given) {
-    return Scratch{to_vector(given.attr("places"), to_int), given.attr("crowds").cast<std::vector<std::vector<int>>>(),
+    return Scratch{to_vector(given.attr("views"), to_int),
+                   given.attr("live_sets").cast<std::vector<std::vector<int>>>(),
                    to_vector(given.attr("cached"), to_int), given.attr("sorted_by").cast<std::optional<int>>()};
   };
   return {why_plain, Executable(schedule.attr("steps")), to_vector(schedule.attr("scratch"), to_scratch)};

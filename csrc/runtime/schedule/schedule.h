@@ -8,8 +8,8 @@ namespace fb {
 
 // Read from Scratch in foreach_backend/frontends/eager/planner.py.
 struct Scratch {
-  std::vector<int> places;
-  std::vector<std::vector<int>> crowds;
+  std::vector<int> views;
+  std::vector<std::vector<int>> live_sets;
   std::vector<int> cached;
   std::optional<int> sorted_by;
 };

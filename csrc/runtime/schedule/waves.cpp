@@ -12,11 +12,11 @@ class Waves {
   Waves(Trace& trace, Assignment& assignment)
       : trace_(trace), schedule_(*assignment.schedule), followers_(assignment.followers) {
     for (size_t plan = 0; plan < followers_.size(); ++plan) {
-      const std::optional<int> place = schedule_.scratch[plan].sorted_by;
+      const std::optional<int> view = schedule_.scratch[plan].sorted_by;
       const auto shape = [&](const Component* own) -> const DimVector& {
-        return trace.places[own->places[*place]].form->sizes;
+        return trace.views[own->views[*view]].layout->sizes;
       };
-      if (place) std::ranges::stable_sort(followers_[plan], std::less<>(), shape);
+      if (view) std::ranges::stable_sort(followers_[plan], std::less<>(), shape);
     }
   }
 
@@ -46,10 +46,10 @@ class Waves {
 
   size_t peak_bytes(const Scratch& scratch, const Component& component, size_t row) const {
     size_t peak = 0;
-    for (const std::vector<int>& crowd : scratch.crowds) {
+    for (const std::vector<int>& live_set : scratch.live_sets) {
       size_t bytes = 0;
-      for (int slot : crowd) {
-        const Buffer& buffer = trace_.buffer_of(component.places[scratch.places[slot]]);
+      for (int slot : live_set) {
+        const Buffer& buffer = trace_.buffer_of(component.views[scratch.views[slot]]);
         bytes += trace_.row_bytes(buffer, row) + TraceBinder::kAlignment;
       }
       peak = std::max(peak, bytes);
@@ -60,8 +60,8 @@ class Waves {
   size_t live_bytes(const Scratch& scratch, const Component& component, size_t row) const {
     size_t bytes = 0;
     for (int at : scratch.cached) {
-      const Place& place = trace_.places[component.places[at]];
-      bytes += trace_.form_at(place, row).span * c10::elementSize(place.dtype);
+      const View& view = trace_.views[component.views[at]];
+      bytes += trace_.layout_at(view, row).span * c10::elementSize(view.dtype);
     }
     return bytes;
   }
@@ -73,12 +73,12 @@ class Waves {
     for (; at.plan < followers_.size(); ++at.plan, at.follower = 0) {
       if (schedule_.reasons[at.plan]) continue;
       const Scratch& scratch = schedule_.scratch[at.plan];
-      Troop& troop = wave_[at.plan];
-      troop.stretches.reserve(std::min(followers_[at.plan].size() - at.follower, size_t(1024)));
+      PlanBatch& batch = wave_[at.plan];
+      batch.ranges.reserve(std::min(followers_[at.plan].size() - at.follower, size_t(1024)));
       for (; at.follower < followers_[at.plan].size(); ++at.follower, at.row = 0) {
         const Component& component = *followers_[at.plan][at.follower];
         const size_t first = at.row, end = first + std::min(component.rows - first, most_rows_ - rows);
-        for (at.row = scratch.crowds.empty() && scratch.cached.empty() ? end : first; at.row < end; ++at.row) {
+        for (at.row = scratch.live_sets.empty() && scratch.cached.empty() ? end : first; at.row < end; ++at.row) {
           const size_t more = peak_bytes(scratch, component, at.row);
           if (bytes > 0 && bytes + more > allowance_for(policy::kWaveEighths)) {
             is_full_ = true;
@@ -91,10 +91,10 @@ class Waves {
             if (cached > 0 && cached + own > policy::kCachedWaveBytes * threads) break;
             cached += own;
           }
-          bytes += more, troop.scratch_bytes += more;
+          bytes += more, batch.scratch_bytes += more;
         }
-        if (at.row > first) troop.stretches.push_back({&component, first, at.row});
-        rows += at.row - first, troop.rows += at.row - first;
+        if (at.row > first) batch.ranges.push_back({&component, first, at.row});
+        rows += at.row - first, batch.rows += at.row - first;
         if (at.row < component.rows) return rows;
       }
     }
@@ -103,10 +103,10 @@ class Waves {
 
   // This frees what only these ops kept alive.
   void retire() {
-    for (const Troop& troop : wave_) {
-      for (const Stretch& stretch : troop.stretches) {
-        if (stretch.end < stretch.component->rows) continue;
-        for (int op : stretch.component->ops) trace_.retire(op);
+    for (const PlanBatch& batch : wave_) {
+      for (const RowRange& range : batch.ranges) {
+        if (range.end < range.component->rows) continue;
+        for (int op : range.component->ops) trace_.retire(op);
       }
     }
   }
@@ -114,10 +114,10 @@ class Waves {
   Trace& trace_;
   const Schedule& schedule_;
   std::vector<std::vector<const Component*>>& followers_;
-  std::vector<Troop> wave_;
+  std::vector<PlanBatch> wave_;
   size_t most_rows_ = SIZE_MAX;
   const size_t threads_ = at::get_num_threads();
-  std::vector<const Step*> counted_;  // waves that only the cache has parted share their launches
+  std::vector<const Step*> counted_;  // a report counts one launch for waves that were split only to fit the cache
   bool is_full_ = false;
 };
 

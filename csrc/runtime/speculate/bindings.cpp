@@ -1,4 +1,4 @@
-// What Python sees of trials.
+// What Python sees of speculations.
 #include "core/collector.h"
 #include "intercept/block.h"
 #include "speculate/mapping.h"
@@ -39,7 +39,7 @@ py::tuple read_table(const py::dict& table, const py::list& parameters) {
 std::shared_ptr<Rows> read_rows(const py::list& columns, std::optional<std::vector<size_t>> groups) {
   if (!Trace::idle()) {  // counters are read here
     const py::gil_scoped_release released;
-    settle_everything();
+    lock_and_flush_all();
   }
   const events::Stopwatch recording;
   const CollectorPause pause;
@@ -48,9 +48,9 @@ std::shared_ptr<Rows> read_rows(const py::list& columns, std::optional<std::vect
 
 // Gives None for a clean record. Otherwise: the reason if it has failed, its line, the changes and the code that ran.
 py::object findings_of(Mapping& mapping) {
-  if (!mapping.trial.reason && !mapping.changes) return py::none();
+  if (!mapping.speculation.reason && !mapping.changes) return py::none();
   const py::object changes = mapping.changes ? std::move(mapping.changes) : py::make_tuple(py::list(), py::list());
-  return py::make_tuple(to_python(mapping.trial.reason), to_python(mapping.trial.site)) + changes;
+  return py::make_tuple(to_python(mapping.speculation.reason), to_python(mapping.speculation.site)) + changes;
 }
 
 py::object record_step(Mapping& mapping, py::handle body, py::handle roots, py::handle originals) {
@@ -77,8 +77,8 @@ py::object record_function(Mapping& mapping, py::handle function, const py::dict
 std::vector<std::set<Word>> fingerprints(const Mapping& mapping) {
   const std::vector<Fingerprint>& prints = mapping.fingerprinter->prints;
   std::vector<std::set<Word>> by_class(mapping.rows->classes.size());
-  for (size_t share = 0; share < mapping.shares.size(); ++share) {
-    by_class[mapping.rows->class_of(mapping.shares[share].rows[0])].insert(prints[share].whole);
+  for (size_t cohort = 0; cohort < mapping.cohorts.size(); ++cohort) {
+    by_class[mapping.rows->class_of(mapping.cohorts[cohort].rows[0])].insert(prints[cohort].whole);
   }
   by_class.push_back({prints.back().whole});
   return by_class;
@@ -87,18 +87,18 @@ std::vector<std::set<Word>> fingerprints(const Mapping& mapping) {
 bool treats_classes_alike(const Mapping& mapping) {
   const std::vector<Fingerprint>& prints = mapping.fingerprinter->prints;
   std::vector<std::optional<Word>> by_class(mapping.rows->classes.size());
-  for (size_t share = 0; share < mapping.shares.size(); ++share) {
-    std::optional<Word>& known = by_class[mapping.rows->class_of(mapping.shares[share].rows[0])];
-    if (std::exchange(known, prints[share].whole).value_or(prints[share].whole) != prints[share].whole) return false;
+  for (size_t cohort = 0; cohort < mapping.cohorts.size(); ++cohort) {
+    std::optional<Word>& known = by_class[mapping.rows->class_of(mapping.cohorts[cohort].rows[0])];
+    if (std::exchange(known, prints[cohort].whole).value_or(prints[cohort].whole) != prints[cohort].whole) return false;
   }
   return true;
 }
 
 // Equal for steps of one kind: the same ops on classes of the same sizes, by the same code under the same switches.
-Word outline_of(const Mapping& mapping) {
-  Word hash = mixed(mapping.switches, mapping.fingerprinter->prints.back().outline);
-  for (size_t share = 0; share < mapping.shares.size(); ++share) {
-    hash = mixed(mixed(hash, mapping.shares[share].rows.size()), mapping.fingerprinter->prints[share].outline);
+Word coarse_hash_of(const Mapping& mapping) {
+  Word hash = mixed(mapping.switches, mapping.fingerprinter->prints.back().coarse_hash);
+  for (size_t cohort = 0; cohort < mapping.cohorts.size(); ++cohort) {
+    hash = mixed(mixed(hash, mapping.cohorts[cohort].rows.size()), mapping.fingerprinter->prints[cohort].coarse_hash);
   }
   return hash;
 }
@@ -122,7 +122,7 @@ void bind_map(py::module_& module) {
   find_library_types();
   py::class_<Rows, std::shared_ptr<Rows>>(module, "Rows", py::module_local())
       .def(py::init(&read_rows))
-      .def("shown", [](Rows& rows) { return rows.few_shares().size(); });
+      .def("shown", [](Rows& rows) { return rows.few_cohorts().size(); });
   py::class_<Mapping>(module, "Mapping", py::module_local())
       .def(py::init([](std::shared_ptr<Rows> rows) { return new Mapping(std::move(rows), nullptr); }))
       .def("new_audit", [](const Mapping& mapping) { return std::make_unique<Mapping>(mapping.rows, &mapping); })
@@ -133,22 +133,22 @@ void bind_map(py::module_& module) {
       .def("findings", &findings_of)
       .def("fingerprints", &fingerprints)
       .def("treats_classes_alike", &treats_classes_alike)
-      .def("outline", &outline_of)
+      .def("coarse_hash", &coarse_hash_of)
       .def("has_room_for_an_audit", &has_room_for_an_audit)
       .def("identify", &identify)
-      .def("add_stand_ins",
+      .def("add_proxies",
            [](Mapping& mapping, const py::list& objects) {
-             for (py::handle object : objects) mapping.trial.stand_ins.push_back(object.ptr());
+             for (py::handle object : objects) mapping.speculation.proxies.push_back(object.ptr());
            })
       .def("changes_kept_values",
            [](const Mapping& mapping) {
-             return std::ranges::any_of(mapping.trial.memories,
-                                        [](const Trial::Memory& x) { return bool(x.other_value); });
+             return std::ranges::any_of(mapping.speculation.memories,
+                                        [](const Speculation::Memory& x) { return bool(x.other_value); });
            })
       .def("groups",
            [](const Mapping& mapping) {
              py::list groups;
-             for (const Share& share : mapping.shares) groups.append(share.kind->group);
+             for (const Cohort& cohort : mapping.cohorts) groups.append(cohort.kind->group);
              return groups;
            })
       .def_readonly("lacks_room", &Mapping::lacks_room)
@@ -158,14 +158,16 @@ void bind_map(py::module_& module) {
       .def(py::init<>())
       .def("__enter__", [](py::handle) { hold_signals(); })
       .def("__exit__", [](py::handle, py::handle, py::handle, py::handle) { release_signals(); });
-  module.def("prepare_trials", [](py::object facts, py::object dropped, py::object attribute_trap) {
-    fact_finder = facts.release(), dropped_trial = dropped.release(), trap_for_attribute = attribute_trap.release();
+  module.def("prepare_speculation", [](py::object facts, py::object dropped, py::object attribute_trap) {
+    fact_finder = facts.release(), dropped_speculation = dropped.release(),
+    trap_for_attribute = attribute_trap.release();
   });
   module.def("add_power", [](py::handle function, int power) { add_power(function, Power(power)); });
-  module.def("add_tripwire",
-             [](py::handle function, py::handle why, int trip) { add_tripwire(function, to_reason(why), Trip(trip)); });
-  module.def("add_property_tripwire", [](py::handle descriptor, py::handle why, bool is_grad) {
-    add_property_tripwire(descriptor, to_reason(why), is_grad);
+  module.def("add_trap", [](py::handle function, py::handle why, int trigger) {
+    add_trap(function, to_reason(why), Trigger(trigger));
+  });
+  module.def("add_property_trap", [](py::handle descriptor, py::handle why, bool is_grad) {
+    add_property_trap(descriptor, to_reason(why), is_grad);
   });
   module.def("forget_other_threads", &forget_other_threads);
   module.def("read_table", &read_table);
@@ -173,9 +175,9 @@ void bind_map(py::module_& module) {
   static PyMethodDef address = {"address", [](PyObject*, PyObject* object) { return PyLong_FromVoidPtr(object); },
                                 METH_O};
   module.attr("address") = owned(PyCFunction_New(&address, nullptr));
-  module.def("in_trial", [] { return trial != nullptr; });
-  module.def("fail_trial", [](py::handle why) {
-    if (trial) trial->fail(to_reason(why));
+  module.def("in_speculation", [] { return speculation != nullptr; });
+  module.def("fail_speculation", [](py::handle why) {
+    if (speculation) speculation->fail(to_reason(why));
   });
 }
 

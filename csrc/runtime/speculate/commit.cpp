@@ -1,4 +1,4 @@
-// Binds every row to the record of its share, runs that, and repeats the outcome.
+// Binds every row to the record of its cohort, runs that, and repeats the outcome.
 #include <ATen/ops/as_strided.h>
 
 #include "core/collector.h"
@@ -14,7 +14,7 @@ namespace {
 
 // For each memory, whether a tensor on it outlives the call.
 std::vector<bool> given_memories(const Mapping& mapping) {
-  std::vector<bool> given(mapping.trial.memories.size());
+  std::vector<bool> given(mapping.speculation.memories.size());
   for (const Outcome& outcome : mapping.outcomes) {
     for (const TensorRecipe& recipe : outcome.tensors) given[recipe.memory] = true;
   }
@@ -24,7 +24,7 @@ std::vector<bool> given_memories(const Mapping& mapping) {
 class Commit {
  public:
   explicit Commit(Mapping& mapping)
-      : mapping_(mapping), rows_(*mapping.rows), trace_(*mapping.trace), made_(mapping.trial.memories.size()) {}
+      : mapping_(mapping), rows_(*mapping.rows), trace_(*mapping.trace), made_(mapping.speculation.memories.size()) {}
 
   py::list run(py::handle finish) {
     const std::vector<bool> given = given_memories(mapping_);
@@ -48,10 +48,10 @@ class Commit {
     const CollectorPause pause;
     const NotRecording plain;
     py::list results(rows_.size());
-    for (size_t share = 0; share < mapping_.shares.size(); ++share) {
-      outcome_ = &mapping_.outcomes[share];
-      node_count_ = mapping_.shares[share].kind->nodes.size();
-      const std::vector<int>& members = mapping_.shares[share].rows;
+    for (size_t cohort = 0; cohort < mapping_.cohorts.size(); ++cohort) {
+      outcome_ = &mapping_.outcomes[cohort];
+      node_count_ = mapping_.cohorts[cohort].kind->nodes.size();
+      const std::vector<int>& members = mapping_.cohorts[cohort].rows;
       for (member_ = 0; member_ < members.size(); ++member_) {
         if (member_ + 3 * kRowsAhead < members.size()) prefetch_versions(&members[member_]);
         nodes_ = rows_.nodes(members[member_]);
@@ -63,19 +63,19 @@ class Commit {
 
   // All that can fail for want of memory before the ops run comes before the first write.
   void allocate(size_t index, bool given) {
-    const Trial::Memory& memory = mapping_.trial.memories[index];
-    if (memory.origin != Trial::Memory::kMade || memory.owner == kNone || !(given || memory.has_value)) return;
-    for (size_t row = 0; row < mapping_.shares[memory.owner].rows.size(); ++row) {
+    const Speculation::Memory& memory = mapping_.speculation.memories[index];
+    if (memory.origin != Speculation::Memory::kMade || memory.owner == kNone || !(given || memory.has_value)) return;
+    for (size_t row = 0; row < mapping_.cohorts[memory.owner].rows.size(); ++row) {
       made_[index].push_back(memory.has_value ? copy_of(memory.storage)
-                                              : unborn_storage(memory.storage.nbytes(), memory.storage.device()));
+                                              : unallocated_storage(memory.storage.nbytes(), memory.storage.device()));
     }
   }
 
   void bind(size_t index, bool given) {
-    const Trial::Memory& memory = mapping_.trial.memories[index];
+    const Speculation::Memory& memory = mapping_.speculation.memories[index];
     if (memory.owner == kNone) return;
-    const std::vector<int>& members = mapping_.shares[memory.owner].rows;
-    const bool of_row = memory.origin == Trial::Memory::kRow;
+    const std::vector<int>& members = mapping_.cohorts[memory.owner].rows;
+    const bool of_row = memory.origin == Speculation::Memory::kRow;
     for (size_t at = 0; of_row && memory.changed && at < members.size(); ++at) {
       const Node& node = rows_.nodes(members[at])[memory.node];
       std::memcpy(static_cast<char*>(node.storage.mutable_data()) + node.begin, memory.storage.data(),
@@ -96,7 +96,7 @@ class Commit {
   void run_ops() {
     std::vector<int> selected(trace_.ops.size());
     for (size_t op = 0; op < selected.size(); ++op) {
-      trace_.ops[selected[op] = op].width = mapping_.shares[mapping_.trial.owners[op]].rows.size();
+      trace_.ops[selected[op] = op].width = mapping_.cohorts[mapping_.speculation.owners[op]].rows.size();
       trace_.ops[op].joined = true;
     }
     if (selected.empty()) return;
@@ -141,7 +141,7 @@ class Commit {
   }
 
   py::object make_tensor(const TensorRecipe& recipe) const {
-    const Trial::Memory& memory = mapping_.trial.memories[recipe.memory];
+    const Speculation::Memory& memory = mapping_.speculation.memories[recipe.memory];
     const at::Tensor* const anchor = memory.node == kNone ? nullptr : &tensor_at(nodes_, memory.node);
     const int64_t offset =
         (recipe.begin + (anchor ? nodes_[memory.node].begin - memory.lead : 0)) / c10::elementSize(recipe.dtype);
@@ -197,7 +197,7 @@ class Commit {
   Mapping& mapping_;
   Rows& rows_;
   Trace& trace_;
-  std::vector<std::vector<c10::Storage>> made_;  // by memory, for each row of its share
+  std::vector<std::vector<c10::Storage>> made_;  // by memory, for each row of its cohort
 
   // Of the row whose outcome is being repeated.
   const Outcome* outcome_ = nullptr;
@@ -216,20 +216,21 @@ bool memory_suffices(const Mapping& mapping) {
   std::optional<c10::Device> device;
   size_t largest = 0;
   for (size_t at = 0; at < given.size(); ++at) {
-    const Trial::Memory& memory = mapping.trial.memories[at];
-    if (memory.origin != Trial::Memory::kMade || memory.owner == kNone || !(given[at] || memory.has_value)) continue;
-    (given[at] ? kept : passing) += double(memory.storage.nbytes()) * mapping.shares[memory.owner].rows.size();
+    const Speculation::Memory& memory = mapping.speculation.memories[at];
+    if (memory.origin != Speculation::Memory::kMade || memory.owner == kNone || !(given[at] || memory.has_value))
+      continue;
+    (given[at] ? kept : passing) += double(memory.storage.nbytes()) * mapping.cohorts[memory.owner].rows.size();
     if (memory.storage.nbytes() > largest) largest = memory.storage.nbytes(), device = memory.storage.device();
   }
-  for (size_t share = 0; share < mapping.shares.size(); ++share) {
-    dropped += mapping.outcomes[share].dropped_bytes * mapping.shares[share].rows.size();
+  for (size_t cohort = 0; cohort < mapping.cohorts.size(); ++cohort) {
+    dropped += mapping.outcomes[cohort].dropped_bytes * mapping.cohorts[cohort].rows.size();
   }
   const double extra = passing + std::min(kept, dropped);
   return !device || (extra <= allowance_for(policy::kWaveEighths) && can_allocate(extra, *device));
 }
 
 py::list Mapping::commit(py::handle finish) {
-  TORCH_INTERNAL_ASSERT(!trial.reason && outcomes.size() == shares.size() && !is_spent_);
+  TORCH_INTERNAL_ASSERT(!speculation.reason && outcomes.size() == cohorts.size() && !is_spent_);
   is_spent_ = true;
   return Commit(*this).run(finish);
 }

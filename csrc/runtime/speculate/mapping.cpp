@@ -17,23 +17,25 @@ namespace {
 
 constexpr size_t kMostAuditedOps = 1024;  // that are held at once
 
-// A trace keeps its forms and its capacity, which makes the next trial cheaper. Guarded by the GIL.
+// A trace keeps its layouts and its capacity, which makes the next speculation cheaper. Guarded by the GIL.
 std::vector<std::unique_ptr<Trace>>& spare_traces = *new std::vector<std::unique_ptr<Trace>>;
 
 std::unique_ptr<Trace> take_trace() {
-  if (spare_traces.empty()) return std::make_unique<Trace>(/*for_trials=*/true);
+  if (spare_traces.empty()) return std::make_unique<Trace>(/*is_speculative=*/true);
   std::unique_ptr<Trace> trace = std::move(spare_traces.back());
   spare_traces.pop_back();
-  trace->forms.trim();
+  trace->layouts.trim();
   return trace;
 }
 
-// A tensor that the step also reads by another way must stay apart from its row's, as it was in the audited trial.
-Borrowing borrowing_for(const Trial& audited) {
+// A tensor that the step also reads by another way must stay apart from its row's, as it was in the audited
+// speculation.
+Borrowing borrowing_for(const Speculation& audited) {
   ska::flat_hash_set<const c10::StorageImpl*> shared;
-  for (const Trial::SharedRead& read : audited.shared_reads) shared.insert(read.storage.unsafeGetStorageImpl());
-  for (const Trial::Memory& memory : audited.memories) {
-    if (memory.origin == Trial::Memory::kKept && memory.used) shared.insert(memory.storage.unsafeGetStorageImpl());
+  for (const Speculation::SharedRead& read : audited.shared_reads) shared.insert(read.storage.unsafeGetStorageImpl());
+  for (const Speculation::Memory& memory : audited.memories) {
+    if (memory.origin == Speculation::Memory::kKept && memory.used)
+      shared.insert(memory.storage.unsafeGetStorageImpl());
   }
   return [shared = std::move(shared), rebinds = audited.rebinds_state](const c10::Storage& storage) {
     return !rebinds && !shared.count(storage.unsafeGetStorageImpl());
@@ -44,8 +46,8 @@ Borrowing borrowing_for(const Trial& audited) {
 
 bool has_room_for_an_audit(const Mapping& audited) {
   // Measured, with the allocator's overhead. Even the smallest allowance has room for a model of a usual size.
-  constexpr size_t kRowBytes = 750, kStandInBytes = 620, kOtherNodeBytes = 160;
-  const Borrowing may_borrow = borrowing_for(audited.trial);
+  constexpr size_t kRowBytes = 750, kProxyBytes = 620, kOtherNodeBytes = 160;
+  const Borrowing may_borrow = borrowing_for(audited.speculation);
   size_t bytes = 0;
   for (const RowClass& kind : audited.rows->classes) {
     for (int row : kind.rows) {
@@ -54,7 +56,7 @@ bool has_room_for_an_audit(const Mapping& audited) {
       for (size_t node = 0; node < kind.nodes.size(); ++node) {
         const bool is_made = kind.nodes[node].anchor != kNone &&
                              !(can_be_borrowed(kind, nodes, node) && may_borrow(nodes[node].storage));
-        bytes += is_made ? kStandInBytes : kOtherNodeBytes;
+        bytes += is_made ? kProxyBytes : kOtherNodeBytes;
       }
     }
   }
@@ -62,23 +64,23 @@ bool has_room_for_an_audit(const Mapping& audited) {
 }
 
 Mapping::Mapping(std::shared_ptr<Rows> given, const Mapping* audited)
-    : rows(std::move(given)), trace(take_trace()), trial(*trace), is_audit_(audited) {
-  trial.reason = rows->refusal;
-  if (trial.reason) return;
-  shares = audited ? rows->a_share_per_row() : rows->few_shares();
-  if (rows->of_optimizer) fingerprinter.emplace(trial, shares.size());
+    : rows(std::move(given)), trace(take_trace()), speculation(*trace), is_audit_(audited) {
+  speculation.reason = rows->refusal;
+  if (speculation.reason) return;
+  cohorts = audited ? rows->a_cohort_per_row() : rows->few_cohorts();
+  if (rows->of_optimizer) fingerprinter.emplace(speculation, cohorts.size());
   if (!audited) return;
-  may_borrow_ = borrowing_for(audited->trial);
-  trial.before_op = [this] { shed_ops(); };
-  trial.reserve(rows->all_nodes().size());
+  may_borrow_ = borrowing_for(audited->speculation);
+  speculation.before_op = [this] { shed_ops(); };
+  speculation.reserve(rows->all_nodes().size());
 }
 
 Mapping::~Mapping() {
   trace->drop();
-  // One that a failed trial has seen may have joined an autograd graph.
+  // The proxies of a failed speculation may have joined an autograd graph, so they are not used again.
   if (is_spent_) keep_spares(std::move(spares_));
   spare_traces.push_back(std::move(trace));
-  for (const Trial::Memory& memory : trial.memories) {
+  for (const Speculation::Memory& memory : speculation.memories) {
     if (memory.has_value || memory.borrowed || memory.storage.use_count() <= 1u + memory.spares) continue;
     hide_memory(
         memory.storage,
@@ -91,9 +93,9 @@ void Mapping::shed_ops() {
   if (trace->ops.size() < kMostAuditedOps) return;
   fingerprinter->add_ops();
   trace->drop();
-  trial.owners.clear();
-  trial.shared_reads.clear();
-  trial.forget_dead_memories();
+  speculation.owners.clear();
+  speculation.shared_reads.clear();
+  speculation.forget_dead_memories();
 }
 
 // A step may count in a small CPU tensor of its optimizer's.
@@ -101,7 +103,7 @@ void Mapping::keep(const at::Tensor& tensor) {
   if (!rows->of_optimizer || !is_ordinary(tensor) || !tensor.is_cpu() ||
       tensor.storage().nbytes() > policy::kMaxCounterBytes)
     return;
-  if (!trial.find(tensor)) trial.add({tensor.storage(), Trial::Memory::kKept});
+  if (!speculation.find(tensor)) speculation.add({tensor.storage(), Speculation::Memory::kKept});
 }
 
 void Mapping::add_roots(Watcher& watcher, py::handle roots) const {
@@ -112,28 +114,28 @@ void Mapping::add_roots(Watcher& watcher, py::handle roots) const {
     watcher.add_root(Modes::get_stack_at(at)->ptr(getPyInterpreter()));
 }
 
-py::list Mapping::run_body(const Body& body, Watcher& watcher, std::vector<StandIns>& stand_ins) {
+py::list Mapping::run_body(const Body& body, Watcher& watcher, std::vector<RowProxies>& proxies) {
   py::list shown;
-  stand_ins.reserve(shares.size());
-  for (const Share& share : shares)
-    shown.append(stand_ins.emplace_back(trial, *rows, share, stand_ins.size(), may_borrow_).arguments());
+  proxies.reserve(cohorts.size());
+  for (const Cohort& cohort : cohorts)
+    shown.append(proxies.emplace_back(speculation, *rows, cohort, proxies.size(), may_borrow_).arguments());
   const FrameWatch frames(watcher);
   open_block(this, /*record=*/true);
   std::optional<Modes> modes;
   if (!watcher.is_empty()) modes.emplace();  // a tensor's own methods leave them alone
-  fb::trial = &trial;
-  arm_tripwires();
+  fb::speculation = &speculation;
+  arm_traps();
   if (holds_signals) is_interruptible = true;
   const auto close = c10::make_scope_exit([&] {
     if (holds_signals) is_interruptible = false;
-    trial.stop_unwinding();
-    disarm_tripwires();
+    speculation.stop_unwinding();
+    disarm_traps();
     if (modes && modes->have_changed()) {
       modes->restore();
-      if (!trial.reason) trial.reason = reasons::kChangesMode;
+      if (!speculation.reason) speculation.reason = reasons::kChangesMode;
     }
     close_block(this);
-    fb::trial = nullptr;
+    fb::speculation = nullptr;
   });
   return body(shown, [&] {
     frame_watcher = nullptr;  // a dict's keys may be hashed by Python
@@ -142,12 +144,13 @@ py::list Mapping::run_body(const Body& body, Watcher& watcher, std::vector<Stand
   });
 }
 
-void Mapping::read_outcomes(const py::list& results, std::vector<StandIns>& stand_ins) {
+void Mapping::read_outcomes(const py::list& results, std::vector<RowProxies>& proxies) {
   if (fingerprinter) fingerprinter->add_ops(), fingerprinter->add_counters();
-  if (!is_audit_) outcomes.reserve(shares.size());
-  for (size_t share = 0; share < shares.size(); ++share) {
-    Outcome outcome = read_outcome(trial, stand_ins[share], share, rows->atoms, PyList_GET_ITEM(results.ptr(), share));
-    if (fingerprinter) fingerprinter->add_outcome(share, outcome);
+  if (!is_audit_) outcomes.reserve(cohorts.size());
+  for (size_t cohort = 0; cohort < cohorts.size(); ++cohort) {
+    Outcome outcome =
+        read_outcome(speculation, proxies[cohort], cohort, rows->atoms, PyList_GET_ITEM(results.ptr(), cohort));
+    if (fingerprinter) fingerprinter->add_outcome(cohort, outcome);
     if (!is_audit_) outcomes.push_back(std::move(outcome));
   }
 }
@@ -159,15 +162,15 @@ void Mapping::read_watcher(const Watcher& watcher, py::handle originals) {
 }
 
 void Mapping::record(const Body& body, py::handle roots, py::handle originals) {
-  if (trial.reason) return;
+  if (speculation.reason) return;
   const events::Stopwatch recording;
-  // A finalizer would take the trial's tensors and rules for its own.
+  // A finalizer would take the speculation's tensors and rules for its own.
   const CollectorPause pause;
   Watcher watcher(rows->group_sizes, [this](const at::Tensor& tensor) { keep(tensor); });
-  std::vector<StandIns> stand_ins;
+  std::vector<RowProxies> proxies;
   const auto release = [&] {
-    return std::ranges::count_if(stand_ins,
-                                 [&](StandIns& row) { return !row.release(is_audit_ ? nullptr : &spares_); }) == 0;
+    return std::ranges::count_if(proxies,
+                                 [&](RowProxies& row) { return !row.release(is_audit_ ? nullptr : &spares_); }) == 0;
   };
   const auto tidy = c10::make_scope_exit(release);
   try {
@@ -175,15 +178,15 @@ void Mapping::record(const Body& body, py::handle roots, py::handle originals) {
       add_roots(watcher, roots);
       py::object results;
       try {
-        results = run_body(body, watcher, stand_ins);
+        results = run_body(body, watcher, proxies);
       } catch (...) {
         read_watcher(watcher, originals);
         throw;
       }
       read_watcher(watcher, originals);
-      if (!trial.reason && py::len(results) < shares.size()) trial.reason = reasons::kChangesState;
-      if (trial.reason) return;
-      read_outcomes(results, stand_ins);
+      if (!speculation.reason && py::len(results) < cohorts.size()) speculation.reason = reasons::kChangesState;
+      if (speculation.reason) return;
+      read_outcomes(results, proxies);
     }
     if (!release() && rows->of_optimizer) throw Refusal{reasons::kKeepsParameter};
     check_nothing_is_kept();
@@ -192,12 +195,12 @@ void Mapping::record(const Body& body, py::handle roots, py::handle originals) {
     lacks_room = !memory_suffices(*this);
     if (lacks_room) throw Refusal{reasons::kCommitTooLarge};
   } catch (const Refusal& why) {
-    trial.reason = why.reason;
+    speculation.reason = why.reason;
   }
 }
 
 void Mapping::swap_kept_values() {
-  for (const Trial::Memory& memory : trial.memories) {
+  for (const Speculation::Memory& memory : speculation.memories) {
     if (!memory.other_value) continue;
     char* const now = static_cast<char*>(memory.storage.mutable_data());
     const size_t bytes = std::min(memory.other_value.nbytes(), memory.storage.nbytes());
@@ -205,10 +208,10 @@ void Mapping::swap_kept_values() {
   }
 }
 
-// A tensor that outlives the trial must be one that all rows would agree on.
+// A tensor that outlives the speculation must be one that all rows would agree on.
 void Mapping::check_nothing_is_kept() {
-  for (const py::object& spare : spares_) ++trial.find(THPVariable_Unpack(spare.ptr()))->spares;
-  for (const Trial::Memory& memory : trial.memories) {
+  for (const py::object& spare : spares_) ++speculation.find(THPVariable_Unpack(spare.ptr()))->spares;
+  for (const Speculation::Memory& memory : speculation.memories) {
     const bool per_row = (memory.owner != kNone && !memory.borrowed) || (memory.changed && !rows->of_optimizer);
     if (per_row && memory.storage.use_count() > 1u + (trace->find_buffer(memory.storage) != kNone) + memory.spares)
       throw Refusal{reasons::kKeepsTensor};

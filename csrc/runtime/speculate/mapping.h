@@ -1,4 +1,4 @@
-// One trial of a function on some rows, which is then either dropped or done for all of them.
+// One speculation of a function on some rows, which is then either dropped or done for all of them.
 #pragma once
 
 #include "speculate/fingerprint.h"
@@ -12,28 +12,28 @@ class Mapping {
   // are still as they were.
   using Body = std::function<py::list(const py::list& rows, c10::function_ref<bool()> is_unchanged)>;
 
-  // Given the trial that it is to check, it is an audit. That shows every row, keeps only the fingerprints of what it
-  // records, and cannot be committed.
+  // Given the speculation that it is to check, it is an audit. That shows every row, keeps only the fingerprints of
+  // what it records, and cannot be committed.
   Mapping(std::shared_ptr<Rows> rows, const Mapping* audited);
   Mapping(const Mapping&) = delete;
   ~Mapping();
 
-  // Calls `body` with stand-in rows, and watches the Python state that can be reached from `roots`. Afterwards
-  // `trial.reason` says why the record is of no use, if so. It must not reach any of the `originals`.
+  // Calls `body` with proxy rows, and watches the Python state that can be reached from `roots`. Afterwards
+  // `speculation.reason` says why the record is of no use, if so. It must not reach any of the `originals`.
   void record(const Body& body, py::handle roots, py::handle originals);
 
   // Puts the old values back into the optimizer's own counters. A second call brings back the new ones.
   void swap_kept_values();
 
-  // Does for every row what was recorded for its share, and gives the results. `finish` is given them first, unless it
+  // Does for every row what was recorded for its cohort, and gives the results. `finish` is given them first, unless it
   // is None. That happens even if the work was interrupted.
   py::list commit(py::handle finish);
 
   std::shared_ptr<Rows> rows;
-  std::vector<Share> shares;
+  std::vector<Cohort> cohorts;
   std::unique_ptr<Trace> trace;
-  Trial trial;
-  std::vector<Outcome> outcomes;               // by share
+  Speculation speculation;
+  std::vector<Outcome> outcomes;               // by cohort
   std::optional<Fingerprinter> fingerprinter;  // for an optimizer
   bool lacks_room = false, reached_an_original = false;
 
@@ -42,9 +42,9 @@ class Mapping {
   Word switches = 0;
 
  private:
-  py::list run_body(const Body& body, Watcher& watcher, std::vector<StandIns>& stand_ins);
+  py::list run_body(const Body& body, Watcher& watcher, std::vector<RowProxies>& proxies);
   void add_roots(Watcher& watcher, py::handle roots) const;
-  void read_outcomes(const py::list& results, std::vector<StandIns>& stand_ins);
+  void read_outcomes(const py::list& results, std::vector<RowProxies>& proxies);
   void read_watcher(const Watcher& watcher, py::handle originals);
   void keep(const at::Tensor& tensor);
   void shed_ops();

@@ -7,13 +7,13 @@ namespace {
 
 class OutcomeReader {
  public:
-  OutcomeReader(Trial& trial, const StandIns& stand_ins, int owner, Atoms& atoms)
-      : trial_(trial), stand_ins_(stand_ins), owner_(owner), atoms_(atoms) {}
+  OutcomeReader(Speculation& speculation, const RowProxies& proxies, int owner, Atoms& atoms)
+      : speculation_(speculation), proxies_(proxies), owner_(owner), atoms_(atoms) {}
 
   Outcome read(PyObject* result) {
     outcome_.result = recipe_for(result, 0);
-    for (size_t node = 0; node < stand_ins_.facts.size(); ++node) {
-      const Container kind = stand_ins_.facts[node].container;
+    for (size_t node = 0; node < proxies_.facts.size(); ++node) {
+      const Container kind = proxies_.facts[node].container;
       if (kind == Container::None) read_tensor_edits(node);
       if (kind > Container::Tuple) read_container_edits(node, kind);
     }
@@ -23,7 +23,7 @@ class OutcomeReader {
  private:
   void note(Word word) {
     outcome_.words.push_back(word);
-    outcome_.outline = mixed(outcome_.outline, word);
+    outcome_.coarse_hash = mixed(outcome_.coarse_hash, word);
   }
 
   void add_edit(Edit::Kind kind, int node, Recipe value) {
@@ -32,13 +32,13 @@ class OutcomeReader {
   }
 
   Recipe recipe_for(PyObject* value, int depth) {
-    if (const int node = stand_ins_.find(value); node != kNone)
+    if (const int node = proxies_.find(value); node != kNone)
       return note(Recipe::kNode), note(node), Recipe{Recipe::kNode, node};
     if (THPVariable_CheckExact(value)) return recipe_for_tensor(value);
     if (atoms_.describe(value, outcome_.words)) return note(Recipe::kConstant), Recipe{.object = borrowed(value)};
     const Container kind = container_kind(value);
     if (kind == Container::None) throw Refusal{with_details(reasons::kGivesObject, {Py_TYPE(value)->tp_name})};
-    // Whether another holder came before the function or was made by it, rows would share the container or lose it.
+    // A container with a second holder cannot be made again for each row: that holder would see only one of them.
     if ((kind != Container::Tuple && Py_REFCNT(value) > 1) || depth > policy::kMaxRowDepth) {
       throw Refusal{reasons::kGivesHeldContainer};
     }
@@ -68,9 +68,9 @@ class OutcomeReader {
 
   Recipe recipe_for_tensor(PyObject* object) {
     const at::Tensor& tensor = THPVariable_Unpack(object);
-    const Trial::Memory* const memory = trial_.find(tensor);
+    const Speculation::Memory* const memory = speculation_.find(tensor);
     if (!is_ordinary(tensor)) throw Refusal{reasons::kGivesOddTensor};
-    if (!memory || memory->origin == Trial::Memory::kKept) {
+    if (!memory || memory->origin == Speculation::Memory::kKept) {
       // One that nothing else holds is a view that was made for this row, or memory from outside PyTorch.
       if (Py_REFCNT(object) == 1 || !tensor.storage().resizable()) throw Refusal{reasons::kGivesSharedView};
       outcome_.words.push_back(word_of(object));
@@ -90,28 +90,27 @@ class OutcomeReader {
 
   template <class Test>
   int node_where(Test test) const {
-    for (size_t node = 0; node < stand_ins_.facts.size(); ++node) {
-      if (stand_ins_.facts[node].anchor != kNone && test(THPVariable_Unpack(stand_ins_.objects[node].ptr())))
-        return node;
+    for (size_t node = 0; node < proxies_.facts.size(); ++node) {
+      if (proxies_.facts[node].anchor != kNone && test(THPVariable_Unpack(proxies_.objects[node].ptr()))) return node;
     }
     return kNone;
   }
 
   int find_counter(const at::Tensor& tensor) const {
-    const auto shares = [&](const at::Tensor& other) {
+    const auto has_its_counter = [&](const at::Tensor& other) {
       const auto &a = tensor.getIntrusivePtr()->version_counter(), &b = other.getIntrusivePtr()->version_counter();
       return std::memcmp(&a, &b, sizeof(a)) == 0;
     };
-    if (const int node = node_where(shares); node != kNone) return node;
+    if (const int node = node_where(has_its_counter); node != kNone) return node;
     for (size_t at = 0; at < described_.size(); ++at) {
-      if (described_[at] && shares(THPVariable_Unpack(described_[at]))) return stand_ins_.facts.size() + at;
+      if (described_[at] && has_its_counter(THPVariable_Unpack(described_[at]))) return proxies_.facts.size() + at;
     }
     return kNone;
   }
 
   void describe(PyObject* object, const at::Tensor& tensor, py::object type, bool data_only) {
-    Trial::Memory* const memory = trial_.find(tensor);
-    if (!memory || memory->origin == Trial::Memory::kKept || !is_ordinary(tensor)) {
+    Speculation::Memory* const memory = speculation_.find(tensor);
+    if (!memory || memory->origin == Speculation::Memory::kKept || !is_ordinary(tensor)) {
       throw Refusal{reasons::kBindsShared};
     }
     if (memory->owner != kNone && memory->owner != owner_) throw Refusal{reasons::kGivesToSeveralRows};
@@ -123,14 +122,14 @@ class OutcomeReader {
     using torch::autograd::CreationMeta;
     const CreationMeta how = base == kNone ? CreationMeta::DEFAULT
                                            : torch::autograd::impl::get_view_autograd_meta(tensor)->get_creation_meta();
-    if (base != kNone && (tensor.dtype() != tensor._base().dtype() || stand_ins_.is_rebound(base) ||
+    if (base != kNone && (tensor.dtype() != tensor._base().dtype() || proxies_.is_rebound(base) ||
                           (how != CreationMeta::DEFAULT && how != CreationMeta::NO_GRAD_MODE))) {
       throw Refusal{reasons::kGivesOddView};
     }
     const int counter = tracked ? find_counter(tensor) : kNone;
     described_.push_back(object);
     const TensorRecipe& made =
-        outcome_.tensors.emplace_back(TensorRecipe{int(memory - trial_.memories.data()),
+        outcome_.tensors.emplace_back(TensorRecipe{int(memory - speculation_.memories.data()),
                                                    tensor.scalar_type(),
                                                    {DimVector(tensor.sizes()), DimVector(tensor.strides())},
                                                    first_byte(tensor),
@@ -148,7 +147,7 @@ class OutcomeReader {
   }
 
   void read_tensor_edits(int node) {
-    PyObject *const object = stand_ins_.objects[node].ptr(), *const real = stand_ins_.real[node];
+    PyObject *const object = proxies_.objects[node].ptr(), *const real = proxies_.real[node];
     const at::Tensor &now = THPVariable_Unpack(object), &before = THPVariable_Unpack(real);
     const auto count = [](PyObject* attributes) { return attributes ? PyDict_GET_SIZE(attributes) : 0; };
     if (count(attributes_of(object)) != count(attributes_of(real)) || has_hooks(object) ||
@@ -159,7 +158,7 @@ class OutcomeReader {
       outcome_.version_steps.emplace_back(node, steps);
       outcome_.words.append({Word(node), Word(steps)});
     }
-    if (stand_ins_.is_rebound(node)) {
+    if (proxies_.is_rebound(node)) {
       note_dropped(real);
       describe(nullptr, now, py::object(), true);
       add_edit(Edit::kData, node, {Recipe::kTensor, int(described_.size()) - 1});
@@ -174,9 +173,9 @@ class OutcomeReader {
   }
 
   void note_dropped(PyObject* real) {
-    const int node = stand_ins_.find_real(real);
+    const int node = proxies_.find_real(real);
     if (node == kNone) return;
-    const Container kind = stand_ins_.facts[node].container;
+    const Container kind = proxies_.facts[node].container;
     if (kind == Container::None) return void(outcome_.dropped_bytes += THPVariable_Unpack(real).nbytes());
     for_each_item(real, kind, [&](PyObject*, PyObject* item) {
       if (THPVariable_Check(item)) note_dropped(item);
@@ -184,15 +183,15 @@ class OutcomeReader {
   }
 
   bool is_counterpart(PyObject* now, PyObject* before) const {
-    const int node = stand_ins_.find_real(before);
-    return now == (node == kNone ? before : stand_ins_.objects[node].ptr());
+    const int node = proxies_.find_real(before);
+    return now == (node == kNone ? before : proxies_.objects[node].ptr());
   }
 
   void read_container_edits(int node, Container kind) {
     using Items = c10::SmallVector<std::pair<PyObject*, PyObject*>, 8>;
     Items before, now;
-    PyObject* const object = stand_ins_.objects[node].ptr();
-    for_each_item(stand_ins_.real[node], kind, [&](PyObject* key, PyObject* item) { before.push_back({key, item}); });
+    PyObject* const object = proxies_.objects[node].ptr();
+    for_each_item(proxies_.real[node], kind, [&](PyObject* key, PyObject* item) { before.push_back({key, item}); });
     for_each_item(object, kind, [&](PyObject* key, PyObject* item) { now.push_back({key, item}); });
     const auto same_key = [](const auto& a, const auto& b) { return a.first == b.first; };
     const auto same_item = [&](const auto& a, const auto& b) {
@@ -210,14 +209,14 @@ class OutcomeReader {
     for (size_t at = 0; at < now.size(); ++at) {
       // Equal atoms may be one object in one row and two in another, so each is set.
       const bool unchanged =
-          at < before.size() && stand_ins_.find_real(before[at].second) != kNone && same_item(before[at], now[at]);
+          at < before.size() && proxies_.find_real(before[at].second) != kNone && same_item(before[at], now[at]);
       if (!unchanged) add_to(changes, now[at].first, now[at].second, 0);
     }
     add_edit(Edit::kSetItems, node, std::move(changes));
   }
 
-  Trial& trial_;
-  const StandIns& stand_ins_;
+  Speculation& speculation_;
+  const RowProxies& proxies_;
   const int owner_;
   Atoms& atoms_;
   Outcome outcome_;
@@ -226,8 +225,8 @@ class OutcomeReader {
 
 }  // namespace
 
-Outcome read_outcome(Trial& trial, const StandIns& stand_ins, int owner, Atoms& atoms, PyObject* result) {
-  return OutcomeReader(trial, stand_ins, owner, atoms).read(result);
+Outcome read_outcome(Speculation& speculation, const RowProxies& proxies, int owner, Atoms& atoms, PyObject* result) {
+  return OutcomeReader(speculation, proxies, owner, atoms).read(result);
 }
 
 }  // namespace fb

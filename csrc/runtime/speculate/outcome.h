@@ -44,10 +44,10 @@ struct Outcome {
   std::vector<std::pair<int, int64_t>> version_steps;  // by node
   double dropped_bytes = 0;                            // of the row's tensors that the edits let go of
   Words words;                                         // all of the above, for comparing rows
-  Word outline = 0;                                    // a hash of it, without values and sizes
+  Word coarse_hash = 0;                                // a hash of it, without values and sizes
 };
 
 // Throws a Refusal for what cannot be repeated. Memory that a recipe uses gets `owner` as its owner.
-Outcome read_outcome(Trial& trial, const StandIns& stand_ins, int owner, Atoms& atoms, PyObject* result);
+Outcome read_outcome(Speculation& speculation, const RowProxies& proxies, int owner, Atoms& atoms, PyObject* result);
 
 }  // namespace fb

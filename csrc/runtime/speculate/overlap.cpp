@@ -23,24 +23,24 @@ class PointerSet {
   int shift_;
 };
 
-// One node, or the memory that it anchors, in all rows of a share.
+// One node, or the memory that it anchors, in all rows of a cohort.
 struct NodeUse {
-  const Share* share;
+  const Cohort* cohort;
   int node;
   bool written;
-  const Trial::Memory* memory = nullptr;
+  const Speculation::Memory* memory = nullptr;
 };
 
 template <class Visit>
 bool all_rows(Rows& rows, const NodeUse& use, Visit visit) {
-  return std::ranges::all_of(use.share->rows, [&](int row) { return visit(rows.nodes(row)[use.node]); });
+  return std::ranges::all_of(use.cohort->rows, [&](int row) { return visit(rows.nodes(row)[use.node]); });
 }
 
 // Gives the written ones, unless one of them comes twice among all.
 template <class Identify>
 std::optional<PointerSet> distinct_writes(Rows& rows, const std::vector<NodeUse>& uses, Identify identify) {
   size_t count = 0;
-  for (const NodeUse& use : uses) count += use.written * use.share->rows.size();
+  for (const NodeUse& use : uses) count += use.written * use.cohort->rows.size();
   PointerSet written(count);
   for (bool writes : {true, false}) {
     const auto is_apart = [&](const Node& node) {
@@ -56,12 +56,12 @@ std::optional<PointerSet> distinct_writes(Rows& rows, const std::vector<NodeUse>
 bool edits_are_apart(const Mapping& mapping, const Watcher& watcher) {
   if (std::ranges::all_of(mapping.outcomes, [](const Outcome& outcome) { return outcome.edits.empty(); })) return true;
   std::vector<NodeUse> uses;
-  for (size_t share = 0; share < mapping.shares.size(); ++share) {
+  for (size_t cohort = 0; cohort < mapping.cohorts.size(); ++cohort) {
     const size_t first = uses.size();
-    for (size_t node = 0; node < mapping.shares[share].kind->nodes.size(); ++node) {
-      uses.push_back({&mapping.shares[share], int(node), false});
+    for (size_t node = 0; node < mapping.cohorts[cohort].kind->nodes.size(); ++node) {
+      uses.push_back({&mapping.cohorts[cohort], int(node), false});
     }
-    for (const Edit& edit : mapping.outcomes[share].edits) uses[first + edit.node].written = true;
+    for (const Edit& edit : mapping.outcomes[cohort].edits) uses[first + edit.node].written = true;
   }
   const auto is_private = [&](const Node& node) { return !watcher.has_reached(node.object.ptr()); };
   return distinct_writes(*mapping.rows, uses, [](const Node& node) { return node.object.ptr(); }) &&
@@ -72,22 +72,23 @@ bool edits_are_apart(const Mapping& mapping, const Watcher& watcher) {
 std::vector<NodeUse> memory_uses(const Mapping& mapping) {
   const Trace& trace = *mapping.trace;
   std::vector<size_t> widest(trace.buffers.size());
-  for (const Place& place : trace.places)
-    widest[place.buffer] = std::max(widest[place.buffer], c10::elementSize(place.dtype));
+  for (const View& view : trace.views)
+    widest[view.buffer] = std::max(widest[view.buffer], c10::elementSize(view.dtype));
   std::vector<NodeUse> uses;
-  for (const Trial::Memory& memory : mapping.trial.memories) {
-    if (memory.origin != Trial::Memory::kRow) continue;
+  for (const Speculation::Memory& memory : mapping.speculation.memories) {
+    if (memory.origin != Speculation::Memory::kRow) continue;
     const int buffer = trace.find_buffer(memory.storage);
     // What reads a tensor by another way must see it as it is after `.data =` or `.grad =`.
     const auto rebinds = [](const Edit& edit) { return edit.kind >= Edit::kGrad; };
     const bool written = memory.changed || std::ranges::any_of(mapping.outcomes[memory.owner].edits, rebinds) ||
                          (buffer != kNone && trace.buffers[buffer].write_count > 0);
-    const NodeUse& use = uses.emplace_back(NodeUse{&mapping.shares[memory.owner], memory.node, written, &memory});
+    const NodeUse& use = uses.emplace_back(NodeUse{&mapping.cohorts[memory.owner], memory.node, written, &memory});
     size_t width = buffer == kNone ? 0 : widest[buffer];
     for (const TensorRecipe& recipe : mapping.outcomes[memory.owner].tensors) {
-      if (&mapping.trial.memories[recipe.memory] == &memory) width = std::max(width, c10::elementSize(recipe.dtype));
+      if (&mapping.speculation.memories[recipe.memory] == &memory)
+        width = std::max(width, c10::elementSize(recipe.dtype));
     }
-    if (width <= THPVariable_Unpack(mapping.rows->nodes(use.share->rows[0])[use.node].object.ptr()).itemsize())
+    if (width <= THPVariable_Unpack(mapping.rows->nodes(use.cohort->rows[0])[use.node].object.ptr()).itemsize())
       continue;
     // Such a view is an error in a row that is not aligned for it.
     const auto aligned = [&](const Node& node) { return (node.begin - memory.lead) % width == 0; };
@@ -97,12 +98,12 @@ std::vector<NodeUse> memory_uses(const Mapping& mapping) {
 }
 
 bool memory_is_apart(const Mapping& mapping, const Watcher& watcher) {
-  const Trial& trial = mapping.trial;
+  const Speculation& speculation = mapping.speculation;
   const std::vector<NodeUse> uses = memory_uses(mapping);
-  std::vector<Trial::SharedRead> shared = trial.shared_reads;
+  std::vector<Speculation::SharedRead> shared = speculation.shared_reads;
   bool kept_has_changed = false;
-  for (const Trial::Memory& memory : trial.memories) {
-    if (memory.origin != Trial::Memory::kKept || !memory.used) continue;
+  for (const Speculation::Memory& memory : speculation.memories) {
+    if (memory.origin != Speculation::Memory::kKept || !memory.used) continue;
     shared.push_back({memory.storage, {0, int64_t(memory.storage.nbytes())}, memory.changed});
     kept_has_changed |= memory.changed;
   }
@@ -110,14 +111,14 @@ bool memory_is_apart(const Mapping& mapping, const Watcher& watcher) {
   if (auto written = mapping.rows->has_foreign_memory || kept_has_changed
                          ? std::nullopt
                          : distinct_writes(*mapping.rows, uses, storage_of_node)) {
-    const auto is_clear = [&](const Trial::SharedRead& read) {
+    const auto is_clear = [&](const Speculation::SharedRead& read) {
       return read.storage.resizable() && !written->contains(read.storage.unsafeGetStorageImpl());
     };
     if (std::ranges::all_of(shared, is_clear)) return true;
   }
   std::vector<Extent> extents;
   for (const auto& [begin, end] : watcher.arrays) extents.push_back({begin, end, 0, false});
-  for (const Trial::SharedRead& read : shared) {
+  for (const Speculation::SharedRead& read : shared) {
     extents.push_back({word_of(read.storage.data()) + read.bytes.begin, word_of(read.storage.data()) + read.bytes.end,
                        0, read.written});
   }

@@ -9,7 +9,7 @@
 namespace fb {
 namespace {
 
-// Stand-ins of earlier trials, each on a storage of its own. Making one costs more than recording an op on it.
+// Proxies of earlier speculations, each on a storage of its own. Making one costs more than recording an op on it.
 // Guarded by the GIL.
 std::vector<py::object>& spare_tensors = *new std::vector<py::object>;
 constexpr size_t kMostSpares = 256, kSparesToTry = 4;
@@ -35,21 +35,22 @@ py::object take_spare(PyObject* like) {
 
 }  // namespace
 
-StandIns::StandIns(Trial& trial, Rows& rows, const Share& share, int owner, const Borrowing& may_borrow)
-    : facts(share.kind->nodes),
+RowProxies::RowProxies(Speculation& speculation, Rows& rows, const Cohort& cohort, int owner,
+                       const Borrowing& may_borrow)
+    : facts(cohort.kind->nodes),
       real(facts.size()),
       objects(facts.size()),
-      trial_(trial),
+      speculation_(speculation),
       rows_(rows),
-      row_(share.rows[0]),
+      row_(cohort.rows[0]),
       owner_(owner),
       bindings_(facts.size()) {
   for (size_t node = 0; node < facts.size(); ++node) real[node] = rows.nodes(row_)[node].object.ptr();
   for (size_t node = 0; node < facts.size(); ++node) {
     if (facts[node].anchor != int(node)) continue;
     const Node* const nodes = rows.nodes(row_);
-    const bool borrows = may_borrow && can_be_borrowed(*share.kind, nodes, node) && may_borrow(nodes[node].storage) &&
-                         !trial.find(nodes[node].storage);
+    const bool borrows = may_borrow && can_be_borrowed(*cohort.kind, nodes, node) && may_borrow(nodes[node].storage) &&
+                         !speculation.find(nodes[node].storage);
     borrows ? borrow(node) : make_memory(node);
   }
   for (size_t node = 0; node < facts.size(); ++node) {
@@ -77,21 +78,21 @@ bool can_be_borrowed(const RowClass& kind, const Node* nodes, int node) {
          storage.nbytes() == span(strided(tensor)) * size_t(tensor.itemsize());
 }
 
-void StandIns::borrow(int node) {
+void RowProxies::borrow(int node) {
   const at::Tensor& tensor = THPVariable_Unpack((objects[node] = borrowed(real[node])).ptr());
   bindings_[node] = {tensor.storage().unsafeGetStorageImpl(), 0, tensor._version()};
   set_version(tensor, 0);
-  trial_.add({.storage = tensor.storage(),
-              .origin = Trial::Memory::kRow,
-              .owner = owner_,
-              .symbolic = true,
-              .has_value = false,
-              .node = node,
-              .borrowed = true});
+  speculation_.add({.storage = tensor.storage(),
+                    .origin = Speculation::Memory::kRow,
+                    .owner = owner_,
+                    .symbolic = true,
+                    .has_value = false,
+                    .node = node,
+                    .borrowed = true});
 }
 
-// For the tensors that overlap the anchor.
-void StandIns::make_memory(int anchor) {
+// Makes one storage, and on it a proxy for each tensor that overlaps the anchor.
+void RowProxies::make_memory(int anchor) {
   int64_t begin = 0, end = 0, members = 0;
   for (size_t node = anchor; node < facts.size(); ++node) {
     if (facts[node].anchor != anchor) continue;
@@ -108,9 +109,9 @@ void StandIns::make_memory(int anchor) {
     const c10::Storage& storage = THPVariable_Unpack(objects[anchor].ptr()).storage();
     storage.set_nbytes(end);
     dress(anchor, 0);
-    return trial_.add({storage, Trial::Memory::kRow, owner_, true, false, false, anchor});
+    return speculation_.add({storage, Speculation::Memory::kRow, owner_, true, false, false, anchor});
   }
-  c10::Storage storage = unborn_storage(end - begin, THPVariable_Unpack(real[anchor]).device());
+  c10::Storage storage = unallocated_storage(end - begin, THPVariable_Unpack(real[anchor]).device());
   if (counter) {
     storage.set_data_ptr_noswap(storage.allocator()->allocate(end));
     std::memcpy(storage.mutable_data(), &facts[anchor].bits, end);
@@ -120,10 +121,10 @@ void StandIns::make_memory(int anchor) {
   for (size_t node = anchor; node < facts.size(); ++node) {
     if (facts[node].anchor == anchor) make_tensor(node, storage), dress(node, facts[node].delta - begin);
   }
-  trial_.add({std::move(storage), Trial::Memory::kRow, owner_, !counter, counter, false, anchor, -begin});
+  speculation_.add({std::move(storage), Speculation::Memory::kRow, owner_, !counter, counter, false, anchor, -begin});
 }
 
-void StandIns::make_tensor(int node, const c10::Storage& storage) {
+void RowProxies::make_tensor(int node, const c10::Storage& storage) {
   const at::Tensor& model = THPVariable_Unpack(real[node]);
   const c10::InferenceMode mode(model.is_inference());
   auto impl = c10::make_intrusive<c10::TensorImpl>(c10::Storage(storage), model.key_set(), model.dtype());
@@ -131,7 +132,7 @@ void StandIns::make_tensor(int node, const c10::Storage& storage) {
   objects[node] = owned(THPVariable_Wrap(at::Tensor(std::move(impl)), Py_TYPE(real[node])));
 }
 
-void StandIns::dress(int node, int64_t begin) {
+void RowProxies::dress(int node, int64_t begin) {
   const at::Tensor& model = THPVariable_Unpack(real[node]);
   c10::TensorImpl* const impl = THPVariable_Unpack(objects[node].ptr()).unsafeGetTensorImpl();
   impl->set_sizes_and_strides(model.sizes(), model.strides(), begin / model.itemsize());
@@ -141,7 +142,7 @@ void StandIns::dress(int node, int64_t begin) {
   }
   if (!impl->is_inference()) set_version(THPVariable_Unpack(objects[node].ptr()), 0);
   bindings_[node] = {impl->unsafe_storage().unsafeGetStorageImpl(), impl->storage_offset()};
-  trial_.stand_ins.push_back(objects[node].ptr());
+  speculation_.proxies.push_back(objects[node].ptr());
   if (PyObject* const attributes = attributes_of(real[node])) {
     const py::object traps = objects[node].attr("__dict__");
     for (py::handle name : owned(PyDict_Keys(attributes))) {
@@ -151,7 +152,7 @@ void StandIns::dress(int node, int64_t begin) {
   }
 }
 
-py::object StandIns::substitute(PyObject* value) {
+py::object RowProxies::substitute(PyObject* value) {
   const int node = find_real(value);
   if (node == kNone) return borrowed(value);
   if (objects[node]) return objects[node];
@@ -165,11 +166,11 @@ py::object StandIns::substitute(PyObject* value) {
     for_each_item(value, kind,
                   [&](PyObject* key, PyObject* item) { add_item(objects[node].ptr(), kind, key, substitute(item)); });
   }
-  trial_.stand_ins.push_back(objects[node].ptr());
+  speculation_.proxies.push_back(objects[node].ptr());
   return objects[node];
 }
 
-py::object StandIns::arguments() {
+py::object RowProxies::arguments() {
   c10::SmallVector<py::object, 8> items;
   for (size_t column = 0; column < rows_.columns.size(); ++column)
     items.push_back(substitute(rows_.item(row_, column)));
@@ -178,30 +179,30 @@ py::object StandIns::arguments() {
 
 void keep_spares(std::vector<py::object> spares) {
   spares.resize(std::min(spares.size(), kMostSpares));
-  // The next trial is likely to ask for them in the same order.
+  // The next speculation is likely to ask for them in the same order.
   spare_tensors.insert(spare_tensors.end(), spares.rbegin(), spares.rend());
   if (spare_tensors.size() > 2 * kMostSpares)
     spare_tensors.erase(spare_tensors.begin(), spare_tensors.end() - kMostSpares);
 }
 
-int StandIns::find(PyObject* stand_in) const {
-  const auto found = std::ranges::find(objects, stand_in, [](const py::object& object) { return object.ptr(); });
+int RowProxies::find(PyObject* proxy) const {
+  const auto found = std::ranges::find(objects, proxy, [](const py::object& object) { return object.ptr(); });
   return found == objects.end() ? kNone : found - objects.begin();
 }
 
-int StandIns::find_real(PyObject* value) const {
+int RowProxies::find_real(PyObject* value) const {
   const auto found = std::ranges::find(real, value);
   return found == real.end() ? kNone : found - real.begin();
 }
 
-bool StandIns::is_rebound(int node) const {
+bool RowProxies::is_rebound(int node) const {
   const at::Tensor &now = THPVariable_Unpack(objects[node].ptr()), &model = THPVariable_Unpack(real[node]);
   return now.storage().unsafeGetStorageImpl() != bindings_[node].storage ||
          now.storage_offset() != bindings_[node].offset || now.dtype() != model.dtype() ||
-         !Forms::equal(strided(now), strided(model));
+         !Layouts::equal(strided(now), strided(model));
 }
 
-bool StandIns::release(std::vector<py::object>* spares) {
+bool RowProxies::release(std::vector<py::object>* spares) {
   bool all_gone = true;
   for (size_t node = 0; node < objects.size(); ++node) {
     if (!objects[node]) continue;

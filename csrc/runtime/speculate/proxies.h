@@ -6,25 +6,25 @@
 
 namespace fb {
 
-// Makes a dict key that fails the trial when it is looked up, from the name of an attribute.
+// Makes a dict key that fails the speculation when it is looked up, from the name of an attribute.
 inline py::handle trap_for_attribute;
 
 void keep_spares(std::vector<py::object> spares);
 
 using Borrowing = std::function<bool(const c10::Storage&)>;
 
-// Whether a node is plain enough for that: nothing but ops can tell it from a stand-in, or change it.
+// True if a real tensor can serve as its own proxy: nothing but ops can tell it from one, or change it.
 bool can_be_borrowed(const RowClass& kind, const Node* nodes, int node);
 
-class StandIns {
+class RowProxies {
  public:
-  // Where `may_borrow` allows it, a real tensor serves as its own stand-in. That halves the memory of an audit.
-  StandIns(Trial& trial, Rows& rows, const Share& share, int owner, const Borrowing& may_borrow);
+  // Where `may_borrow` allows it, a real tensor serves as its own proxy. That halves the memory of an audit.
+  RowProxies(Speculation& speculation, Rows& rows, const Cohort& cohort, int owner, const Borrowing& may_borrow);
 
   // The row, as a tuple with an item for each column.
   py::object arguments();
 
-  int find(PyObject* stand_in) const;
+  int find(PyObject* proxy) const;
   int find_real(PyObject* real) const;
   bool is_rebound(int node) const;  // by `.data =`, or by a view op in place
 
@@ -48,7 +48,7 @@ class StandIns {
   void dress(int node, int64_t begin);
   py::object substitute(PyObject* value);
 
-  Trial& trial_;
+  Speculation& speculation_;
   const Rows& rows_;
   const int row_, owner_;
   std::vector<Binding> bindings_;

@@ -226,32 +226,32 @@ Rows::~Rows() {
   }
 }
 
-const std::vector<Share>& Rows::few_shares() {
-  std::vector<Share>& shares = few_shares_;
-  if (!shares.empty() || refusal) return shares;
-  for (const RowClass& kind : classes) shares.push_back({&kind, kind.rows});
-  if (!of_optimizer) return shares;
-  // Two rows of one class show what depends on a row's place, or on other rows. Those without a gradient may be
+const std::vector<Cohort>& Rows::few_cohorts() {
+  std::vector<Cohort>& cohorts = few_cohorts_;
+  if (!cohorts.empty() || refusal) return cohorts;
+  for (const RowClass& kind : classes) cohorts.push_back({&kind, kind.rows});
+  if (!of_optimizer) return cohorts;
+  // Two rows of one class show what depends on a row's position, or on other rows. Those without a gradient may be
   // skipped.
-  bool wants_twin = false;
+  bool wants_second = false;
   for (int row = size() - 1, group = -1; row >= 0; --row) {
     const bool last = std::exchange(group, classes[class_of(row)].group) != classes[class_of(row)].group;
-    wants_twin |= last;
-    if (!wants_twin || shares[class_of(row)].rows[0] == row) continue;
+    wants_second |= last;
+    if (!wants_second || cohorts[class_of(row)].rows[0] == row) continue;
     const bool active = THPVariable_CheckExact(item(row, 0)) && THPVariable_Unpack(item(row, 0)).grad().defined();
     if (!active && !last) continue;
-    std::erase(shares[class_of(row)].rows, row);
-    shares.push_back({&classes[class_of(row)], {row}});
-    wants_twin = !active;
+    std::erase(cohorts[class_of(row)].rows, row);
+    cohorts.push_back({&classes[class_of(row)], {row}});
+    wants_second = !active;
   }
-  std::ranges::sort(shares, {}, [](const Share& share) { return share.rows[0]; });
-  return shares;
+  std::ranges::sort(cohorts, {}, [](const Cohort& cohort) { return cohort.rows[0]; });
+  return cohorts;
 }
 
-std::vector<Share> Rows::a_share_per_row() const {
-  std::vector<Share> shares;
-  for (size_t row = 0; row < size(); ++row) shares.push_back({&classes[class_of(row)], {int(row)}});
-  return shares;
+std::vector<Cohort> Rows::a_cohort_per_row() const {
+  std::vector<Cohort> cohorts;
+  for (size_t row = 0; row < size(); ++row) cohorts.push_back({&classes[class_of(row)], {int(row)}});
+  return cohorts;
 }
 
 }  // namespace fb

@@ -29,7 +29,7 @@ struct RowClass {
 };
 
 // One row that the function is shown, and the rows that it stands for.
-struct Share {
+struct Cohort {
   const RowClass* kind;
   std::vector<int> rows;  // the first is shown
 };
@@ -48,8 +48,8 @@ class Rows {
   int class_of(int row) const { return class_of_[row]; }
 
   // In the order of the rows shown. An optimizer sees more than one row of some classes.
-  const std::vector<Share>& few_shares();
-  std::vector<Share> a_share_per_row() const;
+  const std::vector<Cohort>& few_cohorts();
+  std::vector<Cohort> a_cohort_per_row() const;
 
   const py::list columns;
   const bool of_optimizer;
@@ -65,7 +65,7 @@ class Rows {
   std::vector<Node> nodes_;
   std::vector<size_t> starts_ = {0};
   std::vector<int> class_of_;
-  std::vector<Share> few_shares_;
+  std::vector<Cohort> few_cohorts_;
 };
 
 constexpr size_t kRowsAhead = 3;  // how far a pass over the rows prefetches

@@ -11,12 +11,12 @@ namespace {
 constexpr int kMostFailures = 16;
 
 int raise_at_each_line(PyObject*, PyFrameObject*, int event, PyObject*) {
-  return event == PyTrace_LINE ? PyErr_SetNone(dropped_trial.ptr()), -1 : 0;
+  return event == PyTrace_LINE ? PyErr_SetNone(dropped_speculation.ptr()), -1 : 0;
 }
 
 }  // namespace
 
-void Trial::fail(const Reason* why) {
+void Speculation::fail(const Reason* why) {
   if (!reason) reason = why, site = events::current_site();
   const py::gil_scoped_acquire gil;
   if (++failures_ == kMostFailures) {
@@ -24,22 +24,22 @@ void Trial::fail(const Reason* why) {
     users_tracer_argument_ = borrowed(PyThreadState_Get()->c_traceobj);
     PyEval_SetTrace(raise_at_each_line, nullptr);
   }
-  PyErr_SetString(dropped_trial.ptr(),
+  PyErr_SetString(dropped_speculation.ptr(),
                   c10::str("foreach_backend drops this recording, and will run the code again: ", why->text).c_str());
   python_error error;
   error.persist();
   throw std::move(error);
 }
 
-void Trial::fail(const char* op, const Reason* why) {
+void Speculation::fail(const char* op, const Reason* why) {
   fail(keep_reason(c10::str("`", op, "` cannot be recorded: ", why->text), why->remedy));
 }
 
-void Trial::stop_unwinding() {
+void Speculation::stop_unwinding() {
   if (std::exchange(failures_, 0) >= kMostFailures) PyEval_SetTrace(users_tracer_, users_tracer_argument_.ptr());
 }
 
-void Trial::add(Memory memory) {
+void Speculation::add(Memory memory) {
   const int at = free_.empty() ? memories.size() : free_.back();
   index_.emplace(memory.storage.unsafeGetStorageImpl(), at);
   if (before_op && memory.origin == Memory::kMade) recent_.push_back(at);
@@ -48,8 +48,8 @@ void Trial::add(Memory memory) {
   memories[at] = std::move(memory);
 }
 
-// One that has survived two looks is likely to be new state, which the plain step would hold too.
-void Trial::forget_dead_memories() {
+// A memory that has survived two calls is likely to be new optimizer state, and is not looked at again.
+void Speculation::forget_dead_memories() {
   frozen.clear();
   std::vector<int> survivors;
   for (size_t at = 0; at < recent_.size(); ++at) {
@@ -66,34 +66,34 @@ void Trial::forget_dead_memories() {
   older_ = recent_.size();
 }
 
-Trial::Memory* Trial::find(const c10::Storage& storage) {
+Speculation::Memory* Speculation::find(const c10::Storage& storage) {
   const auto found = index_.find(storage.unsafeGetStorageImpl());
   return found == index_.end() ? nullptr : &memories[found->second];
 }
 
-bool Trial::is_symbolic(const at::TensorBase& tensor) {
+bool Speculation::is_symbolic(const at::TensorBase& tensor) {
   const Memory* const memory = find(tensor);
   return memory && memory->symbolic;
 }
 
-bool Trial::any_symbolic(c10::ArrayRef<Argument> args) {
+bool Speculation::any_symbolic(c10::ArrayRef<Argument> args) {
   return std::ranges::any_of(args, [&](const Argument& arg) {
     const auto symbolic = [&](const at::Tensor* tensor) { return tensor && is_symbolic(*tensor); };
     return symbolic(arg.tensor) || std::ranges::any_of(arg.list, symbolic);
   });
 }
 
-void Trial::freeze(const Memory& memory) {
+void Speculation::freeze(const Memory& memory) {
   const c10::Storage copy = trace.freeze(memory.storage);
   if (copy && !copy.device().is_cpu())
     frozen[copy.unsafeGetStorageImpl()] = {.storage = copy, .history = memory.history};
 }
 
-void Trial::log_shared_read(const at::Tensor& tensor) {
+void Speculation::log_shared_read(const at::Tensor& tensor) {
   shared_reads.push_back({tensor.storage(), byte_range(tensor)});
 }
 
-void Trial::admit(c10::ArrayRef<Argument> args, const at::Tensor* destination) {
+void Speculation::admit(c10::ArrayRef<Argument> args, const at::Tensor* destination) {
   if (before_op) before_op();
   int owner = kNone;
   const auto see = [&](const at::Tensor* tensor) {
@@ -118,12 +118,12 @@ void Trial::admit(c10::ArrayRef<Argument> args, const at::Tensor* destination) {
   owners.push_back(owner);
 }
 
-void Trial::add_result(const at::Tensor& result) {
+void Speculation::add_result(const at::Tensor& result) {
   hide_memory(result.storage());
   add({result.storage(), Memory::kMade, owners.back(), /*symbolic=*/true, /*has_value=*/false});
 }
 
-void Trial::touch(const at::Tensor& tensor, bool write) {
+void Speculation::touch(const at::Tensor& tensor, bool write) {
   if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return;
   if (!is_ordinary(tensor)) fail(reasons::kUsesOddTensor);
   Memory* const memory = find(tensor);
@@ -136,7 +136,7 @@ void Trial::touch(const at::Tensor& tensor, bool write) {
     memory->other_value = copy_of(memory->storage);
 }
 
-void Trial::add_if_new(const at::Tensor& result, bool is_empty, Word history) {
+void Speculation::add_if_new(const at::Tensor& result, bool is_empty, Word history) {
   if (!is_ordinary(result) || result.use_count() > 1 || !result.storage().unique() || !result.storage().resizable())
     return;
   // Rows are compared by what their new tensors hold, which must not be what happened to lie there.
@@ -145,7 +145,7 @@ void Trial::add_if_new(const at::Tensor& result, bool is_empty, Word history) {
   add({.storage = result.storage(), .origin = Memory::kMade, .history = history});
 }
 
-void Trial::allow_rebinding(const at::Tensor& tensor) {
+void Speculation::allow_rebinding(const at::Tensor& tensor) {
   const Memory* const memory = find(tensor);
   if (!memory || memory->origin == Memory::kKept || memory->borrowed) fail(reasons::kWritesShared);
   rebinds_state |= memory->origin == Memory::kRow && memory->node > 0;

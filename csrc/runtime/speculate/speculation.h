@@ -7,28 +7,28 @@
 
 namespace fb {
 
-// The exception that ends a trial. It is no `Exception`, so that the user's handlers let it through.
-inline py::handle dropped_trial;
+// The exception that ends a speculation. It is no `Exception`, so that the user's handlers let it through.
+inline py::handle dropped_speculation;
 
-class Trial {
+class Speculation {
  public:
-  // A storage that belongs to the trial. Any other is shared, and may only be read.
+  // A storage that belongs to the speculation. Any other is shared, and may only be read.
   struct Memory {
     enum Origin { kRow, kMade, kKept };  // a kept one is an optimizer's own counter, which is put back on a drop
 
     c10::Storage storage;
     Origin origin;
-    int owner = kNone;         // the share: the row that the function is shown, and those it stands for
+    int owner = kNone;         // the cohort: the row that the function is shown, and those it stands for
     bool symbolic = false;     // it differs from row to row, so ops on it are recorded. Ops on the rest run at once.
     bool has_value = true;     // the storage holds what every row's does before the recorded ops
     bool changed = false;      // by an op that ran at once
-    int node = kNone;          // of a row's: the first tensor on it,
+    int node = kNone;          // if it belongs to a row: the first tensor on it,
     int64_t lead = 0;          // and how many bytes lie before that tensor
-    int spares = 0;            // stand-ins on it that wait for another trial
-    c10::Storage other_value;  // of a kept one that has changed: the old value, or after `undo` the new one
-    bool used = false;         // by any op
-    bool borrowed = false;     // in an audit: it is the real tensor's, which serves as its own stand-in
-    Word name = 0;             // in fingerprints
+    int spares = 0;            // proxies on it that wait for another speculation
+    c10::Storage other_value;  // once a kept one has changed: its old value, or after a swap its new one
+    bool used = false;         // some op has read or written it
+    bool borrowed = false;     // in an audit: it is the real tensor's, which serves as its own proxy
+    Word name = 0;             // what fingerprints call it
     Word history = 0;          // on a device: the name of its values. See provenance.h.
   };
 
@@ -38,9 +38,9 @@ class Trial {
     bool written = false;
   };
 
-  explicit Trial(Trace& trace) : trace(trace) {}
+  explicit Speculation(Trace& trace) : trace(trace) {}
 
-  // Raises `dropped_trial`. Only the first failure is kept. The user's code may catch it, but cannot undo that.
+  // Raises `dropped_speculation`. Only the first failure is kept. The user's code may catch it, but cannot undo that.
   [[noreturn]] void fail(const Reason* why);
   [[noreturn]] void fail(const char* op, const Reason* why);
 
@@ -70,8 +70,8 @@ class Trial {
   ska::flat_hash_map<const c10::StorageImpl*, Memory> frozen;  // the old values on a device that pending ops read
   std::vector<int> owners;                                     // of each op
   std::vector<SharedRead> shared_reads;
-  std::vector<const void*> stand_ins;  // Python objects whose identity is not the row's
-  const Reason* reason = nullptr;      // null unless it has failed
+  std::vector<const void*> proxies;  // Python objects whose identity is not the row's
+  const Reason* reason = nullptr;    // null unless it has failed
   events::Site site;
   bool rebinds_state = false;       // it has rebound or reshaped a row's tensor other than its first
   std::function<void()> before_op;  // set in an audit, which keeps only a hash of the older ops

@@ -41,11 +41,11 @@ class Atoms {
   py::dict first_equal_;
 };
 
-// Must come before all else here.
+// Call this before any other function of this file.
 void find_library_types();
 
 Container container_kind(PyObject* value);
-// All but its items.
+// Adds words for the container's type, length and settings, but not for its items.
 void describe_container(PyObject* container, Container kind, Words& words);
 
 // Visits (key, item), both borrowed. The key is null unless it is a dict's.

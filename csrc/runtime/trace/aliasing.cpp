@@ -8,56 +8,56 @@ namespace {
 
 constexpr int kLag = 64;  // buffers
 
-bool is_place(const Place& place, int64_t begin, const Form* form, c10::ScalarType dtype) {
-  return place.form == form && place.begin == begin &&
-         (place.dtype == dtype || dtype_class(place.dtype) == dtype_class(dtype));
+bool is_view(const View& view, int64_t begin, const Layout* layout, c10::ScalarType dtype) {
+  return view.layout == layout && view.begin == begin &&
+         (view.dtype == dtype || dtype_class(view.dtype) == dtype_class(dtype));
 }
 
 }  // namespace
 
-int AliasedIr::add_place(int buffer, int region, int64_t begin, int64_t end, const Form* form, c10::ScalarType dtype) {
-  if (buffers[buffer].place_count++ == 0) buffers[buffer].first_place = places.size();
-  ++regions[region].place_count;
-  places.push_back(
-      {buffer, region, std::exchange(regions[region].first_place, places.size()), form, dtype, begin, end});
-  return places.size() - 1;
+int AliasedIr::add_view(int buffer, int region, int64_t begin, int64_t end, const Layout* layout,
+                        c10::ScalarType dtype) {
+  if (buffers[buffer].view_count++ == 0) buffers[buffer].first_view = views.size();
+  ++regions[region].view_count;
+  views.push_back({buffer, region, std::exchange(regions[region].first_view, views.size()), layout, dtype, begin, end});
+  return views.size() - 1;
 }
 
-int AliasedIr::place_at(const c10::Storage& storage, int64_t begin, const Form* form, c10::ScalarType dtype,
-                        bool unborn) {
+int AliasedIr::view_at(const c10::Storage& storage, int64_t begin, const Layout* layout, c10::ScalarType dtype,
+                       bool unallocated) {
   const auto [entry, fresh] = buffer_index_.emplace(storage.unsafeGetStorageImpl(), int(buffers.size()));
   const int buffer = entry->second;
-  const int64_t end = begin + form->span * c10::elementSize(dtype), reach = std::max(end, begin + 1);
+  const int64_t end = begin + layout->span * c10::elementSize(dtype), reach = std::max(end, begin + 1);
   if (fresh) {
     buffers.push_back({.storage = storage,
                        .bytes = storage.nbytes(),
                        .device = storage.device(),
-                       .unborn = unborn,
+                       .unallocated = unallocated,
                        .region = int(regions.size())});
     regions.push_back({begin, reach});
-    if (!unborn) retention.add(storage.nbytes());
-    if (buffer >= kLag && !for_trials_) shed(buffers[buffer - kLag]);
-    return add_place(buffer, regions.size() - 1, begin, end, form, dtype);
+    if (!unallocated) retention.add(storage.nbytes());
+    if (buffer >= kLag && !is_speculative_) shed(buffers[buffer - kLag]);
+    return add_view(buffer, regions.size() - 1, begin, end, layout, dtype);
   }
   int found = kNone;
   for_each_region(buffer, {begin, begin + 1}, [&](int region) {
-    for (int at = regions[region].first_place; at != kNone && found == kNone; at = places[at].next) {
-      if (is_place(places[at], begin, form, dtype)) found = at;
+    for (int at = regions[region].first_view; at != kNone && found == kNone; at = views[at].next) {
+      if (is_view(views[at], begin, layout, dtype)) found = at;
     }
   });
-  return found != kNone ? found : add_place(buffer, region_for(buffer, begin, reach), begin, end, form, dtype);
+  return found != kNone ? found : add_view(buffer, region_for(buffer, begin, reach), begin, end, layout, dtype);
 }
 
 // Most results are dropped within an iteration. Letting go of one while it is in the cache is far cheaper than later.
 void AliasedIr::shed(Buffer& buffer) {
-  if (!buffer.unborn || !buffer.storage || !buffer.storage.unique()) return;
+  if (!buffer.unallocated || !buffer.storage || !buffer.storage.unique()) return;
   buffer_index_.erase(buffer.storage.unsafeGetStorageImpl());
   buffer.storage = {};
 }
 
 // Joins the regions that the bytes touch into one that holds them.
 int AliasedIr::region_for(int index, int64_t begin, int64_t end) {
-  has_tangles_ |= buffers[index].place_count + 1 >= policy::kMaxOverlappingViews;
+  has_tangles_ |= buffers[index].view_count + 1 >= policy::kMaxOverlappingViews;
   c10::SmallVector<int, 4> touched;
   for_each_region(index, {begin, end}, [&](int region) { touched.push_back(region); });
   Buffer& buffer = buffers[index];
@@ -79,34 +79,34 @@ int AliasedIr::region_for(int index, int64_t begin, int64_t end) {
 
 void AliasedIr::absorb(int index, int other) {
   Region &region = regions[index], &old = regions[other];
-  for (int at = old.first_place; at != kNone;) {
-    places[at].region = index;
-    at = std::exchange(places[at].next, std::exchange(region.first_place, at));
+  for (int at = old.first_view; at != kNone;) {
+    views[at].region = index;
+    at = std::exchange(views[at].next, std::exchange(region.first_view, at));
   }
   for (int Region::* head : {&Region::reads, &Region::writes}) {
     for (int at = old.*head; at != kNone;) at = std::exchange(uses_[at].next, std::exchange(region.*head, at));
   }
-  region.place_count += old.place_count;
+  region.view_count += old.view_count;
   region.uses += old.uses;
 }
 
-const Form* AliasedIr::list_shape() {
-  Form& form = list_shapes_.emplace_back(Form{{{0}, {1}}, nullptr, 0, 0, true, true, nullptr});
-  return form.shape = &form;
+const Layout* AliasedIr::list_shape() {
+  Layout& layout = list_shapes_.emplace_back(Layout{{{0}, {1}}, nullptr, 0, 0, true, true, nullptr});
+  return layout.shape = &layout;
 }
 
-bool AliasedIr::join_list_shapes(int place, int other) {
-  const auto same_shape = [](const Column::Row& a, const Column::Row& b) { return a.form->shape == b.form->shape; };
+bool AliasedIr::join_list_shapes(int view, int other) {
+  const auto same_shape = [](const Column::Row& a, const Column::Row& b) { return a.layout->shape == b.layout->shape; };
   const auto rows = [&](int at) -> auto& { return columns[buffer_of(at).column].rows; };
-  if (!std::ranges::equal(rows(place), rows(other), same_shape)) return false;
-  const Form *const old = places[place].form, *const kept = places[other].form;
-  for (Place& any : places) {
-    if (any.form == old) any.form = kept;
+  if (!std::ranges::equal(rows(view), rows(other), same_shape)) return false;
+  const Layout *const old = views[view].layout, *const kept = views[other].layout;
+  for (View& any : views) {
+    if (any.layout == old) any.layout = kept;
   }
   return true;
 }
 
-int AliasedIr::add_column(Column column, const Form* form, c10::ScalarType dtype, bool unborn) {
+int AliasedIr::add_column(Column column, const Layout* layout, c10::ScalarType dtype, bool unallocated) {
   const int buffer = buffers.size();
   for (const Column::Row& row : column.rows) {
     if (buffer_index_.emplace(row.storage.unsafeGetStorageImpl(), buffer).second) continue;
@@ -115,19 +115,19 @@ int AliasedIr::add_column(Column column, const Form* form, c10::ScalarType dtype
     }
     return kNone;
   }
-  if (!unborn) retention.add(column.elements * c10::elementSize(dtype));
+  if (!unallocated) retention.add(column.elements * c10::elementSize(dtype));
   buffers.push_back({.device = column.rows[0].storage.device(),
-                     .unborn = unborn,
+                     .unallocated = unallocated,
                      .column = int(columns.size()),
                      .region = int(regions.size())});
   columns.push_back(std::move(column));
   regions.push_back({0, 1});
-  return add_place(buffer, regions.size() - 1, 0, 1, form, dtype);
+  return add_view(buffer, regions.size() - 1, 0, 1, layout, dtype);
 }
 
 void AliasedIr::forget_buffer(Buffer& buffer) {
-  // A trial's rows are in no index, and their tensors outlive it.
-  if (!for_trials_ || buffer.column == kNone)
+  // A speculation's rows are in no index, and their tensors outlive it.
+  if (!is_speculative_ || buffer.column == kNone)
     for_each_storage(buffer, [&](const c10::Storage& storage) {
       buffer_index_.erase(storage.unsafeGetStorageImpl());
       if (has_python_object(storage) && holders(storage) == 1) TraceLock::drop_later(storage);
@@ -143,10 +143,10 @@ void AliasedIr::forget_buffer(Buffer& buffer) {
 }
 
 void AliasedIr::release_use(int at) {
-  const Place& place = places[at];
-  Buffer& buffer = buffers[place.buffer];
-  Region& region = regions[place.region];
-  if (--region.uses == 0 && buffer.split) region_index_.erase({place.buffer, region.end});
+  const View& view = views[at];
+  Buffer& buffer = buffers[view.buffer];
+  Region& region = regions[view.region];
+  if (--region.uses == 0 && buffer.split) region_index_.erase({view.buffer, region.end});
   if (--buffer.uses == 0) forget_buffer(buffer);
 }
 
@@ -168,7 +168,7 @@ void AliasedIr::for_each_buffer_under(const c10::Storage& storage, ByteRange byt
                                       c10::function_ref<void(int, ByteRange)> visit) {
   const auto address = [](const c10::Storage& of) { return reinterpret_cast<int64_t>(of.data()); };
   for (; addressed_ < buffers.size(); ++addressed_) {
-    if (buffers[addressed_].unborn) continue;
+    if (buffers[addressed_].unallocated) continue;
     for_each_storage(buffers[addressed_], [&](const c10::Storage& held) {
       const int64_t from = address(held), to = from + held.nbytes();
       // What overlaps it has been freed since.
@@ -194,7 +194,7 @@ void AliasedIr::forget_all_buffers() {
 }
 
 void AliasedIr::clear() {
-  ops.clear(), places.clear(), regions.clear(), buffers.clear(), columns.clear(), numbers.clear(), lists.clear();
+  ops.clear(), views.clear(), regions.clear(), buffers.clear(), columns.clear(), numbers.clear(), lists.clear();
   uses_.clear(), by_address_.clear();
   if (!list_shapes_.empty()) list_shapes_.clear();
   retention = {};
@@ -206,7 +206,7 @@ Ir AliasedIr::take_ir() {
   for (Buffer& buffer : buffers) revive(buffer);
   Ir old;
   const auto take = [&](auto... members) { ((this->*members).swap(old.*members), ...); };
-  take(&Ir::ops, &Ir::places, &Ir::regions, &Ir::buffers, &Ir::columns, &Ir::lists);
+  take(&Ir::ops, &Ir::views, &Ir::regions, &Ir::buffers, &Ir::columns, &Ir::lists);
   uses_.clear(), buffer_index_.clear(), region_index_.clear(), by_address_.clear();
   retention.forget_buffers();
   addressed_ = 0;

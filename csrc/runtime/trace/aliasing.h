@@ -1,4 +1,4 @@
-// Alias analysis: finds or adds the place of each tensor, and knows which places may overlap.
+// Alias analysis: finds or adds the view of each tensor, and knows which views may overlap.
 #pragma once
 
 #include <map>
@@ -12,24 +12,25 @@ namespace fb {
 // No step here takes time that grows with the number of a buffer's views.
 class AliasedIr : public Ir {
  public:
-  explicit AliasedIr(bool for_trials = false) : for_trials_(for_trials) {}
+  explicit AliasedIr(bool is_speculative = false) : is_speculative_(is_speculative) {}
 
   int find_buffer(const c10::Storage& storage) const {
     const auto found = buffer_index_.find(storage.unsafeGetStorageImpl());
     return found == buffer_index_.end() ? kNone : found->second;
   }
 
-  int place_of(const at::TensorBase& tensor, const Form* form, bool unborn = false) {
-    return place_at(tensor.storage(), first_byte(tensor), form, tensor.scalar_type(), unborn);
+  int view_of(const at::TensorBase& tensor, const Layout* layout, bool unallocated = false) {
+    return view_at(tensor.storage(), first_byte(tensor), layout, tensor.scalar_type(), unallocated);
   }
 
-  // The place of a new column, or kNone if a storage is in the trace already or comes twice.
-  int add_column(Column column, const Form* form, c10::ScalarType dtype, bool unborn);
-  const Form* list_shape();
-  // If two columns have equal sizes in every row, makes their places say so.
-  bool join_list_shapes(int place, int other);
+  // The view of a new column, or kNone if a storage is in the trace already or comes twice.
+  int add_column(Column column, const Layout* layout, c10::ScalarType dtype, bool unallocated);
+  const Layout* list_shape();
+  // If two columns have equal sizes in every row, makes their views say so.
+  bool join_list_shapes(int view, int other);
 
-  // For trials. The pending ops get a copy of the storage, which is about to change. Gives that, if any op needs it.
+  // For speculations. The pending ops get a copy of the storage, which is about to change. Gives that, if any op needs
+  // it.
   c10::Storage freeze(const c10::Storage& storage);
   // For commits. The buffer becomes a column.
   void widen(int buffer, Column column);
@@ -55,31 +56,32 @@ class AliasedIr : public Ir {
   Retention retention;
 
  protected:
-  // A read or a write of a place. Each region has a list of either kind, from the newest.
+  // A read or a write of a view. Each region has a list of either kind, from the newest.
   struct Use {
-    int op, place, next;
+    int op, view, next;
   };
 
-  int place_at(const c10::Storage& storage, int64_t begin, const Form* form, c10::ScalarType dtype, bool unborn);
-  void add_use(int op, int place, bool write) {
-    Region& region = regions[places[place].region];
-    uses_.push_back({op, place, std::exchange(write ? region.writes : region.reads, uses_.size())});
-    ++buffer_of(place).uses, ++region.uses;
+  int view_at(const c10::Storage& storage, int64_t begin, const Layout* layout, c10::ScalarType dtype,
+              bool unallocated);
+  void add_use(int op, int view, bool write) {
+    Region& region = regions[views[view].region];
+    uses_.push_back({op, view, std::exchange(write ? region.writes : region.reads, uses_.size())});
+    ++buffer_of(view).uses, ++region.uses;
   }
-  void release_use(int place);
+  void release_use(int view);
   void forget_buffer(Buffer& buffer);
   bool has_buffers() const { return !buffer_index_.empty(); }
   void forget_all_buffers();
   void clear();  // once all buffers are forgotten
-  // Hands over all but the numbers and forms, and is empty afterwards.
+  // Hands over all but the numbers and layouts, and is empty afterwards.
   Ir take_ir();
 
-  const bool for_trials_;
+  const bool is_speculative_;
   bool has_tangles_ = false;  // some buffer has very many views
   std::vector<Use> uses_;
 
  private:
-  int add_place(int buffer, int region, int64_t begin, int64_t end, const Form* form, c10::ScalarType dtype);
+  int add_view(int buffer, int region, int64_t begin, int64_t end, const Layout* layout, c10::ScalarType dtype);
   int region_for(int buffer, int64_t begin, int64_t end);
   void absorb(int region, int other);
   void shed(Buffer& buffer);
@@ -88,7 +90,7 @@ class AliasedIr : public Ir {
   std::map<std::pair<int, int64_t>, int> region_index_;    // of split buffers, by where the region ends
   std::map<int64_t, std::pair<int64_t, int>> by_address_;  // where a storage ends: where it begins, and its buffer
   size_t addressed_ = 0;                                   // how many buffers are in there
-  std::deque<Form> list_shapes_;
+  std::deque<Layout> list_shapes_;
 };
 
 }  // namespace fb

@@ -14,7 +14,7 @@ class Trace::Selection {
   explicit Selection(Trace& trace) : trace_(trace) {}
 
   void add(int op) {
-    // Marked by hiding it, which also keeps the walks below short.
+    // A selected op is marked as not pending for now, so the walks below skip it.
     if (std::exchange(trace_.ops[op].pending, false)) ops_.push_back(op);
   }
 
@@ -22,7 +22,7 @@ class Trace::Selection {
     // A result has no memory until its op has run, and a column runs whole.
     const Buffer& buffer = trace_.buffers[index];
     if (!for_write && buffer.write_count == 0) return;
-    if (buffer.unborn || buffer.column != kNone) bytes = kWholeStorage;
+    if (buffer.unallocated || buffer.column != kNone) bytes = kWholeStorage;
     trace_.for_each_region(index, bytes, [&](int region) {
       add_uses(trace_.regions[region].writes, bytes, before);
       if (for_write) add_uses(trace_.regions[region].reads, bytes, before);
@@ -34,12 +34,12 @@ class Trace::Selection {
     for (size_t i = 0; i < ops_.size(); ++i) {
       const int index = ops_[i];
       const auto before = [&](int at, bool write) {
-        const Place& place = trace_.places[at];
-        add_conflicts(place.buffer, place.bytes(), write, index);
+        const View& view = trace_.views[at];
+        add_conflicts(view.buffer, view.bytes(), write, index);
       };
-      trace_.for_each_input(trace_.ops[index], [&](int place) { before(place, false); });
+      trace_.for_each_input(trace_.ops[index], [&](int view) { before(view, false); });
       before(trace_.ops[index].output, true);
-      add_later_twins(index);
+      add_later_iterations(index);
     }
     for (int op : ops_) trace_.ops[op].pending = true;
     std::sort(ops_.begin(), ops_.end());
@@ -48,19 +48,19 @@ class Trace::Selection {
 
  private:
   // Iterations that were recorded ahead will soon be wanted too, and together they fuse.
-  void add_later_twins(int index) {
+  void add_later_iterations(int index) {
     const Op& op = trace_.ops[index];
-    for (int* link = &trace_.newest_twin(op.lineage); *link > index;) {
+    for (int* link = &trace_.newest_with_hash(op.structural_hash); *link > index;) {
       Op& other = trace_.ops[*link];
-      if (other.lineage == op.lineage && other.thread == op.thread) add(*link);
-      link = other.pending ? &other.twin : &(*link = other.twin);
+      if (other.structural_hash == op.structural_hash && other.thread == op.thread) add(*link);
+      link = other.pending ? &other.previous_alike : &(*link = other.previous_alike);
     }
   }
 
   void add_uses(int& newest, ByteRange bytes, int before) {
     for (int* link = &newest; *link != kNone;) {
       Use& use = trace_.uses_[*link];
-      if (use.op < before && trace_.places[use.place].bytes().overlaps(bytes)) add(use.op);
+      if (use.op < before && trace_.views[use.view].bytes().overlaps(bytes)) add(use.op);
       link = trace_.ops[use.op].pending ? &use.next : &(*link = use.next);
     }
   }
@@ -69,8 +69,8 @@ class Trace::Selection {
   std::vector<int> ops_;
 };
 
-void Trace::settle(const c10::Storage& storage, ByteRange bytes, bool for_write) {
-  if (trial) trial->fail(reasons::kUncheckedDivisor);
+void Trace::flush_dependencies(const c10::Storage& storage, ByteRange bytes, bool for_write) {
+  if (speculation) speculation->fail(reasons::kUncheckedDivisor);
   if (pending_ == 0) return;
   Selection selection(*this);
   const auto select = [&](int buffer, ByteRange own) { selection.add_conflicts(buffer, own, for_write, ops.size()); };
@@ -82,10 +82,10 @@ void Trace::settle(const c10::Storage& storage, ByteRange bytes, bool for_write)
   selection.run();
 }
 
-void Trace::settle_thread() {
+void Trace::flush_thread() {
   const ScopedCause cause(kEndOfBlock);
   const auto foreign = [](const Op& op) { return op.pending && op.thread != TraceLock::thread(); };
-  if (std::none_of(ops.begin(), ops.end(), foreign)) return settle_all();
+  if (std::none_of(ops.begin(), ops.end(), foreign)) return flush_all();
   Selection selection(*this);
   for (size_t op = 0; op < ops.size(); ++op) {
     if (!foreign(ops[op])) selection.add(op);
@@ -93,8 +93,8 @@ void Trace::settle_thread() {
   selection.run();
 }
 
-void Trace::settle_all() {
-  if (trial) trial->fail(reasons::kNeedsFlush);
+void Trace::flush_all() {
+  if (speculation) speculation->fail(reasons::kNeedsFlush);
   std::vector<int> selected;
   selected.reserve(pending_);
   for (size_t op = 0; op < ops.size(); ++op) {

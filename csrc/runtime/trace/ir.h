@@ -15,13 +15,13 @@ constexpr int kNone = -1;
 struct Column {
   struct Row {
     c10::Storage storage;
-    int64_t shift;     // in bytes, to add to a place's offsets
-    const Form* form;  // null if it is the place's
+    int64_t shift;         // in bytes, to add to a view's offsets
+    const Layout* layout;  // null if it is the view's
   };
 
   size_t width;
-  std::vector<Row> rows;  // none yet for a temporary that nothing holds
-  size_t row_bytes = 0;   // of such a temporary
+  std::vector<Row> rows;  // empty for a temporary that nothing holds
+  size_t row_bytes = 0;   // the size of each row of such a temporary
   bool canonical = true, distinct = true;
   int64_t elements = 0, least = INT64_MAX;
 };
@@ -29,67 +29,67 @@ struct Column {
 // A storage, or a column of them. Holding no tensor leaves the user free to rebind, swap and drop theirs.
 struct Buffer {
   c10::Storage storage;  // none for a column, or for a result that has been dropped before it had memory
-  size_t bytes = 0;      // of a result
+  size_t bytes = 0;      // set for a result, which may have no storage
   c10::Device device;
-  bool unborn = false;  // a result that has placeholder memory so far
-  bool split = false;   // it has several regions
+  bool unallocated = false;  // a result that has placeholder memory so far
+  bool split = false;        // it has several regions
   int column = kNone;
-  int uses = 0;  // by pending ops
-  int region = kNone, first_place = kNone, place_count = 0;
+  int uses = 0;  // how often pending ops read or write it
+  int region = kNone, first_view = kNone, view_count = 0;
   size_t retained_bytes = 0;  // that only pending ops kept alive when Retention last looked
   int write_count = 0;
   size_t first_write = 0;
 };
 
-// A stretch of a buffer that holds places which overlap, directly or not.
+// A range of a buffer that holds views which overlap, directly or not.
 struct Region {
   int64_t begin, end;
-  int first_place = kNone, place_count = 0;
+  int first_view = kNone, view_count = 0;
   int uses = 0;
   int reads = kNone, writes = kNone;  // lists of Use
 };
 
-// Views as two dtypes of one class are one place.
+// Two dtypes of one class hold the same bits, so tensors that differ only in them are one view.
 inline int dtype_class(c10::ScalarType dtype) { return keeps_bits(dtype) ? -int(c10::elementSize(dtype)) : int(dtype); }
 
 // A view of a buffer.
-struct Place {
+struct View {
   int buffer, region, next;  // `next` is in the same region
-  const Form* form;          // of a list: a stand-in that is the same for equal sizes
+  const Layout* layout;      // a list has a placeholder, which lists of equal sizes share
   c10::ScalarType dtype;
   int64_t begin, end;   // in bytes
-  uint32_t origin = 0;  // the lineage of the op that last wrote it
+  uint32_t origin = 0;  // the structural hash of the op that last wrote it
   int writer = kNone, readers = 0;
-  bool crowded = false;  // it has had a value that belongs to the loop, not to one iteration
+  bool has_fan_out = false;  // it has had a value that belongs to the loop, not to one iteration
 
   ByteRange bytes() const { return {begin, end}; }
 };
 
-// One row's tensor at a place.
+// One row's tensor at a view.
 struct Cell {
   const c10::Storage& storage;
   int64_t begin;
-  const Form& form;
+  const Layout& layout;
 };
 
 struct Op {
   const Signature* signature;
-  std::array<int, kMaxArguments> operands;  // by the signature's Kind: a place, or an index in `numbers` or `lists`
+  std::array<int, kMaxArguments> operands;  // by the signature's Kind: a view, or an index in `numbers` or `lists`
   int output;
-  int width = 0;       // the rows that it stands for; 0 for a call on single tensors
-  int listed = kNone;  // the operand that has a number for each row
-  uint32_t lineage;    // equal for the same step of different iterations
-  int twin;            // an earlier op whose lineage may be the same
+  int width = 0;             // the rows that it stands for; 0 for a call on single tensors
+  int listed = kNone;        // the operand that has a number for each row
+  uint32_t structural_hash;  // equal for the same step of different iterations
+  int previous_alike;        // an earlier op whose structural hash may be the same
   const void* thread;
   events::Site site;
-  Forecast::Context context = 0;
+  Predictor::Context context = 0;
   bool pending = true;
-  bool is_short = false;                        // of a reduction: its rows are
-  bool crowded = false, follows_crowd = false;  // many ops read its result; many read what it overwrites
-  bool joined = false;                          // a cut between phases ties it to the rest of a loop
+  bool is_short = false;                                 // it reduces slices of up to policy::kMaxShortSlice elements
+  bool has_fan_out = false, overwrites_fan_out = false;  // many ops read its result; many read what it overwrites
+  bool joined = false;                                   // a cut between phases ties it to the rest of a loop
 
   size_t rows() const { return width ? width : 1; }
-  bool takes_list() const { return signature->shape == ShapeRule::Stack || signature->folded; }
+  bool takes_list() const { return signature->shape == ShapeRule::Stack || signature->step_signature; }
 };
 
 struct Ir {
@@ -98,7 +98,7 @@ struct Ir {
     for (int at = 0; at < kMaxArguments; ++at) {
       const Kind kind = op.signature->type.args[at].kind;
       if (kind == Kind::List) {
-        for (int place : list(op.operands[at])) visit(place);
+        for (int view : list(op.operands[at])) visit(view);
       } else if (kind >= Kind::Scalar) {
         visit(op.operands[at]);
       }
@@ -112,17 +112,17 @@ struct Ir {
     for (const Column::Row& row : columns[buffer.column].rows) visit(row.storage);
   }
 
-  C10_ALWAYS_INLINE Cell cell(const Place& place, size_t row) const {
-    const Buffer& buffer = buffers[place.buffer];
-    if (buffer.column == kNone) return {buffer.storage, place.begin, *place.form};
+  C10_ALWAYS_INLINE Cell cell(const View& view, size_t row) const {
+    const Buffer& buffer = buffers[view.buffer];
+    if (buffer.column == kNone) return {buffer.storage, view.begin, *view.layout};
     const Column::Row& own = columns[buffer.column].rows[row];
-    return {own.storage, place.begin + own.shift, own.form ? *own.form : *place.form};
+    return {own.storage, view.begin + own.shift, own.layout ? *own.layout : *view.layout};
   }
 
-  // Also of a temporary that has no rows.
-  C10_ALWAYS_INLINE const Form& form_at(const Place& place, size_t row) const {
-    const int column = buffers[place.buffer].column;
-    return column == kNone || columns[column].rows.empty() ? *place.form : cell(place, row).form;
+  // Unlike `cell`, this works for a temporary that has no storages yet.
+  C10_ALWAYS_INLINE const Layout& layout_at(const View& view, size_t row) const {
+    const int column = buffers[view.buffer].column;
+    return column == kNone || columns[column].rows.empty() ? *view.layout : cell(view, row).layout;
   }
 
   size_t row_bytes(const Buffer& buffer, size_t row) const {
@@ -133,13 +133,13 @@ struct Ir {
 
   // True for a result that only pending ops can reach.
   bool is_unseen(const Buffer& buffer) const {
-    bool unseen = buffer.unborn;
+    bool unseen = buffer.unallocated;
     if (unseen) for_each_storage(buffer, [&](const c10::Storage& held) { unseen &= held.unique(); });
     return unseen;
   }
 
-  C10_ALWAYS_INLINE void prefetch(const Place& place, size_t row) const {
-    const int column = buffers[place.buffer].column;
+  C10_ALWAYS_INLINE void prefetch(const View& view, size_t row) const {
+    const int column = buffers[view.buffer].column;
     if (column == kNone || row >= columns[column].width) return;
     const char* const storage = reinterpret_cast<char*>(columns[column].rows[row].storage.unsafeGetStorageImpl());
     __builtin_prefetch(storage + 16), __builtin_prefetch(storage + 64);
@@ -149,19 +149,19 @@ struct Ir {
     return numbers[op.operands[position] + (position == op.listed ? row : 0)];
   }
 
-  size_t calls_in(const Op& op) const { return op.signature->folded ? list(op.operands[1]).size() : op.rows(); }
+  size_t calls_in(const Op& op) const { return op.signature->step_signature ? list(op.operands[1]).size() : op.rows(); }
 
   c10::ArrayRef<int> list(int index) const { return {lists.data() + index + 1, size_t(lists[index])}; }
-  Buffer& buffer_of(int place) { return buffers[places[place].buffer]; }
+  Buffer& buffer_of(int view) { return buffers[views[view].buffer]; }
 
   std::vector<Op> ops;
-  std::vector<Place> places;
+  std::vector<View> views;
   std::vector<Region> regions;
   std::vector<Buffer> buffers;
   std::vector<Column> columns;
   std::vector<Number> numbers;
-  std::vector<int> lists;  // a length, then places
-  Forms forms;
+  std::vector<int> lists;  // a length, then views
+  Layouts layouts;
 };
 
 }  // namespace fb

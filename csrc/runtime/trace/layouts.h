@@ -9,13 +9,13 @@
 
 namespace fb {
 
-struct Form : Geometry {
-  const Form* shape;  // the contiguous form of these sizes
+struct Layout : Geometry {
+  const Layout* shape;  // the contiguous layout of these sizes
   int64_t count, span;
   bool canonical, distinct;
-  const Form* collision;
+  const Layout* collision;
 
-  const Form* order = nullptr;  // the same for forms without gaps that differ only in strides that are never taken
+  const Layout* order = nullptr;  // the same for layouts without gaps that differ only in strides that are never taken
   bool contiguous = false;
   bool expanded = false;  // it has repeats, and no gaps
 
@@ -27,60 +27,60 @@ struct Form : Geometry {
   mutable Mark as_shape, as_order;
 };
 
-class Forms {
+class Layouts {
  public:
-  C10_ALWAYS_INLINE const Form* of(Strided view) { return last_ && equal(*last_, view) ? last_ : find(view); }
+  C10_ALWAYS_INLINE const Layout* of(Strided view) { return last_ && equal(*last_, view) ? last_ : find(view); }
 
   static bool equal(Strided a, Strided b) { return same(a.sizes, b.sizes) && same(a.strides, b.strides); }
 
-  const Form* find(Strided view) {
+  const Layout* find(Strided view) {
     uint64_t hash = view.sizes.size();
     for (size_t dim = 0; dim < view.sizes.size(); ++dim) {
       hash = ((hash + view.sizes[dim]) * 0x9e3779b97f4a7c15u + view.strides[dim]) * 0xbf58476d1ce4e5b9u;
     }
     const auto found = index_.find(hash);
-    const Form* form = found == index_.end() ? nullptr : found->second;
-    while (form && !equal(*form, view)) form = form->collision;
-    return last_ = form ? form : add(view, hash);
+    const Layout* layout = found == index_.end() ? nullptr : found->second;
+    while (layout && !equal(*layout, view)) layout = layout->collision;
+    return last_ = layout ? layout : add(view, hash);
   }
 
-  // Only while nothing refers to a form.
+  // Only while nothing refers to a layout.
   void trim() {
-    if (forms_.size() > kMaxForms) *this = {};
+    if (layouts_.size() > kMaxLayouts) *this = {};
   }
 
  private:
-  static constexpr size_t kMaxForms = 1 << 14;
+  static constexpr size_t kMaxLayouts = 1 << 14;
 
-  const Form* add(Strided view, uint64_t hash) {
+  const Layout* add(Strided view, uint64_t hash) {
     const Geometry plain = fb::contiguous(view.sizes);
-    const Form* const shape = equal(plain, view) ? nullptr : of(plain);
-    Form& form = forms_.emplace_back(Form{{DimVector(view.sizes), DimVector(view.strides)},
-                                          shape,
-                                          element_count(view.sizes),
-                                          span(view),
-                                          is_canonical(view),
-                                          has_distinct_elements(view),
-                                          index_[hash]});
-    if (!shape) form.shape = &form;
-    index_[hash] = &form;
-    form.contiguous = is_contiguous(view);
-    Geometry bare = form;
+    const Layout* const shape = equal(plain, view) ? nullptr : of(plain);
+    Layout& layout = layouts_.emplace_back(Layout{{DimVector(view.sizes), DimVector(view.strides)},
+                                                  shape,
+                                                  element_count(view.sizes),
+                                                  span(view),
+                                                  is_canonical(view),
+                                                  has_distinct_elements(view),
+                                                  index_[hash]});
+    if (!shape) layout.shape = &layout;
+    index_[hash] = &layout;
+    layout.contiguous = is_contiguous(view);
+    Geometry bare = layout;
     for (size_t dim = 0; dim < bare.sizes.size(); ++dim) {
-      if (bare.sizes[dim] == 1 || form.count == 0) bare.strides[dim] = 0;
+      if (bare.sizes[dim] == 1 || layout.count == 0) bare.strides[dim] = 0;
     }
     if (is_dense(view)) {
-      form.order = find(bare);
+      layout.order = find(bare);
     } else {
       for (size_t dim = 0; dim < bare.sizes.size(); ++dim) bare.sizes[dim] = bare.strides[dim] ? bare.sizes[dim] : 1;
-      form.expanded = is_dense(bare);
+      layout.expanded = is_dense(bare);
     }
-    return &form;
+    return &layout;
   }
 
-  std::deque<Form> forms_;
-  ska::flat_hash_map<uint64_t, const Form*> index_;
-  const Form* last_ = nullptr;
+  std::deque<Layout> layouts_;
+  ska::flat_hash_map<uint64_t, const Layout*> index_;
+  const Layout* last_ = nullptr;
 };
 
 }  // namespace fb

@@ -8,7 +8,7 @@
 namespace fb {
 namespace {
 
-// Regions take address space only, and are never given back: older results may still point there.
+// Placeholder pages take address space only, and are never given back: older results may still point there.
 void* placeholder(size_t bytes, c10::Device device) {
   struct Region {
     void* data = nullptr;
@@ -26,69 +26,69 @@ void* placeholder(size_t bytes, c10::Device device) {
 
 }  // namespace
 
-at::Tensor unborn_tensor(const Form& form, c10::ScalarType dtype, c10::Device device) {
-  const size_t bytes = form.span * c10::elementSize(dtype);
+at::Tensor unallocated_tensor(const Layout& layout, c10::ScalarType dtype, c10::Device device) {
+  const size_t bytes = layout.span * c10::elementSize(dtype);
   c10::Allocator* const allocator = c10::GetAllocator(device.type());
   c10::DataPtr data(bytes ? placeholder(bytes, device) : nullptr, device);
   if (bytes && !data) {
     const c10::DeviceGuard on_device(device);
     data = allocator->allocate(bytes);
   }
-  return tensor_on(storage_of(bytes, std::move(data), allocator), dtype, form);
+  return tensor_on(storage_of(bytes, std::move(data), allocator), dtype, layout);
 }
 
-c10::Storage unborn_storage(size_t bytes, c10::Device device) {
+c10::Storage unallocated_storage(size_t bytes, c10::Device device) {
   return storage_of(bytes, c10::DataPtr(nullptr, device), c10::GetAllocator(device.type()));
 }
 
 void revive(Buffer& buffer) {
-  if (buffer.unborn && !buffer.storage && buffer.column == kNone)
-    buffer.storage = unborn_storage(buffer.bytes, buffer.device);
+  if (buffer.unallocated && !buffer.storage && buffer.column == kNone)
+    buffer.storage = unallocated_storage(buffer.bytes, buffer.device);
 }
 
 void give_memory(Trace& trace, Buffer& buffer) {
-  if (!buffer.unborn) return;
+  if (!buffer.unallocated) return;
   revive(buffer);
   if (buffer.column != kNone && trace.columns[buffer.column].rows.empty()) {
     Column& column = trace.columns[buffer.column];
     for (size_t row = 0; row < column.width; ++row) {
-      column.rows.push_back({unborn_storage(column.row_bytes, buffer.device), 0, nullptr});
+      column.rows.push_back({unallocated_storage(column.row_bytes, buffer.device), 0, nullptr});
     }
   }
   trace.for_each_storage(buffer, [&](const c10::Storage& storage) {
     if (!storage.data_ptr().get_context()) storage.set_data_ptr_noswap(allocate(storage.nbytes(), buffer.device));
     trace.retention.add(storage.nbytes());
   });
-  buffer.unborn = false;
+  buffer.unallocated = false;
 }
 
 void take_memory(Trace& trace, Buffer& buffer) {
   trace.for_each_storage(buffer, [](const c10::Storage& storage) {
     storage.set_data_ptr_noswap(c10::DataPtr(nullptr, storage.device()));
   });
-  buffer.unborn = true;
+  buffer.unallocated = true;
 }
 
 void adopt(Trace& trace, int at, size_t row, const at::Tensor& computed) {
-  const Place& place = trace.places[at];
+  const View& view = trace.views[at];
   Buffer& buffer = trace.buffer_of(at);
   const c10::Storage& source = computed.storage();
   revive(buffer);
   if (buffer.column == kNone && source.unique() && source.resizable() && source.nbytes() == buffer.storage.nbytes() &&
-      computed.scalar_type() == place.dtype && Forms::equal(strided(computed), *place.form)) {
+      computed.scalar_type() == view.dtype && Layouts::equal(strided(computed), *view.layout)) {
     buffer.storage.set_data_ptr_noswap(source.set_data_ptr(c10::DataPtr(nullptr, source.device())));
-    buffer.unborn = false;
+    buffer.unallocated = false;
     trace.retention.add(source.nbytes());
     return;
   }
   give_memory(trace, buffer);
-  const Cell cell = trace.cell(place, row);
-  TORCH_INTERNAL_ASSERT(computed.scalar_type() == place.dtype && same(computed.sizes(), cell.form.sizes));
-  tensor_on(cell.storage, place.dtype, cell.form, cell.begin / c10::elementSize(place.dtype)).copy_(computed);
+  const Cell cell = trace.cell(view, row);
+  TORCH_INTERNAL_ASSERT(computed.scalar_type() == view.dtype && same(computed.sizes(), cell.layout.sizes));
+  tensor_on(cell.storage, view.dtype, cell.layout, cell.begin / c10::elementSize(view.dtype)).copy_(computed);
 }
 
-void spoil(Trace& trace, Buffer& buffer) {
-  if (!buffer.unborn) return;
+void poison(Trace& trace, Buffer& buffer) {
+  if (!buffer.unallocated) return;
   trace.for_each_storage(buffer, [](const c10::Storage& storage) {
     storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
         "This tensor has no value: foreach_backend dropped the op that would have computed it.");

@@ -5,23 +5,23 @@
 
 namespace fb {
 
-// Until then it points at shared placeholder pages, so that a stray raw access cannot crash.
-at::Tensor unborn_tensor(const Form& form, c10::ScalarType dtype, c10::Device device);
+// An unallocated tensor points at shared placeholder pages, so that a stray raw access cannot crash.
+at::Tensor unallocated_tensor(const Layout& layout, c10::ScalarType dtype, c10::Device device);
 
-// For a result that nothing can see until its op has run.
-c10::Storage unborn_storage(size_t bytes, c10::Device device);
+// This storage has no address at all, so nothing may see it until its op has run.
+c10::Storage unallocated_storage(size_t bytes, c10::Device device);
 
-// Gives a storage again to a result that the trace has shed.
+// Gives an unallocated storage to a result whose own one the trace has let go of.
 void revive(Buffer& buffer);
 
 // Throws Shortage.
 void give_memory(Trace& trace, Buffer& buffer);
 void take_memory(Trace& trace, Buffer& buffer);
 
-// Takes the memory of `computed` for the place if it can, and copies otherwise.
-void adopt(Trace& trace, int place, size_t row, const at::Tensor& computed);
+// Takes the memory of `computed` for the view if it can, and copies otherwise.
+void adopt(Trace& trace, int view, size_t row, const at::Tensor& computed);
 
 // Makes every later use of a result that could not be computed an error.
-void spoil(Trace& trace, Buffer& buffer);
+void poison(Trace& trace, Buffer& buffer);
 
 }  // namespace fb

@@ -14,7 +14,7 @@ bool Retention::is_over_budget(Ir& ir) {
   if (all) counted_buffers_ = count;
   for (size_t at = all ? 0 : count - std::min(count, kRecentBuffers); at < count; ++at) {
     Buffer& buffer = ir.buffers[at];
-    if (buffer.unborn || (buffer.column != kNone && !all)) continue;
+    if (buffer.unallocated || (buffer.column != kNone && !all)) continue;
     size_t bytes = 0;
     ir.for_each_storage(buffer, [&](const c10::Storage& held) {
       bytes += holders(held) == 1 && held.data_ptr().get_context() ? held.nbytes() : 0;

@@ -6,26 +6,27 @@ namespace fb {
 
 Trace& Trace::get() {
   static Trace* const trace = new Trace;
-  return trial ? trial->trace : *trace;
+  return speculation ? speculation->trace : *trace;
 }
 
 void Trace::use(int index, int at, bool write) {
-  Place& place = places[at];
-  Buffer& buffer = buffers[place.buffer];
+  View& view = views[at];
+  Buffer& buffer = buffers[view.buffer];
   add_use(index, at, write);
   Op& op = ops[index];
-  const int most = place.form->sizes.empty() ? policy::kMaxFanOut : policy::kMaxArrayFanOut;
+  const int most = view.layout->sizes.empty() ? policy::kMaxFanOut : policy::kMaxArrayFanOut;
   if (write) {
     if (buffer.write_count++ == 0) buffer.first_write = size_;
     has_stepped_ |= buffer.write_count >= policy::kMaxPendingWrites;
-    op.follows_crowd = std::exchange(place.readers, 0) > most;
-    place.writer = index;
-    place.origin = op.lineage;
-  } else if ((place.readers += op.width && buffer.column == kNone ? most + 1 : 1) > most) {
-    place.crowded = true;
-    if (place.writer != kNone) ops[place.writer].crowded = true;
+    op.overwrites_fan_out = std::exchange(view.readers, 0) > most;
+    view.writer = index;
+    view.origin = op.structural_hash;
+  } else if ((view.readers += op.width && buffer.column == kNone ? most + 1 : 1) > most) {
+    view.has_fan_out = true;
+    if (view.writer != kNone) ops[view.writer].has_fan_out = true;
   }
-  has_joins |= buffer.write_count > 0 && (place.crowded || (regions[place.region].place_count > 1 && !columns.empty()));
+  has_joins |=
+      buffer.write_count > 0 && (view.has_fan_out || (regions[view.region].view_count > 1 && !columns.empty()));
 }
 
 void Trace::append(Op given) {
@@ -36,47 +37,48 @@ void Trace::append(Op given) {
     const char* const end = reinterpret_cast<const char*>(items.data() + items.size());
     __builtin_prefetch(end + 256, 1), __builtin_prefetch(end + 320, 1);
   };
-  ahead(ops), ahead(places), ahead(buffers), ahead(regions), ahead(uses_), ahead(numbers);
-  op.lineage = op.signature->id + 1;
-  for_each_input(op, [&](int place) {
-    use(index, place, false);
-    op.lineage = op.lineage * 0x9e3779b1u + places[place].origin;
+  ahead(ops), ahead(views), ahead(buffers), ahead(regions), ahead(uses_), ahead(numbers);
+  op.structural_hash = op.signature->id + 1;
+  for_each_input(op, [&](int view) {
+    use(index, view, false);
+    op.structural_hash = op.structural_hash * 0x9e3779b1u + views[view].origin;
   });
   use(index, op.output, true);
-  op.twin = std::exchange(newest_twin(op.lineage), index);
+  op.previous_alike = std::exchange(newest_with_hash(op.structural_hash), index);
   if (!op.thread) op.thread = TraceLock::thread();
   size_ += op.rows();
-  fold_steps += bool(op.signature->fold);
+  accumulation_steps += bool(op.signature->accumulation);
   has_joins |= op.takes_list();
-  if (pending_++ == 0 && !for_trials_) busy_ = true;
+  if (pending_++ == 0 && !is_speculative_) busy_ = true;
 }
 
 void Trace::retire(int index) {
   Op& op = ops[index];
   if (!std::exchange(op.pending, false)) return;
   --buffer_of(op.output).write_count;
-  for_each_input(op, [&](int place) { release_use(place); });
+  for_each_input(op, [&](int view) { release_use(view); });
   release_use(op.output);
   --pending_;
 }
 
 void Trace::clear() {
-  for (const Op& op : ops) newest_twin(op.lineage) = kNone;
+  for (const Op& op : ops) newest_with_hash(op.structural_hash) = kNone;
   AliasedIr::clear();
   streams.clear();
-  size_ = fold_steps = 0;
+  size_ = accumulation_steps = 0;
   has_stepped_ = has_joins = false;
   takes_columns = true;
-  if (!for_trials_) busy_ = false;
+  if (!is_speculative_) busy_ = false;
 }
 
 int64_t Trace::bytes_in(const Op& op) const {
   int64_t bytes = 0;
   const auto count = [&](int at) {
-    const Place& place = places[at];
-    const int column = buffers[place.buffer].column;
-    const int64_t elements = column != kNone && !for_trials_ ? columns[column].elements : place.form->count * op.rows();
-    bytes += elements * c10::elementSize(place.dtype);
+    const View& view = views[at];
+    const int column = buffers[view.buffer].column;
+    const int64_t elements =
+        column != kNone && !is_speculative_ ? columns[column].elements : view.layout->count * op.rows();
+    bytes += elements * c10::elementSize(view.dtype);
   };
   for_each_input(op, count);
   if (op.signature->destination < 0) count(op.output);
@@ -90,58 +92,58 @@ void Trace::drop() {
 }
 
 void Trace::make_room() {
-  if (!for_trials_ && retention.is_over_budget(*this)) settle_all();
+  if (!is_speculative_ && retention.is_over_budget(*this)) flush_all();
 }
 
 void Trace::make_room(const at::TensorBase* stepped, c10::Device device) {
-  bool full =
-      ops.size() >= policy::kMaxPendingOps || (retention.is_due() && !for_trials_ && retention.is_over_budget(*this));
+  bool full = ops.size() >= policy::kMaxPendingOps ||
+              (retention.is_due() && !is_speculative_ && retention.is_over_budget(*this));
   if (const int found = stepped && has_stepped_ ? find_buffer(stepped->storage()) : kNone; found != kNone) {
     const Buffer& buffer = buffers[found];
-    full |= buffer.write_count >= policy::kMaxPendingWrites * buffer.place_count &&
+    full |= buffer.write_count >= policy::kMaxPendingWrites * buffer.view_count &&
             size_ - buffer.first_write > policy::kMaxWriteDistance;
   }
-  if (full && !for_trials_) settle_all();
+  if (full && !is_speculative_) flush_all();
   if (!has_streams(device) || streams.add_current(device)) return;
-  settle_all();
+  flush_all();
   streams.clear();
   streams.add_current(device);
 }
 
-void Trace::untangle(const at::TensorBase& tensor, const Form* form, bool in_list) {
+void Trace::untangle(const at::TensorBase& tensor, const Layout* layout, bool in_list) {
   const int index = find_buffer(tensor.storage());
   if (index == kNone) return;
   if (buffers[index].column != kNone) {
     // What is stacked has to be stored first in any case.
-    return in_list ? settle(tensor.storage(), kWholeStorage, true) : dissolve_columns();
+    return in_list ? flush_dependencies(tensor.storage(), kWholeStorage, true) : dissolve_columns();
   }
-  if (buffers[index].place_count < policy::kMaxOverlappingViews) return;
-  const ByteRange own = byte_range(tensor, form->span);
+  if (buffers[index].view_count < policy::kMaxOverlappingViews) return;
+  const ByteRange own = byte_range(tensor, layout->span);
   ByteRange all = own;
   int count = 0;
   for_each_region(index, own, [&](int region) {
-    count += regions[region].place_count;
+    count += regions[region].view_count;
     all = {std::min(all.begin, regions[region].begin), std::max(all.end, regions[region].end)};
   });
-  if (count >= policy::kMaxOverlappingViews) settle(tensor.storage(), all, true);
+  if (count >= policy::kMaxOverlappingViews) flush_dependencies(tensor.storage(), all, true);
 }
 
-void Trace::drop_if_unused(int place) {
-  if (buffer_of(place).uses == 0) forget_buffer(buffer_of(place));
+void Trace::drop_if_unused(int view) {
+  if (buffer_of(view).uses == 0) forget_buffer(buffer_of(view));
   if (pending_ == 0 && !has_buffers()) clear();
 }
 
 // Records each pending op again, a wide one as an op per row.
 void Trace::dissolve_columns() {
-  for (const Op& op : ops) newest_twin(op.lineage) = kNone;
+  for (const Op& op : ops) newest_with_hash(op.structural_hash) = kNone;
   Ir old = take_ir();
-  pending_ = fold_steps = size_ = 0;
+  pending_ = accumulation_steps = size_ = 0;
   takes_columns = false;
   for (const Op& wide : old.ops) {
     for (size_t row = 0; wide.pending && row < wide.rows(); ++row) {
       const auto again = [&](int at) {
-        const Cell cell = old.cell(old.places[at], row);
-        return place_at(cell.storage, cell.begin, &cell.form, old.places[at].dtype, old.buffer_of(at).unborn);
+        const Cell cell = old.cell(old.views[at], row);
+        return view_at(cell.storage, cell.begin, &cell.layout, old.views[at].dtype, old.buffer_of(at).unallocated);
       };
       Op op{.signature = wide.signature,
             .operands = wide.operands,

@@ -9,40 +9,41 @@
 
 namespace fb {
 
-class Trial;
+class Speculation;
 // The one that this thread is recording, if any.
-inline thread_local Trial* trial = nullptr;
+inline thread_local Speculation* speculation = nullptr;
 
 class Trace : public AliasedIr {
  public:
-  explicit Trace(bool for_trials = false) : AliasedIr(for_trials) { twins_.fill(kNone); }
+  explicit Trace(bool is_speculative = false) : AliasedIr(is_speculative) { newest_by_hash_.fill(kNone); }
 
   static Trace& get();
-  static bool idle() { return !busy_ && !trial; }  // needs no lock
+  static bool idle() { return !busy_ && !speculation; }  // needs no lock
 
-  // Must come before the first `place_of` for an op. It may run pending work.
-  void prepare(const at::TensorBase& tensor, const Form* form, bool in_list) {
-    if ((has_tangles_ || !columns.empty()) && !for_trials_) untangle(tensor, form, in_list);
+  // Must come before the first `view_of` for an op. It may run pending work.
+  void prepare(const at::TensorBase& tensor, const Layout* layout, bool in_list) {
+    if ((has_tangles_ || !columns.empty()) && !is_speculative_) untangle(tensor, layout, in_list);
   }
-  void drop_if_unused(int place);
+  void drop_if_unused(int view);
 
   void append(Op op);
   void retire(int op);
-  void drop();  // all ops of a trial
+  void drop();  // all ops of a speculation
 
   // Each runs pending work, with all that it depends on.
-  void settle(const c10::Storage& storage, ByteRange bytes, bool for_write);
-  void settle_thread();
-  void settle_all();
-  // For when the host may wait for a stream. The program then counts on all that it has issued there being done.
-  void settle_streams() {
-    if (!streams.all().empty()) settle_all();
+  void flush_dependencies(const c10::Storage& storage, ByteRange bytes, bool for_write);
+  void flush_thread();
+  void flush_all();
+  // Call this before the host may wait for a stream, since the program then takes all that it has issued for done.
+  void flush_streams() {
+    if (!streams.all().empty()) flush_all();
   }
 
-  // Runs everything if one more op, which may update `stepped` in place, would hold too much back.
+  // Call this before an op is recorded. It flushes if the trace is full, if `stepped`, which the op updates in place,
+  // shows that a new training step has begun, or if the op is on another stream than the pending ones.
   void make_room(const at::TensorBase* stepped, c10::Device device);
 
-  // The same before PyTorch allocates, if pending work keeps too much alive that the program has dropped.
+  // Call this before PyTorch allocates. It flushes if pending ops keep too much dropped memory alive.
   void make_room();
 
   int64_t bytes_in(const Op& op) const;  // of all its operands
@@ -50,17 +51,19 @@ class Trace : public AliasedIr {
   Streams streams;
   bool takes_columns = true;  // until a list is used item by item
   bool has_joins = false;     // iterations may be tied together
-  int fold_steps = 0;
+  int accumulation_steps = 0;
 
  private:
   class Selection;
 
-  // The newest op with this lineage, or with one that collides.
-  int& newest_twin(uint32_t lineage) { return twins_[lineage / 7 % twins_.size()]; }
+  // The newest op with this structural hash, or with one that collides.
+  int& newest_with_hash(uint32_t structural_hash) {
+    return newest_by_hash_[structural_hash / 7 % newest_by_hash_.size()];
+  }
 
-  void untangle(const at::TensorBase& tensor, const Form* form, bool in_list);
+  void untangle(const at::TensorBase& tensor, const Layout* layout, bool in_list);
   void dissolve_columns();
-  void use(int op, int place, bool write);
+  void use(int op, int view, bool write);
   void run(std::vector<int>& selected);
   void clear();
 
@@ -68,7 +71,7 @@ class Trace : public AliasedIr {
   int pending_ = 0;
   size_t size_ = 0;  // of all ops, in rows
   bool has_stepped_ = false;
-  std::array<int, 1024> twins_;
+  std::array<int, 1024> newest_by_hash_;
 };
 
 }  // namespace fb

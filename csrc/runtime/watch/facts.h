@@ -11,7 +11,7 @@ struct CodeFacts {
   std::vector<py::object> names, stores, globals;  // interned
   std::vector<py::object> inner;                   // the code of the functions that it defines
   bool imports, computes_names, compares;
-  const Reason* refusal;  // why it must not run in a trial, if so
+  const Reason* refusal;  // why it must not run in a speculation, if so
 };
 
 struct TypeFacts {

@@ -41,7 +41,7 @@ PyObject* evaluate(PyThreadState* thread, Frame* frame, int throwing) {
       if (nesting > policy::kMaxWatchedCallDepth) throw Refusal{reasons::kCallsTooDeep};
       author = watcher->enter(code_of(frame).ptr());
     } catch (const Refusal& why) {
-      trial->fail(why.reason);
+      speculation->fail(why.reason);
     }
   } catch (const std::exception&) {
     torch::translate_exception_to_python(std::current_exception());
@@ -86,7 +86,7 @@ FrameWatch::~FrameWatch() {
 }
 
 void FrameWatch::forget_other_threads() {
-  if ((watches = trial != nullptr) == 0) remove_hook();
+  if ((watches = speculation != nullptr) == 0) remove_hook();
 }
 
 }  // namespace fb

@@ -5,10 +5,10 @@
 
 namespace fb {
 
-// Null while the thread is in no trial, and while it writes a log or a warning.
+// Null while the thread is in no speculation, and while it writes a log or a warning.
 inline thread_local Watcher* frame_watcher = nullptr;
 
-// Needs the GIL at both ends, and a trial in between.
+// Needs the GIL at both ends, and a speculation in between.
 class FrameWatch {
  public:
   explicit FrameWatch(Watcher& watcher);  // throws a Refusal if another tool has the hook

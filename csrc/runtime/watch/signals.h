@@ -1,4 +1,5 @@
-// Holds back the signals that have a handler in Python, so that no handler runs between a trial's start and its commit.
+// Holds back the signals that have a handler in Python, so that no handler runs between a speculation's start and its
+// commit.
 #pragma once
 
 #include <signal.h>

@@ -24,9 +24,9 @@ py::bytes bytes_in(PyObject* array) {
 }
 
 template <class Visit>
-void for_each_entry(const Snapshot::Place& place, Visit visit) {
-  PyObject* const holder = place.holder.ptr();
-  switch (place.contents) {
+void for_each_entry(const Snapshot::Location& location, Visit visit) {
+  PyObject* const holder = location.holder.ptr();
+  switch (location.contents) {
     case Contents::List:
       for (Py_ssize_t at = 0; at < PyList_GET_SIZE(holder); ++at) visit(PyList_GET_ITEM(holder, at));
       return;
@@ -43,10 +43,10 @@ void for_each_entry(const Snapshot::Place& place, Visit visit) {
       }
       return;
     case Contents::Variable:
-      if (PyObject* const value = PyDict_GetItem(table_of(holder), place.key.ptr())) visit(value);
+      if (PyObject* const value = PyDict_GetItem(table_of(holder), location.key.ptr())) visit(value);
       return;
     case Contents::Slot:
-      if (PyObject* const value = Py_TYPE(place.key.ptr())->tp_descr_get(place.key.ptr(), holder, nullptr)) {
+      if (PyObject* const value = Py_TYPE(location.key.ptr())->tp_descr_get(location.key.ptr(), holder, nullptr)) {
         return visit(owned(value).ptr());
       }
       return PyErr_Clear();
@@ -64,45 +64,45 @@ size_t entry_count(PyObject* container, Contents contents) {
   return builtin_base(container)->tp_as_sequence->sq_length(container);
 }
 
-std::span<const py::object> Snapshot::add(Place place) {
+std::span<const py::object> Snapshot::add(Location location) {
   const size_t begin = ends_.empty() ? 0 : ends_.back();
   entries_.resize(begin);  // in case an earlier call has thrown
-  for_each_entry(place, [&](PyObject* entry) { entries_.push_back(borrowed(entry)); });
+  for_each_entry(location, [&](PyObject* entry) { entries_.push_back(borrowed(entry)); });
   ends_.push_back(entries_.size());
-  const bool is_array = places_.emplace_back(std::move(place)).contents == Contents::Array;
+  const bool is_array = locations_.emplace_back(std::move(location)).contents == Contents::Array;
   return {entries_.data() + begin, is_array ? 0 : entries_.size() - begin};
 }
 
 bool Snapshot::differs(size_t at) const {
-  const Place& place = places_[at];
+  const Location& location = locations_[at];
   size_t next = at ? ends_[at - 1] : 0;
   bool same = true;
-  for_each_entry(place, [&](PyObject* entry) {
+  for_each_entry(location, [&](PyObject* entry) {
     same = same && next < ends_[at] &&
-           (place.contents == Contents::Array ? entries_[next++].equal(py::handle(entry))
-                                              : entries_[next++].ptr() == entry);
+           (location.contents == Contents::Array ? entries_[next++].equal(py::handle(entry))
+                                                 : entries_[next++].ptr() == entry);
   });
   return !same || next != ends_[at];
 }
 
 py::list Snapshot::changes() const {
   // Any two arrays may be on the same memory.
-  const auto holder_of = [](const Place& place) {
-    return place.contents == Contents::Array ? nullptr : place.holder.ptr();
+  const auto holder_of = [](const Location& location) {
+    return location.contents == Contents::Array ? nullptr : location.holder.ptr();
   };
   std::unordered_set<PyObject*> holders;
-  for (size_t at = 0; at < places_.size(); ++at) {
-    if (differs(at)) holders.insert(holder_of(places_[at]));
+  for (size_t at = 0; at < locations_.size(); ++at) {
+    if (differs(at)) holders.insert(holder_of(locations_[at]));
   }
   py::list found;
-  for (size_t at = 0; !holders.empty() && at < places_.size(); ++at) {
-    const Place& place = places_[at];
-    if (!holders.count(holder_of(place))) continue;
+  for (size_t at = 0; !holders.empty() && at < locations_.size(); ++at) {
+    const Location& location = locations_[at];
+    if (!holders.count(holder_of(location))) continue;
     const size_t begin = at ? ends_[at - 1] : 0, end = ends_[at];
     py::list now;
-    for_each_entry(place, [&](PyObject* entry) { now.append(entry); });
+    for_each_entry(location, [&](PyObject* entry) { now.append(entry); });
     const auto or_none = [](const py::object& object) { return object ? object : py::none(); };
-    found.append(py::make_tuple(int(place.contents), place.holder, or_none(place.key), or_none(place.name),
+    found.append(py::make_tuple(int(location.contents), location.holder, or_none(location.key), or_none(location.name),
                                 std::vector(entries_.begin() + begin, entries_.begin() + end), now));
   }
   return found;

@@ -9,7 +9,7 @@ namespace fb {
 
 class Snapshot {
  public:
-  struct Place {
+  struct Location {
     Contents contents;
     py::object holder;
     py::object key;   // of a variable: its name. Of a slot: its descriptor.
@@ -18,20 +18,20 @@ class Snapshot {
 
   // Gives the entries, which last until the next call. A dict's keys and values alternate, and an unset variable has
   // none. Nothing is given for an array.
-  std::span<const py::object> add(Place place);
+  std::span<const py::object> add(Location location);
 
-  void reserve(size_t places, size_t entries) {
-    places_.reserve(places), ends_.reserve(places), entries_.reserve(entries);
+  void reserve(size_t locations, size_t entries) {
+    locations_.reserve(locations), ends_.reserve(locations), entries_.reserve(entries);
   }
 
-  // For each place that differs now: its four fields, its old entries and its new ones. The other places of its holder
-  // come too, oldest first, since a later one may have been added when the code had already made a change.
+  // For each location that differs now: its four fields, its old entries and its new ones. The other locations of its
+  // holder come too, oldest first, since a later one may have been added when the code had already made a change.
   py::list changes() const;
 
  private:
-  bool differs(size_t place) const;
+  bool differs(size_t location) const;
 
-  std::vector<Place> places_;
+  std::vector<Location> locations_;
   std::vector<py::object> entries_;
   std::vector<size_t> ends_;
 };

@@ -15,7 +15,8 @@ bool is_dunder(PyObject* name) {
   return PyUnicode_GET_LENGTH(name) > 4 && PyUnicode_READ_CHAR(name, 0) == '_' && PyUnicode_READ_CHAR(name, 1) == '_';
 }
 
-// Of a class or a module. Nothing that is worth changing lies there, but much that cannot be watched.
+// These attributes only describe a class or a module. They hold nothing worth changing, but much that cannot be
+// watched.
 bool is_description(PyObject* name) {
   return std::ranges::any_of(
       std::array{"__annotations__", "__builtins__", "__loader__", "__spec__", "__dataclass_fields__", "__orig_bases__"},
@@ -325,7 +326,7 @@ void Watcher::visit_array(Item item) {
   snapshot_.add({Contents::Array, borrowed(item.object), {}, borrowed(item.name)});
 }
 
-// Its values are the trial's own concern.
+// A tensor's values are not watched here, since the speculation sees each op that writes them.
 void Watcher::visit_tensor(PyObject* object) {
   static PyObject* const kGrad = interned("grad");
   const at::Tensor& tensor = THPVariable_Unpack(object);
@@ -339,7 +340,7 @@ void Watcher::count(Item item, size_t entries) {
   if ((entries_ += entries) > policy::kMaxWatchedEntries) refuse(item, reasons::kReachesLarge);
 }
 
-// The position by which such a sequence is indexed would not be the same in the trial.
+// The position by which such a sequence is indexed would not be the same in the speculation.
 void Watcher::check_length(Item item, size_t length) const {
   if (length > 3 && std::ranges::count(suspect_lengths_, length)) refuse(item, reasons::kReachesList);
 }

@@ -1,4 +1,4 @@
-// Watches all the Python state that a trial can change.
+// Watches all the Python state that a speculation can change.
 //
 // It is told of each piece of code just before that first runs. It then follows the names in that code from the objects
 // that it has reached so far, and takes a snapshot of all that it finds. So whatever code can change is in the snapshot
@@ -25,7 +25,7 @@ class Watcher {
   bool is_empty() const { return seen_.empty(); }
   bool has_reached(PyObject* object) const { return seen_.count(object); }
   py::list changes() const { return snapshot_.changes(); }
-  // For a look between rows. Throws a Refusal once the looks have cost too much.
+  // Compares the snapshot between two rows. Throws a Refusal once such comparisons have cost too much.
   bool has_changes();
   py::object codes() const;  // that have run, or None if their names do not tell what they may assign
 

@@ -16,10 +16,10 @@ _SLEEF_ACCURACY = {"erfc": "u15", "hypot": "u05", "asinh": None, "acosh": None}
 def source(body: Body) -> str:
     code = Statements(drop_needless_checks(body))
     lines = [
-        f'#include "{"cpu/axes.h" if body.has_rows else "cpu/lanes.h"}"',
+        f'#include "{"cpu/axes.h" if body.has_slices else "cpu/lanes.h"}"',
         "namespace fb {",
         *(_declare(name, arity) for name, arity in code.math_functions()),
-        *(codegen_axes.functions(code) if body.has_rows else _functions(code)),
+        *(codegen_axes.functions(code) if body.has_slices else _functions(code)),
         "}  // namespace fb",
     ]
     return "\n".join(lines) + "\n"

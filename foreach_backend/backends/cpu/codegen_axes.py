@@ -1,6 +1,6 @@
-"""C++ for a CPU body with rows. Passes over a block's elements take turns with steps over its results.
+"""C++ for a CPU body with slices. Passes over a block's elements take turns with steps over its results.
 
-Step 0 loads the operands of the kept axis, step n follows pass n - 1, and the last step stores. `Rows` carries values
+Step 0 loads the operands of the kept axis, step n follows pass n - 1, and the last step stores. `Slices` carries values
 from each to the next. Crossing reductions have steps of their own, and `Columns`.
 """
 
@@ -15,8 +15,8 @@ from .tiles import pointers, tile_loops
 
 
 def functions(code: Statements) -> list[str]:
-    passes = _switch("fb_pass", "Rows", "const Piece& piece", code.passes, lambda number: _pass(code, number))
-    return [*_of_axis(code, Axes.KEPT, "Rows"), *_of_axis(code, Axes.REDUCED, "Columns") * code.body.crosses, *passes]
+    passes = _switch("fb_pass", "Slices", "const Piece& piece", code.passes, lambda number: _pass(code, number))
+    return [*_of_axis(code, Axes.KEPT, "Slices"), *_of_axis(code, Axes.REDUCED, "Columns") * code.body.crosses, *passes]
 
 
 def _of_axis(code: Statements, axis: Axes, state: str) -> list[str]:
@@ -66,7 +66,7 @@ def _step(code: Statements, axis: Axes, number: int, carried: list[int]) -> list
 
 
 def _pass(code: Statements, number: int) -> list[str]:
-    """Along wide rows their values stay in registers. Other tiles get them spread out, and take one loop."""
+    """Along wide slices their values stay in registers. Other tiles get them spread out, and take one loop."""
     instrs, values = code.body.instrs, code.values_in(number)
     elements = [index for index in values if code.axes[index] == Axes.ALL]
     spread = [index for index in values if code.axes[index] == Axes.KEPT]
@@ -98,7 +98,7 @@ def _pass(code: Statements, number: int) -> list[str]:
             f"auto* const terms{x} = reinterpret_cast<{code.value_type(x)}*>(data[{at}]) + tile.start;"
             for x, at in as_stored.items()
         ),
-        *block("if (tile.has_wide_rows())", runs),
+        *block("if (tile.has_wide_slices())", runs),
         *block("else", whole),
     ]
     for index, value in reduced.items():

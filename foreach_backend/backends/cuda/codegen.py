@@ -18,41 +18,41 @@ def _is_array(operand: Operand) -> bool:
 def lanes(body: Body) -> int:
     """Elements per thread and step: 16 bytes of the narrowest array, within what registers can hold."""
     narrowest = min((operand.dtype.itemsize for operand in body.operands if _is_array(operand)), default=16)
-    return min(max(16 // narrowest, 4 * bool(body.indices(Opcode.DRAW))), 8)  # four threads share their draws
+    return min(max(16 // narrowest, 4 * bool(body.indices(Opcode.RANDOM))), 8)  # four threads share their draws
 
 
 def depth(body: Body) -> int:
     """Steps that a thread loads before it computes any. A reduction of few arrays needs four loads in flight."""
     arrays = sum(_is_array(body.operands[at]) for at in body.loaded)
     # Draws shuffle, so a whole warp must take the same steps.
-    return max(4 // max(arrays, 1), 1) if body.indices(Opcode.REDUCE) and not body.indices(Opcode.DRAW) else 1
+    return max(4 // max(arrays, 1), 1) if body.indices(Opcode.REDUCE) and not body.indices(Opcode.RANDOM) else 1
 
 
 def always_wide(body: Body) -> bool:
     """Wide paths for odd layouts triple the time to compile, and do not help a body that is bound by arithmetic."""
     is_small = len(body.operands) <= 12 and len(body.instrs) + 20 * len(body.indices(Opcode.MATH)) <= 200
-    return is_small and not body.indices(Opcode.DRAW)
+    return is_small and not body.indices(Opcode.RANDOM)
 
 
 def source(body: Body) -> str:
     code = Statements(body)
     maps = {operand.map for operand in body.operands}
-    draws = [at for at, operand in enumerate(body.operands) if operand.map is Map.POSITION]
+    randoms = [at for at, operand in enumerate(body.operands) if operand.map is Map.POSITION]
     constants = {
         "kOperands": len(body.operands),
         "kLanes": lanes(body),
         "kDepth": depth(body),
-        "kDraws": draws[0] if draws else -1,
+        "kRandomOperand": randoms[0] if randoms else -1,
         "kAlwaysWide": always_wide(body),
         "kLoops": body.has_loop,
-        "kRows": body.has_rows,
+        "kSlices": body.has_slices,
         "kCrosses": body.crosses,
         "kAccumulatorBytes": code.packed_bytes(Axes.KEPT) + code.packed_bytes(Axes.REDUCED),
         "kIndexed": Map.INDEXED in maps,
         "kReduces": bool(code.partial_bytes),
     }
     members = [f"static constexpr {type(x).__name__} {name} = {str(x).lower()};" for name, x in constants.items()]
-    if body.has_rows:
+    if body.has_slices:
         members.append(f"template <int N> using Walker = {'Band' if body.crosses else 'Team'}<Body, N>;")
         opening = f"template <class Walk> static void run({PARAMETERS}, i64 kept, const Walk& walk)"
         members += block(opening, [*_preamble(code), *(_band(code) if body.crosses else _team(code))])
@@ -132,8 +132,8 @@ def _band(code: Statements) -> list[str]:
 def _fetch(code: Statements, number: int, preface: Sequence[str] = (), parameters: str = "") -> list[str]:
     """Loads the operands of a pass at the cursor `at`, and returns the rest of the work on them."""
     body, stores, values = code.body, code.stores_in(number), code.values_in(number)
-    draws = [index for index in values if body.instrs[index].opcode is Opcode.DRAW]
-    values = [index for index in values if all(index != body.instrs[draw].args[2] for draw in draws)]
+    randoms = [index for index in values if body.instrs[index].opcode is Opcode.RANDOM]
+    values = [index for index in values if all(index != body.instrs[draw].args[2] for draw in randoms)]
     loads = {body.instrs[i].detail for i in values if body.instrs[i].opcode is Opcode.LOAD and code.axes[i] == Axes.ALL}
     arrays = sorted({*loads, *stores})
     element = [
@@ -145,7 +145,7 @@ def _fetch(code: Statements, number: int, preface: Sequence[str] = (), parameter
             for index in code.reductions_in(number)
         ),
     ]
-    work = [_draw(body, index) for index in draws]
+    work = [_draw(body, index) for index in randoms]
     work += ["#pragma unroll", *block("for (int i = 0; i < at.kLanes; ++i)", element)]
     for at in stores:
         condition = "" if at in body.loaded else f"if (data[{at}]) "

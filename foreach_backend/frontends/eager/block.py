@@ -78,13 +78,13 @@ class _Recording(Block):
 
 def _prepare() -> None:
     from . import planner
-    from .fast_paths import shortcuts
+    from .fast_paths import fast_paths
 
     with report.timed("building"):
         native = runtime.load()
     guarded, grad = list(escapes.guarded_functions()), aten.tensor_property("grad")
     tables = escapes.dlpack_tables()
-    native.prepare_eager(planner, guarded, tables, list(shortcuts()), grad, escapes.to_numpy(), _storage_slice())
+    native.prepare_eager(planner, guarded, tables, list(fast_paths()), grad, escapes.to_numpy(), _storage_slice())
     inductor.wrap_compiled_calls(_unrecorded)
     os.register_at_fork(before=native.flush)
     atexit.register(native.close_all_blocks)

@@ -30,7 +30,7 @@ _OTHERS = """
 _COMPARISONS = "eq ne lt le gt ge".split()
 
 
-class Shortcut(NamedTuple):
+class FastPath(NamedTuple):
     function: Any
     overloads: list[tuple[str, str]]  # none for `item`
     wraps_numbers: bool = False
@@ -38,12 +38,12 @@ class Shortcut(NamedTuple):
     needs_matrices: bool = False
 
 
-def shortcuts() -> Iterator[Shortcut]:
-    yield Shortcut(aten.native_function("item", method=True), [])
-    yield Shortcut(torch.linalg.vector_norm, [("aten::linalg_vector_norm", "")])
+def fast_paths() -> Iterator[FastPath]:
+    yield FastPath(aten.native_function("item", method=True), [])
+    yield FastPath(torch.linalg.vector_norm, [("aten::linalg_vector_norm", "")])
     for name, method in itertools.product(("mm", "matmul", "__matmul__"), (True, False)):
         if function := aten.native_function(name, method=method):
-            yield Shortcut(function, [("aten::mm", "")], needs_matrices=True)
+            yield FastPath(function, [("aten::mm", "")], needs_matrices=True)
     with aten.plain_pytorch():
         gives_first = aten.native_function("_foreach_zero_", method=False)([torch.empty(0)]) is not None
     for name in (*_ARITHMETIC, *_OTHERS, *(f"{name}_" for name in _OTHERS), *_COMPARISONS):
@@ -52,11 +52,11 @@ def shortcuts() -> Iterator[Shortcut]:
         functions = [aten.native_function(spelling, method=True) for spelling in (name, *operators)]
         functions += [] if name.endswith("_") else [aten.native_function(name, method=False)]
         chosen = [(f"aten::{name}", "Tensor")] if wraps else _plain_overloads(name)
-        yield from (Shortcut(function, chosen, wraps) for function in functions if function and chosen)
+        yield from (FastPath(function, chosen, wraps) for function in functions if function and chosen)
         if (function := aten.native_function(f"_foreach_{name}", method=False)) and (
             chosen := _plain_overloads(f"_foreach_{name}")
         ):
-            yield Shortcut(function, chosen, gives_first=gives_first)
+            yield FastPath(function, chosen, gives_first=gives_first)
 
 
 def _plain_overloads(name: str) -> list[tuple[str, str]]:

@@ -1,4 +1,4 @@
-"""Reads an ATen operator's schema: which row covers it, and otherwise how it touches its tensors."""
+"""Reads an ATen operator's schema: which definition covers it, and otherwise how it touches its tensors."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 
 from ...compat import aten
-from ...ops import Row, ShapeRule, Variant, effects, lookup, scalar_overload
+from ...ops import OpDef, ShapeRule, Variant, effects, lookup, scalar_overload
 from ...ops.effects import Access, Role
 from ...ops.table import REQUIRED
 
 
 class Parameter(NamedTuple):
-    place: int | None  # in the schema
-    fallback: object = None  # the row's default, where the schema lacks the operand
+    position: int | None  # in the schema
+    fallback: object = None  # the definition's default, where the schema lacks the operand
     takes_tensor: bool = False
     per_item: bool = False  # a list of a foreach op
     in_list: bool = False  # the one item of a list
@@ -24,30 +24,30 @@ class Parameter(NamedTuple):
 
 @dataclass(frozen=True)
 class Match:
-    """An operator's arguments, matched to a row."""
+    """An operator's arguments, matched to a definition."""
 
     overload: Any
-    row: Row
-    parameters: list[Parameter]  # the row's operands, then `out=`
+    op_def: OpDef
+    parameters: list[Parameter]  # the definition's operands, then `out=`
     options: list[int]
     destination: int | None
     foreach: bool
 
     @property
     def unit(self) -> int | None:
-        return self.row.unit
+        return self.op_def.unit
 
     @property
     def selector(self) -> int | None:
-        return self.row.selector
+        return self.op_def.selector
 
     def call(self, operands: Sequence[Any], options: Sequence[Any]) -> Any:
         arguments = aten.schema(self.overload).arguments
         values = dict(zip(self.options, options, strict=True))
         values.update(
-            (p.place, [v] if p.per_item or p.in_list else v)
+            (p.position, [v] if p.per_item or p.in_list else v)
             for p, v in zip(self.parameters, operands)
-            if p.place is not None
+            if p.position is not None
         )
         positional = [values[at] for at, argument in enumerate(arguments) if not argument.kwarg_only]
         result = self.overload(*positional, **{a.name: values[at] for at, a in enumerate(arguments) if a.kwarg_only})
@@ -80,38 +80,38 @@ def _bind(name: str, overload: Any, schema: torch.FunctionSchema) -> Match | Non
     variant = lookup(name, any(argument.name == "other" for argument in schema.arguments))
     if variant is None or len(schema.returns) > 1 or (outputs and variant.foreach) or name in ("copy", "_foreach_copy"):
         return None
-    if variant.row.subscript:
+    if variant.op_def.subscript:
         return _bind_subscript(overload, variant, inputs) if len(inputs) == len(schema.arguments) else None
     parameters = []
     by_name = {schema.arguments[at].name: at for at in inputs}
-    for position, (operand, default) in enumerate(variant.row.operands.items()):
-        place = by_name.get(operand) if operand in variant.row.by_keyword else dict(enumerate(inputs)).get(position)
-        if place is None:
+    for position, (operand, default) in enumerate(variant.op_def.operands.items()):
+        index = by_name.get(operand) if operand in variant.op_def.by_keyword else dict(enumerate(inputs)).get(position)
+        if index is None:
             if default is REQUIRED:
                 return None
             parameters.append(Parameter(None, default))
             continue
-        argument = schema.arguments[place]
+        argument = schema.arguments[index]
         listed = isinstance(argument.type, torch.ListType)
         if argument.name == "scalars" and not listed:  # one tensor that holds a number per item
             return None
-        if listed and not variant.foreach and variant.row.shape is not ShapeRule.STACK:
+        if listed and not variant.foreach and variant.op_def.shape is not ShapeRule.STACK:
             return None
-        parameters.append(Parameter(place, None, "Tensor" in str(argument.type), listed and variant.foreach))
-    if outputs and variant.row.shape.works_in_memory:
+        parameters.append(Parameter(index, None, "Tensor" in str(argument.type), listed and variant.foreach))
+    if outputs and variant.op_def.shape.works_in_memory:
         return None
     destination = len(parameters) if outputs else 0 if variant.in_place else None
-    options = [at for at in inputs if all(at != parameter.place for parameter in parameters)]
+    options = [at for at in inputs if all(at != parameter.position for parameter in parameters)]
     parameters += [Parameter(at, None, True) for at in outputs]
     numbers = [parameter for parameter in parameters if not parameter.takes_tensor]
-    row = scalar_overload(variant, numbers[0].per_item) if numbers else variant.row
-    return Match(overload, row, parameters, options, destination, variant.foreach)
+    op_def = scalar_overload(variant, numbers[0].per_item) if numbers else variant.op_def
+    return Match(overload, op_def, parameters, options, destination, variant.foreach)
 
 
 def _bind_subscript(overload: Any, variant: Variant, inputs: list[int]) -> Match | None:
     if not isinstance(aten.schema(overload).arguments[0].type, torch.TensorType):  # TorchScript's `list.index`
         return None
-    tensors = len(variant.row.operands) - 1
+    tensors = len(variant.op_def.operands) - 1
     parameters = [Parameter(at, None, True, in_list=at == 1) for at in range(tensors)]
     parameters.insert(1, Parameter(None, 0))
-    return Match(overload, variant.row, parameters, inputs[tensors:], 0 if variant.in_place else None, False)
+    return Match(overload, variant.op_def, parameters, inputs[tensors:], 0 if variant.in_place else None, False)

@@ -16,7 +16,7 @@ from ...errors import BuildError, Unfusable, fall_back
 from ...ir.body import Map
 from ...ops import ShapeRule
 from ...ops.context import ArgType, Kind
-from ...plan import Arrangement, Place, Program, Stage, plan
+from ...plan import Arrangement, Program, Stage, View, plan
 from ...plan.executable import Binding, Step, Task
 from ...plan.groups import Group, group_stages
 from ...plan.signature import Signature, describe
@@ -50,7 +50,7 @@ def describe_call(
 
     try:
         signature = describe(
-            binding.row,
+            binding.op_def,
             [ArgType(Kind(kind), dtype, device) for kind, dtype, device in types],
             options,
             binding.destination,
@@ -72,21 +72,19 @@ class Plan(NamedTuple):
 
 @report.timed("planning")
 def plan_component(
-    places: list[tuple[torch.dtype, object, bool, int, int, int | None, bool]],
+    views: list[tuple[torch.dtype, object, bool, int, int, int | None, bool]],
     details: list[tuple[int, int, int, int | None, bool, bool]],
     ops: list[tuple[Signature, list[list[int]], int, bool]],
 ) -> Plan:
-    """There are no details unless the component has rows or views."""
+    """There are no details unless the component has slices or views."""
     program = Program()
     made = {output for signature, _, output, _ in ops if signature.destination is None}
-    for dtype, domain, scalar, first, end, fresh, live in places:
+    for dtype, domain, scalar, first, end, fresh, live in views:
         fresh = fresh if fresh in made else None  # an empty view of a result is in a component of its own
-        program.places.append(Place(dtype, domain, scalar, range(first, end), fresh, live or fresh is None))
-    for place, (twin, rank, ones, order, contiguous, expanded) in zip(program.places, details):
-        place.twin = twin
-        place.arrangement = Arrangement(
-            tuple(bool(ones >> dim & 1) for dim in range(rank)), order, contiguous, expanded
-        )
+        program.views.append(View(dtype, domain, scalar, range(first, end), fresh, live or fresh is None))
+    for view, (alias, rank, ones, order, contiguous, expanded) in zip(program.views, details):
+        view.alias = alias
+        view.arrangement = Arrangement(tuple(bool(ones >> dim & 1) for dim in range(rank)), order, contiguous, expanded)
     for signature, operands, output, short in ops:
         program.ops.append(program.call(signature, tuple(map(tuple, operands[: len(signature.args)])), output, short))
     return Plan(program, plan(program))
@@ -95,10 +93,10 @@ def plan_component(
 class Scratch(NamedTuple):
     """The temporaries that a plan stores."""
 
-    places: list[int]
-    crowds: list[list[int]]  # those that are held at once, at each step that adds one
-    cached: list[int]  # if waves are cut for the cache and several steps go over one array: the places of all arrays
-    sorted_by: int | None  # a place: rows in which its shape is equal should be neighbours
+    views: list[int]
+    live_sets: list[list[int]]  # those that are held at once, at each step that adds one
+    cached: list[int]  # if waves are cut for the cache and several steps go over one array: the views of all arrays
+    sorted_by: int | None  # a view: rows in which its shape is equal should be neighbours
 
 
 class Schedule(NamedTuple):
@@ -127,7 +125,7 @@ def schedule(entries: list[tuple[Plan, bool]]) -> Schedule:
                 fused[owner], failures[owner] = False, kernel.reason
 
     steps = []
-    slots: list[dict[int, int]] = [{} for _ in plans]  # place: its number among the plan's temporaries
+    slots: list[dict[int, int]] = [{} for _ in plans]  # view: its number among the plan's temporaries
     for group, kernel in zip(groups, chosen, strict=True):
         if members := [(owner, stage) for owner, stage in group.members if fused[owner]]:
             assert not isinstance(kernel, BuildError)
@@ -145,15 +143,17 @@ def _groups(plans: list[Plan], owners: Sequence[int]) -> list[Group[int]]:
 def _task(owner: int, program: Program, stage: Stage, kernel: kernels.Kernel, slots: dict[int, int]) -> Task:
     operands = []
     for at in kernel.kept:
-        (memory, like), place = stage.operands[at][0], program.places[stage.operands[at][0].memory]
+        (memory, like), view = stage.operands[at][0], program.views[stage.operands[at][0].memory]
         if not stage.uses(at):
             operands.append(Binding((), kernel.stores[at]))
         elif stage.body and stage.body.operands[at].map is Map.POSITION:
             operands.append(Binding((), False, memory))
         else:
-            slot = None if place.live or place.fresh is None else slots.setdefault(place.fresh, len(slots))
+            slot = None if view.live or view.fresh is None else slots.setdefault(view.fresh, len(slots))
             operands.append(Binding((memory,), kernel.stores[at], like, slot))
-    return Task(owner, stage.ops, operands, [(op, slot.position, slot.part) for op, slot in stage.numbers], stage.rows)
+    return Task(
+        owner, stage.ops, operands, [(op, slot.position, slot.part) for op, slot in stage.numbers], stage.slices
+    )
 
 
 def _cached(plan: Plan) -> list[int]:
@@ -161,9 +161,9 @@ def _cached(plan: Plan) -> list[int]:
         memory
         for stage in plan.stages
         for memory in {sources[0].memory for at, sources in enumerate(stage.operands) if stage.uses(at)}
-        if backend_of(stage.device).has_cached_waves and not plan.program.places[memory].scalar
+        if backend_of(stage.device).has_cached_waves and not plan.program.views[memory].scalar
     )
-    return [at for at in uses if plan.program.places[at].live] if max(uses.values(), default=0) > 1 else []
+    return [at for at in uses if plan.program.views[at].live] if max(uses.values(), default=0) > 1 else []
 
 
 def _first_factor(program: Program) -> int | None:
@@ -183,8 +183,8 @@ def _follow_lifetimes(steps: list[Step], scratch: list[Scratch]) -> None:
         for plan_number, slot in uses[number]:
             held[plan_number].add(slot)
         for at, task in enumerate(step.tasks):
-            own, crowds = held[task.plan], scratch[task.plan].crowds
-            if own and not any(own.issubset(crowd) for crowd in crowds):
-                crowds.append(sorted(own))
+            own, live_sets = held[task.plan], scratch[task.plan].live_sets
+            if own and not any(own.issubset(live_set) for live_set in live_sets):
+                live_sets.append(sorted(own))
             step.tasks[at] = task._replace(frees=tuple(slot for slot in own if last[task.plan, slot] == number))
             own.difference_update(step.tasks[at].frees)

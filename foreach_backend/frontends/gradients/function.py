@@ -24,7 +24,7 @@ class _Compiled(NamedTuple):
     read: list[bool]  # of each input: whether the graph reads it as a number
 
 
-class _Outline(NamedTuple):
+class _TensorMeta(NamedTuple):
     """A tensor without its elements."""
 
     shape: torch.Size
@@ -34,7 +34,7 @@ class _Outline(NamedTuple):
     number: Any
 
     @classmethod
-    def of(cls, x: torch.Tensor, read: bool) -> _Outline:
+    def of(cls, x: torch.Tensor, read: bool) -> _TensorMeta:
         return cls(x.shape, x.stride(), x.dtype, x.device, x.item() if read else None)
 
     def phantom(self) -> torch.Tensor:
@@ -70,7 +70,7 @@ class _Ports(torch.autograd.Function):
 
 
 class _Phantom(torch.autograd.Function):
-    """A stand-in for an input, whose gradient goes to its port. One node for all would run every branch."""
+    """A placeholder for an input, whose gradient goes to its port. One node for all would run every branch."""
 
     @staticmethod
     def forward(context: Any, phantom: list[torch.Tensor], port: torch.Tensor) -> torch.Tensor:
@@ -90,7 +90,7 @@ class _Fused(torch.autograd.Function):
         made, hooks = (x.detach() for x in kept), autograd.saved_tensor_hooks()
         context.saved = [Saved(next(made) if at is None else inputs[at], hooks) for at in graphs.halves.saved]
         context.graphs, context.ports = graphs, ports
-        context.inputs = [_Outline.of(x, read) if torch.is_tensor(x) else x for x, read in zip(inputs, graphs.read)]
+        context.inputs = [_TensorMeta.of(x, read) if torch.is_tensor(x) else x for x, read in zip(inputs, graphs.read)]
         context.set_materialize_grads(False)
         constant = [y for y, varies in zip(results, graphs.halves.differentiable) if not varies]
         context.mark_non_differentiable(*filter(torch.is_tensor, constant))
@@ -117,7 +117,7 @@ def _by_autograd(context: Any, gradients: Gradients, wanted: list[bool]) -> Grad
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda _: next(waiting), lambda x: x.take(autograd.keeps_graph()))
     higher_order = torch.is_grad_enabled()
     with autograd.without_memory(), autograd.without_autocast():
-        inputs = [x.phantom() if isinstance(x, _Outline) else x for x in context.inputs]
+        inputs = [x.phantom() if isinstance(x, _TensorMeta) else x for x in context.inputs]
         with torch.enable_grad():
             for at, port in zip(varying, context.ports, strict=True):
                 inputs[at] = _Phantom.apply([inputs[at]], port)

@@ -72,42 +72,42 @@ def split(lowering: Lowering) -> Halves | None:
     def joint(*inputs: Any) -> Any:
         nonlocal overwritten
         saved: list[tuple[torch.Tensor, int]] = []
-        stand_ins: list[torch.Tensor] = []
+        placeholders: list[torch.Tensor] = []
 
         def pack(tensor: torch.Tensor) -> int:
             saved.append((tensor, aten.version(tensor)))
             return len(saved) - 1
 
-        with torch.autograd.graph.saved_tensors_hooks(pack, stand_ins.__getitem__):
+        with torch.autograd.graph.saved_tensors_hooks(pack, placeholders.__getitem__):
             results = list(module(*inputs))
         overwritten = any(aten.version(x) != version for x, version in saved)
         positions = {id(x): at for at, x in enumerate(inputs)}
         origins.extend(positions.get(id(x)) for x, _ in saved)
         differentiable.extend(map(needs_grad, results))
         ends = list(filter(needs_grad, results))
-        stand_ins += [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x, _ in saved]
+        placeholders += [torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device) for x, _ in saved]
         seeds = [torch.empty(y.shape, dtype=y.dtype, device=y.device) for y in ends]
         sources = list(filter(needs_grad, inputs))
         found = iter(torch.autograd.grad(ends, sources, seeds, allow_unused=True) if ends else ())
         gradients = [next(found, None) if needs_grad(x) else None for x in inputs]
-        return results, [x for x, _ in saved], stand_ins, seeds, gradients
+        return results, [x for x, _ in saved], placeholders, seeds, gradients
 
     traced = autograd.trace(joint, [lowering.values[node] for node in module.graph.find_nodes(op="placeholder")])
     if overwritten or not any(differentiable):
         return None
     outputs: Any = traced.graph.output_node().args[0]
-    results, saved, stand_ins, seeds, gradients = outputs
+    results, saved, placeholders, seeds, gradients = outputs
     nodes = list(traced.graph.nodes)[:-1]
-    earlier = set(nodes[: nodes.index([*stand_ins, *seeds][0])])
+    earlier = set(nodes[: nodes.index([*placeholders, *seeds][0])])
     first = earlier | {node for node in nodes if _is_forward_number(node, earlier)}
-    second = set(nodes) - first - {*stand_ins, *seeds}
+    second = set(nodes) - first - {*placeholders, *seeds}
     crossing = [node for node in nodes if node in first and not second.isdisjoint(node.users)]
     if not all(_is_forward_number(node, earlier) for node in crossing):  # a derivative holds a tensor past the hooks
         return None
     kept = [node for node, origin in zip(saved, origins) if origin is None]
     return Halves(
         _extract(traced, traced.graph.find_nodes(op="placeholder"), first, (results, kept, crossing)),
-        _extract(traced, [*stand_ins, *crossing, *seeds], second, gradients),
+        _extract(traced, [*placeholders, *crossing, *seeds], second, gradients),
         differentiable,
         origins,
         lowering.grad_enabled_at_entry,

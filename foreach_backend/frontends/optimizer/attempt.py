@@ -1,4 +1,4 @@
-"""One trial of a step, and what two of them must agree on."""
+"""One speculation of a step, and what two of them must agree on."""
 
 from __future__ import annotations
 
@@ -14,15 +14,15 @@ from ...jit import runtime
 from ...watch import changes
 from ...watch.changes import Change
 from .. import speculation
-from ..speculation import Failure, Trial
+from ..speculation import Failure, Speculation
 from .call import ATOMS, Call
-from .shadow import Anatomy, NoTrial, Twin, replaces_a_view
+from .shadow import Anatomy, CannotSpeculate, Shadow, replaces_a_view
 
 _DEEPEST_COMPARED = 16
 
 
 class ReachedClosure(BaseException):
-    """Ends a trial that only looks for the call of the closure."""
+    """Ends a speculation that only looks for the call of the closure."""
 
 
 class Setup(NamedTuple):
@@ -36,7 +36,7 @@ class Setup(NamedTuple):
 
 class Effects(NamedTuple):
     work: Any  # the fingerprints and the result, or else the failure
-    changes: dict[Hashable, tuple[str, Any]]  # by place: its name and its new value
+    changes: dict[Hashable, tuple[str, Any]]  # by location: its name and its new value
 
 
 class Attempt:
@@ -46,16 +46,16 @@ class Attempt:
         self.needs_the_real_one = False
         self._edits: list[Change] = []  # to the optimizer's attributes and groups; they wait for the commit
         self._result = None
-        call, twin = setup.call, Twin(setup.anatomy, setup.in_place, shows_nothing=setup.closure is not None)
+        call, shadow = setup.call, Shadow(setup.anatomy, setup.in_place, shows_nothing=setup.closure is not None)
 
-        mapping.add_stand_ins(twin.parts)
+        mapping.add_proxies(shadow.parts)
 
         def step() -> None:
-            self._result = call.run(twin.optimizer, setup.closure)
+            self._result = call.run(shadow.optimizer, setup.closure)
 
         def body(shown: list[Any]) -> list[Any]:
             if not setup.closure:
-                return twin.show(shown, mapping.groups(), step)
+                return shadow.show(shown, mapping.groups(), step)
             try:
                 step()
             except ReachedClosure:
@@ -63,61 +63,63 @@ class Attempt:
             return []
 
         try:
-            self._trial = Trial(mapping, mapping.record_step, body, [*twin.roots, call.step, call.loss], twin.originals)
-            self.failure, self._writes_table = self._check(twin), twin.writes_table
+            self._speculation = Speculation(
+                mapping, mapping.record_step, body, [*shadow.roots, call.step, call.loss], shadow.originals
+            )
+            self.failure, self._writes_table = self._check(shadow), shadow.writes_table
         finally:
-            twin.dissolve()
+            shadow.dissolve()
 
     @classmethod
     def first(cls, setup: Setup) -> Attempt:
-        """Steps a twin. A step that cannot do with one gets the real optimizer, if no other thread could see that."""
+        """Steps a shadow. A step that cannot do with one gets the real optimizer, if no other thread could see that."""
         if not setup.anatomy.can_be_copied():
-            if speculation.has_company():
-                raise NoTrial(reasons.UNCOPYABLE)
+            if speculation.has_other_threads():
+                raise CannotSpeculate(reasons.UNCOPYABLE)
             return cls(setup._replace(in_place=True))
         attempt = cls(setup)
-        if not attempt.needs_the_real_one or speculation.has_company():
+        if not attempt.needs_the_real_one or speculation.has_other_threads():
             return attempt
         attempt.undo()
         return cls(setup._replace(in_place=True))
 
     @property
     def changes(self) -> list[Change]:
-        return [*self._edits, *self._trial.changes]
+        return [*self._edits, *self._speculation.changes]
 
-    def _check(self, twin: Twin) -> Failure | None:
-        if self._trial.changes:
-            self._edits, self._trial.changes = twin.split(self._trial.changes)
+    def _check(self, shadow: Shadow) -> Failure | None:
+        if self._speculation.changes:
+            self._edits, self._speculation.changes = shadow.split(self._speculation.changes)
             if any(map(replaces_a_view, self._edits)):
-                return self._trial.failure or Failure(reasons.CHANGES_GROUPS)
+                return self._speculation.failure or Failure(reasons.CHANGES_GROUPS)
         if self.mapping.reached_an_original:
             self.needs_the_real_one = True
             return Failure(reasons.REACHES_OPTIMIZER)
-        if not self._trial.failure and twin.has_escaped():
+        if not self._speculation.failure and shadow.has_escaped():
             self.needs_the_real_one = True
             return Failure(reasons.KEEPS_OPTIMIZER)
-        return self._trial.failure
+        return self._speculation.failure
 
     def kind(self) -> Hashable:
         """An audit vouches for all later steps of the same kind."""
-        if not self._edits and not self._trial.changes:
-            return self.mapping.outline()
-        return self.mapping.outline(), frozenset([(str(x), type(x.after), _growth(x)) for x in self.changes])
+        if not self._edits and not self._speculation.changes:
+            return self.mapping.coarse_hash()
+        return self.mapping.coarse_hash(), frozenset([(str(x), type(x.after), _growth(x)) for x in self.changes])
 
     def undo(self) -> None:
-        self._trial.undo(lambda: Attempt(self.setup)._trial)
+        self._speculation.undo(lambda: Attempt(self.setup)._speculation)
 
     def undo_and_describe(self) -> Effects:
         if self.failure:
             self.undo()
             return Effects(self.failure, {})
         work = self.mapping.fingerprints(), self._frozen(self._result)
-        values = {change.place: self._frozen(change.after) for change in self.changes}
+        values = {change.location: self._frozen(change.after) for change in self.changes}
         self.undo()
-        return Effects(work, {change.place: (str(change), values[change.place]) for change in self.changes})
+        return Effects(work, {change.location: (str(change), values[change.location]) for change in self.changes})
 
     def redo(self) -> None:
-        self._trial.redo()
+        self._speculation.redo()
 
     def commit(self) -> Any:
         self.mapping.commit(self._finish if self._edits or self._writes_table else None)

@@ -47,7 +47,7 @@ class Call:
         def replay(*args: Any, **kwargs: Any) -> Any:
             if ready:
                 return ready.pop()()
-            runtime.loaded().fail_trial(reasons.REPEATS_CLOSURE)
+            runtime.loaded().fail_speculation(reasons.REPEATS_CLOSURE)
             return self.closure(*args, **kwargs)
 
         chosen = closure or (replay if ready else self.closure)

@@ -1,4 +1,4 @@
-"""`independent=True`: steps a few parameters in a trial, and binds the rest to that record."""
+"""`independent=True`: steps a few parameters in a speculation, and binds the rest to that record."""
 
 from __future__ import annotations
 
@@ -19,39 +19,41 @@ from ..eager.block import new_block
 from ..speculation import Failure
 from .attempt import Attempt, Effects, ReachedClosure, Setup
 from .call import ATOMS, Call
-from .shadow import Anatomy, NoTrial
+from .shadow import Anatomy, CannotSpeculate
 
 _MOST_AUDITED = 1024
 
 
-class _BrokenPromise(NoTrial):
+class _BrokenPromise(CannotSpeculate):
     pass
 
 
 class Stepper:
-    """Remembers which kinds of step have been audited, and how long to do without trials."""
+    """Remembers which kinds of step have been audited, and how long to do without speculations."""
 
     def __init__(self) -> None:
         self._audited: set[Hashable] = set()
         self._unaudited_steps = 0
         self._failure: Failure | None = None
-        self._rest = self._rest_left = 0
+        self._backoff = self._backoff_left = 0
         self._is_trusted = True
 
     def step(self, call: Call) -> Any:
-        failure, was_trusted = speculation.why_no_trial(), self._is_trusted
-        if not failure and runtime.loaded().in_trial():
+        failure, was_trusted = speculation.why_impossible(), self._is_trusted
+        if not failure and runtime.loaded().in_speculation():
             return call.run(call.optimizer)
-        if not failure and (self._rest_left or not was_trusted):
-            self._rest_left -= was_trusted
+        if not failure and (self._backoff_left or not was_trusted):
+            self._backoff_left -= was_trusted
             failure = self._failure
         if not failure:
             try:
-                return self._step_by_trial(call)
-            except NoTrial as refusal:
+                return self._step_speculatively(call)
+            except CannotSpeculate as refusal:
                 failure = self._failure = refusal.failure
                 self._is_trusted = not isinstance(refusal, _BrokenPromise)
-            self._rest_left = self._rest = min(max(policy.BACKOFF_FACTOR * self._rest, 1), policy.MAX_BACKOFF_STEPS)
+            self._backoff_left = self._backoff = min(
+                max(policy.BACKOFF_FACTOR * self._backoff, 1), policy.MAX_BACKOFF_STEPS
+            )
         failure.note("independent=True", "the step ran on every parameter")
         with new_block():
             result = call.run(call.optimizer)
@@ -65,26 +67,26 @@ class Stepper:
             )
         return result
 
-    def _step_by_trial(self, call: Call) -> Any:
+    def _step_speculatively(self, call: Call) -> Any:
         if not call.has_plain_arguments:
-            raise NoTrial(reasons.ODD_ARGUMENTS)
+            raise CannotSpeculate(reasons.ODD_ARGUMENTS)
         if call.closure:
             _run_closure(call)
         native = runtime.loaded()
         with speculation.holding_signals():
             anatomy = Anatomy(call.optimizer)
             if optim.has_global_hooks() and _may_run_hooks(anatomy):
-                raise NoTrial(reasons.INNER_GLOBAL_HOOKS)
+                raise CannotSpeculate(reasons.INNER_GLOBAL_HOOKS)
             rows = native.Rows(anatomy.columns, anatomy.sizes)
             if policy.MIN_ROWS_PER_PROXY * rows.shown() > len(anatomy.parameters):
-                raise NoTrial(reasons.FEW_ALIKE)
+                raise CannotSpeculate(reasons.FEW_ALIKE)
             few = Attempt.first(Setup(call, anatomy, rows))
             if few.failure:
                 few.undo()
-                raise NoTrial(few.failure)
+                raise CannotSpeculate(few.failure)
             if few.kind() in self._audited and few.mapping.treats_classes_alike():
                 self._unaudited_steps += 1
-                self._rest = 0
+                self._backoff = 0
             else:
                 _audit(few)
                 if len(self._audited) > _MOST_AUDITED:
@@ -101,11 +103,11 @@ def _audit(few: Attempt) -> None:
     expected = found = few.undo_and_describe()
     if few.mapping.treats_classes_alike():
         if not few.mapping.has_room_for_an_audit():
-            raise NoTrial(reasons.AUDIT_TOO_LARGE)
+            raise CannotSpeculate(reasons.AUDIT_TOO_LARGE)
         if (found := Attempt(few.setup._replace(audited=few.mapping)).undo_and_describe()) == expected:
             return few.redo()
     if Attempt(few.setup).undo_and_describe() != expected:
-        raise NoTrial(reasons.UNSTEADY)
+        raise CannotSpeculate(reasons.UNSTEADY)
     raise _BrokenPromise(_difference(expected, found))
 
 
@@ -113,7 +115,9 @@ def _difference(expected: Effects, found: Effects) -> Failure:
     if isinstance(found.work, Failure):
         return found.work._replace(reason=_broken_promise(f": for some parameter {found.work.reason}"))
     changed = expected.changes | found.changes
-    names = (name for place, (name, _) in changed.items() if expected.changes.get(place) != found.changes.get(place))
+    names = (
+        name for location, (name, _) in changed.items() if expected.changes.get(location) != found.changes.get(location)
+    )
     return Failure(_broken_promise(f": it changes {name} for each one" if (name := next(names, None)) else ""))
 
 
@@ -127,7 +131,7 @@ def _may_run_hooks(anatomy: Anatomy) -> bool:
 
 
 def _run_closure(call: Call) -> None:
-    """Runs it ahead of the step, if a trial shows that the step does nothing before it."""
+    """Runs it ahead of the step, if a speculation shows that the step does nothing before it."""
     reached: list[tuple[tuple[Any, ...], dict[str, Any], bool]] = []
     modes = aten.dispatch_state(BACKENDS)
 
@@ -141,8 +145,8 @@ def _run_closure(call: Call) -> None:
         changes_counters = begun.mapping.changes_kept_values()
         begun.undo()
     if begun.failure or not reached or begun.changes or changes_counters:
-        raise NoTrial(begun.failure or reasons.LATE_CLOSURE)
+        raise CannotSpeculate(begun.failure or reasons.LATE_CLOSURE)
     args, kwargs, grad_enabled = reached[-1]
     with torch.set_grad_enabled(grad_enabled):
         if not call.run_closure(args, kwargs):
-            raise NoTrial(reasons.CLOSURE_RAISED)
+            raise CannotSpeculate(reasons.CLOSURE_RAISED)

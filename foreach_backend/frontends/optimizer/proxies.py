@@ -1,4 +1,4 @@
-"""What a step finds in a trial in place of its `state`, its lists of parameters, and what it must not use."""
+"""What a step finds in a speculation in place of its `state`, its lists of parameters, and what it must not use."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _GET_ITER = dis.opmap["GET_ITER"]
 
 
 class Trap:
-    """Any use of it fails the trial."""
+    """Any use of it fails the speculation."""
 
     __slots__ = ("reason",)
 
@@ -30,7 +30,7 @@ class Trap:
         fail(object.__getattribute__(self, "reason"))
 
 
-# Operators that are missing raise, which fails the trial too. These would have an answer.
+# Operators that are missing raise, which fails the speculation too. These would have an answer.
 for _name in "setattr bool eq ne hash repr str format len iter contains getitem setitem call".split():
     setattr(Trap, f"__{_name}__", Trap.__getattribute__)
 
@@ -40,7 +40,7 @@ class Table(MutableMapping[Any, Any]):
 
     def __init__(self, real: dict[Any, Any], others: dict[Any, Any]) -> None:
         self.written = False
-        self._address = runtime.loaded().address  # `hash` and `id` would fail the trial
+        self._address = runtime.loaded().address  # `hash` and `id` would fail the speculation
         self._factory = getattr(real, "default_factory", None)
         self._others, self._kind = others, type(real)
         self.states: dict[int, Any] = {}  # by the address of each parameter

@@ -1,4 +1,4 @@
-"""A trial steps a twin of the optimizer, which holds only a few parameters. Other threads see the real one whole."""
+"""A speculation steps a shadow of the optimizer, with only a few parameters. Other threads see the real one whole."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .proxies import ABSENT, Parameters, Table, Trap
 _PLAIN = frozenset((type(None), bool, int, float, str, tuple, list, dict, defaultdict, OrderedDict))
 
 
-class NoTrial(Exception):
+class CannotSpeculate(Exception):
     def __init__(self, failure: Failure | Reason) -> None:
         self.failure = Failure(failure) if isinstance(failure, Reason) else failure
 
@@ -37,7 +37,7 @@ class Anatomy:
         self.sizes: list[int] = []
         for group in self.groups:
             if type(group) is not dict:
-                raise NoTrial(reasons.ODD_GROUP.format(type(group).__name__))
+                raise CannotSpeculate(reasons.ODD_GROUP.format(type(group).__name__))
             self.parameters += group["params"]
             self.sizes.append(len(group["params"]))
         self.optimizers = [optimizer]
@@ -59,7 +59,7 @@ class Anatomy:
 
     def _add_table(self, table: Any) -> None:
         if type(table) not in (dict, defaultdict):
-            raise NoTrial(reasons.ODD_STATE.format(type(table).__name__))
+            raise CannotSpeculate(reasons.ODD_STATE.format(type(table).__name__))
         if id(table) not in map(id, self.tables):
             states, others = runtime.loaded().read_table(table, self.parameters)
             self.tables.append(table)
@@ -74,7 +74,7 @@ class Anatomy:
         return True
 
     def keep_states(self, results: list[Any]) -> None:
-        """Writes the tables' new entries, once a trial is committed."""
+        """Writes the tables' new entries, once a speculation is committed."""
         for parameter, states in zip(self.parameters, results) if any(results) else ():
             for table, state in zip(self.tables, states or ()):
                 if state is ABSENT:
@@ -83,14 +83,14 @@ class Anatomy:
                     table[parameter] = state
 
 
-class Twin:
-    """With `in_place`, the real optimizer itself is given the twin's attributes, until `dissolve`."""
+class Shadow:
+    """With `in_place`, the real optimizer itself is given the shadow's attributes, until `dissolve`."""
 
     def __init__(self, anatomy: Anatomy, in_place: bool, shows_nothing: bool) -> None:
         self._in_place = in_place
         self._lists: list[Any] = []
         self._tables: list[Any] = []
-        self._namespaces: list[tuple[Any, dict[str, Any], dict[str, Any]]] = []  # an optimizer, its own, its twin's
+        self._namespaces: list[tuple[Any, dict[str, Any], dict[str, Any]]] = []  # an optimizer, its own, its shadow's
         self._copies: dict[int, Any] = {}  # by the `id` of the original
         self.originals: list[Any] = []
         self.parts: list[Any] = []  # what stands for each of those
@@ -127,7 +127,7 @@ class Twin:
 
     def _copy_attributes(self, optimizer: Optimizer) -> None:
         copies, real = self._copies, vars(optimizer)
-        twin, attributes = copies.get(id(optimizer), optimizer), real.copy()
+        shadow, attributes = copies.get(id(optimizer), optimizer), real.copy()
         for name, value in real.items():
             if id(value) in copies:
                 attributes[name] = copies[id(value)]
@@ -137,11 +137,11 @@ class Twin:
             if real.get(name):
                 attributes[name] = Trap(reasons.INNER_HOOKS)
         if "step" in real and optim.only_tells_a_scheduler(real["step"], type(optimizer).step):
-            attributes["step"] = MethodType(optim.step_and_tell_scheduler, twin)
+            attributes["step"] = MethodType(optim.step_and_tell_scheduler, shadow)
         self._add(real, attributes)
         self._namespaces.append((optimizer, real, attributes))
-        object.__setattr__(twin, "__dict__", attributes)
-        self.roots.append(twin)
+        object.__setattr__(shadow, "__dict__", attributes)
+        self.roots.append(shadow)
 
     def show(self, rows: list[tuple[Any, ...]], groups: list[int], step: Callable[[], None]) -> list[Any]:
         """Makes the step on these rows. Gives each one's states, or None if they stay."""
@@ -158,22 +158,22 @@ class Twin:
                 return [None] * len(rows)
             after = zip(*(table.states.values() for table in self._tables))
             return [new if any(map(operator.is_not, new, row[1:])) else None for row, new in zip(rows, after)]
-        finally:  # a stand-in that anything still holds counts as kept
+        finally:  # a proxy that anything still holds counts as kept
             for shown in self._lists:
                 list.clear(shown)
             for table in self._tables:
                 table.states.clear()
 
     def split(self, changes: Sequence[Change]) -> tuple[list[Change], list[Change]]:
-        """The changes to the twin, as they would be made to the real optimizer, and the others."""
+        """The changes to the shadow, as they would be made to the real optimizer, and the others."""
         originals = dict(zip(map(id, self.parts), self.originals))
         own = [change for change in changes if id(change.holder) in originals]
-        undo(own)  # or the twin's own references would count in `has_escaped`
+        undo(own)  # or the shadow's own references would count in `has_escaped`
         edits = [x._replace(holder=originals[id(x.holder)], after=originals.get(id(x.after), x.after)) for x in own]
         return edits, [change for change in changes if id(change.holder) not in originals]
 
     def has_escaped(self) -> bool:
-        """True if the step has put a part of the twin where it would outlive the trial."""
+        """True if the step has put a part of the shadow where it would outlive the speculation."""
         return any(map(operator.gt, self._count_holders(), self._holders))
 
     def _count_holders(self) -> list[int]:

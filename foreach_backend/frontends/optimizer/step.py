@@ -44,7 +44,7 @@ class _Fusion:
         return step(optimizer, *args, **kwargs)
 
 
-_identity = object.__hash__  # `id` of a twin would drop its trial
+_identity = object.__hash__  # `id` of a shadow would drop its speculation
 _fusions: dict[int, _Fusion] = {}  # by the optimizer's identity
 
 
@@ -69,7 +69,7 @@ def _install(optimizer: Optimizer, fusion: _Fusion) -> None:
     if earlier is None or optim.only_tells_a_scheduler(earlier, type(optimizer).step):
         fusion.wrapper = _wrapper_on(next(base for base in type(optimizer).__mro__ if "step" in vars(base)))
         if earlier:  # it would go on calling the step that it found
-            optim.stand_in_for_scheduler(fusion.wrapper)
+            optim.mark_as_wrapped_by_scheduler(fusion.wrapper)
             del vars(optimizer)["step"]
     else:
         _wrap_on_instance(optimizer, fusion, earlier)

@@ -23,12 +23,12 @@ from support.cuda_rules import RULES
 
 import foreach_backend as fb
 from foreach_backend.backends import random_ops
-from foreach_backend.ops.random import Draw
+from foreach_backend.ops.random import RandomOp
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(device.IS_ON or not torch.cuda.is_available(), reason="no GPU")]
 
 
-@pytest.mark.parametrize("draw", Draw, ids=lambda draw: draw.name)
+@pytest.mark.parametrize("draw", RandomOp, ids=lambda draw: draw.name)
 def test_every_draw_passes_its_probe(draw):
     assert [
         dtype for dtype in random_ops.DTYPES[draw] if not random_ops.is_exact(draw, dtype, torch.device("cuda", 0))

@@ -164,7 +164,7 @@ def test_a_draw_that_stays_alone_runs_no_python():
     threading.setprofile(lambda *_: ran.append("a thread"))
     try:
         with (
-            mock.patch.object(random_ops.Draw, "fill"),
+            mock.patch.object(random_ops.RandomOp, "fill"),
             mock.patch.object(random_ops.runtime, "load", wraps=random_ops.runtime.load) as load,
             fb.fuse(),
         ):
@@ -176,9 +176,9 @@ def test_a_draw_that_stays_alone_runs_no_python():
 
 
 def test_a_product_s_probe_keeps_off_the_device():
-    xs, stand_in, devices = tensors([(3, 3)] * 2, "cuda", torch.float64), signature._stand_in, set()
+    xs, sample, devices = tensors([(3, 3)] * 2, "cuda", torch.float64), signature._sample, set()
     with mock.patch.object(
-        signature, "_stand_in", lambda arg, rank=1: (rank > 1 and devices.add(arg.device.type), stand_in(arg, rank))[1]
+        signature, "_sample", lambda arg, rank=1: (rank > 1 and devices.add(arg.device.type), sample(arg, rank))[1]
     ):
         torch.compile(lambda xs: [x @ x for x in xs], backend="foreach")(xs)
     assert devices == {"cpu"}
@@ -216,7 +216,7 @@ LARGE_STEPS = {
 
 @pytest.mark.parametrize("name", LARGE_STEPS)
 def test_a_7b_model_takes_the_launches_and_the_memory_that_the_manual_states(counts, name):
-    assert random_ops.is_exact(random_ops.Draw.NORMAL, torch.float32, torch.device("cuda", 0))
+    assert random_ops.is_exact(random_ops.RandomOp.NORMAL, torch.float32, torch.device("cuda", 0))
     counts.dry = 1
     ps = [torch.nn.Parameter(torch.empty(shape, device="cuda")) for shape in LLAMA_7B]
     for p in ps:

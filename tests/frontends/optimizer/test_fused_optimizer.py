@@ -313,7 +313,7 @@ def test_a_broken_promise_costs_no_value(name, after):
     compare(run, independent, why)
 
 
-def test_a_failing_trial_is_not_paid_for_at_every_step(capsys):
+def test_a_failing_speculation_is_not_paid_for_at_every_step(capsys):
     optimizer = independent(Custom(parameters(), lambda *_: random.random(), lambda self: print("begun")))
     train(optimizer, 100)
     assert optimizer.count == 100 and 100 < capsys.readouterr().out.count("begun") <= 105

@@ -1,4 +1,4 @@
-// A stand-in for libcuda that runs kernels on the host, and refuses what a real driver or GPU would.
+// A proxy for libcuda that runs kernels on the host, and refuses what a real driver or GPU would.
 // Its results say nothing about speed, and are not GPU results.
 #include <c10/core/CPUAllocator.h>
 #include <dlfcn.h>

@@ -21,7 +21,7 @@ struct CpuCode {
   Function<const int64_t*, bool, void*> run;  // lengths, splats, partial
   Function<const void*, int64_t> finish;      // partials, chunks
   Function<int64_t, void*, int, const Piece&> pass;
-  Steps rows, columns;
+  Steps slices, columns;
 };
 
 inline const CpuCode& cpu_code(const Kernel& kernel) { return *static_cast<const CpuCode*>(kernel.code.get()); }

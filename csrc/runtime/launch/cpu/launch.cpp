@@ -1,4 +1,4 @@
-// Runs a batch without rows on the CPU, split among threads by elements.
+// Runs a batch without slices on the CPU, split among threads by elements.
 #include <dlfcn.h>
 
 #include "launch/cpu/code.h"
@@ -31,9 +31,9 @@ class CpuLaunch {
   }
 
   void run_loops() {
-    share_work(
+    run_in_parallel(
         starts_.back().work, [&] { return Stager(batch_); },
-        [&](Stager& stager, int64_t begin, int64_t end) { run_slice(stager, begin, end); });
+        [&](Stager& stager, int64_t begin, int64_t end) { run_portion(stager, begin, end); });
   }
 
   void finish() {
@@ -56,8 +56,8 @@ class CpuLaunch {
 
   bool is_in_order(size_t member) const { return !in_order_.empty() && in_order_[member]; }
 
-  // Runs the chunks that start within this stretch of the batch's work.
-  void run_slice(Stager& stager, int64_t begin, int64_t end) {
+  // Runs the chunks that start within this range of the batch's work.
+  void run_portion(Stager& stager, int64_t begin, int64_t end) {
     const auto before = [](int64_t work, const Start& start) { return work < start.work; };
     size_t member = std::upper_bound(starts_.begin(), starts_.end(), begin, before) - starts_.begin() - 1;
     for (; member < batch_.members.size() && starts_[member].work < end; ++member) {
@@ -128,10 +128,10 @@ void load_cpu_kernel(Kernel& kernel, const std::string& path) {
     find(steps.step, name + "_step"), find(steps.merge, name + "_merge"), find(state_bytes, name + "_bytes");
     steps.state_bytes = state_bytes();
   };
-  find(code->pass, "fb_pass"), find_steps(code->rows, "fb_rows");
+  find(code->pass, "fb_pass"), find_steps(code->slices, "fb_slices");
   if (kernel.crosses) find_steps(code->columns, "fb_columns");
   kernel.least_inner = 16;
-  kernel.launch = launch_cpu_rows;
+  kernel.launch = launch_cpu_slices;
 }
 
 }  // namespace fb

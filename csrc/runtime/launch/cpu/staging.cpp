@@ -9,25 +9,25 @@ namespace fb {
 namespace {
 
 constexpr int64_t kBufferBytes = kPiece * sizeof(c10::complex<double>);
-constexpr int64_t kLeastRun = 128;  // shorter rows are quicker to copy than to start on
+constexpr int64_t kLeastRun = 128;  // shorter slices are quicker to copy than to start on
 
 // A fill may write 64 bytes too many.
 template <bool kGather, class T>
-C10_ALWAYS_INLINE void copy_run(T* __restrict__ buffer, T* __restrict__ row, int64_t stride, int64_t length) {
+C10_ALWAYS_INLINE void copy_run(T* __restrict__ buffer, T* __restrict__ slice, int64_t stride, int64_t length) {
   if (stride == 1 && length >= 8) {
-    std::memcpy(kGather ? buffer : row, kGather ? row : buffer, length * sizeof(T));
+    std::memcpy(kGather ? buffer : slice, kGather ? slice : buffer, length * sizeof(T));
   } else if (!kGather) {
-    for (int64_t i = 0; i < length; ++i) row[i * stride] = buffer[i];
+    for (int64_t i = 0; i < length; ++i) slice[i * stride] = buffer[i];
   } else if (stride == 0 && sizeof(T) == sizeof(wchar_t) && length > 32) {  // the C library uses the widest stores
-    std::wmemset(reinterpret_cast<wchar_t*>(buffer), *reinterpret_cast<const wchar_t*>(row), length);
+    std::wmemset(reinterpret_cast<wchar_t*>(buffer), *reinterpret_cast<const wchar_t*>(slice), length);
   } else if (stride == 0) {
     std::array<T, 16 / sizeof(T)> pattern;
-    pattern.fill(*row);
+    pattern.fill(*slice);
     for (T* at = buffer; at < buffer + length; at += 4 * pattern.size()) {
       _Pragma("GCC unroll 4") for (int k = 0; k < 4; ++k) std::memcpy(at + k * pattern.size(), &pattern, 16);
     }
   } else {
-    for (int64_t i = 0; i < length; ++i) buffer[i] = row[i * stride];
+    for (int64_t i = 0; i < length; ++i) buffer[i] = slice[i * stride];
   }
 }
 
@@ -76,11 +76,11 @@ void Stager::copy(size_t at) const {
     const Walk& indices = positions.walk;
     const int64_t step = positions.step;
     walk.for_each_run(position_, count_, [&](IntArrayRef position, int64_t length) {
-      T *const own = std::exchange(buffer, buffer + length), *const row = memory + walk.offset(position);
+      T *const own = std::exchange(buffer, buffer + length), *const slice = memory + walk.offset(position);
       const int64_t first = indices.offset(position);
-      if (indices.strides[0] == 0) return copy_run<kGather>(own, row + positions[first] * step, stride, length);
+      if (indices.strides[0] == 0) return copy_run<kGather>(own, slice + positions[first] * step, stride, length);
       for (int64_t i = 0; i < length; ++i) {
-        T& cell = row[i * stride + positions[first + i * indices.strides[0]] * step];
+        T& cell = slice[i * stride + positions[first + i * indices.strides[0]] * step];
         kGather ? own[i] = cell : cell = own[i];
       }
     });
@@ -88,13 +88,13 @@ void Stager::copy(size_t at) const {
 }
 
 // One buffer of repeats serves every piece of the member.
-Word Stager::repeated_row(size_t at, size_t member) {
+Word Stager::repeated_slice(size_t at, size_t member) {
   char* const start = reinterpret_cast<char*>(buffer(at));
   if (std::exchange(repeated_for_[at], member) != member) {
-    const int64_t itemsize = kernel_.operands[at].itemsize(), row = layout_[1] * itemsize;
-    const int64_t bytes = std::min(kPiece * itemsize + row, batch_.members[member].count * itemsize);
-    std::memcpy(start, reinterpret_cast<const void*>(data_[at]), row);
-    for (int64_t done = row; done < bytes; done *= 2) std::memcpy(start + done, start, std::min(done, bytes - done));
+    const int64_t itemsize = kernel_.operands[at].itemsize(), slice = layout_[1] * itemsize;
+    const int64_t bytes = std::min(kPiece * itemsize + slice, batch_.members[member].count * itemsize);
+    std::memcpy(start, reinterpret_cast<const void*>(data_[at]), slice);
+    for (int64_t done = slice; done < bytes; done *= 2) std::memcpy(start + done, start, std::min(done, bytes - done));
   }
   return reinterpret_cast<Word>(start);
 }
@@ -133,9 +133,9 @@ const Word* Stager::fetch(size_t member, int64_t begin, int64_t count, int64_t f
       word = reinterpret_cast<Word>(gathered_[at].data() + begin * itemsize);
     } else if (const Walk walk(layout_, at); operand.map == Map::Strided && walk.is_run(position_, count)) {
       word += walk.offset(position_) * itemsize;
-    } else if (operand.map == Map::Strided && !operand.stored && walk.repeats_a_row() &&
+    } else if (operand.map == Map::Strided && !operand.stored && walk.repeats_a_slice() &&
                (walk.sizes[0] + kPiece) * itemsize <= kBufferBytes) {
-      word = repeated_row(at, member) + position_[0] * itemsize;
+      word = repeated_slice(at, member) + position_[0] * itemsize;
     } else {
       word = buffer(at);
       if (operand.loaded) copy<true>(at);
@@ -145,7 +145,7 @@ const Word* Stager::fetch(size_t member, int64_t begin, int64_t count, int64_t f
   return words_.data();
 }
 
-// Says whether the splats are.
+// Chooses the operands that are read where they lie. Returns true if each splat has one value for each run.
 bool Stager::choose_in_place(size_t member) {
   const Word *const data = batch_.data(member), *const layout = batch_.extra.data() + batch_.members[member].layout;
   bool splats = true;

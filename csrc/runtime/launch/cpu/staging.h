@@ -1,4 +1,4 @@
-// CPU kernels see contiguous runs only. This cuts a piece into runs where its rows are long, and copies any operand
+// CPU kernels see contiguous runs only. This cuts a piece into runs where its slices are long, and copies any operand
 // that does not lie in such runs to and from a buffer.
 #pragma once
 
@@ -10,7 +10,7 @@ namespace fb {
 // no result depends on the thread count.
 constexpr int64_t kPiece = 4096;
 
-// What a kernel without rows takes: the operands' words for each run, and the lengths, which end with 0.
+// What a kernel without slices takes: the operands' words for each run, and the lengths, which end with 0.
 struct Runs {
   const Word* data;
   const int64_t* lengths;
@@ -52,7 +52,7 @@ class Stager {
     return gathered_for_ == member && !gathered_[operand].empty();
   }
   Word buffer(size_t operand);
-  Word repeated_row(size_t operand, size_t member);
+  Word repeated_slice(size_t operand, size_t member);
   template <bool kGather>
   void copy(size_t operand) const;
 

@@ -11,9 +11,9 @@
 
 namespace fb {
 
-constexpr int64_t kMemberCost = 64;      // of starting on a tensor, in elements
-constexpr int64_t kThreadWork = 16384;   // the least that is worth waking a thread for
-constexpr int64_t kSliceWork = 1 << 19;  // above this, threads take slices as they come free
+constexpr int64_t kMemberCost = 64;        // of starting on a tensor, in elements
+constexpr int64_t kThreadWork = 16384;     // the least that is worth waking a thread for
+constexpr int64_t kPortionWork = 1 << 19;  // above this, threads take portions as they come free
 
 // OpenMP's threads do not survive a fork, and a child that asks for them hangs.
 inline bool was_forked() {
@@ -37,17 +37,18 @@ void on_threads(int64_t threads, Work work) {
   TORCH_CHECK(torch_parallel_for(0, threads, 1, call, &work) == 0, "foreach_backend: a kernel's thread failed");
 }
 
-// Calls `run(worker, begin, end)` for slices that cover the work, with a worker from `make` for each thread.
+// Calls `run(worker, begin, end)` for portions that cover the work, with a worker from `make` for each thread.
 template <class Make, class Run>
-void share_work(int64_t work, Make make, Run run) {
+void run_in_parallel(int64_t work, Make make, Run run) {
   const int64_t threads = std::clamp<int64_t>(work / kThreadWork, 1, forked ? 1 : at::get_num_threads());
-  const int64_t slices = threads == 1 ? 1 : threads * (work / threads / kSliceWork + 1),
-                size = (work + slices - 1) / slices;
+  const int64_t portions = threads == 1 ? 1 : threads * (work / threads / kPortionWork + 1),
+                size = (work + portions - 1) / portions;
   std::atomic<int64_t> next{threads};
   on_threads(threads, [&](int64_t first, int64_t end) {
     auto worker = make();
     for (; first < end; ++first) {
-      for (int64_t slice = first; slice < slices; slice = next++) run(worker, slice * size, (slice + 1) * size);
+      for (int64_t portion = first; portion < portions; portion = next++)
+        run(worker, portion * size, (portion + 1) * size);
     }
   });
 }

@@ -22,7 +22,7 @@ struct Walk {
     return true;
   }
 
-  bool repeats_a_row() const {
+  bool repeats_a_slice() const {
     return ndim > 1 && strides[0] == 1 && std::all_of(strides + 1, strides + ndim, std::logical_not<>());
   }
 
@@ -32,7 +32,7 @@ struct Walk {
     return result;
   }
 
-  // Calls `visit(position, length)` for each stretch of the innermost dimension.
+  // Calls `visit(position, length)` for each range of the innermost dimension.
   template <class Visit>
   C10_ALWAYS_INLINE void for_each_run(DimVector position, int64_t count, Visit visit) const {
     while (count > 0) {

@@ -18,17 +18,17 @@ int64_t power_above(int64_t count) { return std::bit_ceil<uint64_t>(count); }
 bool is_wide(const Batch& batch, size_t member, int64_t line, bool across_columns) {
   const Kernel& kernel = batch.kernel;
   return (!across_columns ||
-          table::has_wide_columns(kernel.row_bytes + kernel.column_bytes, cuda_code(kernel).lanes)) &&
+          table::has_wide_columns(kernel.slice_bytes + kernel.column_bytes, cuda_code(kernel).lanes)) &&
          line % cuda_code(kernel).lanes == 0 && batch.members[member].layout == Batch::kDense &&
          dense_layout(kernel, batch.data(member)) == table::kDense;
 }
 
-// Along rows, a team reads one run of memory. Down columns, neighbouring teams read 128 bytes of floats between them.
+// Along slices, a team reads one run of memory. Down columns, neighbouring teams read 128 bytes of floats between them.
 // Few results are cut into segments, so that blocks still fill the card.
-RowGrid in_teams(const Batch& batch, size_t member, int multiprocessors) {
+SliceGrid in_teams(const Batch& batch, size_t member, int multiprocessors) {
   constexpr int64_t kBlockWork = 65536, kMostSegments = 1024;
   const Kernel& kernel = batch.kernel;
-  const auto [results, reduced, inner] = batch.rows[member];
+  const auto [results, reduced, inner] = batch.slices[member];
   const bool down = inner > 1, wide = is_wide(batch, member, down ? inner : reduced, down);
   const int64_t across = wide && down ? cuda_code(kernel).lanes : 1,
                 along = wide && !down ? cuda_code(kernel).lanes : 1;
@@ -44,13 +44,13 @@ RowGrid in_teams(const Batch& batch, size_t member, int multiprocessors) {
   const int64_t length = divided_up(divided_up(steps, segments), team) * team * along;
   return {{results, reduced, inner, length, unsigned(segments), uint16_t(team), wide},
           groups * segments,
-          segments > 1 ? groups * (1 + segments * slots * across * kernel.row_bytes / 4) : 0};
+          segments > 1 ? groups * (1 + segments * slots * across * kernel.slice_bytes / 4) : 0};
 }
 
 // Tall bands need less scratch, so they are as tall as they can be while blocks still fill the card.
-RowGrid in_bands(const Batch& batch, size_t member, int multiprocessors) {
+SliceGrid in_bands(const Batch& batch, size_t member, int multiprocessors) {
   const Kernel& kernel = batch.kernel;
-  const auto [results, reduced, inner] = batch.rows[member];
+  const auto [results, reduced, inner] = batch.slices[member];
   const bool wide = is_wide(batch, member, reduced, true);
   const int64_t team = std::min(kWarp, power_above(reduced / (wide ? cuda_code(kernel).lanes : 1)));
   const int64_t fills = batch.elements / (kBlocksPerMultiprocessor * multiprocessors * std::max<int64_t>(reduced, 1));
@@ -92,7 +92,7 @@ unsigned short dense_layout(const Kernel& kernel, const Word* data) {
   return table::kDense + best_head + (least ? table::kShifted : 0);
 }
 
-RowGrid grid_for(const Batch& batch, size_t member, int multiprocessors) {
+SliceGrid grid_for(const Batch& batch, size_t member, int multiprocessors) {
   return batch.kernel.crosses ? in_bands(batch, member, multiprocessors) : in_teams(batch, member, multiprocessors);
 }
 

@@ -6,18 +6,18 @@
 
 namespace fb {
 
-// The elements that a block takes, in a kernel without rows.
+// The elements that a block takes, in a kernel without slices.
 int64_t chunk_for(const Batch& batch, int multiprocessors);
 
 // The value of Links::layout for operands that are all dense.
 unsigned short dense_layout(const Kernel& kernel, const Word* data);
 
-// One member's share of a kernel with rows.
-struct RowGrid {
-  table::Rows rows;
+// One member's part of a kernel with slices.
+struct SliceGrid {
+  table::Slices slices;
   int64_t blocks, scratch_words;
 };
 
-RowGrid grid_for(const Batch& batch, size_t member, int multiprocessors);
+SliceGrid grid_for(const Batch& batch, size_t member, int multiprocessors);
 
 }  // namespace fb

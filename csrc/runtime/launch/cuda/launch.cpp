@@ -49,7 +49,7 @@ class CudaLaunch {
   int64_t run() {
     for (size_t member = 0; member < batch_.members.size(); ++member) {
       // An empty tensor needs a block only to give its reductions their values.
-      if (kernel_.passes ? !batch_.rows[member].results && !kernel_.crosses
+      if (kernel_.passes ? !batch_.slices[member].results && !kernel_.crosses
                          : !batch_.members[member].count && !kernel_.partial_bytes)
         continue;
       if (try_append(member)) continue;
@@ -67,12 +67,12 @@ class CudaLaunch {
     int64_t scratch_words = 0;
     std::vector<Word> layout;
     if (kernel_.passes) {
-      const RowGrid grid = grid_for(batch_, member, context_.multiprocessors());
-      const table::Rows& rows = grid.rows;
+      const SliceGrid grid = grid_for(batch_, member, context_.multiprocessors());
+      const table::Slices& slices = grid.slices;
       blocks = grid.blocks, count = scratch_words_, scratch_words = grid.scratch_words;
       if (members_ && scratch_words_ + scratch_words > kMostScratchWords) return false;
-      layout.resize(sizeof(rows) / sizeof(Word));
-      std::memcpy(layout.data(), &rows, sizeof(rows));
+      layout.resize(sizeof(slices) / sizeof(Word));
+      std::memcpy(layout.data(), &slices, sizeof(slices));
     }
     blocks += blocks_;
     const table::Links links{unsigned(blocks), append_numbers(member), append_layout(member, std::move(layout))};
@@ -99,14 +99,14 @@ class CudaLaunch {
     return extra_.size() - count;
   }
 
-  // Neighbours mostly have the same hyperparameters, and then share a row.
+  // Neighbours mostly have the same hyperparameters, and then share one copy.
   unsigned short append_numbers(size_t member) {
     const Word* const numbers = batch_.numbers(member);
     const bool repeated = members_ && std::equal(numbers, numbers + kernel_.numbers, extra_.begin() + numbers_);
     return repeated ? numbers_ : numbers_ = append(numbers, kernel_.numbers);
   }
 
-  // `words` come before it. Tensors of one shape share a layout.
+  // Appends `words` and then the member's layout. Tensors of one shape share a layout.
   unsigned short append_layout(size_t member, std::vector<Word> words) {
     const auto [count, layout] = batch_.members[member];
     const size_t operands = kernel_.operands.size();
