@@ -33,8 +33,8 @@ and the work around them fuses.
 SECTIONS = {
     "Elementwise": ("", [ShapeRule.BROADCAST]),
     "Reductions": (
-        "Over any dimensions, with or without `keepdim`. A slice of up to 32,768 elements is reduced and used again in\n"
-        "one kernel. `max` and `min` with a `dim` also give indices, and run plain: use `amax` and `amin`.\n\n",
+        "Over any dimensions, with or without `keepdim`. A slice of up to 32,768 elements is reduced and used again\n"
+        "in one kernel. `max` and `min` with a `dim` also give indices, and run plain: use `amax` and `amin`.\n\n",
         [ShapeRule.REDUCE, ShapeRule.DOT],
     ),
     "Indexing": (

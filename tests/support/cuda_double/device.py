@@ -33,7 +33,7 @@ def install():
     properties = types.SimpleNamespace(
         name="the typed device", major=9, minor=0, multi_processor_count=2, max_threads_per_multi_processor=512
     )
-    # Only torch's native calls are replaced, and by native ones. So the watcher sees the Python that it would on a card.
+    # Only torch's native calls are replaced, and by native ones. So the watcher sees the same Python as on a card.
     vars(torch._C).update(_cuda_getDeviceCount=(1).__int__, _cuda_getDevice=(0).__int__)
     torch.cuda.graphs._cuda_isCurrentStreamCapturing = partial(getattr, settings(), "capturing")
     vars(torch.cuda).update(_initialized=True, default_generators=(generator,), _cached_device_count=1)
