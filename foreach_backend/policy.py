@@ -69,7 +69,7 @@ CACHED_WAVE_BYTES = 4 << 20
 
 # Running Python once per shape
 
-# With fewer parameters for each one that is shown, a block is quicker.
+# With fewer parameters for each proxy row, a block is quicker.
 MIN_ROWS_PER_PROXY = 2
 # Reading a row takes time that grows with the square of its tensors and containers.
 MAX_ROW_NODES = 512

@@ -99,14 +99,16 @@ RAISED = Reason("it raised {}: {}", "nothing, if the plain run raises this too")
 UNCHECKED_INDEX = Reason(
     "the CPU must check the values of its index", "nothing on a GPU; on the CPU, pass the index as a shared argument"
 )
-FEW_ALIKE = Reason("few parameters are alike in shape, group and state", "drop the promise, which gains nothing here")
+FEW_ALIKE = Reason(
+    "few parameters are alike in shape, group and state", "remove `independent=True`, which gains nothing here"
+)
 
 _host = partial(Reason, remedy="keep the value in a tensor, and decide with `torch.where` or `clamp`")
 READS_TO_HOST = _host("it reads a tensor's value to the host")
 READS_RAW_MEMORY = _host("it reaches memory or a stream without an op, as `tolist`, `numpy` and `data_ptr` do")
 UNCHECKED_DIVISOR = Reason("it divides integers by a tensor, whose values must be checked", "divide by a number")
 
-_joins = partial(Reason, remedy="move the work that joins tensors out of the step, or drop the promise")
+_joins = partial(Reason, remedy="move the work that joins tensors out of the step, or remove `independent=True`")
 JOINS_ROWS = _joins("one op takes tensors of several rows")
 MIXES_LIST = _joins("a foreach op mixes rows' tensors with others")
 GIVES_TO_SEVERAL_ROWS = _joins("it gives one tensor to several rows")

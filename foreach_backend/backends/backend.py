@@ -21,7 +21,7 @@ class Backend(ABC):
     has_cheap_math = False
     # Waves are cut to fit the processor's cache.
     has_cached_waves = False
-    # Its kernels have a variant for an operand with one value for each slice.
+    # Its kernels can keep in a register an operand that is broadcast along the innermost dimension.
     takes_splats = False
 
     @abstractmethod

@@ -38,6 +38,7 @@ for _random_op in RandomOp:
     _name = f"random_{_random_op.name.lower()}"
     _LIBRARY.define(f"{_name}(Tensor self, Scalar a, Scalar b, Scalar seed, Scalar offset) -> Tensor")
     _LIBRARY.impl(_name, functools.partial(_by_pytorch, _random_op), "CompositeExplicitAutograd")
+    _LIBRARY.impl(_name, lambda like, *_: like.new_empty(like.shape), "Meta")
 
 
 def admits(random_op: RandomOp, like: torch.Tensor, a: float, b: float) -> bool:

@@ -35,6 +35,8 @@ class Value:
     __sub__ = _operator(Opcode.SUB)
     __mul__ = _operator(Opcode.MUL)
     __truediv__ = _operator(Opcode.DIV)
+    __radd__ = _reflected(Opcode.ADD)
+    __rmul__ = _reflected(Opcode.MUL)
     __rsub__ = _reflected(Opcode.SUB)
     __rtruediv__ = _reflected(Opcode.DIV)
     __and__ = _operator(Opcode.AND)

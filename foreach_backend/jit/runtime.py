@@ -76,7 +76,7 @@ def is_built() -> bool:
 def _entry_name() -> str:
     """The compiler is no part of it: there may be none where the entry is used."""
     python = sysconfig.get_config_var("SOABI")
-    table = "".join((toolchain.SOURCES / "kernel" / name).read_text() for name in ("cuda/table.h", "cpu/piece.h"))
+    table = "".join(path.read_text() for path in sorted(toolchain.SOURCES.glob("kernel/*/abi.h")))
     # A torch built from source can change its classes and keep its version.
     headers = [toolchain.TORCH_HEADERS / "c10/core" / name for name in ("TensorImpl.h", "DispatchKey.h")]
     if missing := [path for path in headers if not path.exists()]:

@@ -65,7 +65,7 @@ class Part(IntEnum):
 
 
 class Slot(NamedTuple):
-    """A number passed at launch. Outside `low` to `high`, a value is PyTorch's to judge."""
+    """A number passed at launch. A call with one outside `low` to `high` runs unfused, so PyTorch can raise."""
 
     position: int
     part: Part
@@ -99,7 +99,7 @@ class Context(Builder):
         self.stride_order: list[int] | None = None  # the operands that decide strides, by priority
         self.min_numel = 0  # PyTorch raises or warns below this
         self.divisor: int | None = None  # PyTorch raises if this operand holds a zero
-        self.even_list = False  # it holds only if all tensors of the foreach call are dense, of one dtype and device
+        self.even_list = False  # this lowering needs a foreach call's tensors dense, of one dtype and device
 
     @property
     def integral(self) -> bool:

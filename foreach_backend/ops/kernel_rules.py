@@ -8,7 +8,7 @@ class KernelRules(NamedTuple):
     passes_scalars_by_value: bool
     # `alpha` is rounded to the tensors' dtype.
     rounds_alpha: bool
-    # `mul` and `div` do not round a right-hand operand that has one value.
+    # `mul` and `div` do not round a number or a one-element tensor on their right.
     keeps_lone_factor_wide: bool
     # `addcmul` and `addcdiv` scale the product or the quotient, not its first factor.
     scales_last: bool

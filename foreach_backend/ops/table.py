@@ -70,18 +70,18 @@ class OpDef:
     shape: ShapeRule = ShapeRule.BROADCAST
     stride_rule: StrideRule = StrideRule.ITERATOR
     complex: bool = False
-    accumulation: Opcode | None = None  # of a running `total = op(total, item)`
+    accumulation: Opcode | None = None  # the opcode for a running `total = op(total, item)`
     float8: bool = False
     subscript: bool = False  # of `x[index]`: the index comes in a list, for dimension 0, and may be negative
     selects: str | None = None  # an operand whose known values, such as 2 for a norm, get kernels of their own
     by_keyword: tuple[str, ...] = ()  # operands that stand among the options in a call
-    ranks: tuple[int, ...] = ()  # of samples for its first operands, where vectors will not do
+    ranks: tuple[int, ...] = ()  # the ranks of the tensors that PyTorch is probed with; 1 by default
     operands: dict[str, Any] = field(default_factory=dict)  # name: default; passed at launch
     options: dict[str, Any] = field(default_factory=dict)  # name: default; part of the kernel, so never a number
 
     @property
     def unit(self) -> int | None:
-        """The position of an `alpha` that keeps the op able to accumulate only while it is 1."""
+        """The position of `alpha`. The op can form a running total only while that is 1."""
         return list(self.operands).index("alpha") if self.accumulation and "alpha" in self.operands else None
 
     @property

@@ -45,7 +45,7 @@ def find_random_op(contiguous: set[Node], node: Node, values: Values) -> Spellin
 
 
 def _admits(random_op: RandomOp, like: torch.Tensor, a: float, b: float) -> bool:
-    may_draw = random_ops.is_exact(None, None, like.device) and not RECORDING.check()
+    may_draw = random_ops.is_exact(None, None, like.device) and not RECORDING.why_off()
     return may_draw and random_ops.admits(random_op, like, a, b)
 
 

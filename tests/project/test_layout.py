@@ -1,4 +1,4 @@
-"""The rules that keep the source easy to follow. docs/architecture.md gives their reasons."""
+"""The rules that keep the source easy to follow."""
 
 import ast
 import graphlib

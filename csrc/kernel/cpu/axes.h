@@ -2,8 +2,8 @@
 // The order in which one result meets its elements does not depend on which others share its piece.
 #pragma once
 
+#include "cpu/abi.h"
 #include "cpu/kernel.h"
-#include "cpu/piece.h"
 #include "reduce.h"
 
 namespace fb {

@@ -1,8 +1,8 @@
 // How CUDA threads and blocks merge their accumulators, always in the same order.
 #pragma once
 
+#include "cuda/abi.h"
 #include "cuda/access.h"
-#include "cuda/table.h"
 #include "reduce.h"
 
 namespace fb {

@@ -133,7 +133,7 @@ bool record_or_flush(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c
   if (!reason || (reason == reasons::kAlone && count_on_host(op, args))) return true;
   count_unfused(op.name, reason, args);
   std::optional<ScopedCause> cause;
-  if (reason == reasons::kAlone) cause.emplace(own_blocks->predictor.cause());
+  if (reason == reasons::kAlone && own_blocks->predictor.cause().code) cause.emplace(own_blocks->predictor.cause());
   flush_for_arguments(op, args);
   if (!Trace::idle() && op.destination < 0) Trace::get().make_room();
   return false;

@@ -17,11 +17,11 @@ constexpr double kMostRange = 1 << 28, kMostBytes = INT32_MAX;
 
 thread_local bool is_probing = false;
 std::mutex& verdict_mutex = *new std::mutex;
-auto& verdicts = *new std::map<std::array<int, 3>, bool>;
+auto& verdicts = *new std::map<std::array<int, 4>, bool>;
 
 bool is_exact(std::optional<RandomOp> random_op, c10::ScalarType dtype, c10::Device device) {
   if (is_probing) return true;
-  const std::array<int, 3> key{random_op ? int(*random_op) : -1, int(dtype), device.is_cpu() ? -1 : device.index()};
+  const std::array<int, 4> key{random_op ? int(*random_op) : -1, int(dtype), int(device.type()), device.index()};
   if (const std::lock_guard lock(verdict_mutex); verdicts.contains(key)) return verdicts[key];
   if (random_op && backend_of(device).is_capturing(device)) return false;
   const bool exact = [&] {

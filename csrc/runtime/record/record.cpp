@@ -46,7 +46,7 @@ class Recorder {
       if (args_[at].tensor) trace_.prepare(*args_[at].tensor, layouts_[at], false);
       for (const at::Tensor* item : args_[at].list) trace_.prepare(*item, trace_.layouts.of({}), true);
     }
-    trace_.make_room(running_total ? nullptr : destination_, signature_.device);
+    trace_.prepare_to_append(running_total ? nullptr : destination_, signature_.device);
     if (speculation_) speculation_->admit(args_, destination_);
     if (!destination_) result = unallocated_tensor(*result_, signature_.dtype, signature_.device);
     if (!destination_ && speculation_) speculation_->add_result(result);

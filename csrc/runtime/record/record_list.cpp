@@ -26,7 +26,7 @@ class ListRecorder {
     const int destination = signature_.destination;
     if (Trace::idle()) trace_.layouts.trim();
     if (!check_numbers() || !prepare_scalars()) return false;
-    trace_.make_room(destination < 0 ? nullptr : args_[destination].list[0], signature_.device);
+    trace_.prepare_to_append(destination < 0 ? nullptr : args_[destination].list[0], signature_.device);
     if (!trace_.takes_columns) return false;
     if (!find_columns() || !check_shapes()) {
       for (int view : found_) trace_.drop_if_unused(view);

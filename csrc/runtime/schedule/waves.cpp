@@ -57,7 +57,7 @@ class Waves {
     return peak;
   }
 
-  size_t live_bytes(const Scratch& scratch, const Component& component, size_t row) const {
+  size_t cached_bytes(const Scratch& scratch, const Component& component, size_t row) const {
     size_t bytes = 0;
     for (int at : scratch.cached) {
       const View& view = trace_.views[component.views[at]];
@@ -86,7 +86,7 @@ class Waves {
           }
           if (!scratch.cached.empty()) {
             // How products are batched may change their bits, and so must not depend on the threads.
-            const size_t own = more + live_bytes(scratch, component, at.row),
+            const size_t own = more + cached_bytes(scratch, component, at.row),
                          threads = scratch.sorted_by ? 1 : threads_;
             if (cached > 0 && cached + own > policy::kCachedWaveBytes * threads) break;
             cached += own;

@@ -6,7 +6,7 @@
 namespace fb {
 namespace {
 
-constexpr int kLag = 64;  // buffers
+constexpr int kLag = 64;  // a result is checked for having been dropped once this many newer buffers exist
 
 bool is_view(const View& view, int64_t begin, const Layout* layout, c10::ScalarType dtype) {
   return view.layout == layout && view.begin == begin &&
@@ -15,16 +15,16 @@ bool is_view(const View& view, int64_t begin, const Layout* layout, c10::ScalarT
 
 }  // namespace
 
-int AliasedIr::add_view(int buffer, int region, int64_t begin, int64_t end, const Layout* layout,
-                        c10::ScalarType dtype) {
+int AliasedTrace::add_view(int buffer, int region, int64_t begin, int64_t end, const Layout* layout,
+                           c10::ScalarType dtype) {
   if (buffers[buffer].view_count++ == 0) buffers[buffer].first_view = views.size();
   ++regions[region].view_count;
   views.push_back({buffer, region, std::exchange(regions[region].first_view, views.size()), layout, dtype, begin, end});
   return views.size() - 1;
 }
 
-int AliasedIr::view_at(const c10::Storage& storage, int64_t begin, const Layout* layout, c10::ScalarType dtype,
-                       bool unallocated) {
+int AliasedTrace::view_at(const c10::Storage& storage, int64_t begin, const Layout* layout, c10::ScalarType dtype,
+                          bool unallocated) {
   const auto [entry, fresh] = buffer_index_.emplace(storage.unsafeGetStorageImpl(), int(buffers.size()));
   const int buffer = entry->second;
   const int64_t end = begin + layout->span * c10::elementSize(dtype), reach = std::max(end, begin + 1);
@@ -49,14 +49,14 @@ int AliasedIr::view_at(const c10::Storage& storage, int64_t begin, const Layout*
 }
 
 // Most results are dropped within an iteration. Letting go of one while it is in the cache is far cheaper than later.
-void AliasedIr::shed(Buffer& buffer) {
+void AliasedTrace::shed(Buffer& buffer) {
   if (!buffer.unallocated || !buffer.storage || !buffer.storage.unique()) return;
   buffer_index_.erase(buffer.storage.unsafeGetStorageImpl());
   buffer.storage = {};
 }
 
 // Joins the regions that the bytes touch into one that holds them.
-int AliasedIr::region_for(int index, int64_t begin, int64_t end) {
+int AliasedTrace::region_for(int index, int64_t begin, int64_t end) {
   has_tangles_ |= buffers[index].view_count + 1 >= policy::kMaxOverlappingViews;
   c10::SmallVector<int, 4> touched;
   for_each_region(index, {begin, end}, [&](int region) { touched.push_back(region); });
@@ -77,7 +77,7 @@ int AliasedIr::region_for(int index, int64_t begin, int64_t end) {
   return touched[0];
 }
 
-void AliasedIr::absorb(int index, int other) {
+void AliasedTrace::absorb(int index, int other) {
   Region &region = regions[index], &old = regions[other];
   for (int at = old.first_view; at != kNone;) {
     views[at].region = index;
@@ -90,12 +90,12 @@ void AliasedIr::absorb(int index, int other) {
   region.uses += old.uses;
 }
 
-const Layout* AliasedIr::list_shape() {
+const Layout* AliasedTrace::list_shape() {
   Layout& layout = list_shapes_.emplace_back(Layout{{{0}, {1}}, nullptr, 0, 0, true, true, nullptr});
   return layout.shape = &layout;
 }
 
-bool AliasedIr::join_list_shapes(int view, int other) {
+bool AliasedTrace::join_list_shapes(int view, int other) {
   const auto same_shape = [](const Column::Row& a, const Column::Row& b) { return a.layout->shape == b.layout->shape; };
   const auto rows = [&](int at) -> auto& { return columns[buffer_of(at).column].rows; };
   if (!std::ranges::equal(rows(view), rows(other), same_shape)) return false;
@@ -106,7 +106,7 @@ bool AliasedIr::join_list_shapes(int view, int other) {
   return true;
 }
 
-int AliasedIr::add_column(Column column, const Layout* layout, c10::ScalarType dtype, bool unallocated) {
+int AliasedTrace::add_column(Column column, const Layout* layout, c10::ScalarType dtype, bool unallocated) {
   const int buffer = buffers.size();
   for (const Column::Row& row : column.rows) {
     if (buffer_index_.emplace(row.storage.unsafeGetStorageImpl(), buffer).second) continue;
@@ -125,7 +125,7 @@ int AliasedIr::add_column(Column column, const Layout* layout, c10::ScalarType d
   return add_view(buffer, regions.size() - 1, 0, 1, layout, dtype);
 }
 
-void AliasedIr::forget_buffer(Buffer& buffer) {
+void AliasedTrace::forget_buffer(Buffer& buffer) {
   // A speculation's rows are in no index, and their tensors outlive it.
   if (!is_speculative_ || buffer.column == kNone)
     for_each_storage(buffer, [&](const c10::Storage& storage) {
@@ -142,7 +142,7 @@ void AliasedIr::forget_buffer(Buffer& buffer) {
   }
 }
 
-void AliasedIr::release_use(int at) {
+void AliasedTrace::release_use(int at) {
   const View& view = views[at];
   Buffer& buffer = buffers[view.buffer];
   Region& region = regions[view.region];
@@ -150,22 +150,22 @@ void AliasedIr::release_use(int at) {
   if (--buffer.uses == 0) forget_buffer(buffer);
 }
 
-c10::Storage AliasedIr::freeze(const c10::Storage& storage) {
+c10::Storage AliasedTrace::freeze(const c10::Storage& storage) {
   const int found = find_buffer(storage);
   if (found == kNone) return {};
   buffer_index_.erase(storage.unsafeGetStorageImpl());
   return buffers[found].storage = copy_of(storage);
 }
 
-void AliasedIr::widen(int index, Column column) {
+void AliasedTrace::widen(int index, Column column) {
   buffer_index_.erase(buffers[index].storage.unsafeGetStorageImpl());
   buffers[index].storage = {};
   buffers[index].column = columns.size();
   columns.push_back(std::move(column));
 }
 
-void AliasedIr::for_each_buffer_under(const c10::Storage& storage, ByteRange bytes,
-                                      c10::function_ref<void(int, ByteRange)> visit) {
+void AliasedTrace::for_each_buffer_under(const c10::Storage& storage, ByteRange bytes,
+                                         c10::function_ref<void(int, ByteRange)> visit) {
   const auto address = [](const c10::Storage& of) { return reinterpret_cast<int64_t>(of.data()); };
   for (; addressed_ < buffers.size(); ++addressed_) {
     if (buffers[addressed_].unallocated) continue;
@@ -185,15 +185,15 @@ void AliasedIr::for_each_buffer_under(const c10::Storage& storage, ByteRange byt
   }
 }
 
-void AliasedIr::forget_all_buffers() {
-  // Clearing the index would go through all the room that an audit has left in it.
+void AliasedTrace::forget_all_buffers() {
+  // `clear` would visit every bucket of the index, which an audit leaves large.
   for (const Buffer& buffer : buffers) {
     if (buffer.storage) buffer_index_.erase(buffer.storage.unsafeGetStorageImpl());
   }
   region_index_.clear();
 }
 
-void AliasedIr::clear() {
+void AliasedTrace::clear() {
   ops.clear(), views.clear(), regions.clear(), buffers.clear(), columns.clear(), numbers.clear(), lists.clear();
   uses_.clear(), by_address_.clear();
   if (!list_shapes_.empty()) list_shapes_.clear();
@@ -202,11 +202,12 @@ void AliasedIr::clear() {
   has_tangles_ = false;
 }
 
-Ir AliasedIr::take_ir() {
+TraceData AliasedTrace::take_data() {
   for (Buffer& buffer : buffers) revive(buffer);
-  Ir old;
+  TraceData old;
   const auto take = [&](auto... members) { ((this->*members).swap(old.*members), ...); };
-  take(&Ir::ops, &Ir::views, &Ir::regions, &Ir::buffers, &Ir::columns, &Ir::lists);
+  take(&TraceData::ops, &TraceData::views, &TraceData::regions, &TraceData::buffers, &TraceData::columns,
+       &TraceData::lists);
   uses_.clear(), buffer_index_.clear(), region_index_.clear(), by_address_.clear();
   retention.forget_buffers();
   addressed_ = 0;

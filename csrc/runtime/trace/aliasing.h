@@ -4,15 +4,15 @@
 #include <map>
 
 #include "core/tensors.h"
-#include "trace/ir.h"
+#include "trace/data.h"
 #include "trace/retention.h"
 
 namespace fb {
 
 // No step here takes time that grows with the number of a buffer's views.
-class AliasedIr : public Ir {
+class AliasedTrace : public TraceData {
  public:
-  explicit AliasedIr(bool is_speculative = false) : is_speculative_(is_speculative) {}
+  explicit AliasedTrace(bool is_speculative = false) : is_speculative_(is_speculative) {}
 
   int find_buffer(const c10::Storage& storage) const {
     const auto found = buffer_index_.find(storage.unsafeGetStorageImpl());
@@ -74,7 +74,7 @@ class AliasedIr : public Ir {
   void forget_all_buffers();
   void clear();  // once all buffers are forgotten
   // Hands over all but the numbers and layouts, and is empty afterwards.
-  Ir take_ir();
+  TraceData take_data();
 
   const bool is_speculative_;
   bool has_tangles_ = false;  // some buffer has very many views

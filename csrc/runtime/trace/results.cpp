@@ -10,18 +10,18 @@ namespace {
 
 // Placeholder pages take address space only, and are never given back: older results may still point there.
 void* placeholder(size_t bytes, c10::Device device) {
-  struct Region {
+  struct Pages {
     void* data = nullptr;
     size_t bytes = 0;
   };
-  static std::array<std::array<Region, 129>, std::size(kDeviceTypes)> regions;
-  Region& region = regions[&device_type_of(device) - kDeviceTypes].at(1 + device.index());
-  if (region.bytes < bytes) {
-    const size_t wanted = std::max({bytes, 4 * region.bytes, size_t(1) << 24});
+  static std::array<std::array<Pages, 129>, std::size(kDeviceTypes)> by_device;
+  Pages& pages = by_device[&device_type_of(device) - kDeviceTypes].at(1 + device.index());
+  if (pages.bytes < bytes) {
+    const size_t wanted = std::max({bytes, 4 * pages.bytes, size_t(1) << 24});
     void* const data = backend_of(device).reserve_placeholder(wanted, device);
-    region = {data, data ? wanted : SIZE_MAX};  // after a failure, results get memory of their own
+    pages = {data, data ? wanted : SIZE_MAX};  // after a failure, results get memory of their own
   }
-  return region.data;
+  return pages.data;
 }
 
 }  // namespace

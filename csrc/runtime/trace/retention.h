@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/memory.h"
-#include "trace/ir.h"
+#include "trace/data.h"
 
 namespace fb {
 
@@ -13,7 +13,7 @@ class Retention {
   void forget_buffers() { retained_bytes_ = counted_buffers_ = 0; }
 
   bool is_due() const { return uncounted_bytes_ > allowance_for(policy::kRecountEighths); }
-  bool is_over_budget(Ir& ir);
+  bool is_over_budget(TraceData& trace);
 
  private:
   size_t uncounted_bytes_ = 0, counted_bytes_ = 0, retained_bytes_ = 0, counted_buffers_ = 0;

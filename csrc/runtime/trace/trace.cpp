@@ -63,7 +63,7 @@ void Trace::retire(int index) {
 
 void Trace::clear() {
   for (const Op& op : ops) newest_with_hash(op.structural_hash) = kNone;
-  AliasedIr::clear();
+  AliasedTrace::clear();
   streams.clear();
   size_ = accumulation_steps = 0;
   has_stepped_ = has_joins = false;
@@ -95,7 +95,7 @@ void Trace::make_room() {
   if (!is_speculative_ && retention.is_over_budget(*this)) flush_all();
 }
 
-void Trace::make_room(const at::TensorBase* stepped, c10::Device device) {
+void Trace::prepare_to_append(const at::TensorBase* stepped, c10::Device device) {
   bool full = ops.size() >= policy::kMaxPendingOps ||
               (retention.is_due() && !is_speculative_ && retention.is_over_budget(*this));
   if (const int found = stepped && has_stepped_ ? find_buffer(stepped->storage()) : kNone; found != kNone) {
@@ -136,7 +136,7 @@ void Trace::drop_if_unused(int view) {
 // Records each pending op again, a wide one as an op per row.
 void Trace::dissolve_columns() {
   for (const Op& op : ops) newest_with_hash(op.structural_hash) = kNone;
-  Ir old = take_ir();
+  TraceData old = take_data();
   pending_ = accumulation_steps = size_ = 0;
   takes_columns = false;
   for (const Op& wide : old.ops) {

@@ -13,9 +13,9 @@ class Speculation;
 // The one that this thread is recording, if any.
 inline thread_local Speculation* speculation = nullptr;
 
-class Trace : public AliasedIr {
+class Trace : public AliasedTrace {
  public:
-  explicit Trace(bool is_speculative = false) : AliasedIr(is_speculative) { newest_by_hash_.fill(kNone); }
+  explicit Trace(bool is_speculative = false) : AliasedTrace(is_speculative) { newest_by_hash_.fill(kNone); }
 
   static Trace& get();
   static bool idle() { return !busy_ && !speculation; }  // needs no lock
@@ -34,14 +34,14 @@ class Trace : public AliasedIr {
   void flush_dependencies(const c10::Storage& storage, ByteRange bytes, bool for_write);
   void flush_thread();
   void flush_all();
-  // Call this before the host may wait for a stream, since the program then takes all that it has issued for done.
+  // Call this before the host waits for a stream: afterwards the program assumes that all its work has finished.
   void flush_streams() {
     if (!streams.all().empty()) flush_all();
   }
 
   // Call this before an op is recorded. It flushes if the trace is full, if `stepped`, which the op updates in place,
   // shows that a new training step has begun, or if the op is on another stream than the pending ones.
-  void make_room(const at::TensorBase* stepped, c10::Device device);
+  void prepare_to_append(const at::TensorBase* stepped, c10::Device device);
 
   // Call this before PyTorch allocates. It flushes if pending ops keep too much dropped memory alive.
   void make_room();

@@ -28,7 +28,7 @@ class CudaBackend(Backend):
     has_cheap_math = True
 
     def devices(self) -> list[torch.device]:
-        count = 0 if self.why_unsupported() else torch.cuda.device_count()
+        count = torch.cuda.device_count() if torch.cuda.is_available() and not self.why_unsupported() else 0
         return [torch.device("cuda", index) for index in range(count)]
 
     def describe(self, device: torch.device) -> str:

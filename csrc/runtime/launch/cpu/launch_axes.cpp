@@ -1,8 +1,9 @@
 // Threads divide a tensor by results. Few results with many elements are cut into segments, which the shape alone
-// decides, and those are merged in order. So are the bands of slices that a kernel with crossing reductions works in.
+// decides, and those are merged in order. A kernel with crossing reductions cuts the slices into bands, which are also
+// merged in order.
 #include "launch/cpu/launch_axes.h"
 
-#include "../kernel/cpu/piece.h"
+#include "../kernel/cpu/abi.h"
 #include "launch/cpu/code.h"
 #include "launch/cpu/staging.h"
 #include "launch/cpu/threads.h"

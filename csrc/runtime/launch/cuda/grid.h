@@ -1,7 +1,7 @@
 // How the work of a CUDA launch is divided among blocks and threads.
 #pragma once
 
-#include "../kernel/cuda/table.h"
+#include "../kernel/cuda/abi.h"
 #include "launch/batch.h"
 
 namespace fb {

@@ -1,4 +1,4 @@
-// Packs a batch into the tables of kernel/cuda/table.h, and launches each.
+// Packs a batch into the tables of kernel/cuda/abi.h, and launches each.
 #include <c10/core/Allocator.h>
 #include <c10/core/DeviceGuard.h>
 

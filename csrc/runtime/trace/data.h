@@ -1,4 +1,4 @@
-// The intermediate representation: recorded ops, and the memory that they touch. Its parts refer to each other by
+// What a trace holds: recorded ops, and the memory that they touch. Its parts refer to each other by
 // index.
 #pragma once
 
@@ -92,7 +92,7 @@ struct Op {
   bool takes_list() const { return signature->shape == ShapeRule::Stack || signature->step_signature; }
 };
 
-struct Ir {
+struct TraceData {
   template <class Visit>
   void for_each_input(const Op& op, Visit visit) const {
     for (int at = 0; at < kMaxArguments; ++at) {
