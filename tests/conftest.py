@@ -35,10 +35,9 @@ def no_step_falls_back(request, monkeypatch):
             reasons.append(failure.reason.text)
         note(failure, op, consequence)
 
-    if not request.node.get_closest_marker("falls_back"):
-        monkeypatch.setattr(Failure, "note", keep)
+    monkeypatch.setattr(Failure, "note", keep)
     yield
-    assert not reasons, "a step ran on every parameter"
+    assert request.node.get_closest_marker("falls_back") or not reasons, f"a step fell back, since {reasons[0]}"
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ from support import ROOT
 
 
 def test_ddp_and_fsdp2_on_two_ranks(tmp_path):
-    worker = ROOT / "tests/support/distributed_worker.py"
+    worker = ROOT / "tests/distributed_worker.py"
     options = {"env": os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}, "text": True}
     commands = [[sys.executable, worker, str(rank), tmp_path / "meeting"] for rank in range(2)]
     with (tmp_path / "log").open("w") as log:

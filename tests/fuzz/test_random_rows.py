@@ -105,6 +105,7 @@ class Drawn(torch.optim.Optimizer):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*breaks the promise")
+@pytest.mark.falls_back
 def test_random_optimizers(any_device):
     kept = []
 
@@ -161,6 +162,7 @@ MOMENTS = {
 
 @pytest.mark.filterwarnings("ignore:.*breaks the promise")
 @pytest.mark.parametrize("way_in", ["map", "step"])
+@pytest.mark.falls_back
 def test_random_python_state(way_in):
     fused = []
 

@@ -24,6 +24,15 @@ def each(function):
     return lambda xs: [function(x) for x in xs]
 
 
+def in_turn(*functions):
+    """A loop for each, since in a block an unfused op in the middle of a loop flushes the ops before it."""
+    return lambda xs: [each(function)(xs) for function in functions]
+
+
+def double(x):
+    return x.mul_(2)
+
+
 def of_shape(*shape, count=3):
     return lists(1, [shape] * count)
 
@@ -44,18 +53,18 @@ CASES = {
     "legality: a strided subscript": (each(lambda x: x[INDEX] * 2), transposed),
     "legality: a list": (lambda xs: torch._foreach_mul(xs, 2), lists(1)),
     "legality: many dimensions": (each(torch.neg), of_shape(*[1] * 30)),
-    "aliasing: views that touch": (each(lambda x: x.mul_(2)), views((0, 12), (12, 24))),
-    "aliasing: views that overlap": (each(lambda x: x.mul_(2)), views((0, 13), (12, 24))),
+    "aliasing: views that touch": (each(double), views((0, 12), (12, 24))),
+    "aliasing: views that overlap": (each(double), views((0, 13), (12, 24))),
     "dependencies: a read before a write": (each(lambda x: (x + 1, x.neg_())), lists(1)),
     "dependencies: a total that all read": (lambda xs: [x * running_total(xs[:RUN]) for x in xs[:1]], lists(1)),
     "totals: a run": (running_total, of_shape(5, count=RUN)),
     "totals: a long run": (running_total, of_shape(5, count=8 * RUN)),
     "joins: contiguous parts": (each(lambda x: torch.cat([x * 2, x + 1])), of_shape(4, 6)),
-    "joins: interleaved parts": (each(lambda x: torch.cat([x * 2, x + 1], 1)), of_shape(4, 6)),
+    "joins: interleaved parts": (in_turn(double, lambda x: torch.cat([x, x], 1)), of_shape(4, 6)),
     "joins: a stack": (each(lambda x: torch.stack([x * 2, x + 1])), of_shape(4, 6)),
     "random: on the CPU": (each(lambda x: x * 2 + torch.rand_like(x)), lists(1)),
-    "effects: an op that only reads": (each(lambda x: x.mul_(2).cumsum(0)), lists(1)),
-    "effects: an op that writes": (each(lambda x: x.mul_(2).cumsum_(0)), lists(1)),
+    "effects: an op that only reads": (in_turn(double, lambda x: x.cumsum(0), double), lists(1)),
+    "effects: an op that writes": (in_turn(double, lambda x: x.cumsum_(0), double), lists(1)),
 }
 
 

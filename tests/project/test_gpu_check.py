@@ -36,6 +36,6 @@ def test_a_step_s_output_is_on_disk_before_it_ends(on_a_card, tmp_path):
 
 
 def test_every_selection_names_tests():
-    sources = "".join(path.read_text() for path in (gpu_check.ROOT / "tests").glob("test_*.py"))
+    sources = "".join(path.read_text() for path in (gpu_check.ROOT / "tests").rglob("test_*.py"))
     words = " ".join([*gpu_check.FIRST.values(), *gpu_check.SANITISED.values()]).replace("(", " ").replace(")", " ")
     assert [word for word in words.split() if word not in sources] == []

@@ -59,7 +59,7 @@ def test_each_threshold_and_reason_is_used(table):
     source = "".join(path.read_text() for path in (*MODULES.values(), *RUNTIME))
     names = re.findall(r"^([A-Z_]+) =", MODULES[f"foreach_backend.{table}"].read_text(), re.MULTILINE)
     native = lambda name: f"{table}::k{name.title().replace('_', '')}"
-    assert [name for name in names if not re.search(rf"({table}\.{name}|{native(name)})\b", source)] == []
+    assert [name for name in names if not re.search(rf"({table}(\.| import .*){name}|{native(name)})\b", source)] == []
 
 
 def test_the_architecture_page_names_files_that_exist():

@@ -83,7 +83,7 @@ def test_a_thread_sees_every_parameter(meanwhile):
     assert len(want["state"]) == len(ps) and not fell_back(report)
 
 
-@pytest.mark.parametrize("dropped", [False, True])
+@pytest.mark.parametrize("dropped", [False, pytest.param(True, marks=pytest.mark.falls_back)])
 def test_what_a_thread_sets_stays_set(meanwhile, dropped):
     flags, requests, settings, stop = {"stop": False, "steps": 0}, [], types.SimpleNamespace(stop=False), False
 

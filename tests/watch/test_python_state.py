@@ -55,6 +55,7 @@ def test_a_count_of_rows(name, fails):
 
 
 @pytest.mark.parametrize("name", PLACES)
+@pytest.mark.falls_back
 def test_a_count_of_parameters(name):
     def run(wrap):
         add, read = PLACES[name]()
@@ -64,6 +65,7 @@ def test_a_count_of_parameters(name):
 
 
 @pytest.mark.parametrize("name", PLACES)
+@pytest.mark.falls_back
 def test_a_count_of_steps(name):
     def run(wrap):
         add, read = PLACES[name]()
@@ -238,6 +240,7 @@ def test_an_optimizer_that_is_reached_in_other_ways(way, monkeypatch):
     assert not fell_back(report := stepped(run)), str(report)
 
 
+@pytest.mark.falls_back
 def test_a_broken_promise_ends_the_trust_and_is_warned_of():
     def update(self, p):
         self.position += 1
@@ -257,6 +260,7 @@ def test_a_broken_promise_ends_the_trust_and_is_warned_of():
         assert fell_back(report)
 
 
+@pytest.mark.falls_back
 def test_a_count_whose_weight_was_zero_in_the_audit():
     def update(self, p):
         self.total += self.weight
@@ -344,6 +348,7 @@ def test_arrays_that_overlap(taken_back):
     mapped(run)
 
 
+@pytest.mark.falls_back
 def test_the_identity_and_the_class_of_an_optimizer_s_parts():
     def run(wrap, scale):
         optimizer = Each(with_gradients(), lambda self, p: p.mul_(scale(self)))

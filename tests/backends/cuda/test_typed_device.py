@@ -58,6 +58,7 @@ def train(optimizer, counts, scaler=None):
 
 @pytest.mark.parametrize("scaled", [False, True], ids=["unscaled", "GradScaler"])
 @pytest.mark.parametrize("wrap", WAYS)
+@pytest.mark.falls_back  # only with `fused`
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_stock_optimizers_match_and_wait_no_more(counts, name, wrap, scaled):
     def run(wrap):
@@ -91,6 +92,7 @@ def test_new_state_on_the_device_is_told_apart_without_a_wait(counts):
 
 
 @pytest.mark.parametrize("make", [partial(torch.full, (), device="cuda"), on_device], ids=["filled", "copied"])
+@pytest.mark.falls_back
 def test_rows_whose_device_values_differ_are_not_taken_for_alike(make):
     def update(self, p):
         self.position += 1

@@ -119,7 +119,11 @@ def no_collector():
 
 
 @pytest.mark.parametrize("scheduled", ["never", "before", "after"])
-@pytest.mark.parametrize("kind", [AdamW, torch.optim.Adafactor], ids=["once per shape", "falling back"])
+@pytest.mark.parametrize(
+    "kind",
+    [AdamW, pytest.param(torch.optim.Adafactor, marks=pytest.mark.falls_back)],
+    ids=["once per shape", "falling back"],
+)
 def test_a_dropped_one_is_freed_at_once(wrap, kind, scheduled, no_collector):
     optimizer = kind(ps := parameters())
     scheduler = scheduled == "before" and lr_scheduler.StepLR(optimizer, 1)
@@ -168,6 +172,7 @@ def test_other_instances_still_compile_whole(wrap):
     assert report.launches == 1
 
 
+@pytest.mark.falls_back
 def test_a_step_that_other_code_has_wrapped():
     def run(wrap):
         optimizer, calls = torch.optim.SGD(parameters()), []
@@ -177,11 +182,13 @@ def test_a_step_that_other_code_has_wrapped():
     compare(run, independent, "other code")
 
 
+@pytest.mark.falls_back
 def test_an_audit_that_the_allowance_has_no_room_for(monkeypatch):
     monkeypatch.setenv("FOREACH_BACKEND_MEMORY_MB", "1")
     compare(lambda wrap: train(wrap(torch.optim.SGD(with_gradients([(1,)] * 4000))), 1), independent, "allowance")
 
 
+@pytest.mark.falls_back
 def test_a_long_audit_sees_one_late_position():
     rate = lambda self, position, p, state: state.setdefault("m", p * 2) + (position == 2900)
     compare(lambda wrap: train(wrap(Custom(with_gradients([(2,)] * 3000), rate)), 1), independent, "position")
@@ -298,6 +305,7 @@ BROKEN = {
 @pytest.mark.filterwarnings("ignore:.*breaks the promise")
 @pytest.mark.parametrize("name", BROKEN)
 @pytest.mark.parametrize("after", [0, 5], ids=["at once", "later"])
+@pytest.mark.falls_back
 def test_a_broken_promise_costs_no_value(name, after):
     why, rate, *begin = BROKEN[name]
 
@@ -313,6 +321,7 @@ def test_a_broken_promise_costs_no_value(name, after):
     compare(run, independent, why)
 
 
+@pytest.mark.falls_back
 def test_a_failing_speculation_is_not_paid_for_at_every_step(capsys):
     optimizer = independent(Custom(parameters(), lambda *_: random.random(), lambda self: print("begun")))
     train(optimizer, 100)
@@ -326,10 +335,12 @@ class Staggered(torch.optim.Optimizer):
             p.sub_(p.grad * (2 if position + self.count == 18 else 3))
 
 
+@pytest.mark.falls_back
 def test_a_position_that_matters_only_in_a_later_step():
     compare(lambda wrap: train(wrap(Staggered(parameters(), {}))), independent, "position")
 
 
+@pytest.mark.falls_back
 def test_a_count_of_missing_gradients():
     def run(wrap):
         count = lambda self: setattr(self, "missing", sum(p.grad is None for p in self.param_groups[0]["params"]))
@@ -345,6 +356,7 @@ def test_a_count_of_missing_gradients():
     compare(run, independent, "position")
 
 
+@pytest.mark.falls_back
 def test_gradients_in_a_small_buffer_of_the_optimizer_s_own():
     class Flat(Custom):
         def step(self):
@@ -361,6 +373,7 @@ def test_gradients_in_a_small_buffer_of_the_optimizer_s_own():
     compare(run, independent, "overlaps")
 
 
+@pytest.mark.falls_back
 def test_a_closure_keeps_the_modes_and_the_handlers_around_it():
     class Careful(Custom):
         def step(self, closure):
@@ -383,6 +396,7 @@ def test_a_closure_keeps_the_modes_and_the_handlers_around_it():
     compare(run, independent, "closure")
 
 
+@pytest.mark.falls_back
 def test_a_step_that_works_before_its_closure():
     def run(wrap):
         shift = lambda self: [p.add_(1) for p in self.param_groups[0]["params"]]
@@ -393,6 +407,7 @@ def test_a_step_that_works_before_its_closure():
     compare(run, independent, "before it calls the closure")
 
 
+@pytest.mark.falls_back
 def test_a_parameter_listed_twice_or_tied_to_another():
     def run(wrap):
         ps = parameters()

@@ -12,11 +12,17 @@ ZOO = {name: entry for name, entry in zoo.ZOO.items() if entry.source != "pytorc
 SHAPES = [(8, 6), (8,), (5, 8), (5,)]
 # On CUDA a wait for the stream runs all pending work, so no two of their parameters share a launch.
 WAIT_FOR_EACH_PARAMETER = "ASGD A2GradExp A2GradInc A2GradUni Adafactor Lamb NovoGrad SWATS".split()
+# With independent=True these run on every parameter. ASGD does so on a GPU, where it reads its step size.
+FALL_BACK = (
+    "A2GradExp A2GradInc A2GradUni AccSGD Adafactor Adahessian AdamP LBFGS Lamb NovoGrad SGDP SWATS Shampoo".split()
+)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("name", ZOO)
-def test_trajectory_under_fuse(name, device):
+def test_trajectory_under_fuse(name, device, request):
+    if name.partition(" ")[0] in FALL_BACK + ["ASGD"] * (device == "cuda"):
+        request.applymarker("falls_back")
     shapes = [(8, 6), (8,)] * 4
     want = train(name, WAYS["plain"], shapes, 12, device, torch.float64)
     for way in ("fuse", "independent"):

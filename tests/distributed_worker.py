@@ -5,13 +5,13 @@ from functools import partial
 
 import torch
 import torch.distributed as dist
+from support import assert_same, fused
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import foreach_backend as fb
-from support import assert_same, fused
 
 
 def train(kind, wrap, foreach):
