@@ -53,7 +53,6 @@ class Commit {
       node_count_ = mapping_.cohorts[cohort].kind->nodes.size();
       const std::vector<int>& members = mapping_.cohorts[cohort].rows;
       for (member_ = 0; member_ < members.size(); ++member_) {
-        if (member_ + 3 * kRowsAhead < members.size()) prefetch_versions(&members[member_]);
         nodes_ = rows_.nodes(members[member_]);
         PyList_SET_ITEM(results.ptr(), members[member_], repeat_outcome().release().ptr());
       }
@@ -108,17 +107,6 @@ class Commit {
 
   static const at::Tensor& tensor_at(const Node* nodes, int node) {
     return THPVariable_Unpack(nodes[node].object.ptr());
-  }
-
-  void prefetch_versions(const int* row) {
-    for (const auto& step : outcome_->version_steps) {
-      const auto counter = [&](size_t ahead) {
-        return &tensor_at(rows_.nodes(row[ahead]), step.first).getIntrusivePtr()->version_counter();
-      };
-      __builtin_prefetch(rows_.nodes(row[3 * kRowsAhead])[step.first].object.ptr());
-      __builtin_prefetch(counter(2 * kRowsAhead));
-      __builtin_prefetch(*reinterpret_cast<void* const*>(counter(kRowsAhead)));
-    }
   }
 
   py::object repeat_outcome() {

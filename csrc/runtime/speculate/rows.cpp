@@ -32,6 +32,7 @@ class Rows::Reader {
   }
 
  private:
+  static constexpr size_t kRowsAhead = 3;  // how far it prefetches
   // No type or object has one of these for an address.
   enum Marker : Word { kAgain = 1, kOverlaps, kGrad, kAttribute, kCounter };
 
@@ -46,11 +47,6 @@ class Rows::Reader {
     return THPVariable_CheckExact(object) ? THPVariable_Unpack(object).unsafeGetTensorImpl() : nullptr;
   }
 
-  static C10_ALWAYS_INLINE const c10::TensorImpl* grad_of(const c10::TensorImpl* impl) {
-    const auto* const meta = impl ? static_cast<torch::autograd::AutogradMeta*>(impl->autograd_meta()) : nullptr;
-    return meta && meta->grad_.defined() ? meta->grad_.unsafeGetTensorImpl() : nullptr;
-  }
-
   static C10_ALWAYS_INLINE void fetch(const void* object, int from, int to) {
     for (int byte = from; object && byte < to + 63; byte += 64)
       __builtin_prefetch(static_cast<const char*>(object) + byte);
@@ -62,20 +58,11 @@ class Rows::Reader {
     fetch(impl->autograd_meta(), 40, 48);
   }
 
-  // Each pointer is followed some rows ahead of its use: to an object, its tensor, its storage, and its gradient.
+  // Each pointer is followed some rows ahead of its use: to an object, its tensor, and its storage.
   C10_ALWAYS_INLINE void prefetch(PyObject* const* item) const {
     fetch(item[3 * kRowsAhead], -24, 0);  // a tensor's `__dict__` may lie before it
     fetch(impl_of(item[2 * kRowsAhead]), 0, sizeof(c10::TensorImpl) - 32);
     fetch_parts(impl_of(item[kRowsAhead]));
-    if (!rows_.of_optimizer) return;
-    fetch(grad_of(impl_of(item[2])), 0, sizeof(c10::TensorImpl) - 32);
-    if (const c10::TensorImpl* const grad = grad_of(impl_of(item[1]))) {
-      fetch_parts(grad), fetch(grad->pyobj_slot()->load_pyobj(), -24, 0);
-    }
-    if (!PyDict_CheckExact(item[1])) return;
-    if (PyDict_CheckExact(item[kRowsAhead])) fetch(reinterpret_cast<PyDictObject*>(item[kRowsAhead])->ma_keys, 0, 64);
-    for_each_item(item[1], Container::Dict,
-                  [](PyObject*, PyObject* value) { fetch(impl_of(value), 0, sizeof(c10::TensorImpl) - 32); });
   }
 
   bool has_key(int index) const { return std::ranges::equal(rows_.classes[index].key, key_); }
@@ -190,7 +177,7 @@ class Rows::Reader {
 
   Rows& rows_;
   const size_t count_;
-  const bool prefetches_ = rows_.of_optimizer || count_ > 256;  // fewer tensors are in the cache anyway
+  const bool prefetches_ = count_ > 256;  // fewer tensors are in the cache anyway
   c10::SmallVector<PyObject**, 8> columns_;
   ska::flat_hash_map<Word, int> by_hash_;
   int last_ = 0;
@@ -213,16 +200,6 @@ Rows::Rows(const py::list& columns, std::optional<std::vector<size_t>> sizes)
     }
   } catch (const Refusal& why) {
     refusal = why.reason;
-  }
-}
-
-Rows::~Rows() {
-  for (size_t at = 0; at < nodes_.size(); ++at) {
-    if (const size_t later = at + 2 * kRowsAhead; later < nodes_.size()) {
-      __builtin_prefetch(nodes_[later].object.ptr());
-      __builtin_prefetch(nodes_[later].storage.unsafeGetStorageImpl());
-    }
-    nodes_[at] = {};
   }
 }
 

@@ -39,7 +39,6 @@ class Rows {
   // `columns` are lists of one length. With `group_sizes` they are an optimizer's parameters and their states.
   Rows(const py::list& columns, std::optional<std::vector<size_t>> group_sizes);
   Rows(const Rows&) = delete;
-  ~Rows();
 
   size_t size() const { return starts_.size() - 1; }
   c10::ArrayRef<Node> all_nodes() const { return nodes_; }
@@ -67,7 +66,5 @@ class Rows {
   std::vector<int> class_of_;
   std::vector<Cohort> few_cohorts_;
 };
-
-constexpr size_t kRowsAhead = 3;  // how far a pass over the rows prefetches
 
 }  // namespace fb

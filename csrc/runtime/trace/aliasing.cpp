@@ -134,12 +134,7 @@ void AliasedTrace::forget_buffer(Buffer& buffer) {
     });
   buffer.storage = {};
   retention.forget(buffer);
-  if (buffer.column == kNone) return;
-  std::vector<Column::Row> rows = std::move(columns[buffer.column].rows);
-  for (size_t row = 0; row + 8 < rows.size(); ++row) {
-    __builtin_prefetch(rows[row + 8].storage.unsafeGetStorageImpl());
-    rows[row].storage = {};
-  }
+  if (buffer.column != kNone) columns[buffer.column].rows = std::vector<Column::Row>();
 }
 
 void AliasedTrace::release_use(int at) {

@@ -32,12 +32,6 @@ void Trace::use(int index, int at, bool write) {
 void Trace::append(Op given) {
   const int index = ops.size();
   Op& op = ops.emplace_back(given);
-  // Releasing the lock waits for all stores, so those of the next ops should not miss the cache.
-  const auto ahead = [](const auto& items) {
-    const char* const end = reinterpret_cast<const char*>(items.data() + items.size());
-    __builtin_prefetch(end + 256, 1), __builtin_prefetch(end + 320, 1);
-  };
-  ahead(ops), ahead(views), ahead(buffers), ahead(regions), ahead(uses_), ahead(numbers);
   op.structural_hash = op.signature->id + 1;
   for_each_input(op, [&](int view) {
     use(index, view, false);
