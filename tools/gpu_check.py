@@ -19,15 +19,15 @@ ROOT = Path(__file__).resolve().parent.parent
 HARD_CASES = ROOT.parent / "shared/card/hard.py"
 # Each is a title, and what `pytest -k` takes.
 FIRST = {
-    "Draw probes": "every_draw_passes",
-    "An LSTM with dropout beside fused draws": "lstm_with_dropout",
+    "Probes of random ops": "every_draw_passes",
+    "An LSTM with dropout beside fused random ops": "lstm_with_dropout",
     "independent=True without a wait": "independent_step_never_waits",
 }
 SANITISED = {
     "shifted": "any_misalignment or (eager and (odd_layouts or slices_of_one or empty_and_zero))",
-    "row": "eager and (tall_wide or non_finite or row_and_column_sums or short_row or clip_grad_norm)",
+    "slice": "eager and (tall_wide or non_finite or row_and_column_sums or short_row or clip_grad_norm)",
     "indexed": "eager and (test_gather_and_scatter or negative_indices)",
-    "draw": "eager and values_and_the_generator and (randn_like or randint_like)",
+    "random": "eager and values_and_the_generator and (randn_like or randint_like)",
 }
 PYTEST = (sys.executable, "-m", "pytest", "--verbose", "--tb=short", "-m", "cuda")
 SECONDS = 570
