@@ -114,7 +114,7 @@ def optimizers(settings: Settings) -> Rows:
 
 
 def shaped(settings: Settings) -> Rows:
-    """Steps by row and block, and with draws, indices and products. Speed-ups over the loop, and peak extra MB."""
+    """Steps by axis and block, with random ops, indices and products. Speed-ups over the loop, and peak extra MB."""
     for (name, entry), (workload, shapes) in itertools.product(STEPS.items(), SHORT_LISTS.items()):
         torch.compiler.reset()
         inductor = ["Inductor"] * (settings.inductor != "none" and entry.beside_inductor)
