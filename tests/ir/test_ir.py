@@ -40,7 +40,7 @@ def test_a_body_prints_with_its_axes():
         (centring(last=Instr(Opcode.SUB, F, (0, 2))), "not defined before it"),
         (centring(last=Instr(Opcode.SUB, F, (0,))), "takes 2 arguments"),
         (centring(last=Instr(Opcode.SUB, torch.float64, (0, 1))), "cannot give double"),
-        (centring(last=Instr(Opcode.MATH, F, (0,), "system")), "takes None arguments"),
+        (centring(last=Instr(Opcode.MATH, F, (0,), "system")), "not in MATH_FUNCTIONS"),
         (centring(total=Operand(F, Axes.KEPT, result=2)), "more axes"),
         (centring(total=Operand(F, Axes.ALL, Map.INDEXED)), "has an index only if"),
     ],
