@@ -49,8 +49,21 @@ def mark_as_wrapped_by_scheduler(step: Step) -> None:
 
 
 def tell_scheduler_for(step: Step, optimizer: Optimizer) -> None:
-    if hasattr(step, "_wrapped_by_lr_sched"):
+    if not hasattr(step, "_wrapped_by_lr_sched"):
+        return
+    if torch.compiler.is_dynamo_compiling():
+        _tell_schedulers_of(type(optimizer))
+    else:
         optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def _tell_schedulers_of(kind: Any) -> None:
+    """Dynamo cannot set an optimizer's attribute, but runs this as it traces. The flag only turns a warning off."""
+    kind._opt_called = True
+
+
+# This is `torch.compiler.assume_constant_result`, which would import all of Dynamo.
+vars(_tell_schedulers_of)["_dynamo_marked_constant"] = True
 
 
 def step_and_tell_scheduler(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:

@@ -172,6 +172,19 @@ def test_other_instances_still_compile_whole(wrap):
     assert report.launches == 1
 
 
+@pytest.mark.filterwarnings("error:.*lr_scheduler")
+def test_another_instance_compiles_beside_its_scheduler(wrap):
+    fused, other = (torch.optim.SGD(with_gradients(), lr=0.5) for _ in range(2))
+    lr_scheduler.StepLR(fused, 1), wrap(fused)
+    scheduler, ps = lr_scheduler.StepLR(other, 1), other.param_groups[0]["params"]
+    want = [p - 0.5 * p.grad for p in ps]
+    with fb.explain() as report:
+        torch.compile(other.step, backend="foreach")()
+    scheduler.step()
+    assert_same(ps, want)
+    assert report.launches == 1
+
+
 @pytest.mark.falls_back
 def test_a_step_that_other_code_has_wrapped():
     def run(wrap):
