@@ -35,6 +35,7 @@ def install():
     )
     # Only torch's native calls are replaced, and by native ones. So the watcher sees the same Python as on a card.
     vars(torch._C).update(_cuda_getDeviceCount=(1).__int__, _cuda_getDevice=(0).__int__)
+    vars(torch._C).setdefault("_cuda_getCurrentRawStream", partial(int))  # Dynamo imports it, and a CPU build has none
     torch.cuda.graphs._cuda_isCurrentStreamCapturing = partial(getattr, settings(), "capturing")
     vars(torch.cuda).update(_initialized=True, default_generators=(generator,), _cached_device_count=1)
     vars(torch.cuda).update(
