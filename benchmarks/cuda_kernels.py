@@ -69,7 +69,7 @@ def _sources(step: Callable[[], object]) -> set[str]:
     found: set[str] = set()
 
     def obtain(requests: Sequence[Request]) -> list[BuildError]:
-        found.update(codegen.source(x.body.storing(x.stores)[0]) for x in requests if not x.body.is_product)
+        found.update(codegen.source(x.body.storing(x.stores)[0]) for x in requests)
         return [BuildError("only its source is wanted")] * len(requests)
 
     with (

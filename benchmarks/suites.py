@@ -17,6 +17,7 @@ import measure
 import torch
 import whole
 from contenders import CONTENDERS, OURS, agrees, prepare, random_lists
+from jobs import JOBS, MODELS
 from loops import LOOPS, adamw
 from shaped_steps import STEPS
 from workloads import SHORT_LISTS, TINY, WORKLOADS, small
@@ -155,6 +156,28 @@ def shaped_optimizers(settings: Settings) -> Rows:
         times = measure.interleaved(ready, settings.device, settings.rounds)
         row = {"optimizer": name, "workload": workload, "loop ms": times["loop"] * 1e3}
         yield row | {way: times["loop"] / times[way] if way in times else None for way in list(ways)[1:]}
+
+
+def jobs(settings: Settings) -> Rows:
+    """Pruning, merging, private training and averaging. Speed-ups over the loop."""
+
+    def loop(job: Any, *lists: list[torch.Tensor]) -> None:
+        for row in zip(*lists):
+            job(*row)
+
+    ways = {"loop": loop, "fuse()": fb.fuse()(loop), "foreach_map": fb.foreach_map}
+    workloads = {"tiny": TINY, **({} if settings.quick else {"small": WORKLOADS["small"]})}
+    for (name, job), (workload, shapes) in itertools.product(JOBS.items(), workloads.items()):
+        ready, want = {}, None
+        for way, each in ways.items():
+            lists = random_lists(1 + MODELS, shapes, torch.float32, settings.device)
+            torch.manual_seed(0)
+            (ready_to_run := partial(each, job, *lists))()
+            assert agrees(lists[:1], want := want or lists[:1]), f"wrong values from {way} in {name}"
+            ready[way] = ready_to_run
+        times = measure.interleaved(ready, settings.device, settings.rounds)
+        row = {"job": name, "workload": workload, "loop ms": times.pop("loop") * 1e3}
+        yield row | {way: row["loop ms"] / 1e3 / seconds for way, seconds in times.items()}
 
 
 def whole_step(settings: Settings) -> Rows:
@@ -300,6 +323,7 @@ SUITES = {
         steps,
         shaped,
         shaped_optimizers,
+        jobs,
         whole_step,
         first_calls,
         clamp_grid,

@@ -11,6 +11,11 @@ MAX_FAN_OUT = 8
 MAX_ARRAY_FAN_OUT = 3 * MAX_FAN_OUT
 # A running total of fewer items is more likely one iteration's own arithmetic.
 MIN_ACCUMULATION = 4
+# A running total of this many arrays is cut into pieces, so that its kernels do not depend on their number.
+MIN_ARRAY_ACCUMULATION = 8
+ARRAYS_PER_PIECE = 4
+# Planning a longer `stack` as one op for each item would take more time than it saves.
+MAX_EXPANDED_STACK = 1024
 
 # What one kernel does
 
@@ -38,7 +43,7 @@ MAX_OVERLAPPING_VIEWS = 32
 # A chain that no other tensor shares
 
 # A kernel of its own saves trips through memory if this many of its ops are this large.
-MIN_LONE_OPS = 3
+MIN_LONE_OPS = 2
 MIN_LONE_ELEMENTS = 1 << 15
 # A longer chain is a model, not one iteration of a loop.
 MAX_LONE_OPS = 256
@@ -54,7 +59,7 @@ MAX_PREDICTIONS = 1024
 
 # For a wave's temporaries, or the new tensors that a commit makes before it frees the old ones.
 WAVE_EIGHTHS = 4
-# For tensors that the program has dropped and that pending ops still read.
+# For tensors that the program has dropped and that pending ops still read, or the numbers that a commit draws ahead.
 RETAINED_EIGHTHS = 2
 # For temporaries that one phase of a flush leaves for a later one.
 PHASE_EIGHTHS = 2
@@ -71,6 +76,10 @@ CACHED_WAVE_BYTES = 4 << 20
 
 # With fewer parameters for each proxy row, a block is quicker.
 MIN_ROWS_PER_PROXY = 2
+# Rows that overlap run in rounds. With fewer rows in each, the plain loop is quicker.
+MIN_ROWS_PER_ROUND = 4
+# An audit vouches for steps that treat up to this many times as many rows in some way.
+MAX_GROWTH_AFTER_AUDIT = 2
 # Reading a row takes time that grows with the square of its tensors and containers.
 MAX_ROW_NODES = 512
 # Containers are read by recursion.
@@ -85,6 +94,7 @@ MAX_COMPARED_ENTRIES = 1 << 25
 MAX_WATCHED_CALL_DEPTH = 1000
 # Even the smallest allowance has this much room for an audit, which is enough for a model of a usual size.
 MIN_AUDIT_BYTES = 4 << 20
-# After each failure in a row, an optimizer waits this many times as many steps before it speculates again.
+# A lone failure may be a periodic one. After each further one in a row, an optimizer waits this many times as many
+# steps before it speculates again.
 BACKOFF_FACTOR = 4
 MAX_BACKOFF_STEPS = 256

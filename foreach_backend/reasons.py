@@ -36,7 +36,8 @@ unsupported = partial(Reason, remedy="write the call in a form that docs/ops.md 
 UNSUPPORTED_SPELLING = unsupported("this form of it is not supported")
 UNSUPPORTED_ARGUMENT = unsupported("an argument is of a type that kernels do not take")
 UNSUPPORTED_TENSOR = unsupported("an operand is not a dense CPU or CUDA tensor")
-UNSUPPORTED_STACK = unsupported("only 0-dim tensors of one dtype are stacked in a kernel")
+UNSUPPORTED_STACK = unsupported("its tensors differ in dtype, or cannot be copied into place by a kernel")
+LONG_SLICE = Reason("its slices are too long for one kernel", "nothing, as the work around it still batches")
 UNEVEN_LIST = unsupported("its list mixes dtypes or devices, or has a tensor with gaps")
 TOO_MANY_DIMENSIONS = unsupported("an operand has too many dimensions")
 NUMBER_OUT_OF_RANGE = unsupported("a number is outside the range of its dtype")
@@ -94,7 +95,14 @@ EARLY = Reason(
 
 # Running Python once per shape
 
-RANDOM = Reason("it draws random numbers", "draw the numbers before the loop, and pass them in a list")
+_random = partial(
+    Reason, remedy="draw with `torch.rand_like` or its kin, once for each tensor, in the order of the list"
+)
+RANDOM = _random("it draws random numbers without PyTorch")
+RANDOM_FROM_VALUES = _random("its numbers depend on a tensor's values")
+DRAWS_FOR_NO_ROW = _random("it draws random numbers that belong to no parameter")
+MAKES_GENERATOR = _random("it makes a generator of its own")
+OUT_OF_ORDER = _random("it does not go over its parameters from the first to the last, and their order matters")
 RAISED = Reason("it raised {}: {}", "nothing, if the plain run raises this too")
 UNCHECKED_INDEX = Reason(
     "the CPU must check the values of its index", "nothing on a GPU; on the CPU, pass the index as a shared argument"
@@ -134,10 +142,10 @@ CHANGES_STATE = _effect("it changes state outside the rows")
 CHANGES_VARIABLE = _effect("it changes {}, which lies outside the rows")
 KEEPS_TENSOR = _effect("it keeps a tensor of one row outside that row")
 EDITS_OVERLAP = _effect("it changes a container or rebinds a tensor that other rows can reach")
-ROWS_OVERLAP = _effect("a tensor that it writes overlaps another row or a shared tensor")
+ROWS_OVERLAP = _effect("a tensor that it writes overlaps a shared tensor, or other rows that cannot take turns")
 
 # A row holds, or the function gives, what cannot be made again for another row.
-_plain = partial(Reason, remedy="use only dense tensors, numbers, strings, and lists, tuples and dicts of those")
+_plain = partial(Reason, remedy="use only dense tensors, numbers, strings, and containers and plain objects of those")
 HOLDS_OBJECT = _plain("a row holds an object of type {}")
 HOLDS_KEY = _plain("a row holds a dict with a key of type {}")
 HOLDS_ODD_TENSOR = _plain("a row holds a tensor that is not a dense CPU or CUDA one")

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import textwrap
 from pathlib import Path
 
 from tabulate import tabulate
 
-from foreach_backend.ops import OPS, OpDef, ShapeRule
+from foreach_backend.ops import OPS, OpDef, ShapeRule, opaque
 
 PAGE = Path(__file__).parent.parent / "docs/ops.md"
 INTRODUCTION = """# Supported ops
@@ -25,6 +26,19 @@ Views of an input are free. So are these views of a whole temporary: `.data`, `d
 complex). A slice of a temporary makes the kernel store it. In a compiled graph whose sizes vary, so does any change of
 shape.
 """
+OPAQUE = f"""## Opaque ops
+
+These have no kernel, but are recorded all the same. PyTorch runs them between launches, the work before and after
+them batches, and Python can stay at once per shape. The same goes for their in-place and `out=` forms, and for the
+dtypes and options of the ops above that no kernel takes. The first call with new sizes or options is made twice: once
+on blank memory, to learn its results' layouts. An op whose result's size depends on values, or that can raise because
+of them, runs at its line instead. So does one under autocast. In a compiled graph the work around any op batches.
+
+Small products of one shape run as [one batched call](numerics.md#matrix-products): `mm`, `bmm`, `addmm` and
+`baddbmm`, and so `matmul`, `@` and `einsum`. The others run tensor by tensor:
+
+{textwrap.fill(", ".join(f"`{name}`" for name in sorted(opaque.LISTED - opaque.PRODUCTS)), 120)}
+"""
 RANDOM = """## Random numbers
 
 On CUDA [most draws](cuda.md#random-numbers) run inside the fused kernel. On the CPU they run in order, one call each,
@@ -34,8 +48,10 @@ SECTIONS = {
     "Elementwise": ("", [ShapeRule.BROADCAST]),
     "Reductions": (
         "Over any dimensions, with or without `keepdim`. A slice of up to 32,768 elements is reduced and used again\n"
-        "in one kernel. `max` and `min` with a `dim` also give indices, and run plain: use `amax` and `amin`.\n\n",
-        [ShapeRule.REDUCE, ShapeRule.DOT],
+        "in one kernel; a longer `softmax` is [opaque](#opaque-ops). `std_mean`, `var_mean`, `aminmax`, and `max` and\n"
+        "`min` with a `dim` fuse as two reductions, but indices that are used come from an opaque op. `einsum` fuses\n"
+        "where one of two operands has only labels that the other has too.\n\n",
+        [ShapeRule.REDUCE, ShapeRule.DOT, ShapeRule.SLICEWISE],
     ),
     "Indexing": (
         "`index` and `index_put` are `x[index]` of a contiguous tensor and `x[index] = y`, by a vector of integers.\n"
@@ -43,13 +59,10 @@ SECTIONS = {
         "on the CPU an index is checked at the call, so the work that computes it runs first.\n\n",
         [shape for shape in ShapeRule if shape.is_indexed],
     ),
-    "Matrix products": (
-        "Those of one shape become one batched call, unless they are [large](numerics.md#matrix-products).\n"
-        "`matmul` and `@` count where they come down to one of these. `out=` forms are batched in a block only.\n\n",
-        [ShapeRule.PRODUCT],
-    ),
     "Across the list": (
         "`cat` and `stack` of tensors of one dtype fuse where each tensor's part of the result is contiguous.\n"
+        "A stack that is only summed or averaged is never stored, and a long running total of arrays builds no kernel\n"
+        "for its length.\n"
         "A running total of 0-dim tensors under one of "
         + ", ".join(f"`{op_def.name}`" for op_def in OPS.values() if op_def.accumulation)
         + " is one op, however long the list.\n\n",
@@ -75,7 +88,7 @@ def page() -> str:
             if op_def.shape in shapes and not op_def.name.startswith("random_")
         )
         parts.append(f"## {title}\n\n{note}{tabulate(rows, ['op', 'also', 'complex'], 'github')}\n")
-    return "\n".join([*parts, RANDOM])
+    return "\n".join([*parts, OPAQUE, RANDOM])
 
 
 if __name__ == "__main__":

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +21,6 @@ from ..ir.opcodes import Opcode
 from ..ir.verifier import verify
 from ..jit import runtime
 from . import backend_of
-from .aten import ProductTarget
 from .statements import Statements
 from .target import Target
 
@@ -43,7 +42,7 @@ def obtain(requests: Sequence[Request]) -> list[Kernel | BuildError]:
     """Builds the missing ones side by side. A failure is warned of once, and given in the kernel's place."""
     missing = list(dict.fromkeys(request for request in requests if _find(request) is None))
     errors: dict[Request, BuildError] = {}
-    jobs = [partial(_compile, request) for request in missing]
+    jobs = [functools.partial(_compile, request) for request in missing]
     with report.timed("building"):
         products = runtime.load().side_by_side(jobs, torch.get_num_threads()) if jobs else ()
     for request, built in zip(missing, products):
@@ -51,6 +50,13 @@ def obtain(requests: Sequence[Request]) -> list[Kernel | BuildError]:
             fall_back(error.reason)
             errors[request] = error
     return [_find(request) or errors[request] for request in requests]
+
+
+@functools.cache
+def label_for(op: str) -> int:
+    """What reports know the batched calls of an opaque op by."""
+    report.note_kernel(number := next(_ids), f"{op}, as one of torch's batched calls", built=False)
+    return number
 
 
 def name_of(ops: Sequence[str]) -> str:
@@ -69,7 +75,7 @@ def _find(request: Request) -> Kernel | None:
 
 
 def _target_for(request: Request) -> Target[Any]:
-    return ProductTarget() if request.body.is_product else backend_of(request.device).target(request.device)
+    return backend_of(request.device).target(request.device)
 
 
 def _compile(request: Request) -> tuple[Any, bool] | BuildError:

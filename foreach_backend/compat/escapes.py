@@ -22,6 +22,7 @@ class Escape(IntEnum):
     RESTORES_KEYS = 4  # nothing, but the function may switch the recorder's dispatch key off
     ENTERS_MODE = 5  # everything, unless it is DTensor that enters one
     LISTS_KEYS = 6  # nothing, but the recorder's key is left out: higher-order ops have no kernel for it
+    SETS_PRECISION = 7  # nothing, since a recorded product keeps the precision of its call
 
 
 # Patterns under torch._C. Each must match, so that a renamed function is noticed.
@@ -30,6 +31,7 @@ _IN_EVERY_BUILD = {
     Escape.EXPORT: "TensorBase.*data_ptr _to_dlpack*",  # `__cuda_array_interface__` asks for `data_ptr`
     Escape.ENTERS_MODE: "_push_on_torch_dispatch_stack _set_dispatch_mode",
     Escape.COMPILED_CALL: "_dynamo.eval_frame.set_skip_guard_eval_unsafe",
+    Escape.SETS_PRECISION: "_set_float32_matmul_precision _set_fp32_precision_setter _set_cublas_allow_tf32",
     Escape.LISTS_KEYS: "_dispatch_tls_local_include_set",
     Escape.RESTORES_KEYS: """
         _dynamo.eval_frame.set_eval_frame _InferenceMode.__exit__ _PreserveDispatchKeyGuard.__exit__
@@ -43,7 +45,7 @@ _IN_EVERY_BUILD = {
         _aoti.AOTIModel*.*run _aoti.AOTIModel*.*_constant_buffer* _aoti.AOTIModel*.load_constants _aoti.unsafe_alloc_*
         PyTorchFileWriter.write_record _pickle_save _save_* Script[FM]*.*save* ScriptModuleSerializer.serialize
         Script[FM]*.__call__ LiteScriptModule.forward LiteScriptModule.run_method StaticModule.__call__
-        Graph._export_onnx _set_cublas_* _set_float32_matmul_precision _set_fp32_precision_setter
+        Graph._export_onnx _set_cublas_allow_[!t]*
         _set_blas_preferred_backend _set_mkldnn_enabled _set_deterministic_algorithms
     """,
 }

@@ -37,7 +37,7 @@ def recording(block: AbstractContextManager[None], is_recording: Callable[[], bo
         "data_ptr": torch.Tensor.data_ptr,
         "a storage": torch.Tensor.untyped_storage,
         "DLPack": torch.Tensor.__dlpack__,
-        "an op outside the table": lambda x: x.cumsum(0),
+        "an op that cannot wait": torch.Tensor.nonzero,
         "a backward pass": lambda x: loss.backward(),
         "a dispatch mode": lambda x: entering(TorchDispatchMode()),
         "a compiled function": lambda x: torch._dynamo.run(inside_compiled_code)(),

@@ -42,7 +42,9 @@ def foreach_map(function: Callable[..., Result], /, *lists: Iterable[Any], **sha
     return [function(*row, **shared) for row in zip(*columns)]
 
 
-def _map(function: Callable[..., Any], columns: list[list[Any]], shared: dict[str, Any]) -> list[Any] | Failure | None:
+def _map(
+    function: Callable[..., Any], columns: list[list[Any]], shared: dict[str, Any], tags: tuple[str, ...] = ()
+) -> list[Any] | Failure | None:
     if failure := speculation.why_impossible():
         return failure
     native = runtime.loaded()
@@ -50,7 +52,7 @@ def _map(function: Callable[..., Any], columns: list[list[Any]], shared: dict[st
         return None
     runs_python = type(function) is not MethodDescriptorType or shared or aten.has_function_modes()
     with speculation.holding_signals() if runs_python else speculation.NO_HOLD:
-        rows = native.Rows(list(map(list.copy, columns)), None)  # another thread may shorten the user's lists
+        rows = native.Rows(list(map(list.copy, columns)), None, tags)  # another thread may shorten the user's lists
 
         def record() -> Speculation:
             mapping = native.Mapping(rows)
@@ -65,6 +67,9 @@ def _map(function: Callable[..., Any], columns: list[list[Any]], shared: dict[st
             failure = Failure(reasons.CHANGES_VARIABLE.format(attempt.changes[0]))
             attempt.undo(record)
     assert failure
+    if (name := attempt.mapping.wanted_attribute()) is not None:
+        attempt = rows = None  # type: ignore[assignment]
+        return _map(function, columns, shared, (*tags, name))
     if not attempt.mapping.lacks_room:
         return failure
     failure.note("foreach_map", "it ran row by row in a block")

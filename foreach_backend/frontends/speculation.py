@@ -143,6 +143,7 @@ class _AttributeTrap(str):
     __hash__ = str.__hash__
 
     def __eq__(self, other: object) -> bool:
+        runtime.loaded().want_attribute(str(self))
         runtime.loaded().fail_speculation(reasons.USES_ATTRIBUTE.format(self))
         return False
 
@@ -176,7 +177,7 @@ def _probe() -> None:
     def record(function: Callable[[torch.Tensor], Any]) -> Speculation:
         parameter = torch.nn.Parameter(torch.ones(2, device="cpu"))
         vars(parameter)["rate"] = 1
-        mapping = native.Mapping(native.Rows([[parameter]], None))
+        mapping = native.Mapping(native.Rows([[parameter]], None, ()))
         return Speculation(mapping, mapping.record_function, function, {})
 
     def probe() -> None:

@@ -70,10 +70,6 @@ class Body:
     def has_loop(self) -> bool:
         return any(operand.axes for operand in self.operands)
 
-    @property
-    def is_product(self) -> bool:
-        return self.instrs[-1].opcode is Opcode.PRODUCT
-
     @cached_property
     def has_slices(self) -> bool:
         """False if nothing tells the axes apart, so that the elements may be visited in any order."""

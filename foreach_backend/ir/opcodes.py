@@ -14,7 +14,6 @@ class Opcode(Enum):
     COUNT = auto()  # gives the number of elements that each result is reduced from
     REDUCE = auto()  # a Reduction
     ACCUMULATE = auto()  # the Opcode that takes the running value and the next item of a list
-    PRODUCT = auto()  # a @ b, or beta * addend + alpha * a @ b from (addend, a, b, beta, alpha)
     RANDOM = auto()  # the Distribution, from (seed, offset, position)
     MATH = auto()  # a key of MATH_FUNCTIONS
     NONZERO = auto()  # passes a divisor on, and fails the launch if it is zero

@@ -35,8 +35,6 @@ def _faults(body: Body) -> Iterator[str]:
 
 
 def _arity_fault(instr: Instr) -> str | None:
-    if instr.opcode is Opcode.PRODUCT:
-        return None if len(instr.args) in (2, 5) else "takes 2 or 5 arguments"
     if instr.opcode is Opcode.MATH and instr.detail not in MATH_FUNCTIONS:
         return f"calls `{instr.detail}`, which is not in MATH_FUNCTIONS"
     arity = MATH_FUNCTIONS[instr.detail] if instr.opcode is Opcode.MATH else ARITIES[instr.opcode]

@@ -1,6 +1,6 @@
 """The op table. Importing a module of definitions registers them."""
 
-from . import arithmetic, copies, elementary, indexing, logic, products, random, reductions
+from . import arithmetic, copies, elementary, indexing, logic, random, reductions
 from .overloads import scalar_overload
 from .table import OPS, OpDef, ShapeRule, StrideRule, Variant, lookup
 
@@ -16,7 +16,6 @@ __all__ = [
     "indexing",
     "logic",
     "lookup",
-    "products",
     "random",
     "reductions",
     "scalar_overload",

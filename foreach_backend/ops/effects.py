@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..compat import aten
+from .opaque import PRODUCTS
 
 
 class Access(IntEnum):
@@ -79,6 +80,11 @@ class Role(IntEnum):
     DETACHES = 4
     ADDS_IN_PLACE = 5
     FILLS_AT_RANDOM = 6  # it allocates a tensor, and fills it by a random op in place
+    DRAWS_IN_PLACE = 7  # it is such an op, and takes only numbers besides
+    MULTIPLIES = 8
+    STACKS = 9
+    SUMS = 10
+    AVERAGES = 11
 
 
 _ROLES = {
@@ -88,12 +94,24 @@ _ROLES = {
     "lift_fresh": Role.LIFTS,
     "detach": Role.DETACHES,
     "add_": Role.ADDS_IN_PLACE,
+    **dict.fromkeys(
+        "uniform_ normal_ random_ exponential_ cauchy_ log_normal_ geometric_".split(), Role.DRAWS_IN_PLACE
+    ),
+    **{name + suffix: Role.MULTIPLIES for name in PRODUCTS for suffix in ("", "_")},
+    "stack": Role.STACKS,
+    "sum": Role.SUMS,
+    "mean": Role.AVERAGES,
+}
+_ROLES_OF_OVERLOADS = {
+    ("bernoulli", "p"): Role.FILLS_AT_RANDOM,
+    ("normal", "float_float"): Role.FILLS_AT_RANDOM,
+    ("bernoulli_", "float"): Role.DRAWS_IN_PLACE,
 }
 
 
 def role_of(name: str, overload: Any) -> Role:
     schema = aten.schema(overload)
-    role = Role.FILLS_AT_RANDOM if (name, schema.overload_name) == ("bernoulli", "p") else _ROLES.get(name, Role.OTHER)
+    role = _ROLES_OF_OVERLOADS.get((name, schema.overload_name)) or _ROLES.get(name, Role.OTHER)
     return Role.OTHER if role is Role.FILLS_AT_RANDOM and schema.is_mutable else role
 
 

@@ -49,6 +49,12 @@ def mean(c: Context, self: Arg, *, dim: Dims = None, keepdim: bool = False, dtyp
     return _sum(c, x) / _count(c, x)
 
 
+@op("count_nonzero", shape=ShapeRule.REDUCE, complex=True)
+def count_nonzero(c: Context, self: Arg, *, dim: Dims = None) -> Value:
+    c.result = torch.int64
+    return _sum(c, c.read(self, torch.bool).to(torch.int64))
+
+
 @op("dot", shape=ShapeRule.DOT)
 def dot(c: Context, self: Arg, tensor: Arg) -> Value:
     product = c(self) * c(tensor)
@@ -126,6 +132,23 @@ def _spread(name: str, root: bool) -> None:
         return (c.apply(Opcode.SQRT, variance) if root else variance).to(opmath(c.dtype))
 
 
+def _softmax(name: str, logarithm: bool) -> None:
+    @op(name, f"special_{name}", shape=ShapeRule.SLICEWISE)
+    def softmax(c: Context, self: Arg, *, dim: int | None = None, dtype: torch.dtype | None = None) -> Value:
+        c.require(self.type.kind is not Kind.SCALAR and isinstance(dim, int), "it has no dimension")
+        _begin(c, dtype)
+        c.min_numel = 1
+        shifted = c(self) - _reduce(c, Accumulator.MAX, c(self))
+        total = _reduce(c, Accumulator.MAGNITUDES, power := c.math("exp", shifted))
+        return shifted - c.math("log", total) if logarithm else power * (1 / total)
+
+    @op(f"_{name}", shape=ShapeRule.SLICEWISE)
+    def inner(c: Context, self: Arg, *, dim: int | None = None, half_to_float: bool = False) -> Value:
+        return softmax(c, self, dim=dim, dtype=torch.float32 if half_to_float else None)
+
+
+_softmax("softmax", logarithm=False)
+_softmax("log_softmax", logarithm=True)
 _extreme("max", Accumulator.MAX)
 _extreme("min", Accumulator.MIN)
 _truth("any", deciding=True)

@@ -22,7 +22,7 @@ class ShapeRule(IntEnum):
     REDUCE = 1
     DOT = 2
     STACK = 3
-    PRODUCT = 4  # (addend,) a, b
+    SLICEWISE = 4  # the operand's shape, with reductions along one dimension on the way
     # These take (tensor, dim, index), and the last two a source as well.
     GATHER = 5
     SELECT = 6
@@ -35,12 +35,8 @@ class ShapeRule(IntEnum):
         return self in (ShapeRule.SELECT, ShapeRule.INDEX_COPY)
 
     @property
-    def works_in_memory(self) -> bool:
-        """Some of its tensors are not visited element by element, so no register can stand for them."""
-        return self is ShapeRule.PRODUCT or self.is_indexed
-
-    @property
     def is_indexed(self) -> bool:
+        """Some of its tensors are not visited element by element, so no register can stand for them."""
         return self >= ShapeRule.GATHER
 
 

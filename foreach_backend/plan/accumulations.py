@@ -1,11 +1,12 @@
-"""Turns a running total over the list into one op, so that its kernel does not grow with the list."""
+"""Keeps the kernels of a running total from growing with the list. 0-dim items become one op, and arrays are cut up."""
 
 from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from ..policy import MIN_ACCUMULATION
+from ..policy import ARRAYS_PER_PIECE, MIN_ACCUMULATION, MIN_ARRAY_ACCUMULATION
+from .dependencies import Links
 from .program import Op, Program
 from .signature import Signature
 
@@ -39,6 +40,29 @@ def fuse_accumulations(program: Program) -> Program:
         if run.head is not None and (head := ops[run.head].signature) and head.op_def is run.signature.op_def:
             ops[run.head] = replace(ops[run.head], detached=True)
     return Program(program.views, ops)
+
+
+def cut_array_accumulations(program: Program, links: list[Links]) -> None:
+    """Cuts each long run of `total = op(total, another array)` into full pieces, and then single steps.
+
+    The last step is always a single one, since it shares its kernel with what follows.
+    """
+    ops = program.ops
+    runs: dict[int, list[int]] = {}  # by the latest step
+    for index, op in enumerate(ops):
+        if not op.is_elementwise or op.scalar:
+            continue
+        arrays = {view for view in op.inputs() if not program.views[view].scalar}
+        sources = (links[index].sources[view] for view in sorted(arrays))
+        previous = next((at for at in sources if at in runs and ops[at].signature is op.signature), None)
+        goes_on = previous is not None and arrays - {ops[previous].output, *ops[previous].inputs()}
+        runs[index] = runs.pop(previous) if goes_on and previous is not None else []
+        runs[index].append(index)
+    for run in runs.values():
+        in_pieces = (len(run) - 1) // ARRAYS_PER_PIECE * ARRAYS_PER_PIECE
+        for at in range(1, len(run)) if len(run) >= MIN_ARRAY_ACCUMULATION else ():
+            if at % ARRAYS_PER_PIECE == 0 or at > in_pieces:
+                links[run[at]].waits[run[at - 1]] = False
 
 
 def _is_step(op: Op) -> bool:

@@ -24,7 +24,8 @@ def align_views(program: Program) -> Program:
         ops = _Aligner(views, ops).run()
     used = {at for op in ops for at in (*op.inputs(), *op.outputs())}
     counts = Counter(views[at].fresh for at in used)
-    needed = {at for op in ops if op.signature and op.signature.shape.works_in_memory for at in op.in_memory}
+    needed = {at for op in ops if op.signature and op.signature.shape.is_indexed for at in op.in_memory}
+    needed.update(at for op in ops if op.opaque for at in (*op.reads, *op.writes))
     for at in used:
         views[at].temporary = views[at].fresh is not None and counts[views[at].fresh] == 1 and at not in needed
     return Program(views, ops)

@@ -146,9 +146,7 @@ class _BodyWriter(Builder):
         assert op.signature is not None
         arg, views = op.signature.args[position], op.operands[position]
         source = sources[views[0]]
-        if op.signature.shape is ShapeRule.PRODUCT:
-            key = _Key(views, Axes.ALL, owner=position)
-        elif arg.kind is Kind.LIST:
+        if arg.kind is Kind.LIST:
             key = _Key(views, Axes.ALL if op.signature.shape is ShapeRule.STACK else Axes.NONE, Map.LISTED)
         elif op.reduces_scalar:
             key = _Key(views, Axes.ALL)

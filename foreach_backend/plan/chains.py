@@ -30,7 +30,9 @@ def find_chains(program: Program, links: list[Links]) -> list[Chain]:
         sets = _connect(program, links, levels)
         if not sum(_part_spaces(program, links, members) for members in sets):
             break
-    chains = [Chain(Time(levels[i], -1), [i]) for i, op in enumerate(program.ops) if op.signature is None]
+    chains = [
+        Chain(Time(levels[i], 0 if op.opaque else -1), [i]) for i, op in enumerate(program.ops) if op.signature is None
+    ]
     for members in sets:
         for piece, start in enumerate(range(0, len(members), MAX_CHAIN)):
             chains.append(Chain(Time(levels[members[0]], piece), members[start : start + MAX_CHAIN]))
@@ -58,7 +60,7 @@ def _part_spaces(program: Program, links: list[Links], members: list[int]) -> bo
 
 def _gap(earlier: Op, fusable: bool) -> int:
     """Plain ops run first in their level, so their users need not wait for the next."""
-    return 0 if fusable or earlier.signature is None else 1
+    return 0 if fusable or not (earlier.signature or earlier.opaque) else 1
 
 
 def _earliest_levels(ops: list[Op], links: list[Links]) -> list[int]:

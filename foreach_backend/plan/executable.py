@@ -29,5 +29,6 @@ class Task(NamedTuple):
 
 
 class Step(NamedTuple):
-    kernel: Any
+    kernel: Any  # None for an opaque op, whose tasks bind what it reads and then what it writes
     tasks: list[Task]
+    label: int = -1  # of an opaque op, for reports

@@ -17,7 +17,7 @@ Owner = TypeVar("Owner")
 
 @dataclass
 class Group(Generic[Owner]):
-    """Independent stages with one body or, without a body, one plain op."""
+    """Independent stages with one body or of one opaque op, or else one plain op."""
 
     time: Time
     body: Body | None
@@ -36,8 +36,11 @@ def group_stages(stages: Iterable[tuple[Owner, Stage]]) -> list[Group[Owner]]:
     """In the order to run them. Plain ops of one time keep the order that they are given in."""
     plain: list[Group[Owner]] = []
     fused: dict[tuple[Time, torch.device, Body], Group[Owner]] = {}
+    opaque: dict[tuple[Time, str], Group[Owner]] = {}
     for owner, stage in stages:
-        if stage.body is None:
+        if stage.opaque:
+            opaque.setdefault((stage.time, stage.opaque), Group(stage.time, None)).members.append((owner, stage))
+        elif stage.body is None:
             plain.append(Group(stage.time, None, [(owner, stage)]))
         else:
             key = stage.time, stage.device, stage.body
@@ -46,9 +49,9 @@ def group_stages(stages: Iterable[tuple[Owner, Stage]]) -> list[Group[Owner]]:
     for (time, device, body), group in list(fused.items()):
         if (
             body.has_loop
-            and not (body.has_slices or body.is_product)
+            and not body.has_slices
             and (on_scalars := body.on_scalars()) != body
             and (guests := fused.pop((time, device, on_scalars), None))
         ):
             group.members += guests.members
-    return sorted([*plain, *fused.values()], key=lambda group: group.time)
+    return sorted([*plain, *opaque.values(), *fused.values()], key=lambda group: group.time)

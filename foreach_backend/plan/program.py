@@ -80,6 +80,7 @@ class Op:
     scalar: bool = False  # 0-dim arithmetic
     reads: tuple[int, ...] = ()  # of a plain op
     writes: tuple[int, ...] = ()
+    opaque: str | None = None  # the name of a plain op that runs like a launch, together with the others of its level
     after: tuple[int, ...] = ()  # plain ops whose Python results it takes
     covers: tuple[int, ...] | None = None  # the given ops that it stands for, if not just itself
     epoch: int = 0  # ops of different epochs have a barrier between them, which may touch any memory
@@ -109,8 +110,6 @@ class Op:
         """The views that it does not reach element by element, so that no register can stand for them."""
         if self.signature is None:
             return ()
-        if self.signature.shape is ShapeRule.PRODUCT:
-            return (*self.inputs(), self.output)
         if self.signature.shape.is_indexed:
             return self.operands[0] + self.operands[2]
         return self.operands[-1] if self.signature.args[-1].kind is Kind.LIST else ()
@@ -120,7 +119,7 @@ class Op:
 
     def slices_at(self, view: int) -> Space | None:
         """Its space, if it sees one element of the view for each slice."""
-        has_results = self.space is not None and bool(self.space.reduced) and view == self.output
+        has_results = self.space is not None and bool(self.space.reduced) and self.reduces_into(view)
         return self.space if self.per_slice or has_results else None
 
     def inputs(self) -> Iterator[int]:
@@ -149,7 +148,7 @@ _VISITED = {ShapeRule.REDUCE: 0, ShapeRule.DOT: 0, ShapeRule.SCATTER: 3, ShapeRu
 
 class Time(NamedTuple):
     level: int
-    piece: int  # -1 for plain ops, which open their level; above 0 where a long chain is cut
+    piece: int  # -1 for plain ops that are not opaque, which open their level; above 0 where a long chain is cut
 
 
 class NumberRef(NamedTuple):
@@ -170,6 +169,7 @@ class Stage:
 
     time: Time
     ops: list[int]  # the given ops that are done once it has run
+    opaque: str | None = None  # as for an Op
     body: Body | None = None
     operands: list[tuple[Source, ...]] = field(default_factory=list)  # in the body's order
     slices: Slices | None = None

@@ -74,11 +74,6 @@ class Signature:
         return {dim % rank for dim in self.dims} if self.dims and rank else set(range(rank))
 
     @property
-    def rank(self) -> int:
-        """Of a product's matrices."""
-        return self.op_def.ranks[0] if self.shape is ShapeRule.PRODUCT else 0
-
-    @property
     def accumulation(self) -> Signature | None:
         """A run of this call as `total = op(total, item)`, if it can be one op on (total, items)."""
         if self.op_def.accumulation is None or self.destination not in (None, 0) or self.args[-1].kind is Kind.LIST:
@@ -110,7 +105,7 @@ def describe(
         if op_def.shape is ShapeRule.REDUCE and options.get("dim") is not None
         else dict(options)
     )
-    if isinstance(options.get("dim"), int) and op_def.shape is ShapeRule.REDUCE:
+    if isinstance(options.get("dim"), int) and op_def.shape in (ShapeRule.REDUCE, ShapeRule.SLICEWISE):
         chosen["dim"] = 0
     if op_def.name in ("any", "all") and options.get("dim") in ([], ()):
         raise Unfusable(reasons.unsupported("it reduces over no dimension"))
@@ -142,7 +137,7 @@ def describe(
     if destination is None:
         c.require(expected is not None and expected.dtype == c.result, "PyTorch promotes this call in its own way")
     else:
-        in_place = destination == 0 and op_def.shape.works_in_memory
+        in_place = destination == 0 and op_def.shape.is_indexed
         c.require(
             op_def.shape is ShapeRule.BROADCAST or in_place, "it is not elementwise, and writes into a given tensor"
         )
@@ -248,8 +243,6 @@ def _run_probe(
     with aten.plain_pytorch(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         count, ranks = len(op_def.operands), itertools.chain(op_def.ranks, itertools.repeat(1))
-        if op_def.shape is ShapeRule.PRODUCT:  # cuBLAS would take a handle and a workspace for this thread, for good
-            args = [arg._replace(device=torch.device("cpu")) for arg in args]
         values = [[_sample(arg)] if arg.kind is Kind.LIST else _sample(arg, rank) for arg, rank in zip(args, ranks)]
         values = [numbers.get(position, value) for position, value in enumerate(values)]
         return probe(values[:count], values[count] if len(values) > count else None)

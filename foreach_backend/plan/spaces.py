@@ -23,6 +23,7 @@ def assign_spaces(program: Program) -> Program:
     for op in filter(_is_array_work, ops):
         families.union(op.output, *(at for at in op.inputs() if at in written and views[at].domain == op.domain))
     looped = {families[op.operands[0][0]] for op in reductions}
+    looped |= {families[op.output] for op in reductions if not op.reduces_into(op.output)}
     spaces = {families[op.output]: op.space for op in reversed(reductions) if families[op.output] not in looped}
     for index, op in enumerate(ops):
         if _is_array_work(op) and op.space is None and (space := spaces.get(families[op.output])):
@@ -40,7 +41,7 @@ def _own_space(op: Op, views: list[View]) -> Space | None:
     signature = op.signature
     if signature is None or (signature.shape is ShapeRule.BROADCAST and not signature.is_random):
         return None
-    if not signature.reduces or views[op.output].scalar:
+    if not (signature.reduces or signature.shape is ShapeRule.SLICEWISE) or views[op.output].scalar:
         return Space()
     (source,) = op.operands[0]
     ones = views[source].arrangement.ones
@@ -60,6 +61,8 @@ def are_crossing(program: Program, members: Iterable[int]) -> bool:
     slices = space_of(ops, range(len(ops)))
     reductions = [op for op in ops if op.space and not op.per_slice]
     if slices is None or len({op.space[:2] for op in reductions if op.space}) != 2:
+        return False
+    if not all(op.reduces_into(op.output) for op in reductions):
         return False
     if not all(op.space is None or slices.fits(op.space) or slices.is_crossed_by(op.space) for op in ops):
         return False

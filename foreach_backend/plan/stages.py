@@ -30,7 +30,7 @@ class _Stages:
         stages, unneeded = [], []
         for chain in reversed(self.chains):
             done = [covered for index in chain.ops for covered in self._covered(index)]
-            stage = Stage(chain.time, done)
+            stage = Stage(chain.time, done, self.ops[chain.ops[0]].opaque)
             if self.ops[chain.ops[0]].signature is not None:
                 writes = {self.ops[index].output: index for index in chain.ops}
                 stored = {view for view, i in writes.items() if i in wanted or not self.views[view].temporary}

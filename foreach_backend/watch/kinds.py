@@ -54,6 +54,7 @@ class TypeFacts(NamedTuple):
     parts: Callable[[Any], list[Any] | None] | None = None  # what else it holds; None if that cannot be watched
     is_switch: bool = False  # which instance a setting holds may steer the code
     computes_names: bool = False
+    is_plain: bool = False  # its `__dict__` is all that an instance holds, so a copy of that can stand for it
 
 
 _CONTAINERS = {
@@ -111,6 +112,8 @@ def of_type(kind: type, native: type) -> TypeFacts:
         return facts(contents)
     if issubclass(native, _loaded("numpy", "ndarray")):
         return facts(Contents.ARRAY, slots=(*slots, (vars(native)["base"], "base", True)), parts=_parts_of_array)
+    if kind is types.SimpleNamespace or (native is object and not is_library_class(kind)):
+        return facts(Contents.NOTHING, is_plain=not slots and kind.__dictoffset__ != 0)
     if native in _MEMBERS or issubclass(native, (*_CONSTANTS, *_loaded("numpy", "number", "bool_", "dtype"))):
         return facts(Contents.NOTHING)
     if issubclass(kind, torch.Tensor):

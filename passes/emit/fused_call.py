@@ -1,4 +1,4 @@
-"""The node that replaces a group. Its tables are read by csrc/runtime/graph/graph_call.cpp."""
+"""The nodes that replace groups. A kernel's tables are read by csrc/runtime/graph/graph_call.cpp."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import has_side_effect
 
-from ...backends.kernels import Kernel
+from ...backends.kernels import Kernel, label_for
 from ...ir.body import Request
 from ...jit import runtime
 from ...ops import StrideRule
@@ -79,3 +79,22 @@ class FusedCall:
 def launch(call: FusedCall, *arguments: object) -> list[torch.Tensor]:
     """Returns the new tensors."""
     return call.native(arguments)
+
+
+@dataclass(eq=False)
+class ProductCalls:
+    name: str
+    ops: int
+    native: Any = field(default=None, init=False, repr=False)
+
+    def bind(self) -> None:
+        self.native = runtime.load().ProductCalls(self.name, label_for(self.name))
+
+    def __deepcopy__(self, memo: object) -> ProductCalls:
+        return self
+
+
+@has_side_effect
+def multiply(calls: ProductCalls, *arguments: object) -> list[torch.Tensor]:
+    """Takes the arguments of each call in turn, and returns their results."""
+    return calls.native(arguments)

@@ -19,7 +19,7 @@ from ...frontends.eager.block import new_block
 from ...jit import runtime
 from ...reasons import Reason
 from ..partition.waves import Demand
-from .fused_call import FusedCall
+from .fused_call import FusedCall, ProductCalls
 
 
 class Assumption(NamedTuple):
@@ -53,6 +53,7 @@ class Guard:
     unfused: Counter[Unfused]
     not_static: str | None
     demand: Demand | None
+    products: list[ProductCalls] = field(default_factory=list)
     drawn_on: set[torch.device] = field(default_factory=set)
     _check: Callable[[tuple[object, ...]], str | None] | None = field(default=None, init=False)
     _failure: Reason | None = field(default=None, init=False)
@@ -64,6 +65,7 @@ class Guard:
         failure = reasons.DISABLED if config.disabled() else self._prepare()
         if failure:
             fusable = {Unfused(kernels.name_of(call.request.ops), failure): call.ops for call in self.calls}
+            fusable |= {Unfused(calls.name, failure): calls.ops for calls in self.products}
             report.note_unfused(self.unfused + Counter(fusable))
             raise Bypass(failure.text, lambda: self.original(*inputs[: self.arity]))
         if reason := self.not_static or (
@@ -89,13 +91,15 @@ class Guard:
         return "only ATen's kernels draw afresh in each replay of a CUDA graph" if captured else None
 
     def _prepare(self) -> Reason | None:
-        if self.calls and not (self._check or self._failure):
+        if (self.calls or self.products) and not (self._check or self._failure):
             try:
                 native = runtime.load()
                 for call, kernel in zip(self.calls, kernels.obtain([call.request for call in self.calls])):
                     if isinstance(kernel, BuildError):
                         raise kernel
                     call.bind(kernel)
+                for calls in self.products:
+                    calls.bind()
                 self._check = native.InputCheck(self.assumptions)
             except BuildError as error:
                 self._failure = error.reason

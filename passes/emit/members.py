@@ -79,9 +79,8 @@ class MemberWriter:
             return Derivation(None, None, signature.stride_rule, operands, signature.stride_inputs)
         tensors = [operand for operand in operands if operand is not None]
         rank = len(self.lowering.memory.windows[op.operands[0][0]].sizes)
-        if signature.shape is ShapeRule.PRODUCT:
-            leading = [(tensors[-2], dim) for dim in range(signature.rank - 1)]
-            return Derivation([*leading, (tensors[-1], signature.rank - 1)])
+        if signature.shape is ShapeRule.SLICEWISE:
+            return Derivation([(tensors[0], dim) for dim in range(rank)])
         if signature.shape is ShapeRule.GATHER:
             return Derivation([(tensors[1], dim) for dim in range(rank)])
         if signature.shape is ShapeRule.SELECT:

@@ -15,10 +15,10 @@ from ...backends import random_ops
 from ...backends.kernels import name_of
 from ...plan import Stage
 from ...plan.groups import Group
-from ..lower.lowering import Fused, Lowering, Plain, Ref
+from ..lower.lowering import Fused, Lowering, Plain, Product, Ref
 from ..lower.memory import Anchor, Region, Window
 from ..partition.waves import Demand, schedule
-from .fused_call import FusedCall, Member, Number, launch
+from .fused_call import FusedCall, Member, Number, ProductCalls, launch, multiply
 from .guard import Assumption, Guard, admit
 from .members import MemberWriter
 
@@ -55,6 +55,8 @@ class _Rewrite:
         for group in groups:
             if group.body:
                 guard.calls.append(self._fuse(group))
+            elif group.members[0][1].opaque:
+                guard.products.append(self._multiply(group))
             else:
                 self._emit_plain(group.members[0][1])
         self._copy(nodes[-1])
@@ -114,6 +116,17 @@ class _Rewrite:
         call = self.graph.create_node(node.op, node.target, tuple(map(single, node.args)), kwargs)
         if result:
             self.tensors[result] = self.graph.call_function(operator.getitem, (call, 0))
+
+    def _multiply(self, group: Group[None]) -> ProductCalls:
+        origins = (self.lowering.origins[stage.ops[0]] for _, stage in group.members)
+        products = [origin for origin in origins if isinstance(origin, Product)]
+        calls = ProductCalls(products[0].name, len(products))
+        arguments = (map_arg(x, self._value) for product in products for x in product.arguments)
+        node = self.graph.call_function(multiply, (self._attach(calls.name, calls), *arguments))
+        for index, product in enumerate(products):
+            if product.result:
+                self.tensors[product.result] = self.graph.call_function(operator.getitem, (node, index))
+        return calls
 
     def _fuse(self, group: Group[None]) -> FusedCall:
         arguments: dict[Node, int] = {}

@@ -15,7 +15,6 @@ from ...compat import fx
 from ...errors import Unfusable
 from ...ops import OPS, OpDef, ShapeRule, Variant, lookup, scalar_overload
 from ...ops.table import REQUIRED
-from .memory import Window
 
 _BINARY = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "floordiv": "floor_divide", "mod": "remainder"}
 _BINARY |= {"pow": "pow", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"}
@@ -37,7 +36,7 @@ _OPERATORS: dict[Any, str] = {getattr(operator, dunder): name for dunder, name i
 _REFLECTED = {"sub": "rsub", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 _REFLECTED |= {name: name for name in ("add", "mul", "eq", "ne", "bitwise_and", "bitwise_or", "bitwise_xor")}
 _KEYWORDS = {"input": "self", "x": "self", "scalars": "value", "axis": "dim", "keepdims": "keepdim"}
-_KEYWORDS |= {"p": "ord", "batch1": "mat1", "batch2": "mat2"}
+_KEYWORDS |= {"p": "ord"}
 CASTS = frozenset("to type type_as float double half bfloat16 long int short char byte bool".split())
 
 Key = int | str  # of a positional or a keyword argument
@@ -91,10 +90,12 @@ def name_of(node: Node) -> str | None:
         return "getitem"
     if node.target is torch.nn.functional.relu and len(node.args) == 1:
         return "relu_" if node.kwargs.get("inplace") else "relu"
+    if node.target in (torch.nn.functional.softmax, torch.nn.functional.log_softmax) and len(node.args) <= 2:
+        return str(getattr(node.target, "__name__", None))
     if str(node.target) == "prims.fma.default":
         return "fma"
-    if node.target is torch.norm:
-        return "norm"
+    if node.target in (torch.norm, torch.einsum):
+        return "norm" if node.target is torch.norm else "einsum"
     return _OPERATORS.get(node.target) or fx.builtin_name(node.target)
 
 
@@ -114,8 +115,6 @@ def read_calls(node: Node, name: str, values: dict[Node, Any]) -> tuple[list[Cal
         return [_assignment(node, values)], False
     if node.target is torch.nn.functional.relu and name.startswith("relu"):
         return [_method_call(name, args[0])], False
-    if name == "matmul" and len(args) == 2 and not node.kwargs:
-        return [_matrix_product(*args, values)], False
     if name == "fma":
         return _product_and_sum(*args), False
     if node.target in _OPERATORS and not is_tensor(args[0]):
@@ -241,13 +240,6 @@ def _cast(node: Node, values: dict[Node, Any]) -> Call:
     options = {"dtype": result.dtype, "memory_format": node.kwargs.get("memory_format", torch.preserve_format)}
     spelling = Spelling("to", 1, ((0, False),), tuple((name, name) for name in options))
     return Call(OPS["_to_copy"], [node.args[0]], options, None, spelling)
-
-
-def _matrix_product(a: Any, b: Any, values: dict[Node, Any]) -> Call:
-    first, second = (Window.of(values[x]).sizes for x in (a, b))
-    if len(first) not in (2, 3) or len(first) != len(second) or first[:-2] != second[:-2]:
-        raise Unfusable(reasons.unsupported("only products of matrices, or of equal batches of them, are batched"))
-    return _method_call("mm" if len(first) == 2 else "bmm", a, b)
 
 
 def _reflected_division(tensor: Any, number: Any) -> list[Call]:

@@ -29,7 +29,7 @@ class FusableNodes:
         """Raises Unfusable, and adds nothing, if the whole node is to run plainly."""
         lowering = self.lowering
         if lowering.grad_enabled[-1] and any(x.example.requires_grad for x in lowering.refs_of(node.all_input_nodes)):
-            lowering.wants_gradients |= not calls[0].op_def.shape.works_in_memory
+            lowering.wants_gradients |= not calls[0].op_def.shape.is_indexed
             raise Unfusable(reasons.NEEDS_GRAD)
         value = lowering.values.get(node)
         examples = list(value) if foreach and value else [value] * len(calls)
@@ -100,7 +100,8 @@ class FusableNodes:
             result = lowering.refs[call.operands[signature.destination]][0]
         if signature.shape.is_indexed and signature.destination is None:
             lowering.dimensions[result.view] = call.operands[1]
-        short = signature.reduces and has_short_slices(signature, lowering.holders[operands[0][0]].example)
+        has_axes = signature.reduces or signature.shape is ShapeRule.SLICEWISE
+        short = has_axes and has_short_slices(signature, lowering.holders[operands[0][0]].example)
         op = lowering.program.call(signature, tuple(operands), result.view, short)
         lowering.add_op(op, Fused(call, None if signature.destination is None else result.counter), after)
         return result

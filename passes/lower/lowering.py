@@ -40,6 +40,12 @@ class Fused(NamedTuple):
     written: Ref | None
 
 
+class Product(NamedTuple):
+    name: str
+    arguments: tuple[Any, ...]  # all of ATen's, by position
+    result: Ref | None = None  # unless it is in place
+
+
 class Plain(NamedTuple):
     node: Node
     item: int | None = None  # of a foreach op whose other items are fused
@@ -52,7 +58,7 @@ class Lowering:
         self.original = module  # before any node was spelled another way
         self.program = Program()
         self.memory = Memory(self.program.views)
-        self.origins: list[Fused | Plain] = []  # of each op
+        self.origins: list[Fused | Product | Plain] = []  # of each op
         self.inputs: dict[Node, Ref] = {}
         self.refs: dict[Node, list[Ref]] = {}  # the tensors in each node's value
         self.needs: dict[Node, tuple[int, ...]] = {}  # the plain ops behind it; unset for a fused foreach op's list
@@ -88,7 +94,7 @@ class Lowering:
         alias = self.program.views[view].alias
         return self.holders[view].needs + (() if alias is None else self.holders[alias].needs)
 
-    def add_op(self, op: Op, origin: Fused | Plain, after: Iterable[int]) -> None:
+    def add_op(self, op: Op, origin: Fused | Product | Plain, after: Iterable[int]) -> None:
         op.after = (*after, *(() if self.barrier is None else (self.barrier,)))
         op.epoch = 0 if self.barrier is None else self.barrier + 1
         self.program.ops.append(op)

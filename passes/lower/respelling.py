@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
 
 Values = dict[Node, Any]
 
@@ -24,8 +25,16 @@ class Writer:
         node.meta["stack_trace"], self.known[node] = self.old.meta.get("stack_trace"), value
         return node
 
+    def compute(self, method: str, *args: Any, **kwargs: Any) -> Node:
+        first, *rest = map_arg(args, self.known.__getitem__)
+        return self.call(method, args, getattr(first, method)(*rest, **kwargs), **kwargs)
 
-Spelling = Callable[[Writer], Node]
+    def replace(self, user: Node, node: Node | None) -> None:
+        """For a spelling that gives no node of its own, but one for each user. None drops the user."""
+        self.copies[user] = node  # type: ignore[assignment]
+
+
+Spelling = Callable[[Writer], Node | None]
 
 
 def respell(
@@ -38,10 +47,15 @@ def respell(
     copies: dict[Node, Node] = {}
     known: Values = {}
     for node in module.graph.nodes:
+        if node in copies:
+            continue
         spelling = spellings.get(node)
-        copies[node] = (
-            spelling(Writer(graph, known, copies, node)) if spelling else graph.node_copy(node, copies.__getitem__)
-        )
-        if node in values:
-            known[copies[node]] = values[node]
+        if (
+            own := spelling(Writer(graph, known, copies, node))
+            if spelling
+            else graph.node_copy(node, copies.__getitem__)
+        ):
+            copies[node] = own
+            if node in values:
+                known[own] = values[node]
     return GraphModule(module, graph), known

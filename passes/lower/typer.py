@@ -89,8 +89,8 @@ def _type_of(value: Any) -> ArgType:
 
 
 def _check_values(signature: Signature, operands: Sequence[Any]) -> None:
-    if signature.shape is ShapeRule.PRODUCT:
-        _check_product(signature, [x for x in operands if isinstance(x, torch.Tensor)])
+    if signature.shape is ShapeRule.SLICEWISE and not has_short_slices(signature, operands[0]):
+        raise Unfusable(reasons.LONG_SLICE)
     if signature.shape.is_indexed:
         _check_indexing(signature, *operands)
     for slot in signature.slots:
@@ -119,12 +119,6 @@ def _hints(tensor: torch.Tensor) -> list[int]:
 def has_short_slices(signature: Signature, reduced: torch.Tensor) -> bool:
     """Only speed depends on it, so the sizes that were traced will do."""
     return _extent(signature, _hints(reduced)) <= MAX_SHORT_SLICE
-
-
-def _check_product(signature: Signature, tensors: list[torch.Tensor]) -> None:
-    a, b = tensors[-2:]
-    if not 0 < math.prod(_hints(a)) * _hints(b)[-1] <= backend_of(signature.device).max_product_work:
-        raise Unfusable(reasons.LARGE_PRODUCT)
 
 
 def _check_indexing(signature: Signature, own: torch.Tensor, dim: Any, index: torch.Tensor, source: Any = None) -> None:

@@ -15,18 +15,21 @@ from ...compat import fx
 from ...errors import Unfusable
 from . import effects
 from .calls import CASTS, name_of, read_calls
+from .compositions import find_einsum, find_pair, find_summed_stack
 from .fusable_nodes import FusableNodes
 from .joins import find_join
 from .lowering import Lowering, NotStatic
 from .memory import anchor_inputs, surely_contiguous
 from .plain_nodes import PlainNodes
+from .products import add_product, is_product
 from .random_calls import find_random_op
 from .respelling import respell
 
 
 def lower(module: GraphModule, example_inputs: Sequence[Any] | None) -> Lowering:
     values = fx.example_values(module, example_inputs)
-    lowering = Lowering(*respell(module, values, find_join, partial(find_random_op, surely_contiguous(module, values))))
+    find_random = partial(find_random_op, surely_contiguous(module, values))
+    lowering = Lowering(*respell(module, values, find_join, find_random, find_pair, find_einsum, find_summed_stack))
     lowering.original = module
     try:
         _walk(lowering, list(lowering.module.graph.nodes))
@@ -71,6 +74,8 @@ def _add_node(lowering: Lowering, node: Node, fusable: FusableNodes, plain: Plai
     reason = reasons.NO_FUSED_FORM
     if name and operands and not plain.is_view(node, name, operands):
         try:
+            if is_product(name):
+                return add_product(lowering, node, name)
             return fusable.add(node, *read_calls(node, name, lowering.values))
         except Unfusable as error:
             reason = error.reason

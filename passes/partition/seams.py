@@ -71,10 +71,10 @@ def reads_a_tensor_as_a_number(module: GraphModule) -> bool:
 def _is_in_the_table(node: Node) -> bool:
     name = name_of(node)
     variant = lookup(name) if name else None
-    # Products and indexing are a model's as often as a loop's, and Inductor has its own ways with them.
+    # Indexing is a model's as often as a loop's, and Inductor has its own ways with it.
     if name in (*CASTS, "norm", "setitem") or (name and is_random(node, name)):
         return True
-    return variant is not None and not variant.op_def.shape.works_in_memory
+    return variant is not None and not variant.op_def.shape.is_indexed
 
 
 def _computes(node: Node, values: dict[Node, Any]) -> bool:

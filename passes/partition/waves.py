@@ -11,7 +11,7 @@ import torch
 from ... import config, policy
 from ...compat import fx
 from ...ir.body import Map
-from ...plan import Op, Program, plan
+from ...plan import Program, plan
 from ...plan.groups import Group, group_stages
 from ..lower.lowering import Lowering
 from ..lower.memory import Region
@@ -69,8 +69,8 @@ class _Usage:
                 used = (stage.operands[at] for stage in stages for at in real if stage.uses(at))
                 yield self.regions(source.memory for sources in used for source in sources)
             else:
-                op: Op = self.ops[stages[0].ops[0]]
-                yield self.regions((*op.inputs(), *op.outputs()))
+                ops = (self.ops[stage.ops[0]] for stage in stages)
+                yield self.regions(view for op in ops for view in (*op.inputs(), *op.outputs()))
 
     def _changes(self, steps: Sequence[set[Region]]) -> Iterator[tuple[list[Region], list[Region]]]:
         """What each step allocates, and what it frees."""

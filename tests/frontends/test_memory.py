@@ -31,6 +31,16 @@ def around_a_plain_op(ps, gs):
         p.sub_((g * 2).flip(0) + (g * 3).t().t())
 
 
+def around_an_op_with_two_results(ps, gs):
+    for p, g in zip(ps, gs):
+        p.sub_(torch.mul(*(g * 2).view(-1, 4).sort()).view_as(p))
+
+
+def over_a_stack(ps, gs):
+    for p, g in zip(ps, gs):
+        p.copy_(torch.stack([p * 2, g]).amax(0) + torch.stack([p.sign(), g.sign()] * 20).sum(0))
+
+
 def around_a_draw(ps, gs):
     for p, g in zip(ps, gs):
         p.add_(torch.rand_like(p) * g)
@@ -52,6 +62,10 @@ def replacing(ps, gs):
 
 def mapped(ps, gs):
     fb.foreach_map(lambda p, g: stored_between_passes([p], [g]), ps, gs)
+
+
+def mapped_with_draws_and_a_plain_op(ps, gs):
+    fb.foreach_map(lambda p, g: (around_a_draw([p], [g]), around_an_op_with_two_results([p], [g])), ps, gs)
 
 
 def mapped_replacing(ps, gs):
@@ -78,7 +92,14 @@ def run(loop, allocator, room=None):
     return (result, ps), allocator.peak_bytes - before, report
 
 
-LOOPS = [stored_between_passes, around_a_plain_op, around_a_draw, between_two_joins]
+LOOPS = [stored_between_passes, around_a_plain_op, around_an_op_with_two_results, around_a_draw, between_two_joins]
+
+
+def test_a_stack_that_is_only_summed_is_never_stored(way, allocator):
+    want, plain, _ = run(over_a_stack, allocator)
+    got, ours, report = run(fused(way, lambda ps, gs: over_a_stack(ps[:6], gs[:6])), allocator)
+    assert_same(got[1][:6], want[1][:6])
+    assert ours <= 4 * MB < 10 * MB <= plain and report.unfused_ops == 0, str(report)
 
 
 @pytest.mark.parametrize("loop", [*LOOPS, replacing])
@@ -89,7 +110,7 @@ def test_the_peak_is_within_the_allowance(way, loop, allocator):
     assert ours <= plain + 2 * MB and 0 < report.launches < report.fused_ops, str(report)
 
 
-@pytest.mark.parametrize("loop", [mapped, mapped_replacing])
+@pytest.mark.parametrize("loop", [mapped, mapped_with_draws_and_a_plain_op, mapped_replacing])
 def test_the_peak_of_foreach_map(loop, allocator, monkeypatch):
     got, ours, report = run(loop, allocator)
     monkeypatch.setenv("FOREACH_BACKEND_DISABLE", "1")

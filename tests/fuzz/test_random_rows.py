@@ -14,19 +14,28 @@ from support.state_places import PLACES, WATCHED
 
 import foreach_backend as fb
 
-DRAWS = ("random", "like", "uniform_")
+
+class Box:
+    def __init__(self, total):
+        self.total, self.count = total, 0
+
+    def add(self, x):
+        self.count += 1
+        return self.total.add_(x) * self.count
+
+
 # Each takes two registers and a dict, in which "own" is the row's state.
-OWN = {name: STATEMENTS[name] for name in STATEMENTS.keys() - {"step", "total", "collect", "keep", "flip", *DRAWS}} | {
+OWN = {name: STATEMENTS[name] for name in STATEMENTS.keys() - {"step", "total", "collect", "keep"}} | {
     "store": lambda a, b, s: s["own"].update(m=a.clone()) or b,
     "recall": lambda a, b, s: s["own"].setdefault("m", torch.zeros_like(a)).add_(b),
     "count": lambda a, b, s: s["own"].update(n=s["own"].get("n", 0) + 1) or a * (s["own"]["n"] % 3),
     "counter": lambda a, b, s: a * int(s["own"].setdefault("t", torch.tensor(0.0)).add_(1)),
     "fresh": lambda a, b, s: torch.ones(a.shape, dtype=a.dtype, device=a.device).add_(b),
+    "tag": lambda a, b, s: a * getattr(b, "rate", 3),
+    "object": lambda a, b, s: s["own"].setdefault("box", Box(torch.zeros_like(a))).add(b),
     "rebind": lambda a, b, s: setattr(a, "data", a * 2) or a,
 }
-FOREIGN = {name: STATEMENTS[name] for name in ("step", "flip", *DRAWS)} | {
-    name: READS[name] for name in ("flush", "caught")
-}
+FOREIGN = {name: STATEMENTS[name] for name in ("step",)} | {name: READS[name] for name in ("flush", "caught")}
 FOREIGN |= {
     "item": lambda a, b, s: a * float(b.sum() > 0),
     "draw": lambda a, b, s: a * random.randrange(3),
@@ -58,6 +67,10 @@ def execute(body, row, state):
     return registers[3]
 
 
+def opened(state):
+    return {key: vars(value) if key == "box" else value for key, value in state.items()}
+
+
 def caught(run):
     torch.manual_seed(0), random.seed(0)
     try:
@@ -73,8 +86,15 @@ def test_random_maps(any_device):
     def outcome(each, body, rows):
         made, scale, _ = build(rows, any_device)
         states = [{} for _ in made]
+        for at, row in enumerate(made):
+            row[1].rate = at // 4
         function = lambda row, own, scale: execute(body, row, {"own": own, "scale": scale})
-        return [caught(lambda: each(function, made, states, scale=scale)) for _ in range(2)], made, states, scale
+        return (
+            [caught(lambda: each(function, made, states, scale=scale)) for _ in range(2)],
+            made,
+            list(map(opened, states)),
+            scale,
+        )
 
     @seeded
     @given(bodies(FOREIGN), inputs())
@@ -118,7 +138,14 @@ def test_random_optimizers(any_device):
             for at, p in enumerate(ps):
                 p.grad = None if (step, at) in absent else torch.randn(p.shape).to(p)
             results.append(caught(optimizer.step))
-        return results, ps, [p.grad for p in ps], optimizer.state_dict()["state"], optimizer.steps, optimizer.scale
+        return (
+            results,
+            ps,
+            [p.grad for p in ps],
+            [opened(optimizer.state[p]) for p in ps],
+            optimizer.steps,
+            optimizer.scale,
+        )
 
     @seeded
     @given(
@@ -190,7 +217,7 @@ def test_random_python_state(way_in):
             step = lambda: (count(), each(update, ps, [optimizer.state[p] for p in ps]))[0]
         for clock.step in range(7):
             results.append((caught(step), [read() for _, read, _ in parts]))
-        return results, ps, optimizer.state_dict()["state"]
+        return results, ps, [opened(optimizer.state[p]) for p in ps]
 
     counter = st.tuples(
         st.sampled_from(sorted(WATCHED)) | st.sampled_from(sorted(PLACES.keys() - {"a huge list"})),

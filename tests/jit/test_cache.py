@@ -15,7 +15,9 @@ import pytest
 import torch
 from support import python
 
+import foreach_backend as fb
 from foreach_backend import config
+from foreach_backend.backends import kernels
 from foreach_backend.errors import BuildError
 from foreach_backend.jit import cache, runtime
 
@@ -143,6 +145,22 @@ def test_a_filled_cache_needs_no_compiler_and_another_processor_misses(folder):
     if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         done = step(folder, CXX="/bin/false", ATEN_CPU_CAPABILITY="default")
         assert done.stdout.strip() == "-3.0 0 0" and done.stderr.count("falls back") == 1
+
+
+@pytest.mark.parametrize("name", ["Adafactor", "Muon"])
+def test_steps_on_made_up_gradients_build_all_that_the_real_sizes_need(name):
+    def steps(scale):
+        ps = [torch.nn.Parameter(torch.randn(shape) * scale) for shape in [(40_000, 2), (96, 96), (8, 8)] * 2]
+        optimizer = fb.fuse(getattr(torch.optim, name)(ps))
+        with fb.explain() as report:
+            for _ in range(3):
+                for p in ps:
+                    p.grad = torch.randn_like(p) * scale
+                optimizer.step()
+        return report.launches, sum(map(len, kernels._kernels.values()))
+
+    launches, known = steps(1)
+    assert launches > 0 and steps(1e-3)[1] == known
 
 
 def test_build_and_info(folder):

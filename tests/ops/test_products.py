@@ -1,8 +1,10 @@
 """Matrix products of one shape run as one batched call."""
 
+import warnings
+
 import pytest
 import torch
-from support import assert_same, check, lists, tensors, whole_numbers
+from support import assert_same, check, fell_back, lists, row_by_row, tensors, whole_numbers
 
 import foreach_backend as fb
 
@@ -53,7 +55,7 @@ def test_products_into_given_tensors_are_batched_in_a_block(device):
         for x, out in zip(xs, outs):
             torch.addmm(x, torch.mm(x, x, out=torch.empty_like(x)), x, beta=2, out=out)
 
-    check("eager", loop, exact(2, [(6, 6)] * 4, device), launches=4)
+    check("eager", loop, exact(2, [(6, 6)] * 4, device), launches=2)
 
 
 def newton_schulz(x):
@@ -80,7 +82,7 @@ def test_a_product_into_a_given_tensor_under_foreach_map(device):
     with fb.explain() as report:
         fb.foreach_map(lambda x, out: torch.mm(x, x, out=out), xs, outs)
     assert_same(outs, [x @ x for x in xs])
-    assert (report.launches, report.unfused_ops) == (2, 0), str(report)
+    assert (report.launches, report.unfused_ops) == (1, 0), str(report)
 
 
 def test_a_large_or_lone_product_keeps_its_bits(way):
@@ -97,22 +99,49 @@ def test_autocast_is_that_of_the_call(way, device):
     check(way, loop, lambda: [[x.sign() for x in tensors(SHAPES, device)]], launches=None, unfused=None)
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda: torch.set_float32_matmul_precision(torch.get_float32_matmul_precision()),
-        lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", torch.backends.cuda.matmul.allow_tf32),
-        lambda: setattr(torch.backends.mkldnn.matmul, "fp32_precision", torch.backends.mkldnn.matmul.fp32_precision),
-    ],
-)
-def test_pending_products_run_before_their_precision_changes(change):
-    xs = tensors([(7, 7)] * 3)
-    with fb.explain() as report, fb.fuse():
-        products = [x @ x for x in xs]
-        assert report.launches == 0
-        change()
-        assert report.launches == 1
-    assert_same(products, [x @ x for x in xs], exact=False)
+@pytest.mark.parametrize("each", [fb.fuse()(row_by_row), fb.foreach_map], ids=["block", "map"])
+@pytest.mark.parametrize("size", [32, 128])
+def test_a_product_keeps_the_precision_of_its_call(each, size):
+    matmul, seen = torch.backends.mkldnn.matmul, []
+
+    def function(x):
+        matmul.fp32_precision = "bf16"
+        coarse = x @ x
+        matmul.fp32_precision = "none"
+        return coarse, x.T @ x
+
+    def observe(op):
+        """The settings are the process's, so a kernel that stands in for torch's can see them."""
+        return lambda a, b, out=None: seen.append(matmul.fp32_precision) or op(a, b, out)
+
+    xs = whole_numbers([(size, size)] * 4, "cpu")
+    want = row_by_row(function, xs)
+    product = lambda a, b, out: (
+        (a[..., None] * b[..., None, :, :]).sum(-2) if out is None else out.copy_(product(a, b, None))
+    )
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings(), fb.explain() as report:
+        warnings.simplefilter("ignore")
+        for name in ("mm", "bmm.out"):
+            library.impl(name, observe(product), "CPU")
+        got = each(function, xs)
+    assert_same(got, want)
+    assert seen.count("bf16") == seen.count("none") == (1 if size == 32 else 4) and matmul.fp32_precision == "none"
+    assert "early" not in str(report) and not fell_back(report), str(report)
+
+
+def test_a_precision_that_is_left_changed_drops_the_record():
+    def function(x):
+        square = x @ x
+        torch.set_float32_matmul_precision("high")
+        return square
+
+    xs, before = whole_numbers([(4, 4)] * 4, "cpu"), torch.get_float32_matmul_precision()
+    try:
+        with fb.explain() as report:
+            assert_same(fb.foreach_map(function, xs), [x @ x for x in xs])
+        assert fell_back(report) and torch.get_float32_matmul_precision() == "high"
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 def test_sizes_that_do_not_match_raise_at_their_line():

@@ -25,8 +25,7 @@ def each(function):
 
 
 def in_turn(*functions):
-    """A loop for each, since in a block an unfused op in the middle of a loop flushes the ops before it."""
-    return lambda xs: [each(function)(xs) for function in functions]
+    return each(lambda x: [function(x) for function in functions])
 
 
 def double(x):
@@ -56,12 +55,18 @@ CASES = {
     "aliasing: views that touch": (each(double), views((0, 12), (12, 24))),
     "aliasing: views that overlap": (each(double), views((0, 13), (12, 24))),
     "dependencies: a read before a write": (each(lambda x: (x + 1, x.neg_())), lists(1)),
-    "dependencies: a total that all read": (lambda xs: [x * running_total(xs[:RUN]) for x in xs[:1]], lists(1)),
+    "dependencies: a total that all read": (
+        lambda xs: [(total := running_total(xs)), *(x * total for x in xs)],
+        lists(1),
+    ),
     "totals: a run": (running_total, of_shape(5, count=RUN)),
     "totals: a long run": (running_total, of_shape(5, count=8 * RUN)),
     "joins: contiguous parts": (each(lambda x: torch.cat([x * 2, x + 1])), of_shape(4, 6)),
     "joins: interleaved parts": (in_turn(double, lambda x: torch.cat([x, x], 1)), of_shape(4, 6)),
     "joins: a stack": (each(lambda x: torch.stack([x * 2, x + 1])), of_shape(4, 6)),
+    "joins: a summed stack": (each(lambda x: torch.stack([x.sign(), x.floor()]).sum(0)), of_shape(4, 6)),
+    "compositions: an index": (each(lambda x: x.max(0).indices + 1), of_shape(4, 6)),
+    "compositions: no index": (each(lambda x: x.max(0).values + 1), of_shape(4, 6)),
     "random: on the CPU": (each(lambda x: x * 2 + torch.rand_like(x)), lists(1)),
     "effects: an op that only reads": (in_turn(double, lambda x: x.cumsum(0), double), lists(1)),
     "effects: an op that writes": (in_turn(double, lambda x: x.cumsum_(0), double), lists(1)),

@@ -104,6 +104,13 @@ STATEMENTS = {
     "transposed": lambda a, b, s: a.transpose(0, -1).mul(2).transpose(0, -1),
     "slice_": lambda a, b, s: (a[..., ::2].add_(1) if a.dim() else a, a)[1],
     "flip": lambda a, b, s: a.flip(0) if a.dim() else a,
+    "sort": lambda a, b, s: b.sort(-1).values + a,
+    "cumsum_": lambda a, b, s: a.cumsum_(0) if a.dtype is torch.int32 else a.cumsum(0).to(a.dtype),
+    "ranks": lambda a, b, s: a + b.sort(stable=True).indices,
+    "peak": lambda a, b, s: a - b.max(0).values + b.min(-1, keepdim=True).indices if b.numel() and b.dim() else a,
+    "ends": lambda a, b, s: a * b.aminmax().max + (b > 0).count_nonzero() if b.numel() else a,
+    "stack": lambda a, b, s: torch.stack([a, b.to(a.dtype).expand_as(a), a * 2]).amax(0),
+    "votes": lambda a, b, s: torch.stack([(a > k).to(a.dtype) for k in range(9)]).sum(0).to(a.dtype) + b,
     "random": lambda a, b, s: a + (torch.rand(a.shape, device=a.device) * 4).to(a.dtype),
 }
 READS = {

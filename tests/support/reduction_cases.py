@@ -28,6 +28,7 @@ REDUCTIONS = {
     "std": torch.std,
     "any": lambda x: (x > 9).any(),
     "all": lambda x: x.isfinite().all(),
+    "count_nonzero": lambda x: (x > 0).count_nonzero(),
     "dot": lambda x: x.dot(x),
     "powsum": lambda x: torch._foreach_powsum([x], 2) if hasattr(torch, "_foreach_powsum") else x.sum(),
 }

@@ -83,12 +83,12 @@ void bind(py::module_& module) {
     }
   });
   py::class_<Kernel, std::shared_ptr<Kernel>>(module, "Kernel", py::module_local()).def(py::init(&make_kernel));
-  module.def("load_product_kernel", &load_product_kernel);
   module.def("follow_environment", &follow_environment);
   module.def("can_allocate", [](size_t bytes, py::handle device) { return can_allocate(bytes, to_device(device)); });
   for (const DeviceType& known : kDeviceTypes) known.backend->bind(module);
   bind_events(module);
   bind_graph_call(module);
+  bind_product_calls(module);
   bind_input_check(module);
   bind_eager(module);
   bind_map(module);

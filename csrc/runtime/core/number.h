@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/core/Scalar.h>
+#include <c10/util/ArrayRef.h>
 
 #include <bit>
 #include <cmath>
@@ -19,6 +20,13 @@ inline Word word_of(const void* pointer) { return reinterpret_cast<Word>(pointer
 inline Word mixed(Word hash, Word word) {
   hash = (hash ^ word) * 0x9e3779b97f4a7c15u;
   return hash ^ hash >> 32;
+}
+
+// Quick and weak, for tables that compare their keys too.
+inline Word hash_of(c10::ArrayRef<Word> words) {
+  Word hash = 0;
+  for (Word word : words) hash = (std::rotl(hash, 7) ^ word) + word;
+  return mixed(hash, 0);
 }
 
 struct Slot {

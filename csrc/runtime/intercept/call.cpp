@@ -54,6 +54,11 @@ void BoxedCall::give(c10::IValue result) {
   if (!handle.schema().returns().empty()) stack.push_back(std::move(result));
 }
 
+void BoxedCall::give_all(c10::ArrayRef<c10::IValue> results) {
+  stack.resize(base_);
+  stack.insert(stack.end(), results.begin(), results.end());
+}
+
 void BoxedCall::run_plainly() {
   const NotRecording plain;
   pass_on();

@@ -45,6 +45,7 @@ class BoxedCall {
   void run_plainly();
   void run_plainly_despite_shortage();
   void give(c10::IValue result);
+  void give_all(c10::ArrayRef<c10::IValue> results);
   void give_argument(int index) { give(std::move(stack[base_ + index])); }
 
   const c10::OperatorHandle& handle;

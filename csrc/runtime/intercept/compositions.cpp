@@ -1,7 +1,11 @@
 #include "intercept/compositions.h"
 
 #include <ATen/MethodOperators.h>
+#include <ATen/ops/einsum_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/std.h>
+#include <ATen/ops/var.h>
+#include <c10/util/ScopeExit.h>
 
 #include <map>
 
@@ -11,6 +15,7 @@ namespace fb {
 namespace {
 
 using Values = c10::ArrayRef<c10::IValue>;
+using Results = c10::SmallVector<c10::IValue, 2>;
 
 // `x[mask] = number`, which ATen too turns into masked_fill_, but below the recorder.
 bool is_masked_fill(Values arguments) {
@@ -22,96 +27,152 @@ bool is_masked_fill(Values arguments) {
          value.dim() == 0 && value.is_cpu() && value.dtype() == self.dtype();
 }
 
-c10::IValue fill_masked(Values arguments) {
-  return arguments[0].toTensor().masked_fill_(arguments[1].toListRef()[0].toTensor(), arguments[2].toTensor());
+Results fill_masked(Values arguments) {
+  return {arguments[0].toTensor().masked_fill_(arguments[1].toListRef()[0].toTensor(), arguments[2].toTensor())};
 }
 
-// `cat` and `stack` are a copy of each tensor into its part of the result.
-template <bool kStack>
-bool can_join(Values arguments) {
+// `cat` is a copy of each tensor into its part of the result.
+bool can_concatenate(Values arguments) {
   const Values items = arguments[0].toListRef();
   if (items.size() < 2 || !items[0].toTensor().defined()) return false;
   const at::Tensor& first = items[0].toTensor();
-  const int64_t rank = first.dim() + kStack, dim = arguments[1].toInt();
+  const int64_t rank = first.dim(), dim = arguments[1].toInt();
   // With four dimensions or five, ATen may choose a channels-last result.
-  if (first.dim() == 0 || dim < -rank || dim >= rank ||
-      (rank > 3 && !(is_canonical(strided(first)) && first.size(-1) > 1)))
-    return false;
+  if (dim < -rank || dim >= rank || (rank > 3 && !(is_canonical(strided(first)) && first.size(-1) > 1))) return false;
   // Parts that interleave would be taken to overlap.
   if (element_count(first.sizes().slice(0, (dim + rank) % rank)) != 1) return false;
   return std::ranges::all_of(items, [&](const c10::IValue& item) {
     const at::Tensor& own = item.toTensor();
-    bool alike =
-        own.defined() && own.dim() == first.dim() && own.dtype() == first.dtype() && own.device() == first.device();
-    for (int64_t at = 0; alike && at < first.dim(); ++at)
-      alike = own.size(at) == first.size(at) || (!kStack && at == (dim + rank) % rank);
+    bool alike = own.defined() && own.dim() == rank && own.dtype() == first.dtype() && own.device() == first.device();
+    for (int64_t at = 0; alike && at < rank; ++at) alike = own.size(at) == first.size(at) || at == (dim + rank) % rank;
     return alike;
   });
 }
 
-template <bool kStack>
-c10::IValue join(Values arguments) {
+Results concatenate(Values arguments) {
   const Values items = arguments[0].toListRef();
   const at::Tensor& first = items[0].toTensor();
-  const int64_t rank = first.dim() + kStack, dim = (arguments[1].toInt() + rank) % rank;
-  const auto length = [&](const c10::IValue& item) { return kStack ? 1 : item.toTensor().size(dim); };
+  const int64_t dim = (arguments[1].toInt() + first.dim()) % first.dim();
   DimVector sizes(first.sizes());
-  if (kStack) sizes.insert(sizes.begin() + dim, 0);
   sizes[dim] = 0;
-  for (const c10::IValue& item : items) sizes[dim] += length(item);
+  for (const c10::IValue& item : items) sizes[dim] += item.toTensor().size(dim);
   const at::Tensor result = at::empty(sizes, first.options());
-  DimVector strides(result.strides());
-  if (kStack) strides.erase(strides.begin() + dim);
   int64_t offset = 0;
   for (const c10::IValue& item : items) {
     const at::Tensor& own = item.toTensor();
-    tensor_on(result.storage(), result.scalar_type(), {own.sizes(), strides}, offset).copy_(own);
-    offset += length(item) * result.stride(dim);
+    tensor_on(result.storage(), result.scalar_type(), {own.sizes(), result.strides()}, offset).copy_(own);
+    offset += own.size(dim) * result.stride(dim);
   }
-  return result;
+  return {result};
 }
 
-// A product into `out=` is the product and a copy. The matrices are the last two of the first `kTensors` arguments.
-template <size_t kTensors, int64_t kRank>
-bool can_multiply_into(Values arguments) {
-  const at::Tensor &a = arguments[kTensors - 2].toTensor(), &b = arguments[kTensors - 1].toTensor(),
-                   &out = arguments.back().toTensor();
-  const auto suits = [&](const c10::IValue& value) {
-    const at::Tensor& own = value.toTensor();
-    return own.defined() && own.dtype() == out.dtype() && own.device() == out.device() &&
-           !same_storage(own.storage(), out.storage());
-  };
-  if (!out.defined() || !std::ranges::all_of(arguments.slice(0, kTensors), suits) || a.dim() != kRank ||
-      b.dim() != kRank)
-    return false;
-  DimVector sizes(a.sizes());
-  sizes.back() = b.size(-1);
-  return same(out.sizes(), sizes) && out.is_non_overlapping_and_dense() &&
-         double(a.numel()) * b.size(-1) <= backend_of(out.device()).max_product_work;
+// A reduction with two results is two reductions, which then share a kernel.
+struct Reduction {
+  Reduction(const c10::IValue& tensor, const c10::IValue& dim, const c10::IValue& keep)
+      : self(tensor.toTensor()),
+        dims(dim.isInt()    ? DimVector{dim.toInt()}
+             : dim.isNone() ? DimVector()
+                            : dim.toDimVector()),
+        keepdim(keep.toBool()) {}
+
+  // 0 if PyTorch might refuse the call, or a kernel its tensor.
+  int64_t slice_length() const {
+    const c10::ScalarType dtype = self.scalar_type();
+    const bool is_real = c10::isIntegralType(dtype, false) || (c10::isFloatingType(dtype) && self.itemsize() > 1);
+    if (!is_real || c10::isBarebonesUnsignedType(dtype) || self.numel() == 0 || self.dim() > kMaxDims) return 0;
+    int64_t length = dims.empty() ? self.numel() : 1, seen = 0;
+    for (int64_t dim : dims) {
+      if (dim < -self.dim() || dim >= self.dim()) return 0;
+      const int64_t bit = 1 << (dim + self.dim()) % self.dim();
+      if (std::exchange(seen, seen | bit) & bit) return 0;
+      length *= self.size(dim);
+    }
+    return length;
+  }
+
+  const at::Tensor& self;
+  const DimVector dims;
+  const bool keepdim;
+};
+
+bool has_extremes(Values x) { return Reduction(x[0], x[1], x[2]).slice_length() > 0; }
+
+Results both_extremes(Values x) {
+  const auto [self, dims, keepdim] = Reduction(x[0], x[1], x[2]);
+  return {self.amin(dims, keepdim), self.amax(dims, keepdim)};
 }
 
-template <class Op>
-c10::IValue multiply_into(Values x) {
-  if constexpr (c10::guts::infer_function_traits_t<typename Op::schema>::number_of_parameters == 2) {
-    return x.back().toTensor().copy_(Op::call(x[0].toTensor(), x[1].toTensor()));
-  } else {
-    return x.back().toTensor().copy_(
-        Op::call(x[0].toTensor(), x[1].toTensor(), x[2].toTensor(), x[3].toScalar(), x[4].toScalar()));
-  }
+// The indices are an opaque op, which is dropped if nobody uses them.
+template <bool kLargest>
+Results extreme_and_index(Values x) {
+  const auto [self, dims, keepdim] = Reduction(x[0], x[1], x[2]);
+  if (kLargest) return {self.amax(dims, keepdim), self.argmax(dims[0], keepdim)};
+  return {self.amin(dims, keepdim), self.argmin(dims[0], keepdim)};
+}
+
+// The arguments are (self, unbiased), (self, dim, unbiased, keepdim) or (self, dim, correction, keepdim).
+std::pair<Reduction, c10::Scalar> read_spread(Values x) {
+  const c10::IValue& given = x[x.size() / 2];
+  const c10::Scalar correction = given.isNone() ? 1 : given.isBool() ? int(given.toBool()) : given.toScalar();
+  return {x.size() == 2 ? Reduction(x[0], {}, false) : Reduction(x[0], x[1], x[3]), correction};
+}
+
+bool has_spread(Values x) {
+  const auto [reduction, correction] = read_spread(x);
+  return reduction.self.is_floating_point() && !correction.isComplex() &&
+         reduction.slice_length() > std::max(correction.toDouble(), 0.0);
+}
+
+template <bool kRoot>
+Results spread_and_mean(Values x) {
+  const auto [reduction, correction] = read_spread(x);
+  const auto& [self, dims, keepdim] = reduction;
+  const IntArrayRef along = dims;
+  return {kRoot ? at::std(self, along, correction, keepdim) : at::var(self, along, correction, keepdim),
+          self.mean(along, keepdim)};
+}
+
+// ATen turns `einsum` into views and `bmm`. Where one factor is a vector, that is a product and a sum.
+thread_local bool is_in_einsum = false;
+
+Results einsum(Values x) {
+  const auto restore = c10::make_scope_exit([outer = std::exchange(is_in_einsum, true)] { is_in_einsum = outer; });
+  const std::vector<int64_t> path = x[2].isNone() ? std::vector<int64_t>() : x[2].toIntVector();
+  return {at::compositeimplicitautograd::einsum(x[0].toStringRef(), x[1].toTensorVector(),
+                                                x[2].isNone() ? at::OptionalIntArrayRef() : IntArrayRef(path))};
+}
+
+bool is_product_and_sum(Values x) {
+  const at::Tensor &a = x[0].toTensor(), &b = x[1].toTensor();
+  return is_in_einsum && a.is_floating_point() && a.itemsize() > 1 && a.dtype() == b.dtype() &&
+         a.device() == b.device() && a.numel() && b.numel() && (a.size(1) == 1 || b.size(2) == 1);
+}
+
+Results multiply_and_sum(Values x) {
+  const at::Tensor &a = x[0].toTensor(), &b = x[1].toTensor();
+  const bool is_row = a.size(1) == 1;
+  const at::Tensor vector = (is_row ? a : b).transpose(1, 2).to(c10::promoteTypes(a.scalar_type(), c10::kFloat));
+  return {(is_row ? b : a).mul(vector).sum(is_row ? 1 : 2, /*keepdim=*/true).to(a.scalar_type())};
 }
 
 }  // namespace
 
 const Composition* composition_of(const c10::OperatorName& name) {
-  using namespace at::_ops;
+  constexpr Composition kStdMean{has_spread, spread_and_mean<true>}, kVarMean{has_spread, spread_and_mean<false>};
   static const std::map<std::string, Composition> kKnown = {
       {"aten::index_put_", {is_masked_fill, fill_masked}},
-      {"aten::cat", {can_join<false>, join<false>}},
-      {"aten::stack", {can_join<true>, join<true>}},
-      {"aten::mm.out", {can_multiply_into<2, 2>, multiply_into<mm>}},
-      {"aten::bmm.out", {can_multiply_into<2, 3>, multiply_into<bmm>}},
-      {"aten::addmm.out", {can_multiply_into<3, 2>, multiply_into<addmm>}},
-      {"aten::baddbmm.out", {can_multiply_into<3, 3>, multiply_into<baddbmm>}},
+      {"aten::cat", {can_concatenate, concatenate}},
+      {"aten::aminmax", {has_extremes, both_extremes}},
+      {"aten::max.dim", {has_extremes, extreme_and_index<true>}},
+      {"aten::min.dim", {has_extremes, extreme_and_index<false>}},
+      {"aten::std_mean", kStdMean},
+      {"aten::std_mean.dim", kStdMean},
+      {"aten::std_mean.correction", kStdMean},
+      {"aten::var_mean", kVarMean},
+      {"aten::var_mean.dim", kVarMean},
+      {"aten::var_mean.correction", kVarMean},
+      {"aten::einsum", {[](Values) { return true; }, einsum}},
+      {"aten::bmm", {is_product_and_sum, multiply_and_sum}},
   };
   const auto found = kKnown.find(c10::toString(name));
   return found == kKnown.end() ? nullptr : &found->second;

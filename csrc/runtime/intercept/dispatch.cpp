@@ -7,6 +7,7 @@
 #include "intercept/dtensor.h"
 #include "intercept/routes.h"
 #include "intercept/unfused.h"
+#include "record/opaque.h"
 #include "record/record.h"
 #include "schedule/flush.h"
 
@@ -64,7 +65,7 @@ void run_intercepted(const Operator& op, BoxedCall& call) {
 }
 
 // For an op that is not in the table.
-void flush_by_access(const Operator& op, const BoxedCall& call) {
+void flush_by_access(const Operator& op, const BoxedCall& call, const Reason* reason) {
   const TraceLock lock;
   if (op.access == Access::Everything) {
     Trace::get().flush_all();
@@ -72,7 +73,7 @@ void flush_by_access(const Operator& op, const BoxedCall& call) {
     for_each_tensor(call.arguments(), [&](const at::Tensor& tensor) { flush_for_access(tensor, op.access); });
   }
   if (!Trace::idle()) Trace::get().make_room();
-  if (op.counted) count_unfused(op.name, reasons::kNoFusedForm, call.arguments());
+  if (op.counted) count_unfused(op.name, reason, call.arguments());
   flush_if_it_waits(op, call);
 }
 
@@ -81,11 +82,19 @@ bool record_single_call(Operator& op, BoxedCall& call) {
   at::Tensor result;
   Arguments bound;
   call.bind(op, bound);
-  if (const TraceLock lock; !record_or_flush(op, bound.args, call.options(op), result)) {
+  Returns returns;
+  const auto as_opaque = [&](const Reason* why) { return record_opaque(op, call.arguments(), why, returns); };
+  if (const TraceLock lock; !record_or_flush(op, bound.args, call.options(op), result, as_opaque)) {
     return flush_if_it_waits(op, call), false;
   }
+  if (!returns.empty()) return call.give_all(returns), true;
   op.destination < 0 ? call.give(std::move(result)) : call.give_argument(op.parameters[op.destination].index);
   return true;
+}
+
+bool lacks_a_kernel(const Signature* signature, const Reason* reason) {
+  return signature ? (signature->reason && !signature->refused) || reason == reasons::kLongSlice
+                   : reason == reasons::kUnsupportedStack || reason == reasons::kUnsupportedArgument;
 }
 
 Operator& find_operator(const BoxedCall& call) {
@@ -103,12 +112,14 @@ void boxed_kernel(const c10::OperatorHandle& handle, DispatchKeySet keys, torch:
   if (under_other_mode() || keys.has(DispatchKey::Python)) return run_intercepted(op, call);
   if (speculation && run_in_speculation(op, call)) return;
   // Both kinds of op dispatch again for whatever work they do.
-  if ((op.access == Access::View && !keys.has_any(kCompound)) || (op.python && call.is_autocast()))
+  if ((op.access == Access::View && !keys.has_any(kCompound)) || ((op.python || op.is_opaque) && call.is_autocast()))
     return call.pass_on();
   if (op.random && record_random_call(op, call)) return;
-  if (call.is_composed(op)) return call.give(op.composition->run(call.arguments()));
+  if (call.is_composed(op)) return call.give_all(op.composition->run(call.arguments()));
   if (!call.is_in_the_table(op)) {
-    flush_by_access(op, call);
+    const Reason* const reason = record_opaque_call(op, call);
+    if (!reason) return;
+    flush_by_access(op, call, reason);
   } else if (op.foreach ? record_foreach_call(op, call) : record_single_call(op, call)) {
     return;
   }
@@ -116,20 +127,30 @@ void boxed_kernel(const c10::OperatorHandle& handle, DispatchKeySet keys, torch:
   may_repeat ? call.run_plainly_despite_shortage() : call.run_plainly();
 }
 
+const Reason* record_opaque_call(Operator& op, BoxedCall& call) {
+  if (!op.is_opaque) return reasons::kNoFusedForm;
+  Returns returns;
+  if (const TraceLock lock; const Reason* reason = record_opaque(op, call.arguments(), reasons::kNoFusedForm, returns))
+    return reason == reasons::kAlone && op.role != Role::Multiplies ? reasons::kNoFusedForm : reason;
+  return call.give_all(returns), nullptr;
+}
+
 bool is_direct(DispatchKeySet keys) {
   return is_recording() && !keys.has_any(c10::autocast_dispatch_keyset) && !keys.has(DispatchKey::Python) &&
          !under_other_mode();
 }
 
-bool record_or_flush(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options,
-                     at::Tensor& result) {
+bool record_or_flush(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options, at::Tensor& result,
+                     c10::function_ref<const Reason*(const Reason*)> as_opaque) {
   if (speculation && !speculation->any_symbolic(args)) {
     const auto tracked = [](const Argument& arg) { return arg.tensor && arg.tensor->requires_grad(); };
     if (c10::GradMode::is_enabled() && std::ranges::any_of(args, tracked)) speculation->fail(reasons::kNeedsGrad);
     return flush_for_arguments(op, args), false;
   }
   const Reason* reason = nullptr;
-  if (const Signature* signature = identify(op, args, options, reason)) reason = record(*signature, args, result);
+  const Signature* const signature = identify(op, args, options, reason);
+  if (signature) reason = record(*signature, args, result);
+  if (reason && op.is_opaque && lacks_a_kernel(signature, reason)) reason = as_opaque(reason);
   if (!reason || (reason == reasons::kAlone && count_on_host(op, args))) return true;
   count_unfused(op.name, reason, args);
   std::optional<ScopedCause> cause;

@@ -8,9 +8,10 @@ namespace fb {
 // True if this thread records, and nothing but autograd stands between the recorder and the device.
 bool is_direct(c10::DispatchKeySet keys);
 
-// Records the call, or else readies its tensors for PyTorch and returns false. Needs the trace's lock.
-bool record_or_flush(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options,
-                     at::Tensor& result);
+// Records the call, or else readies its tensors for PyTorch and returns false. Needs the trace's lock. A call that may
+// be opaque, and has no kernel, goes to `as_opaque`, which gives a reason unless it has taken care of it.
+bool record_or_flush(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options, at::Tensor& result,
+                     c10::function_ref<const Reason*(const Reason*)> as_opaque);
 
 void boxed_kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack);
 

@@ -12,8 +12,9 @@ bool run_on_dtensors(const Operator& op, BoxedCall& call) {
     return false;
   const bool decomposes =
       op.composite && call.keys.has_any(c10::autograd_dispatch_keyset) && (op.python || op.access == Access::View);
+  const bool is_recordable = op.python || (op.is_opaque && !call.handle.schema().is_mutable());
   if (op.role == Role::Detaches || decomposes) return call.pass_on(), true;
-  if (!op.python || op.composite || call.is_autocast() || call.needs_grad()) return false;
+  if (!is_recordable || op.composite || call.is_autocast() || call.needs_grad()) return false;
 
   // DTensor's handler is called as the dispatcher would call it, but with the recorder still on.
   if (op.destination >= 0) for_each_tensor(call.arguments()[op.parameters[op.destination].index], bump_version);

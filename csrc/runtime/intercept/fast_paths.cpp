@@ -6,6 +6,8 @@
 
 #include "core/hooks.h"
 #include "intercept/dispatch.h"
+#include "intercept/unfused.h"
+#include "record/opaque.h"
 #include "record/plain.h"
 #include "record/record.h"
 
@@ -163,15 +165,51 @@ class Matcher {
   std::array<py::object, kMaxArguments> held_;
 };
 
+// For the opaque ops that have a fast path. Their tensors are matrices or come in a list, and are given by position.
+bool read_arguments(const c10::FunctionSchema& schema, PyObject* self, const Call& call,
+                    c10::SmallVector<c10::IValue, 5>& values) {
+  PyObject *const positional = static_cast<PyObject*>(call.a), *const keywords = static_cast<PyObject*>(call.b);
+  Py_ssize_t next = 0, keywords_left = keywords ? PyDict_GET_SIZE(keywords) : 0;
+  for (const c10::Argument& argument : schema.arguments()) {
+    PyObject* given = std::exchange(self, nullptr);
+    if (!given && !argument.kwarg_only() && next < PyTuple_GET_SIZE(positional))
+      given = PyTuple_GET_ITEM(positional, next++);
+    const c10::TypeKind kind = argument.type()->kind();
+    if (argument.default_value()) {
+      if (!given && keywords_left && (given = PyDict_GetItemString(keywords, argument.name().c_str()))) --keywords_left;
+      const Number number = given ? exact_number(given) : Number::of(argument.default_value()->toScalar());
+      if (!number.defined() || (kind == c10::TypeKind::IntType && number.type != c10::kLong)) return false;
+      values.emplace_back(number.scalar());
+    } else if (kind == c10::TypeKind::TensorType) {
+      const at::Tensor* const matrix = given ? exact_tensor(given) : nullptr;
+      if (!matrix || matrix->dim() != 2) return false;
+      values.emplace_back(*matrix);
+    } else {
+      if (!given || !(PyList_CheckExact(given) || PyTuple_CheckExact(given))) return false;
+      c10::List<at::Tensor> list;
+      list.reserve(PySequence_Fast_GET_SIZE(given));
+      for (PyObject* item : c10::ArrayRef(PySequence_Fast_ITEMS(given), PySequence_Fast_GET_SIZE(given))) {
+        const at::Tensor* const array = exact_tensor(item);
+        if (!array || array->dim() == 0) return false;
+        list.push_back(*array);
+      }
+      if (list.empty()) return false;
+      values.emplace_back(std::move(list));
+    }
+  }
+  return next == PyTuple_GET_SIZE(positional) && keywords_left == 0;
+}
+
 struct FastPath : Hook {
   std::vector<std::pair<std::string, std::string>> names;  // of its overloads
-  bool wraps_numbers, is_method, gives_first, needs_matrices;
+  bool wraps_numbers, is_method, gives_first, is_opaque;
   std::vector<Overload> overloads;
+  Operator* opaque = nullptr;
 
   PyObject* enter(const Call& call) {
     if (!is_unwatched()) return proceed(call);
     try {
-      return names.empty() ? read_item(call) : record_call(call);
+      return names.empty() ? read_item(call) : is_opaque ? record_opaque_call(call) : record_call(call);
     } catch (py::error_already_set& error) {
       return error.restore(), nullptr;
     } catch (const std::exception&) {
@@ -191,6 +229,31 @@ struct FastPath : Hook {
     const void* const data = tensor->const_data_ptr();
     return PyFloat_FromDouble(dtype == c10::kFloat ? *static_cast<const float*>(data)
                                                    : *static_cast<const double*>(data));
+  }
+
+  PyObject* record_opaque_call(const Call& call) {
+    if (!opaque) {
+      const TraceLock lock;
+      opaque = &operator_of(c10::Dispatcher::singleton().findSchemaOrThrow(names[0].first.c_str(), ""));
+    }
+    c10::SmallVector<c10::IValue, 5> arguments;
+    if (!read_arguments(opaque->handle.schema(), is_method ? call.self : nullptr, call, arguments))
+      return proceed(call);
+    if (speculation) {
+      bool is_symbolic = false;
+      for_each_tensor(arguments, [&](const at::Tensor& tensor) { is_symbolic |= speculation->is_symbolic(tensor); });
+      if (!is_symbolic) return proceed(call);
+    }
+    Returns returns;
+    if (const TraceLock lock;
+        const Reason* reason = record_opaque(*opaque, arguments, reasons::kNoFusedForm, returns)) {
+      count_unfused(opaque->name, reason, c10::ArrayRef<c10::IValue>(arguments));
+      for_each_tensor(arguments, [](const at::Tensor& tensor) { flush_for_access(tensor, Access::Read); });
+      if (!Trace::idle()) Trace::get().make_room();
+    }
+    if (!returns.empty()) return THPVariable_Wrap(std::move(returns[0]).toTensor());
+    const NotRecording plain;
+    return proceed(call);
   }
 
   void resolve() {
@@ -239,8 +302,6 @@ struct FastPath : Hook {
                     takes_arguments ? static_cast<PyObject*>(call.b) : nullptr);
     for (const Overload& overload : overloads) {
       if (!matcher.match(overload, wraps_numbers)) continue;
-      const auto is_matrix = [](const Argument& arg) { return arg.tensor && arg.tensor->dim() == 2; };
-      if (needs_matrices && !std::ranges::all_of(matcher.bound.args, is_matrix)) break;
       return overload.op->foreach ? record_foreach(call, overload, matcher) : record_single(call, overload, matcher);
     }
     return proceed(call);
@@ -253,12 +314,14 @@ struct FastPath : Hook {
     if (speculation && (written < 0 || !args[written].tensor->is_cpu()) && !speculation->any_symbolic(args))
       return proceed(call);
     at::Tensor result;
-    bool recorded;
+    bool recorded, may_be_opaque = false;
     {
       const TraceLock lock;
-      recorded = record_or_flush(*overload.op, args, matcher.options, result);
+      recorded = record_or_flush(*overload.op, args, matcher.options, result,
+                                 [&](const Reason*) -> const Reason* { return may_be_opaque = true, nullptr; });
       if (!recorded && overload.op->waits) Trace::get().flush_streams();
     }
+    if (may_be_opaque) return proceed(call);
     if (!recorded) {
       const NotRecording plain;
       return proceed(call);
@@ -313,7 +376,7 @@ void add_fast_path(py::handle entry) {
   fast_path->names = entry.attr("overloads").cast<decltype(fast_path->names)>();
   fast_path->wraps_numbers = entry.attr("wraps_numbers").cast<bool>();
   fast_path->gives_first = entry.attr("gives_first").cast<bool>();
-  fast_path->needs_matrices = entry.attr("needs_matrices").cast<bool>();
+  fast_path->is_opaque = entry.attr("is_opaque").cast<bool>();
   fast_path->is_method = PyObject_TypeCheck(function.ptr(), &PyMethodDescr_Type);
 }
 

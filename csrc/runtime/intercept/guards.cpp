@@ -68,6 +68,10 @@ PyObject* Guard::enter(const Call& call) const {
       restore_record_key();
       return result;
     }
+    if (kind == Escape::SetsPrecision) {
+      if (speculation && !speculation->outer_precision) speculation->outer_precision = current_precision();
+      return proceed(call);
+    }
     if (kind == Escape::CompiledCall) {
       cross_compiled_boundary();
       return proceed(call);

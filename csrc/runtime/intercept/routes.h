@@ -10,8 +10,10 @@ bool run_on_dtensors(const Operator& op, BoxedCall& call);
 
 // speculative.cpp: runs at once what is the same for all rows of a speculation, and fails it for what cannot be
 // recorded.
-bool run_in_speculation(const Operator& op, BoxedCall& call);
+bool run_in_speculation(Operator& op, BoxedCall& call);
 
+// dispatch.cpp. Gives the reason if the call is left as it was.
+const Reason* record_opaque_call(Operator& op, BoxedCall& call);
 // random.cpp
 bool record_random_call(const Operator& op, BoxedCall& call);
 

@@ -1,5 +1,6 @@
 // The calls of a speculation. Its trace is this thread's own, so nothing here needs the lock.
 #include "intercept/routes.h"
+#include "record/random_ops.h"
 #include "speculate/provenance.h"
 
 namespace fb {
@@ -49,8 +50,13 @@ void run_once_for_all_rows(const Operator& op, BoxedCall& call) {
 
 }  // namespace
 
-bool run_in_speculation(const Operator& op, BoxedCall& call) {
-  if (op.random) speculation->fail(reasons::kRandom);
+bool run_in_speculation(Operator& op, BoxedCall& call) {
+  if (op.random) {
+    if (record_random_call(op, call)) return true;
+    return op.composite ? call.pass_on() : speculation->fail(op.name, reasons::kRandomFromValues), true;
+  }
+  // A draw is about to take the place of this memory.
+  if (is_filling_a_new_tensor && op.role == Role::LeavesEmpty) return call.run_plainly(), true;
   if (op.access == Access::Everything || call.keys.has_any(kCompound))
     speculation->fail(op.name, reasons::kNoFusedForm);
   check_rebinding(op, call);
@@ -60,9 +66,11 @@ bool run_in_speculation(const Operator& op, BoxedCall& call) {
       !call.any_tensor([](const at::Tensor& x) { return speculation->is_symbolic(x); })) {
     return run_once_for_all_rows(op, call), true;
   }
-  if (call.is_in_the_table(op) || call.is_composed(op)) return false;
+  if (call.is_in_the_table(op) || call.is_composed(op) || (op.is_opaque && call.is_autocast())) return false;
+  const Reason* const reason = record_opaque_call(op, call);
+  if (!reason) return true;
   if (!op.counted && op.waits) speculation->fail(reasons::kReadsToHost);
-  if (!op.composite) speculation->fail(op.name, reasons::kNoFusedForm);
+  if (!op.composite) speculation->fail(op.name, reason);
   return call.pass_on(), true;
 }
 

@@ -53,7 +53,7 @@ using ViewKernel = PassThrough<Op, Work::kNone>;
 template <class Op>
 using CompositeKernel = PassThrough<Op, Work::kRecorded>;
 template <class Op>
-using OpaqueKernel = PassThrough<Op, Work::kUnrecorded>;
+using UnrecordedKernel = PassThrough<Op, Work::kUnrecorded>;
 
 template <template <class> class Kernel, class... Ops>
 void register_unboxed(torch::Library& library) {
@@ -77,7 +77,7 @@ void register_kernels() {
                    view_as, numpy_T, view_dtype>(aten);
   register_unboxed<CompositeKernel, reshape, item, at::_ops::is_nonzero, at::_ops::to_device, at::_ops::to_dtype,
                    to_dtype_layout, flatten_using_ints, matmul>(aten);
-  register_unboxed<OpaqueKernel, linear, conv2d, layer_norm, batch_norm, gelu, dropout, softmax_int>(aten);
+  register_unboxed<UnrecordedKernel, linear, conv2d, layer_norm, batch_norm, dropout>(aten);
 }
 
 }  // namespace fb

@@ -110,10 +110,9 @@ Batch::Batch(const Kernel& kernel, size_t expected_members)
 
 void Batch::add(c10::ArrayRef<BoundTensor> operands, c10::ArrayRef<Word> numbers, SliceShape shape) {
   TORCH_INTERNAL_ASSERT(operands.size() == kernel.operands.size() && int(numbers.size()) == kernel.numbers);
-  members.push_back(kernel.passes       ? lay_out_slices(operands, shape)
-                    : kernel.multiplies ? lay_out_matrices(operands)
-                    : kernel.indexes    ? lay_out_indexed(operands, numbers)
-                                        : lay_out(operands));
+  members.push_back(kernel.passes    ? lay_out_slices(operands, shape)
+                    : kernel.indexes ? lay_out_indexed(operands, numbers)
+                                     : lay_out(operands));
   elements += members.back().count;
   for (size_t at = 0; at < operands.size(); ++at) {
     const BoundTensor& tensor = operands[at];
@@ -211,22 +210,6 @@ Batch::Member Batch::lay_out_slices(c10::ArrayRef<BoundTensor> operands, SliceSh
   order.insert(order.begin() + inner, reduced.begin(), reduced.end());
   slices.push_back(own);
   return {own.results * own.reduced, arrays.describe(order, extra)};
-}
-
-// A lone matrix counts as a batch of one, and an addend is broadcast to the result, which is the last operand.
-Batch::Member Batch::lay_out_matrices(c10::ArrayRef<BoundTensor> operands) {
-  const int64_t layout = extra.size();
-  const IntArrayRef result = operands.back().geometry.sizes;
-  for (const BoundTensor& tensor : operands) {
-    const IntArrayRef sizes = operands.size() == 4 && &tensor == operands.begin() ? result : tensor.geometry.sizes;
-    TORCH_CHECK(sizes.size() == 2 || sizes.size() == 3, "foreach_backend: this kernel was made for matrices");
-    if (sizes.size() == 2) extra.push_back(1);
-    extra.insert(extra.end(), sizes.begin(), sizes.end());
-    if (sizes.size() == 2) extra.push_back(0);
-    for (size_t dim = 0; dim < sizes.size(); ++dim) extra.push_back(broadcast_stride(tensor.geometry, sizes, dim));
-  }
-  extra.push_back(result.size());
-  return {element_count(result), layout};
 }
 
 void Batch::launch(int64_t ops, bool continues) const {

@@ -51,8 +51,7 @@ class Batch {
   std::vector<Member> members;
   std::vector<Slices> slices;
   int64_t elements = 0;  // of all members
-  // Layouts, and lists as a length and addresses. A product's layout is three sizes and strides for each operand, then
-  // its rank.
+  // Layouts, and lists as a length and addresses.
   std::vector<Word> extra;
 
  private:
@@ -60,7 +59,6 @@ class Batch {
   Member lay_out_strided(c10::ArrayRef<BoundTensor> operands);
   Member lay_out_indexed(c10::ArrayRef<BoundTensor> operands, c10::ArrayRef<Word> numbers);
   Member lay_out_slices(c10::ArrayRef<BoundTensor> operands, SliceShape shape);
-  Member lay_out_matrices(c10::ArrayRef<BoundTensor> operands);
 
   size_t width_;
   std::vector<Word> words_;

@@ -49,7 +49,8 @@ struct Reach {
 
 Executable::Executable(py::handle steps)
     : steps_(to_vector(steps, [](py::handle step) {
-        return Step{step.attr("kernel").cast<std::shared_ptr<Kernel>>(), to_vector(step.attr("tasks"), to_task)};
+        return Step{step.attr("kernel").cast<std::shared_ptr<Kernel>>(), to_vector(step.attr("tasks"), to_task),
+                    to_int(step.attr("label"))};
       })) {}
 
 bool are_apart(std::vector<Extent>& extents) {

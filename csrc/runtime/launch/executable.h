@@ -33,13 +33,15 @@ struct Task {
 };
 
 struct Step {
-  std::shared_ptr<Kernel> kernel;
+  std::shared_ptr<Kernel> kernel;  // none for opaque ops
   std::vector<Task> tasks;
+  int label;
 };
 
 // A Binder has:
 //   rows(task), for_each_row(task, visit)   how often the task is done, and a call of `visit` with each one's frame
 //   begin(step), launch(step, batch)        before the first binding, and after the last
+//   call(step)                              if it has opaque ops
 // A frame has:
 //   bind(binding, operand)                  which allocates the view if it is new
 //   geometry(view)                         which does not
@@ -55,6 +57,12 @@ class Executable {
       size_t members = 0;
       for (const Task& task : step.tasks) members += binder.rows(task);
       if (members == 0) continue;
+      if constexpr (requires { binder.call(step); }) {
+        if (!step.kernel) {
+          binder.call(step);
+          continue;
+        }
+      }
       binder.begin(step);
       Batch batch(*step.kernel, members);
       Member member(*step.kernel);

@@ -40,15 +40,12 @@ struct Kernel {
   int passes;                     // over each slice; 0 unless it has slices
   int slice_bytes, column_bytes;  // of a CUDA thread's accumulators for one slice, and for one column that it crosses
   bool crosses;
-  bool loops = false, indexes = false, multiplies = false;
+  bool loops = false, indexes = false;
 
   // The back end sets the rest when it loads the code.
   int least_inner = 2;                        // columns that are worth reading side by side
   int64_t (*launch)(const Batch&) = nullptr;  // returns the number of launches
   std::shared_ptr<void> code;                 // of a type that only `launch` knows
 };
-
-// Makes it a batch of matrix products, which torch computes on any device.
-void load_product_kernel(Kernel& kernel);
 
 }  // namespace fb

@@ -1,152 +1,170 @@
-// Runs matrix products of one shape as one of torch's batched calls.
+#include "launch/products.h"
+
 #include <ATen/ops/_foreach_copy.h>
-#include <ATen/ops/addmm.h>
 #include <ATen/ops/baddbmm.h>
 #include <ATen/ops/bmm.h>
-#include <ATen/ops/mm.h>
-
-#include <map>
 
 #include "core/memory.h"
 #include "core/tensors.h"
-#include "launch/batch.h"
 
 namespace fb {
 namespace {
 
-constexpr size_t kMatrixWords = 6;
+// The tensors of the call are (addend,) a, b, and perhaps `out`. With an addend, its next two arguments are factors.
+size_t input_count(const OpaqueCall& call) { return call.arguments.size() > 3 ? 3 : 2; }
 
-// Members with the same sizes, strides and numbers.
+// A lone matrix counts as a batch of one.
+Geometry as_batch(Strided own, IntArrayRef sizes) {
+  Geometry batch{DimVector(sizes), {}};
+  for (size_t dim = 0; dim < sizes.size(); ++dim) batch.strides.push_back(broadcast_stride(own, sizes, dim));
+  if (sizes.size() == 2) batch.sizes.insert(batch.sizes.begin(), 1), batch.strides.insert(batch.strides.begin(), 0);
+  return batch;
+}
+
 class Products {
  public:
-  Products(const Batch& batch, c10::ArrayRef<size_t> members)
-      : batch_(batch),
-        kernel_(batch.kernel),
-        members_(members),
-        result_(kernel_.operands.size() - 1),
-        words_(reinterpret_cast<const int64_t*>(batch.extra.data()) + batch.members[members[0]].layout) {}
+  using Rows = std::span<const CallRow* const>;
 
-  // Returns the number of calls.
-  int64_t run() const {
-    if (members_.size() == 1) return run_alone(members_[0]), 1;
+  Products(const CallRow& first, Delivery deliver) : call_(*first.call), deliver_(deliver) {
+    const auto written = std::ranges::find(call_.operands, true, &OpaqueCall::Operand::is_written);
+    if (written != call_.operands.end()) written_ = written - call_.operands.begin();
+    const Geometry& result = written_ ? written->geometry : call_.results[0].geometry;
+    for (size_t at = 0; at < result_; ++at) {
+      const Geometry& own = call_.operands[at].geometry;
+      matrices_[at] = as_batch(own, at == 0 && result_ == 3 ? result.sizes : own.sizes);
+    }
+    matrices_[result_] = as_batch(result, result.sizes);
+    if (result_ == 2) return;
+    const torch::jit::Stack arguments = call_.bind(first.operands, first.numbers);
+    beta_ = arguments[3].toScalar(), alpha_ = arguments[4].toScalar();
+  }
+
+  int64_t run(Rows rows) const {
+    if (rows.size() == 1) return run_alone(*rows[0], deliver_), 1;
     size_t copied = 0;
     Pitches pitches;
-    for (size_t at = 0; at <= result_; ++at) copied += (pitches[at] = pitch(at)) ? 0 : members_.size() * bytes(at);
+    for (size_t at = 0; at < result_ + bool(written_); ++at)
+      copied += (pitches[at] = pitch(rows, at)) ? 0 : rows.size() * bytes(at);
+    if (!written_ && std::ranges::any_of(rows, &CallRow::needs_storage)) copied += rows.size() * bytes(result_);
     // With a factor of 0, `addmm` ignores the matrices' NaNs, and `baddbmm` does not.
-    const bool skips_product = result_ == 3 && std::bit_cast<double>(batch_.numbers(members_[0])[1]) == 0;
-    if (copied <= allowance_for(policy::kProductEighths) && !skips_product) {
+    if (copied <= allowance_for(policy::kProductEighths) && alpha_.toDouble() != 0) {
       try {
-        return run_together(pitches), 1;
+        return run_together(rows, pitches), 1;
       } catch (const Shortage&) {
       }
     }
-    const size_t half = members_.size() / 2;
-    const int64_t calls = Products(batch_, members_.slice(0, half)).run();
-    return calls + Products(batch_, members_.slice(half)).run();
+    const int64_t calls = run(rows.first(rows.size() / 2));
+    return calls + run(rows.subspan(rows.size() / 2));
   }
 
  private:
-  using Pitches = std::array<std::optional<int64_t>, 4>;  // by operand
+  using Pitches = std::array<std::optional<int64_t>, 4>;  // by matrix
 
-  Strided geometry(size_t at) const { return {{words_ + at * kMatrixWords, 3}, {words_ + at * kMatrixWords + 3, 3}}; }
-  int64_t itemsize() const { return kernel_.operands[0].itemsize(); }
-  size_t bytes(size_t at) const { return element_count(geometry(at).sizes) * itemsize(); }
-
-  at::Tensor tensor_at(Word address, Strided view) const {
-    c10::DataPtr data(reinterpret_cast<void*>(address), kernel_.device);
-    return on(std::move(data), view);
-  }
-
-  at::Tensor on(c10::DataPtr data, Strided view) const {
-    c10::Storage storage(c10::Storage::use_byte_size_t(), span(view) * itemsize(), std::move(data));
-    return tensor_on(std::move(storage), kernel_.operands[0].dtype, view);
+  c10::ScalarType dtype() const { return call_.operands[0].dtype; }
+  size_t bytes(size_t at) const { return element_count(matrices_[at].sizes) * c10::elementSize(dtype()); }
+  char* address(const CallRow* row, size_t at) const { return row->operands[at == result_ ? *written_ : at]; }
+  at::Tensor on(char* address, Strided view) const { return tensor_at(address, dtype(), call_.device, view); }
+  c10::Storage new_storage(size_t bytes) const {
+    return storage_of(bytes, allocate(bytes, call_.device), c10::GetAllocator(call_.device.type()));
   }
 
   // The stride from matrix to matrix, if all lie evenly in memory already.
-  std::optional<int64_t> pitch(size_t at) const {
-    const Strided own = geometry(at);
-    const auto address = [&](size_t member) { return int64_t(batch_.data(members_[member])[at]); };
-    const int64_t gap = address(1) - address(0), each = gap / itemsize() / own.sizes[0];
-    for (size_t member = 2; member < members_.size(); ++member) {
-      if (address(member) - address(member - 1) != gap) return {};
+  std::optional<int64_t> pitch(Rows rows, size_t at) const {
+    const Strided own = matrices_[at];
+    const int64_t gap = address(rows[1], at) - address(rows[0], at),
+                  each = gap / int64_t(c10::elementSize(dtype())) / own.sizes[0];
+    for (size_t row = 2; row < rows.size(); ++row) {
+      if (address(rows[row], at) - address(rows[row - 1], at) != gap) return {};
     }
     // Whether scattered tensors happen to lie evenly must not decide which of torch's kernels runs.
     const bool packed = gap == int64_t(bytes(at)) && is_dense(own) && (own.sizes[0] == 1 || own.strides[0] == each);
     return packed && (at < result_ || is_contiguous(own)) ? std::optional(each) : std::nullopt;
   }
 
-  void run_alone(size_t member) const {
-    const size_t skipped = 3 - words_[(result_ + 1) * kMatrixWords];
-    c10::SmallVector<at::Tensor, 4> tensors;
-    for (size_t at = 0; at <= result_; ++at) {
-      const Strided own = geometry(at);
-      tensors.push_back(tensor_at(batch_.data(member)[at], {own.sizes.slice(skipped), own.strides.slice(skipped)}));
-    }
-    multiply(tensors);
-  }
-
-  void run_together(const Pitches& pitches) const {
-    c10::SmallVector<at::Tensor, 4> tensors;
+  // All allocations come before the first write.
+  void run_together(Rows rows, const Pitches& pitches) const {
+    c10::SmallVector<at::Tensor, 4> batches;
     std::vector<at::Tensor> sources, targets, results, owners;
     for (size_t at = 0; at <= result_; ++at) {
-      const Strided own = geometry(at);
-      Geometry all{{own.sizes[0] * int64_t(members_.size()), own.sizes[1], own.sizes[2]}, DimVector(own.strides)};
-      if (const std::optional<int64_t> each = pitches[at]) {
-        all.strides[0] = *each;
-        tensors.push_back(tensor_at(batch_.data(members_[0])[at], all));
+      const Geometry& own = matrices_[at];
+      Geometry all = own;
+      all.sizes[0] *= rows.size();
+      if (pitches[at]) {
+        all.strides[0] = *pitches[at];
+        batches.push_back(on(address(rows[0], at), all));
         continue;
       }
       const bool transposed = at < result_ && is_dense(own) && own.strides[1] < own.strides[2];
       all.strides = {own.sizes[1] * own.sizes[2], transposed ? 1 : own.sizes[2], transposed ? own.sizes[1] : 1};
-      tensors.push_back(on(allocate(members_.size() * bytes(at), kernel_.device), all));
-      Word address = reinterpret_cast<Word>(tensors.back().const_data_ptr());
-      for (size_t member : members_) {
-        (at < result_ ? sources : owners).push_back(tensor_at(batch_.data(member)[at], own));
-        (at < result_ ? targets : results).push_back(tensor_at(address, {own.sizes, all.strides}));
-        address += bytes(at);
+      batches.push_back(tensor_on(new_storage(rows.size() * bytes(at)), dtype(), all));
+      char* part = static_cast<char*>(batches.back().mutable_data_ptr());
+      for (const CallRow* row : rows) {
+        if (at < result_ || written_ || row->needs_storage) {
+          (at < result_ ? targets : results).push_back(on(part, {own.sizes, all.strides}));
+          (at < result_ ? sources : owners)
+              .push_back(at < result_ || written_ ? on(address(row, at), own)
+                                                  : tensor_on(new_storage(bytes(at)), dtype(), own));
+        }
+        part += bytes(at);
       }
     }
     if (!sources.empty()) at::_foreach_copy_(targets, sources);
-    multiply(tensors);
+    multiply(batches);
     if (!results.empty()) at::_foreach_copy_(owners, results);
+    if (written_) return;
+    auto owner = owners.begin();
+    for (size_t row = 0; row < rows.size(); ++row) {
+      const bool is_own = rows[row]->needs_storage;
+      const c10::Storage& storage = (is_own ? *owner++ : batches.back()).storage();
+      deliver_(*rows[row], 0, storage, static_cast<char*>(storage.mutable_data()) + !is_own * row * bytes(result_));
+    }
   }
 
   void multiply(c10::SmallVector<at::Tensor, 4>& x) const {
-    const bool batched = x[result_].dim() == 3;
-    if (result_ == 2) return void(batched ? at::bmm_out(x[2], x[0], x[1]) : at::mm_out(x[2], x[0], x[1]));
+    if (result_ == 2) return void(at::bmm_out(x[2], x[0], x[1]));
     if (x[0].const_data_ptr() == x[3].const_data_ptr()) x[0] = x[3];  // so that torch sees that it works in place
-    const Word* const numbers = batch_.numbers(members_[0]);
-    const double beta = std::bit_cast<double>(numbers[0]), alpha = std::bit_cast<double>(numbers[1]);
-    batched ? at::baddbmm_out(x[3], x[0], x[1], x[2], beta, alpha) : at::addmm_out(x[3], x[0], x[1], x[2], beta, alpha);
+    at::baddbmm_out(x[3], x[0], x[1], x[2], beta_, alpha_);
   }
 
-  const Batch& batch_;
-  const Kernel& kernel_;
-  const c10::ArrayRef<size_t> members_;
-  const size_t result_;
-  const int64_t* const words_;
+  const OpaqueCall& call_;
+  const Delivery deliver_;
+  const size_t result_ = input_count(call_);
+  std::array<Geometry, 4> matrices_;  // the inputs, then the result
+  std::optional<size_t> written_;     // the operand that takes the result
+  c10::Scalar beta_ = 1, alpha_ = 1;
 };
 
-int64_t launch_products(const Batch& batch) {
-  const BareDispatch bare;
-  std::map<std::vector<Word>, std::vector<size_t>> alike;
-  std::vector<Word> key;
-  for (size_t member = 0; member < batch.members.size(); ++member) {
-    const Word* const words = batch.extra.data() + batch.members[member].layout;
-    key.assign(words, words + batch.kernel.operands.size() * kMatrixWords + 1);
-    key.insert(key.end(), batch.numbers(member), batch.numbers(member) + batch.kernel.numbers);
-    if (batch.members[member].count) alike[key].push_back(member);
-  }
-  int64_t calls = 0;
-  for (const auto& [words, members] : alike) calls += Products(batch, members).run();
-  return calls;
-}
+int64_t run_products(Products::Rows rows, Delivery deliver) { return Products(*rows[0], deliver).run(rows); }
 
 }  // namespace
 
-void load_product_kernel(Kernel& kernel) {
-  kernel.multiplies = true;
-  kernel.launch = launch_products;
+bool describe_product(OpaqueCall& call) {
+  const std::vector<OpaqueCall::Operand>& x = call.operands;
+  const size_t inputs = input_count(call), rank = call.name[0] == 'b' ? 3 : 2;
+  const auto is_alike = [&](const OpaqueCall::Operand& own) {
+    return own.dtype == x[0].dtype && own.device == call.device;
+  };
+  const auto is_factor = [](const c10::IValue& value) {
+    return value.isNone() || (value.isInt() && std::abs(double(value.toInt())) < 6e4);
+  };
+  if (call.handle.operator_name().overload_name.starts_with("dtype") || x.size() < inputs ||
+      !std::ranges::all_of(x, is_alike) || !std::ranges::all_of(call.arguments, is_factor) ||
+      !c10::isFloatingType(x[0].dtype) || c10::elementSize(x[0].dtype) == 1) {
+    return false;
+  }
+  const DimVector &a = x[inputs - 2].geometry.sizes, &b = x[inputs - 1].geometry.sizes;
+  if (a.size() != rank || b.size() != rank || a[rank - 1] != b[rank - 2] || (rank == 3 && a[0] != b[0])) return false;
+  DimVector sizes = a;
+  sizes.back() = b.back();
+  if (DimVector all = sizes; inputs == 3 && !(broadcast_into(all, x[0].geometry.sizes) && all == sizes)) return false;
+  const auto written = std::ranges::find(x, true, &OpaqueCall::Operand::is_written);
+  const double work = double(element_count(a)) * b.back();
+  if (work == 0 || (written != x.end() && !(written->geometry.sizes == sizes && is_dense(written->geometry))))
+    return false;
+  if (written == x.end()) call.add_contiguous_result(sizes);
+  call.reason = reasons::kLargeProduct;
+  if (work <= backend_of(call.device).max_product_work) call.rule = run_products;
+  return true;
 }
 
 }  // namespace fb

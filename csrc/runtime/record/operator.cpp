@@ -67,7 +67,6 @@ void read_signature(Signature& signature, py::object found) {
   signature.stride_rule = StrideRule(to_int(found.attr("stride_rule")));
   signature.stride_inputs = to_vector(found.attr("stride_inputs"), to_stride_input);
   signature.min_numel = found.attr("min_numel").cast<int64_t>();
-  signature.rank = to_int(found.attr("rank"));
   signature.dims = found.attr("dims").cast<std::vector<int64_t>>();
   signature.keepdim = found.attr("keepdim").cast<bool>();
   signature.even_list = found.attr("even_list").cast<bool>();
@@ -160,10 +159,23 @@ Operator& operator_of(const c10::OperatorHandle& handle) {
     op->role = Role(to_int(facts.attr("role")));
     op->counted = facts.attr("counted").cast<bool>();
     op->random = facts.attr("random").cast<bool>();
+    op->is_opaque = facts.attr("is_opaque").cast<bool>();
     op->waits = facts.attr("waits").cast<bool>();
     if (const py::object binding = facts.attr("binding"); !binding.is_none()) read_binding(*op, binding);
   });
   return *(known[&name] = op.release());
+}
+
+const Signature& opaque_signature_of(Operator& op, c10::Device device) {
+  for (const Signature& known : op.signatures) {
+    if (known.is_opaque && known.device == device) return known;
+  }
+  Signature signature{.op = &op, .type = {{ArgType{.device = device}}, c10::ScalarType::Undefined}, .is_opaque = true};
+  signature.reason = ask_python([&] { return to_reason(planner.attr("why_unusable")(to_python(device))); });
+  signature.id = id_for(signature);
+  signature.destination = op.handle.schema().is_mutable() ? 0 : -1;
+  signature.device = device;
+  return op.signatures.emplace_back(std::move(signature));
 }
 
 const Signature& signature_of(Operator& op, const CallType& type, c10::ArrayRef<c10::IValue> options) {

@@ -38,6 +38,7 @@ struct Signature {
   CallType type;
   std::vector<c10::IValue> options;
   const Reason* reason = nullptr;  // set if the call cannot be recorded, and then nothing below is
+  bool is_opaque = false;          // it has no kernel, and of the fields below only an id, a device and a destination
   bool refused = false;            // PyTorch raises
 
   void* python = nullptr;
@@ -50,7 +51,6 @@ struct Signature {
   StrideRule stride_rule = StrideRule::Contiguous;
   std::vector<StrideInput> stride_inputs;
   int64_t min_numel = 0;
-  int rank = 0;
   std::vector<int64_t> dims;
   bool keepdim = false, even_list = false;
   std::shared_ptr<const Signature> accumulation;  // describes a run of this call as one op on (total, items)
@@ -72,6 +72,7 @@ struct Operator {
   bool composite;
   bool waits;  // it may make the host wait for a stream
   bool random;
+  bool is_opaque;  // it may be recorded where it has no kernel
 
   const struct Composition* composition = nullptr;
 
@@ -116,9 +117,10 @@ struct Arguments {
   void add(const c10::IValue& value);
 };
 
-// These three need the trace's lock.
+// These four need the trace's lock.
 Operator& operator_of(const c10::OperatorHandle& handle);
 const Signature& signature_of(Operator& op, const CallType& type, c10::ArrayRef<c10::IValue> options);
+const Signature& opaque_signature_of(Operator& op, c10::Device device);
 const char* keep_text(const std::string& text);
 
 }  // namespace fb

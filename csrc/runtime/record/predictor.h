@@ -26,8 +26,6 @@ class Predictor {
     return true;
   }
 
-  bool has_run_alone(Context context) { return entry(context).alone >= policy::kMinRunsAlone; }
-
   void recorded(Context context) { ++entry(context).recorded; }
 
   // The user's line that flushed this same call alone, the last time that it was recorded.

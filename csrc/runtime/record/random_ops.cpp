@@ -1,6 +1,7 @@
 #include "record/random_ops.h"
 
 #include <ATen/Context.h>
+#include <ATen/ops/empty.h>
 #include <torch/csrc/Generator.h>
 
 #include "record/integers.h"
@@ -24,11 +25,16 @@ bool is_exact(std::optional<RandomOp> random_op, c10::ScalarType dtype, c10::Dev
   const std::array<int, 4> key{random_op ? int(*random_op) : -1, int(dtype), int(device.type()), device.index()};
   if (const std::lock_guard lock(verdict_mutex); verdicts.contains(key)) return verdicts[key];
   if (random_op && backend_of(device).is_capturing(device)) return false;
-  const bool exact = [&] {
+  const auto ask = [&] {
     const py::gil_scoped_acquire gil;
     const py::object kind = random_op ? py::object(py::int_(int(*random_op))) : py::none();
     return planner.attr("random_ops").attr("is_exact")(kind, to_python(dtype), to_python(device)).cast<bool>();
-  }();
+  };
+  // A speculation would take the probe's Python for the user's.
+  std::optional<py::gil_scoped_release> released;
+  if (speculation && PyGILState_Check()) released.emplace();
+  const bool exact = speculation ? std::async(std::launch::async, ask).get() : ask();
+  released.reset();
   const std::lock_guard lock(verdict_mutex);
   return verdicts[key] = exact;
 }
@@ -73,19 +79,59 @@ bool has_quick_integers(const at::Tensor& tensor) {
          (tensor.scalar_type() == c10::kInt || tensor.scalar_type() == c10::kLong);
 }
 
+at::Generator generator_of(c10::ArrayRef<c10::IValue> arguments, c10::Device device) {
+  return arguments.back().isGenerator() ? arguments.back().toGenerator() : at::globalContext().defaultGenerator(device);
+}
+
+// Gives nothing for a call that only ATen can make.
+std::optional<RandomCall> read_usual_call(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
+  const std::optional<RandomCall> call = read_call(op.handle.operator_name(), arguments);
+  const at::Tensor& target = arguments[0].toTensor();
+  const bool is_usual =
+      call && target.dim() > 0 && is_canonical(strided(target)) &&
+      admits(call->random_op, target.scalar_type(), target.numel(), call->a.toDouble(), call->b.toDouble());
+  return is_usual ? call : std::nullopt;
+}
+
+bool is_quick(const RandomCall& call, const at::Tensor& target, const at::Generator& generator) {
+  return call.random_op == RandomOp::Integers && has_quick_integers(target) &&
+         dynamic_cast<at::CPUGeneratorImpl*>(generator.unsafeGetGeneratorImpl()) && integers_are_atens();
+}
+
+void fill_quickly(const RandomCall& call, const at::Tensor& target, const at::Generator& generator) {
+  fill_with_integers(target, call.a.toLong(), call.b.toLong() - call.a.toLong(),
+                     *generator.get<at::CPUGeneratorImpl>());
+}
+
 bool draw_on_cpu(const Operator& op, const RandomCall& call, const at::Tensor& target, const at::Generator& generator) {
-  auto* const own = dynamic_cast<at::CPUGeneratorImpl*>(generator.unsafeGetGeneratorImpl());
-  if (call.random_op != RandomOp::Integers || !own || !has_quick_integers(target) || !integers_are_atens())
-    return false;
+  if (!is_quick(call, target, generator)) return false;
   {
     const TraceLock lock;
     flush_for_access(target, Access::ReadWrite);
     if (!Trace::idle()) Trace::get().make_room();
   }
-  fill_with_integers(target, call.a.toLong(), call.b.toLong() - call.a.toLong(), *own);
+  fill_quickly(call, target, generator);
   bump_version(target);
   events::left_unfused(op.name, reasons::kRandomInOrder, events::current_site(), 1, target.nbytes());
   return true;
+}
+
+// ATen checks a draw's numbers in the same way for any size and device.
+bool is_accepted(const Operator& op, torch::jit::Stack arguments, c10::ScalarType dtype) {
+  thread_local const at::Generator scratch = at::make_generator<at::CPUGeneratorImpl>();
+  const BareDispatch bare;
+  arguments.front() = at::empty({1}, dtype), arguments.back() = scratch;
+  try {
+    return op.handle.callBoxed(arguments), true;
+  } catch (const c10::Error&) {
+    return false;
+  }
+}
+
+void give_values(const at::Tensor& target, const at::Tensor& values) {
+  if (!is_filling_a_new_tensor || !target.storage().unique()) return void(target.copy_(values));
+  target.unsafeGetTensorImpl()->set_storage_keep_dtype(values.storage());
+  bump_version(target);
 }
 
 constexpr const char* kNames[] = {"foreach_backend::random_uniform", "foreach_backend::random_normal",
@@ -95,6 +141,14 @@ Operator& operator_for(RandomOp random_op) {
   static std::array<Operator*, 4> known;
   Operator*& op = known[int(random_op)];
   return *(op = op ? op : &operator_of(c10::Dispatcher::singleton().findSchemaOrThrow(kNames[int(random_op)], "")));
+}
+
+// Needs the trace's lock.
+const Reason* record_for_kernel(const RandomCall& call, const at::Tensor& like, PhiloxState state, at::Tensor& values) {
+  const Argument args[] = {like, call.a, call.b, c10::Scalar(state.seed), c10::Scalar(state.offset)};
+  const Reason* reason = nullptr;
+  const Signature* const signature = identify(operator_for(call.random_op), args, {}, reason);
+  return signature ? record(*signature, args, values) : reason;
 }
 
 }  // namespace
@@ -131,6 +185,7 @@ bool fills_a_new_tensor(const Operator& op, c10::ArrayRef<c10::IValue> arguments
     if (value.isTensor() && (at > 0 || !is_ordinary(value.toTensor()))) return false;
     if (value.isTensor() || value.isDevice()) device = value.isTensor() ? value.toTensor().device() : value.toDevice();
   }
+  if (speculation) return true;
   if (device.is_cpu() && op.name == std::string_view("randint_like") && has_quick_integers(arguments[0].toTensor()))
     return true;
   if (!device.is_cpu() && !device.has_index()) device.set_index(0);
@@ -138,23 +193,19 @@ bool fills_a_new_tensor(const Operator& op, c10::ArrayRef<c10::IValue> arguments
 }
 
 bool record_random_op(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
-  const std::optional<RandomCall> call = read_call(op.handle.operator_name(), arguments);
-  if (!call) return false;
+  if (op.role != Role::DrawsInPlace) return false;
   const at::Tensor& target = arguments[0].toTensor();
   ArgType type;
-  if (type_of(target, c10::GradMode::is_enabled(), type) || type.kind == Kind::Scalar ||
-      !is_canonical(strided(target)) || (target.is_inference() && !c10::InferenceMode::is_enabled()) ||
-      !fits_storage(target, target.numel()) ||
-      !admits(call->random_op, type.dtype, target.numel(), call->a.toDouble(), call->b.toDouble())) {
+  if (type_of(target, c10::GradMode::is_enabled(), type) ||
+      (target.is_inference() && !c10::InferenceMode::is_enabled()) || !fits_storage(target, target.numel())) {
     return false;
   }
-  const c10::IValue& given = arguments.back();
-  at::Generator generator =
-      given.isGenerator() ? given.toGenerator() : at::globalContext().defaultGenerator(type.device);
+  const std::optional<RandomCall> call = read_usual_call(op, arguments);
+  if (!call) return false;
+  const at::Generator generator = generator_of(arguments, type.device);
   if (!generator.defined() || generator.device().type() != type.device.type()) return false;
   if (!is_exact({}, c10::kFloat, type.device)) return draw_on_cpu(op, *call, target, generator);
   if (!is_exact(call->random_op, type.dtype, type.device)) return false;
-
   const std::optional<PhiloxState> state = reserve_random(generator, target.numel(), type.device);
   if (!state) return false;
   at::Tensor values;
@@ -162,19 +213,55 @@ bool record_random_op(const Operator& op, c10::ArrayRef<c10::IValue> arguments) 
   {
     const TraceLock lock;
     const at::Tensor like = unallocated_tensor(*Trace::get().layouts.of(strided(target)), type.dtype, type.device);
-    const Argument args[] = {like, call->a, call->b, c10::Scalar(state->seed), c10::Scalar(state->offset)};
-    if (const Signature* signature = identify(operator_for(call->random_op), args, {}, reason))
-      reason = record(*signature, args, values);
+    reason = record_for_kernel(*call, like, *state, values);
   }
   if (reason) {
     events::left_unfused(op.name, reason, events::current_site(), 1, target.nbytes());
     const NotRecording plain;
     values = draw_by_aten(call->random_op, target, call->a, call->b, *state);
   }
-  if (!is_filling_a_new_tensor || !target.storage().unique()) return target.copy_(values), true;
-  target.unsafeGetTensorImpl()->set_storage_keep_dtype(values.storage());
-  bump_version(target);
-  return true;
+  return give_values(target, values), true;
+}
+
+void record_draw(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
+  const at::Tensor& target = arguments[0].toTensor();
+  ArgType type;
+  if (const Reason* reason = type_of(target, c10::GradMode::is_enabled(), type)) speculation->fail(op.name, reason);
+  const at::Generator generator = generator_of(arguments, type.device);
+  Speculation::Draw draw{&op, arguments.vec(), speculation->trace.layouts.of(strided(target)), type.dtype, type.device};
+  draw.arguments[0] = {};
+  if (!generator.defined() || generator.device().type() != type.device.type() || !draw.layout->distinct ||
+      !is_accepted(op, draw.arguments, type.dtype)) {
+    speculation->fail(op.name, reasons::kRefused);
+  }
+  const std::optional<RandomCall> call = read_usual_call(op, arguments);
+  const bool in_a_kernel = call && is_exact({}, c10::kFloat, type.device) &&
+                           is_exact(call->random_op, type.dtype, type.device) &&
+                           reserve_random(generator.clone(), 1, type.device);
+  at::Tensor values =
+      tensor_on(unallocated_storage(draw.layout->span * target.itemsize(), type.device), type.dtype, *draw.layout);
+  speculation->add_draw(std::move(draw), values);
+  if (in_a_kernel) {
+    const TraceLock lock;
+    if (const Reason* reason = record_for_kernel(*call, at::Tensor(values), {}, values))
+      speculation->fail(op.name, reason);
+    speculation->draws.back().kernel_op = speculation->trace.ops.size() - 1;
+  }
+  give_values(target, values);
+}
+
+void fill_at_random(const Operator& op, torch::jit::Stack arguments) {
+  const at::Tensor& target = arguments[0].toTensor();
+  if (has_quick_integers(target)) {
+    const std::optional<RandomCall> call = read_usual_call(op, arguments);
+    const at::Generator generator = generator_of(arguments, target.device());
+    if (call && is_quick(*call, target, generator)) return fill_quickly(*call, target, generator);
+  }
+  op.handle.callBoxed(arguments);
+}
+
+PhiloxState reserve_for_kernel(c10::ArrayRef<c10::IValue> arguments, int64_t count, c10::Device device) {
+  return reserve_random(generator_of(arguments, device), count, device).value();
 }
 
 void bind_random_ops(py::module_& module) {

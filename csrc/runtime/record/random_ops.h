@@ -23,6 +23,13 @@ inline thread_local bool is_filling_a_new_tensor = false;
 // For `uniform_` and its kin. False, with the generator as it was, if the call is left to ATen.
 bool record_random_op(const Operator& op, c10::ArrayRef<c10::IValue> arguments);
 
+// The same in a speculation, which it fails if it must.
+void record_draw(const Operator& op, c10::ArrayRef<c10::IValue> arguments);
+
+// For the commit of such a draw: one makes it, and the other moves its generator on for a kernel to make it.
+void fill_at_random(const Operator& op, torch::jit::Stack arguments);
+PhiloxState reserve_for_kernel(c10::ArrayRef<c10::IValue> arguments, int64_t count, c10::Device device);
+
 void bind_random_ops(py::module_& module);
 
 }  // namespace fb

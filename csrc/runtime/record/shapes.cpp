@@ -24,20 +24,12 @@ ResultShape of_reduction(const Signature& signature, const Layout& layout) {
   return result;
 }
 
-ResultShape of_product(const Signature& signature, c10::ArrayRef<const Layout*> layouts) {
-  const bool adds = layouts[2] != nullptr;
-  const DimVector &a = layouts[adds]->sizes, &b = layouts[adds + 1]->sizes;
-  const size_t rank = signature.rank;
-  if (a.size() != rank || b.size() != rank || a[rank - 1] != b[rank - 2] || (rank == 3 && a[0] != b[0]))
-    return {reasons::kBadSizes};
-  ResultShape result{nullptr, a};
-  result.sizes.back() = b.back();
-  if (DimVector sizes = result.sizes; adds && !(broadcast_into(sizes, layouts[0]->sizes) && sizes == result.sizes)) {
-    return {reasons::kBadSizes};
-  }
-  const double work = double(layouts[adds]->count) * b.back();
-  if (work == 0 || work > backend_of(signature.device).max_product_work) return {reasons::kLargeProduct};
-  return result;
+// All passes over a slice are one kernel's, so a long one is left to PyTorch.
+ResultShape of_slicewise(const Signature& signature, const Layout& layout) {
+  if (const Reason* reason = of_reduction(signature, layout).reason) return {reason};
+  if (layout.sizes[(signature.dims[0] + layout.sizes.size()) % layout.sizes.size()] > policy::kMaxShortSlice)
+    return {reasons::kLongSlice};
+  return {nullptr, layout.sizes, true};
 }
 
 ResultShape of_indexing(ShapeRule rule, int64_t dim, c10::ArrayRef<const Layout*> layouts) {
@@ -68,8 +60,8 @@ ResultShape result_shape_of(const Signature& signature, c10::ArrayRef<Argument> 
       return {layouts[0]->sizes.size() == 1 && layouts[0]->shape == layouts[1]->shape ? nullptr : reasons::kBadSizes};
     case ShapeRule::Reduce:
       return of_reduction(signature, *layouts[0]);
-    case ShapeRule::Product:
-      return of_product(signature, layouts);
+    case ShapeRule::Slicewise:
+      return of_slicewise(signature, *layouts[0]);
     default:
       // ATen lays out the result of a subscript like its operands.
       if (signature.op->subscript && signature.destination < 0 && !(layouts[0]->canonical && layouts[2]->canonical))

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/memory.h"
+#include "core/tensors.h"
 #include "schedule/schedule.h"
 #include "trace/results.h"
 
@@ -78,12 +79,44 @@ class TraceBinder {
 
   void launch(const Step& step, const Batch& batch) {
     has_launched_ = true;
-    const bool continues = std::ranges::count(counted_, &step) && !step.kernel->multiplies;
-    if (!continues && !step.kernel->multiplies) counted_.push_back(&step);
+    const bool continues = std::ranges::count(counted_, &step);
+    if (!continues) counted_.push_back(&step);
     batch.launch(std::exchange(calls_, 0), continues);
+    free_slabs(step);
+  }
+
+  // An opaque op allocates its own results. The wave takes over that memory.
+  void call(const Step& step) {
+    struct Origin {
+      const Task* task;
+      const Op* op;
+      size_t row, member;
+    };
+    std::vector<CallRow> calls;
+    std::vector<Origin> origins;
+    size_t count = 0;
+    for (const Task& task : step.tasks)
+      count += rows(task), slabs_[task.plan].resize(schedule_.scratch[task.plan].views.size());
+    calls.reserve(count), origins.reserve(count);
     for (const Task& task : step.tasks) {
-      for (size_t at = 0; rows(task) && at < task.frees.size(); ++at) slabs_[task.plan][task.frees[at]].memory.clear();
+      for_each_row(task, [&](auto&) {
+        const Op& op = trace_.ops[component_->ops[task.ops[0]]];
+        calls.push_back(bind_call(task, op));
+        origins.push_back({&task, &op, row_, member_});
+      });
     }
+    calls_ = 0, has_launched_ = true;
+    run_calls(calls, step.label, [&](const CallRow& call, size_t result, const c10::Storage& storage, char* base) {
+      const auto [task, op, row, member] = origins[&call - calls.data()];
+      const c10::ArrayRef<int> outputs = trace_.outputs(*op);
+      const int slot = (task->operands.end() - outputs.size())[result].scratch;
+      if (slot == Task::kNoView) return adopt_storage(trace_, trace_.buffer_of(outputs[result]), row, storage);
+      Slab& slab = slabs_[task->plan][slot];
+      slab.rows.resize(rows(*task));
+      slab.rows[member] = base;
+      if (slab.adopted.empty() || !same_storage(slab.adopted.back(), storage)) slab.adopted.push_back(storage);
+    });
+    free_slabs(step);
   }
 
   C10_ALWAYS_INLINE BoundTensor bind(const Task::Operand& binding, const Kernel::Operand&) {
@@ -92,7 +125,7 @@ class TraceBinder {
     const Slab& slab = own_slabs_[binding.scratch];
     const View& view = trace_.views[at];
     const Layout& layout = trace_.layout_at(view, row_);
-    return {static_cast<const char*>(slab.memory.get()) + slab.offsets[member_] + view.begin, layout, layout.canonical};
+    return {slab.rows[member_] + view.begin, layout, layout.canonical};
   }
 
   Strided geometry(int view) const { return trace_.layout_at(trace_.views[component_->views[view]], row_); }
@@ -107,35 +140,62 @@ class TraceBinder {
     return trace_.number(trace_.ops[component_->ops[ref.op]], ref.position, row_).word(ref.part);
   }
 
-  // Rows of one size follow each other with no gap, so that their matrices are a batch as they lie.
   static constexpr size_t kAlignment = 64;
 
  private:
   // One temporary, for all rows of a batch.
   struct Slab {
     c10::DataPtr memory;
-    std::vector<size_t> offsets;
+    std::vector<c10::Storage> adopted;
+    std::vector<char*> rows;
   };
+
+  void free_slabs(const Step& step) {
+    for (const Task& task : step.tasks) {
+      for (size_t at = 0; rows(task) && at < task.frees.size(); ++at) slabs_[task.plan][task.frees[at]] = {};
+    }
+  }
+
+  // The task binds what the op reads, unless that is very much, and then what it writes.
+  CallRow bind_call(const Task& task, const Op& op) {
+    CallRow call{&trace_.call_of(op), trace_.numbers.data() + op.operands[Op::kFloats], {}, false, op.site};
+    for (int view : trace_.list(op.operands[Op::kReads])) {
+      const size_t at = call.operands.size();
+      const int slot = op.takes_list() ? Task::kNoView : task.operands[at].scratch;
+      const void* const address = slot == Task::kNoView ? bind_at(view, call.call->operands[at].is_written).data
+                                                        : own_slabs_[slot].rows[member_] + trace_.views[view].begin;
+      call.operands.push_back(static_cast<char*>(const_cast<void*>(address)));
+    }
+    call.needs_storage = task.operands.back().scratch == Task::kNoView;
+    return call;
+  }
 
   Buffer& buffer_in(int plan, const RowRange& range, int slot) const {
     return trace_.buffer_of(range.component->views[schedule_.scratch[plan].views[slot]]);
   }
 
+  // Rows of one size follow each other with no gap, so that their matrices are a batch as they lie. But PyTorch's bits
+  // may depend on alignment, so a row that it gets by itself is aligned.
   void make_slab(int plan, int slot) {
     slabs_[plan].resize(schedule_.scratch[plan].views.size());
     Slab& slab = slabs_[plan][slot];
-    if (!slab.offsets.empty()) return;
-    slab.offsets.reserve(wave_[plan].rows);
+    if (!slab.rows.empty()) return;
+    const int reader = schedule_.scratch[plan].readers[slot];
+    std::vector<size_t> offsets;
+    offsets.reserve(wave_[plan].rows);
     size_t total = 0, last = 0;
     for (const RowRange& range : wave_[plan].ranges) {
       const Buffer& buffer = buffer_in(plan, range, slot);
+      const bool aligns = reader != kNone && !trace_.call_of(trace_.ops[range.component->ops[reader]]).rule;
       for (size_t row = range.first; row < range.end; ++row) {
         const size_t bytes = trace_.row_bytes(buffer, row);
-        if (std::exchange(last, bytes) != bytes) total = (total + kAlignment - 1) / kAlignment * kAlignment;
-        slab.offsets.push_back(std::exchange(total, total + bytes));
+        if (std::exchange(last, bytes) != bytes || aligns) total = (total + kAlignment - 1) / kAlignment * kAlignment;
+        offsets.push_back(std::exchange(total, total + bytes));
       }
     }
     slab.memory = allocate(total, buffer_in(plan, wave_[plan].ranges[0], slot).device);
+    slab.rows.reserve(offsets.size());
+    for (size_t offset : offsets) slab.rows.push_back(static_cast<char*>(slab.memory.get()) + offset);
   }
 
   void give(Buffer& buffer) {

@@ -40,11 +40,20 @@ class Splitter {
   template <class Visit>
   C10_ALWAYS_INLINE void for_each_view(int index, Visit visit) const {
     const Op& op = trace_->ops[index];
+    if (op.is_opaque()) {
+      for (int view : reads_of(op)) visit(view);
+      for (int view : trace_->outputs(op)) visit(view);
+      return;
+    }
     for (int at = 0; at < kMaxArguments; ++at) {
       const Kind kind = op.signature->type.args[at].kind;
       if (kind >= Kind::Scalar && kind != Kind::List) visit(op.operands[at]);
     }
     visit(op.output);
+  }
+
+  c10::ArrayRef<int> reads_of(const Op& opaque) const {
+    return opaque.takes_list() ? c10::ArrayRef<int>() : trace_->list(opaque.operands[Op::kReads]);
   }
 
   BufferState& buffer_of(int view) { return buffers_[trace_->views[view].buffer]; }
@@ -62,7 +71,7 @@ class Splitter {
         ++buffer.views;
         touched_.push_back(view);
       });
-      buffer_of(trace_->ops[op].output).written = views_[trace_->ops[op].output].written = true;
+      for (int view : trace_->outputs(trace_->ops[op])) buffer_of(view).written = views_[view].written = true;
     }
   }
 
@@ -135,10 +144,10 @@ class Splitter {
 
     components_.clear();
     members_.clear();
-    op_facts_.clear(), view_facts_.clear(), details_.clear();
+    op_facts_.clear(), view_facts_.clear(), details_.clear(), operands_.clear();
     // Components point into these, so they must not move.
     members_.reserve(uses + count), view_facts_.reserve(uses + count), details_.reserve(uses + count);
-    op_facts_.reserve(count);
+    op_facts_.reserve(count), operands_.reserve(trace_->calls.empty() ? 0 : uses);
     for (int at = 0, begin = 0; at < count; ++at) {
       if (parents_[at] != at) continue;
       describe(c10::ArrayRef<int>(ops_).slice(begin, ends_[at] - begin));
@@ -149,6 +158,7 @@ class Splitter {
   void describe(c10::ArrayRef<int> ops) {
     const uint64_t component = ++stamp_;
     const size_t first_member = members_.size(), first_op = op_facts_.size(), first_detail = details_.size();
+    const size_t first_operand = operands_.size();
     bool joined = false, detailed = false;
     const auto add_member = [&](int view) { return members_.push_back(view), int(members_.size() - first_member - 1); };
     const auto position_of = [&](int view) {
@@ -159,12 +169,17 @@ class Splitter {
     for (int index : ops) {
       const Op& op = trace_->ops[index];
       joined |= op.joined;
-      detailed |= op.signature->shape == ShapeRule::Reduce && !trace_->views[op.output].layout->sizes.empty();
+      const bool has_axes = op.signature->shape == ShapeRule::Reduce || op.signature->shape == ShapeRule::Slicewise;
+      detailed |= has_axes && !trace_->views[op.output].layout->sizes.empty();
       OpFacts& facts = op_facts_.emplace_back(OpFacts{op.signature->id, op.is_short});
       for (int at = 0; at < kMaxArguments; ++at) {
         const Kind kind = op.signature->type.args[at].kind;
         if (kind >= Kind::Scalar)
           facts.inputs[at] = kind == Kind::List ? add_member(~op.operands[at]) : position_of(op.operands[at]);
+      }
+      if (op.is_opaque()) {
+        facts.inputs = {int(reads_of(op).size()), int(trace_->outputs(op).size())};
+        for_each_view(index, [&](int view) { operands_.push_back(position_of(view)); });
       }
       facts.output = position_of(op.output);
     }
@@ -198,7 +213,8 @@ class Splitter {
     }
     if (detailed) add_details(views, component);
     const Structure structure{c10::ArrayRef(op_facts_).slice(first_op), c10::ArrayRef(view_facts_).slice(first_member),
-                              c10::ArrayRef(details_).slice(first_detail)};
+                              c10::ArrayRef(details_).slice(first_detail),
+                              c10::ArrayRef(operands_).slice(first_operand)};
     components_.push_back({ops, views, structure, trace_->ops[ops[0]].rows(), joined});
   }
 
@@ -238,7 +254,7 @@ class Splitter {
   uint64_t stamp_ = 0;
   std::vector<BufferState> buffers_;
   std::vector<ViewState> views_;
-  std::vector<int> touched_, parents_, ends_, ops_, members_;
+  std::vector<int> touched_, parents_, ends_, ops_, members_, operands_;
   std::vector<OpFacts> op_facts_;
   std::vector<ViewFacts> view_facts_;  // one for each of `members_`
   std::vector<ViewDetails> details_;
@@ -250,7 +266,19 @@ class Splitter {
 bool Structure::operator<(const Structure& other) const {
   if (ops != other.ops) return std::ranges::lexicographical_compare(ops, other.ops);
   if (views != other.views) return std::ranges::lexicographical_compare(views, other.views);
-  return std::ranges::lexicographical_compare(details, other.details);
+  if (details != other.details) return std::ranges::lexicographical_compare(details, other.details);
+  return std::ranges::lexicographical_compare(operands, other.operands);
+}
+
+bool is_large_chain(const Trace& trace, c10::ArrayRef<int> ops) {
+  const auto is_large = [&](int index) {
+    const Op& op = trace.ops[index];
+    if (op.is_opaque() && trace.call_of(op).stack_dim == kNone) return false;
+    int64_t elements = trace.views[op.output].layout->count;
+    if (op.signature->shape == ShapeRule::Reduce) elements = trace.views[op.operands[0]].layout->count;
+    return elements >= policy::kMinLoneElements;
+  };
+  return ops.size() <= policy::kMaxLoneOps && std::ranges::count_if(ops, is_large) >= policy::kMinLoneOps;
 }
 
 const std::vector<Component>& find_components(const Trace& trace, const std::vector<int>& selected) {

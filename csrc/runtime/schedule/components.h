@@ -8,7 +8,7 @@ namespace fb {
 // These three are compared as bytes, so each field is an int. Views are given by their position in the component.
 struct OpFacts {
   int signature, is_short;
-  std::array<int, kMaxArguments> inputs;  // 0 for an operand that is no tensor
+  std::array<int, kMaxArguments> inputs;  // 0 for an operand that is no tensor. An opaque op has two counts here.
   int output;
 
   auto operator<=>(const OpFacts&) const = default;
@@ -33,10 +33,13 @@ struct Structure {
   c10::ArrayRef<OpFacts> ops;
   c10::ArrayRef<ViewFacts> views;
   c10::ArrayRef<ViewDetails> details;  // none, or one for each view
+  c10::ArrayRef<int> operands;         // what each opaque op reads, and then writes
 
   bool operator==(const Structure& other) const { return bytes() == other.bytes(); }
   bool operator<(const Structure& other) const;
-  std::array<std::string_view, 3> bytes() const { return {bytes_of(ops), bytes_of(views), bytes_of(details)}; }
+  std::array<std::string_view, 4> bytes() const {
+    return {bytes_of(ops), bytes_of(views), bytes_of(details), bytes_of(operands)};
+  }
 
  private:
   template <class Facts>
@@ -53,6 +56,9 @@ struct Component {
   size_t rows;
   bool joined;
 };
+
+// True for ops that are worth kernels even if no other tensor shares them, since that saves trips through memory.
+bool is_large_chain(const Trace& trace, c10::ArrayRef<int> ops);
 
 // The result is valid until the next call.
 const std::vector<Component>& find_components(const Trace& trace, const std::vector<int>& selected);

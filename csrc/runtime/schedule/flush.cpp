@@ -7,6 +7,7 @@
 #include "intercept/block.h"
 #include "schedule/phases.h"
 #include "schedule/replay.h"
+#include "schedule/rewrites.h"
 #include "schedule/waves.h"
 #include "trace/results.h"
 
@@ -33,30 +34,19 @@ bool repeats_a_step(const Trace& trace, const std::vector<int>& selected) {
   }
 }
 
-// A loop that reads a value in each iteration flushes one tensor's chain at a time. If that tensor is large, a kernel
-// of its own still saves trips through memory.
-bool is_a_lone_iteration(Trace& trace, const std::vector<int>& selected) {
-  if (selected.size() > policy::kMaxLoneOps) return false;
-  const auto pays = [&](int index) {
-    const Op& op = trace.ops[index];
-    return trace.views[op.output].layout->count >= policy::kMinLoneElements && predictor_of(op) &&
-           predictor_of(op)->has_run_alone(op.context);
-  };
-  return std::ranges::count_if(selected, pays) >= policy::kMinLoneOps;
-}
-
 class Flush {
  public:
   explicit Flush(Trace& trace) : trace_(trace) {}
 
   void run(std::vector<int>& selected) {
+    drop_dead_calls(trace_, selected);
     gather_accumulations(trace_, selected);
+    if (selected.empty()) return;
     try {
-      if (is_a_lone_iteration(trace_, selected)) {
-        for (int op : selected) trace_.ops[op].joined = true;
-      } else if (!repeats_a_step(trace_, selected)) {
+      if (!repeats_a_step(trace_, selected) && !is_large_chain(trace_, selected)) {
         return replay_all(selected, reasons::kAlone);
       }
+      expand_stacks(trace_, selected);
       trace_.has_joins ? run_phases(selected) : run_phase(selected);
     } catch (const Shortage& shortage) {
       std::rethrow_exception(shortage.error);
@@ -128,7 +118,9 @@ void run_ops(Trace& trace, std::vector<int>& selected) {
   } catch (...) {
     // Memory ran out even for one tensor, or a device failed: the ops that have not run are lost.
     for (int op : selected) {
-      if (trace.ops[op].pending) poison(trace, trace.buffer_of(trace.ops[op].output));
+      for (int view : trace.outputs(trace.ops[op])) {
+        if (trace.ops[op].pending) poison(trace, trace.buffer_of(view));
+      }
       trace.retire(op);
     }
     throw;

@@ -10,7 +10,9 @@ namespace {
 class AccumulationFinder {
  public:
   AccumulationFinder(Trace& trace, std::vector<int>& selected) : trace_(trace), selected_(selected) {
-    for (int index : selected) last_write_[trace.views[trace.ops[index].output].region] = index;
+    for (int index : selected) {
+      for (int view : trace.outputs(trace.ops[index])) last_write_[trace.views[view].region] = index;
+    }
   }
 
   void run() {
@@ -50,7 +52,8 @@ class AccumulationFinder {
     if (!op.signature->accumulation || op.width || total == item) {
       if (open_.empty()) return;
       trace_.for_each_input(op, [&](int view) { open_.erase(view); });
-      return void(open_.erase(op.output));
+      for (int view : trace_.outputs(op)) open_.erase(view);
+      return;
     }
     const bool in_place = op.signature->destination >= 0;
     int run = take_run(total);
@@ -73,11 +76,8 @@ class AccumulationFinder {
 
   void replace(const Run& run) {
     const Op last = trace_.ops[selected_[run.steps.back()]];
-    const int list = trace_.lists.size();
-    trace_.lists.push_back(run.items.size());
-    trace_.lists.insert(trace_.lists.end(), run.items.begin(), run.items.end());
     trace_.append({.signature = last.signature->accumulation.get(),
-                   .operands = {run.start, list},
+                   .operands = {run.start, trace_.add_list(run.items)},
                    .output = last.output,
                    .thread = last.thread,
                    .site = last.site});
@@ -144,9 +144,10 @@ class Phaser {
       const Op& op = op_at(at);
       if (const int head = op.signature->step_signature ? state_of(op.operands[0]).writer : kNone; head != kNone) {
         const Signature& first = *op_at(head).signature;
-        nodes_[head].hub = first.type.args[0].kind <= Kind::Scalar && first.type.args[1].kind <= Kind::Scalar;
+        nodes_[head].hub =
+            !first.is_opaque && first.type.args[0].kind <= Kind::Scalar && first.type.args[1].kind <= Kind::Scalar;
       }
-      state_of(op.output).writer = at;
+      for (int view : trace_->outputs(op)) state_of(view).writer = at;
     }
     ++stamp_;
   }
@@ -178,6 +179,7 @@ class Phaser {
       after(state.writer, listed || (state.writer != kNone && op_at(state.writer).has_fan_out));
       reads_.push_back({at, std::exchange(state.reads, reads_.size()), listed});
     };
+    if (op.is_opaque()) trace_->for_each_input(op, [&](int view) { read(view, op.takes_list()); });
     for (int position = 0; position < kMaxArguments; ++position) {
       const Kind kind = op.signature->type.args[position].kind;
       if (kind == Kind::List) {
@@ -186,10 +188,12 @@ class Phaser {
         read(op.operands[position], false);
       }
     }
-    RegionState& written = state_of(op.output);
-    after(std::exchange(written.writer, at), false);
-    for (int reader = std::exchange(written.reads, kNone); reader != kNone; reader = reads_[reader].next) {
-      after(reads_[reader].op, reads_[reader].listed || op.overwrites_fan_out);
+    for (int view : trace_->outputs(op)) {
+      RegionState& written = state_of(view);
+      after(std::exchange(written.writer, at), false);
+      for (int reader = std::exchange(written.reads, kNone); reader != kNone; reader = reads_[reader].next) {
+        after(reads_[reader].op, reads_[reader].listed || op.overwrites_fan_out);
+      }
     }
   }
 
@@ -244,11 +248,13 @@ std::vector<std::vector<int>> split_to_fit(const Trace& trace, const std::vector
           total += life->second.bytes;
       };
       if (phase > 0 && !lives.empty()) trace.for_each_input(op, see);
-      const View& output = trace.views[op.output];
-      const Buffer& buffer = trace.buffers[output.buffer];
-      if (phase + 1 < phases.size() && !op.width && op.signature->destination < 0 && !output.layout->sizes.empty() &&
-          trace.is_unseen(buffer)) {
-        lives[output.buffer] = {phase, buffer.bytes, buffer.uses};
+      for (int view : trace.outputs(op)) {
+        const View& output = trace.views[view];
+        const Buffer& buffer = trace.buffers[output.buffer];
+        if (phase + 1 < phases.size() && !op.width && op.signature->destination < 0 && !output.layout->sizes.empty() &&
+            trace.is_unseen(buffer)) {
+          lives[output.buffer] = {phase, buffer.bytes, buffer.uses};
+        }
       }
     }
   }
@@ -268,7 +274,7 @@ std::vector<std::vector<int>> split_to_fit(const Trace& trace, const std::vector
       peak = std::max(peak, held += makes * life->second.bytes);
       if (--life->second.uses == 0) held -= life->second.bytes, freed += life->second.bytes;
     };
-    use(op.output, op.signature->destination < 0);
+    for (int view : trace.outputs(op)) use(view, op.signature->destination < 0);
     trace.for_each_input(op, [&](int view) { use(view, false); });
     windows.back().push_back(index);
   }

@@ -22,6 +22,7 @@ struct Replay {
   size_t row;
 
   at::Tensor tensor(int view, c10::ScalarType dtype) const {
+    give_memory(trace, trace.buffer_of(view));  // an expanded stack has no op that makes it
     const Cell cell = trace.cell(trace.views[view], row);
     return tensor_on(cell.storage, dtype, cell.layout, cell.begin / c10::elementSize(dtype));
   }
@@ -31,6 +32,9 @@ struct Replay {
     if (type.kind == Kind::Absent) return {};
     if (type.kind < Kind::Scalar) {
       return as_argument(trace.number(op, position, row), op.signature->op->parameters[position].takes_tensor);
+    }
+    if (position == 0 && random_op_of(*op.signature->op)) {  // only its size counts, and it may have no storage
+      return unallocated_tensor(*trace.views[op.output].layout, type.dtype, type.device);
     }
     if (type.kind != Kind::List) return tensor(op.operands[position], type.dtype);
     c10::List<at::Tensor> list;
@@ -71,7 +75,21 @@ struct Replay {
     return total;
   }
 
+  void opaque() const {
+    CallRow call{&trace.call_of(op), trace.numbers.data() + op.operands[Op::kFloats]};
+    for (int view : trace.list(op.operands[Op::kReads])) {
+      const Cell cell = trace.cell(trace.views[view], row);
+      const bool is_written = call.call->operands[call.operands.size()].is_written;
+      const void* const base = is_written ? cell.storage.mutable_data() : cell.storage.data();
+      call.operands.push_back(static_cast<char*>(const_cast<void*>(base)) + cell.begin);
+    }
+    run_alone(call, [&](const CallRow&, size_t result, const c10::Storage& storage, char*) {
+      adopt_storage(trace, trace.buffer_of(trace.outputs(op)[result]), row, storage);
+    });
+  }
+
   void run() const {
+    if (op.is_opaque()) return opaque();
     const at::Tensor result =
         op.signature->step_signature ? accumulation() : call(*op.signature, [&](int at) { return argument(at); });
     if (op.signature->destination < 0) adopt(trace, op.output, row, result);
@@ -84,6 +102,8 @@ void replay(Trace& trace, int index, const Reason* reason, events::Site cause) {
   const Op& op = trace.ops[index];
   for (size_t row = 0; row < op.rows(); ++row) Replay{trace, op, row}.run();
   if (!events::listening) return;
+  if (op.is_opaque() && !trace.call_of(op).rule && trace.call_of(op).stack_dim == kNone)
+    reason = trace.call_of(op).reason, cause = {};
   events::left_unfused(op.signature->op->name, reason, op.site, trace.calls_in(op), trace.bytes_in(op), cause);
 }
 

@@ -15,9 +15,10 @@ struct Plan {
   std::vector<OpFacts> ops;
   std::vector<ViewFacts> views;
   std::vector<ViewDetails> details;
+  std::vector<int> operands;
   py::object python;
 
-  Structure structure() const { return {ops, views, details}; }
+  Structure structure() const { return {ops, views, details, operands}; }
 };
 
 struct StructureHash {
@@ -28,7 +29,7 @@ struct StructureHash {
   }
 };
 
-// A plan's id, and whether its components are iterations of a loop.
+// A plan's id, and whether it is worth kernels of its own.
 using PlanUse = std::pair<int, bool>;
 
 struct Cache {
@@ -41,9 +42,16 @@ Cache& cache = *new Cache;
 
 py::object ask_for_plan(const Trace& trace, const Component& component) {
   py::list views, details, ops;
+  const int* listed = component.structure.operands.data();
   for (size_t op = 0; op < component.ops.size(); ++op) {
     const Signature& signature = *trace.ops[component.ops[op]].signature;
     const OpFacts& facts = component.structure.ops[op];
+    if (signature.is_opaque) {
+      const auto take = [&](int count) { return listed += count, std::vector(listed - count, listed); };
+      const std::vector<std::vector<int>> operands{take(facts.inputs[0]), take(facts.inputs[1])};
+      ops.append(py::make_tuple(signature.op->name, operands, facts.output, false));
+      continue;
+    }
     std::vector<std::vector<int>> operands(signature.op->parameters.size());
     for (size_t at = 0; at < operands.size(); ++at) {
       if (signature.type.args[at].kind >= Kind::Scalar) operands[at] = {facts.inputs[at]};
@@ -69,7 +77,8 @@ const Plan& plan_for(const Trace& trace, const Component& component) {
   if (const auto found = cache.plans.find(structure); found != cache.plans.end()) return *found->second;
   auto plan = ask_python([&] {
     return std::make_unique<Plan>(Plan{int(cache.plans.size()), structure.ops.vec(), structure.views.vec(),
-                                       structure.details.vec(), ask_for_plan(trace, component)});
+                                       structure.details.vec(), structure.operands.vec(),
+                                       ask_for_plan(trace, component)});
   });
   cache.planned_ops += structure.ops.size();
   const Structure key = plan->structure();
@@ -85,7 +94,8 @@ Schedule to_schedule(py::handle schedule) {
   const auto to_scratch = [](py::handle given) {
     return Scratch{to_vector(given.attr("views"), to_int),
                    given.attr("live_sets").cast<std::vector<std::vector<int>>>(),
-                   to_vector(given.attr("cached"), to_int), given.attr("sorted_by").cast<std::optional<int>>()};
+                   to_vector(given.attr("cached"), to_int), to_vector(given.attr("readers"), to_int),
+                   given.attr("sorted_by").cast<std::optional<int>>()};
   };
   return {why_plain, Executable(schedule.attr("steps")), to_vector(schedule.attr("scratch"), to_scratch)};
 }
@@ -93,7 +103,7 @@ Schedule to_schedule(py::handle schedule) {
 struct Following {
   const Plan* plan = nullptr;
   std::vector<const Component*> components;
-  bool in_a_loop = false;
+  bool pays = false;
 };
 
 }  // namespace
@@ -111,7 +121,8 @@ Assignment schedule_for(const Trace& trace, const std::vector<Component>& compon
       const Plan& plan = plan_for(trace, component);
       (last = &by_plan[plan.id])->plan = &plan;
     }
-    last->in_a_loop |= !last->components.empty() || component.rows > 1 || component.joined;
+    last->pays = last->pays || !last->components.empty() || component.rows > 1 || component.joined ||
+                 is_large_chain(trace, component.ops);
     last->components.push_back(&component);
   }
   // The order decides which products share a batch, and so their bits. Ids would make it depend on earlier flushes.
@@ -119,13 +130,12 @@ Assignment schedule_for(const Trace& trace, const std::vector<Component>& compon
   for (auto& [id, following] : by_plan) ordered.push_back(&following);
   std::ranges::sort(ordered, std::less<>(), [](const Following* following) { return following->plan->structure(); });
   std::vector<PlanUse> key;
-  for (const Following* following : ordered) key.emplace_back(following->plan->id, following->in_a_loop);
+  for (const Following* following : ordered) key.emplace_back(following->plan->id, following->pays);
   auto found = cache.schedules.find(key);
   if (found == cache.schedules.end()) {
     const auto ask = [&] {
       py::list plans;
-      for (const Following* following : ordered)
-        plans.append(py::make_tuple(following->plan->python, following->in_a_loop));
+      for (const Following* following : ordered) plans.append(py::make_tuple(following->plan->python, following->pays));
       return to_schedule(planner.attr("schedule")(plans));
     };
     found = cache.schedules.emplace(key, ask_python(ask)).first;

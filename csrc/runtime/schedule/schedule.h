@@ -10,7 +10,7 @@ namespace fb {
 struct Scratch {
   std::vector<int> views;
   std::vector<std::vector<int>> live_sets;
-  std::vector<int> cached;
+  std::vector<int> cached, readers;
   std::optional<int> sorted_by;
 };
 

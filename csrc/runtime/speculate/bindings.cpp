@@ -2,6 +2,7 @@
 #include "core/collector.h"
 #include "intercept/block.h"
 #include "speculate/mapping.h"
+#include "speculate/order.h"
 #include "speculate/traps.h"
 #include "watch/frames.h"
 #include "watch/signals.h"
@@ -36,14 +37,15 @@ py::tuple read_table(const py::dict& table, const py::list& parameters) {
   return py::make_tuple(states, others);
 }
 
-std::shared_ptr<Rows> read_rows(const py::list& columns, std::optional<std::vector<size_t>> groups) {
+std::shared_ptr<Rows> read_rows(const py::list& columns, std::optional<std::vector<size_t>> groups,
+                                const py::tuple& tags) {
   if (!Trace::idle()) {  // counters are read here
     const py::gil_scoped_release released;
     lock_and_flush_all();
   }
   const events::Stopwatch recording;
   const CollectorPause pause;
-  return std::make_shared<Rows>(columns, std::move(groups));
+  return std::make_shared<Rows>(columns, std::move(groups), tags);
 }
 
 // Gives None for a clean record. Otherwise: the reason if it has failed, its line, the changes and the code that ran.
@@ -65,6 +67,7 @@ py::object record_function(Mapping& mapping, py::handle function, const py::dict
     py::list results;
     for (py::handle row : rows) {
       if (!results.empty() && !is_unchanged()) break;  // the next row might change it back
+      mapping.speculation.running_row = results.size();
       results.append(owned(PyObject_Call(function.ptr(), row.ptr(), shared.ptr())));
     }
     return results;
@@ -94,13 +97,37 @@ bool treats_classes_alike(const Mapping& mapping) {
   return true;
 }
 
-// Equal for steps of one kind: the same ops on classes of the same sizes, by the same code under the same switches.
-Word coarse_hash_of(const Mapping& mapping) {
-  Word hash = mixed(mapping.switches, mapping.fingerprinter->prints.back().coarse_hash);
+// What an audit of this step would vouch for: a hash of the code that ran and its switches, and a count of the rows for
+// each thing that was done to some.
+py::tuple coverage_of(const Mapping& mapping) {
+  const std::vector<Fingerprint>& prints = mapping.fingerprinter->prints;
+  ska::flat_hash_map<Word, size_t> counts;
   for (size_t cohort = 0; cohort < mapping.cohorts.size(); ++cohort) {
-    hash = mixed(mixed(hash, mapping.cohorts[cohort].rows.size()), mapping.fingerprinter->prints[cohort].coarse_hash);
+    const size_t rows = mapping.cohorts[cohort].rows.size();
+    const Word what = mixed(prints[cohort].coarse_hash, mapping.rows->has_gradient(mapping.cohorts[cohort].rows[0]));
+    counts[what] += rows;
+    if (rows > 1) counts[~what] = 1;  // a count of rows shows only if some were not shown
   }
-  return hash;
+  Word hash = mixed(mixed(mapping.switches, prints.back().coarse_hash), mapping.rounds.empty());
+  // A step may go over its rows by shape or dtype, which shows only once those alternate.
+  if (!mapping.speculation.draws.empty() || !mapping.rounds.empty()) {
+    const DrawOrder order(mapping.speculation, mapping.cohorts);
+    hash = mixed(hash, order.passes());
+    std::vector<Word> looks;
+    for (const Cohort& cohort : mapping.cohorts) {
+      const at::Tensor& parameter = THPVariable_Unpack(mapping.rows->item(cohort.rows[0], 0));
+      looks.push_back(
+          std::accumulate(parameter.sizes().begin(), parameter.sizes().end(), Word(parameter.scalar_type()), mixed));
+    }
+    Word previous = 0;
+    for (const auto [cohort, member] : order.seats) {
+      if (prints[cohort].draws || !mapping.rounds.empty())
+        counts[mixed(std::exchange(previous, looks[cohort]) + 1, ~looks[cohort])] = 1;
+    }
+  }
+  py::dict given;
+  for (const auto& [what, count] : counts) given[py::int_(what)] = count;
+  return py::make_tuple(hash, given);
 }
 
 std::optional<Word> identify(const Mapping& mapping, py::handle given) {
@@ -122,7 +149,7 @@ void bind_map(py::module_& module) {
   find_library_types();
   py::class_<Rows, std::shared_ptr<Rows>>(module, "Rows", py::module_local())
       .def(py::init(&read_rows))
-      .def("shown", [](Rows& rows) { return rows.few_cohorts().size(); });
+      .def("has_enough_alike", &Rows::has_enough_alike);
   py::class_<Mapping>(module, "Mapping", py::module_local())
       .def(py::init([](std::shared_ptr<Rows> rows) { return new Mapping(std::move(rows), nullptr); }))
       .def("new_audit", [](const Mapping& mapping) { return std::make_unique<Mapping>(mapping.rows, &mapping); })
@@ -133,7 +160,12 @@ void bind_map(py::module_& module) {
       .def("findings", &findings_of)
       .def("fingerprints", &fingerprints)
       .def("treats_classes_alike", &treats_classes_alike)
-      .def("coarse_hash", &coarse_hash_of)
+      .def("coverage", &coverage_of)
+      .def("order", &Mapping::order)
+      .def("wanted_attribute",
+           [](const Mapping& mapping) {
+             return mapping.speculation.wanted_attribute ? mapping.speculation.wanted_attribute : py::none();
+           })
       .def("has_room_for_an_audit", &has_room_for_an_audit)
       .def("identify", &identify)
       .def("add_proxies",
@@ -176,6 +208,9 @@ void bind_map(py::module_& module) {
                                 METH_O};
   module.attr("address") = owned(PyCFunction_New(&address, nullptr));
   module.def("in_speculation", [] { return speculation != nullptr; });
+  module.def("want_attribute", [](py::object name) {
+    if (speculation && !speculation->reason) speculation->wanted_attribute = std::move(name);
+  });
   module.def("fail_speculation", [](py::handle why) {
     if (speculation) speculation->fail(to_reason(why));
   });

@@ -9,7 +9,31 @@ void add(Fingerprint& print, Word word) { print.whole = mixed(print.whole, word)
 
 void Fingerprinter::add_ops() {
   constants_.assign(trace_.buffers.size(), 0);
-  for (size_t op = 0; op < trace_.ops.size(); ++op) add_op(trace_.ops[op], prints[speculation_.owners[op]]);
+  while (added_draws_ < speculation_.draws.size()) add_draw(speculation_.draws[added_draws_++]);
+  for (size_t op = 0; op < trace_.ops.size(); ++op) {
+    const int owner = speculation_.resolve(speculation_.owners[op]);
+    is_in_row_order &= std::exchange(last_owner_, owner) <= owner;
+    add_op(trace_.ops[op], prints[owner]);
+  }
+}
+
+// An audit adds draws and ops in turns, so a draw goes into a sum of its own.
+void Fingerprinter::add_draw(const Speculation::Draw& draw) {
+  Fingerprint& print = prints[speculation_.resolve(draw.owner)];
+  Word name = mixed(mixed(word_of(draw.op), Word(draw.dtype)), ++print.draws);
+  for (const c10::IValue& value : draw.arguments) {
+    name = mixed(name, value.isScalar() ? Number::of(value.toScalar()).word(value.isInt() ? Part::Integer : Part::Real)
+                       : value.isGenerator() ? word_of(value.internalToPointer())
+                                             : 0);
+  }
+  speculation_.memories[draw.memory].name = name = mixed(name, draw.layout->count);
+  print.of_draws += name;
+  add_coarse(print, word_of(draw.op));
+}
+
+void Fingerprinter::add_coarse(Fingerprint& print, Word word) {
+  const Word pair = mixed(std::rotl(std::exchange(print.previous, word), 32), word);
+  if (!is_audit_ && pairs_.insert(pair + (&print - prints.data())).second) print.coarse_hash += pair;
 }
 
 void Fingerprinter::add_counters() {
@@ -25,13 +49,15 @@ void Fingerprinter::add_counters() {
 void Fingerprinter::add_outcome(size_t cohort, const Outcome& outcome) {
   for (Word word : outcome.words) add(prints[cohort], word);
   for (const TensorRecipe& recipe : outcome.tensors) add(prints[cohort], name_of(speculation_.memories[recipe.memory]));
-  prints[cohort].coarse_hash = mixed(prints[cohort].coarse_hash, outcome.coarse_hash);
+  add(prints[cohort], prints[cohort].of_draws);
+  for (Word word : outcome.coarse_words) add_coarse(prints[cohort], word);
 }
 
 Word Fingerprinter::name_of(Speculation::Memory& memory) {
   if (memory.name) return memory.name;
   Word name =
-      mixed(memory.origin + 1, memory.origin == Speculation::Memory::kRow ? memory.node : counts_[memory.owner]++);
+      mixed(memory.origin + 1,
+            memory.origin == Speculation::Memory::kRow ? memory.node : counts_[speculation_.resolve(memory.owner)]++);
   name = mixed(name, memory.storage.nbytes());
   return memory.name = memory.has_value ? mixed(name, identify(memory.storage)) : name;
 }
@@ -51,15 +77,22 @@ void Fingerprinter::add_view(int at, Fingerprint& print) {
 
 void Fingerprinter::add_op(const Op& op, Fingerprint& print) {
   add(print, op.signature->id);
-  print.coarse_hash = mixed(print.coarse_hash, op.signature->id);
+  Word coarse = op.signature->id + 1;
   trace_.for_each_input(op, [&](int view) { add_view(view, print); });
-  add_view(op.output, print);
+  for (int view : trace_.outputs(op)) add_view(view, print);
+  if (op.is_opaque()) {
+    const OpaqueCall& call = trace_.call_of(op);
+    for (Word word : call.key) add(print, word);
+    for (size_t at = 0; at < call.floats.size(); ++at)
+      add(print, trace_.numbers[op.operands[Op::kFloats] + at].word(Part::Real));
+  }
   for (int at = 0; at < kMaxArguments; ++at) {
     if (op.signature->type.args[at].kind != Kind::Number) continue;
     const Number& number = trace_.number(op, at, 0);
     for (Part part : {Part::Integer, Part::Real, Part::Imag}) add(print, number.word(part));
-    print.coarse_hash = mixed(print.coarse_hash, (number.real == 0) + 2 * (number.real == 1));
+    coarse = mixed(coarse, (number.real == 0) + 2 * (number.real == 1));
   }
+  add_coarse(print, coarse);
 }
 
 }  // namespace fb

@@ -7,15 +7,24 @@
 namespace fb {
 
 struct Fingerprint {
-  Word whole = 0;        // equal for cohorts that are treated alike
-  Word coarse_hash = 0;  // without sizes, and of numbers only whether they are 0 or 1
+  Word whole = 0;  // equal for cohorts that are treated alike
+  // Of the set of neighbouring pairs of ops or edits, so that it does not grow with a deque. It leaves out sizes, and
+  // of numbers all but whether they are 0 or 1.
+  Word coarse_hash = 0;
+  Word previous = 0;
+  Word of_draws = 0;
+  int draws = 0;
 };
 
 // Call these in the order in which they stand. Ops may come in several parts, with the trace emptied in between.
 class Fingerprinter {
  public:
-  Fingerprinter(Speculation& speculation, size_t cohorts)
-      : prints(cohorts + 1), speculation_(speculation), trace_(speculation.trace), counts_(cohorts) {}
+  Fingerprinter(Speculation& speculation, size_t cohorts, bool is_audit)
+      : prints(cohorts + 1),
+        speculation_(speculation),
+        trace_(speculation.trace),
+        is_audit_(is_audit),
+        counts_(cohorts) {}
 
   void add_ops();
   void add_counters();
@@ -26,15 +35,23 @@ class Fingerprinter {
 
   std::vector<Fingerprint> prints;  // one for each cohort, and a last one for the kept tensors
 
+  bool is_in_row_order = true;  // all ops of one row come before the next row's
+
  private:
   Word name_of(Speculation::Memory& memory);
   void add_view(int at, Fingerprint& print);
   void add_op(const Op& op, Fingerprint& print);
+  void add_draw(const Speculation::Draw& draw);
+  void add_coarse(Fingerprint& print, Word word);
 
   Speculation& speculation_;
   const Trace& trace_;
-  std::vector<int> counts_;      // of each cohort's new memories so far
-  std::vector<Word> constants_;  // by buffer
+  const bool is_audit_;
+  size_t added_draws_ = 0;
+  int last_owner_ = 0;
+  ska::flat_hash_set<Word> pairs_;  // that the coarse hashes have
+  std::vector<int> counts_;         // of each cohort's new memories so far
+  std::vector<Word> constants_;     // by buffer
 };
 
 }  // namespace fb

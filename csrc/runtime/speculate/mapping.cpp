@@ -7,6 +7,8 @@
 #include "core/memory.h"
 #include "core/tensors.h"
 #include "intercept/block.h"
+#include "speculate/execution.h"
+#include "speculate/order.h"
 #include "speculate/traps.h"
 #include "watch/frames.h"
 #include "watch/modes.h"
@@ -26,6 +28,10 @@ std::unique_ptr<Trace> take_trace() {
   spare_traces.pop_back();
   trace->layouts.trim();
   return trace;
+}
+
+bool has_changed_precision(const Speculation& speculation) {
+  return speculation.outer_precision && speculation.outer_precision != current_precision();
 }
 
 // A tensor that the step also reads by another way must stay apart from its row's, as it was in the audited
@@ -64,11 +70,15 @@ bool has_room_for_an_audit(const Mapping& audited) {
 }
 
 Mapping::Mapping(std::shared_ptr<Rows> given, const Mapping* audited)
-    : rows(std::move(given)), trace(take_trace()), speculation(*trace), is_audit_(audited) {
+    : rows(std::move(given)),
+      trace(take_trace()),
+      speculation(*trace),
+      is_audit_(audited),
+      audits_rounds_(audited && !audited->rounds.empty()) {
   speculation.reason = rows->refusal;
   if (speculation.reason) return;
   cohorts = audited ? rows->a_cohort_per_row() : rows->few_cohorts();
-  if (rows->of_optimizer) fingerprinter.emplace(speculation, cohorts.size());
+  if (rows->of_optimizer) fingerprinter.emplace(speculation, cohorts.size(), is_audit_);
   if (!audited) return;
   may_borrow_ = borrowing_for(audited->speculation);
   speculation.before_op = [this] { shed_ops(); };
@@ -90,7 +100,7 @@ Mapping::~Mapping() {
 }
 
 void Mapping::shed_ops() {
-  if (trace->ops.size() < kMostAuditedOps) return;
+  if (trace->ops.size() < kMostAuditedOps || !speculation.knows_all_owners()) return;
   fingerprinter->add_ops();
   trace->drop();
   speculation.owners.clear();
@@ -134,17 +144,26 @@ py::list Mapping::run_body(const Body& body, Watcher& watcher, std::vector<RowPr
       modes->restore();
       if (!speculation.reason) speculation.reason = reasons::kChangesMode;
     }
+    if (has_changed_precision(speculation)) {
+      set_precision(*speculation.outer_precision);
+      if (!speculation.reason) speculation.reason = reasons::kChangesMode;
+    }
     close_block(this);
     fb::speculation = nullptr;
   });
   return body(shown, [&] {
     frame_watcher = nullptr;  // a dict's keys may be hashed by Python
     const auto resume = c10::make_scope_exit([&] { frame_watcher = &watcher; });
-    return !modes || !(modes->have_changed() || watcher.has_changes());
+    return !has_changed_precision(speculation) && (!modes || !(modes->have_changed() || watcher.has_changes()));
   });
 }
 
 void Mapping::read_outcomes(const py::list& results, std::vector<RowProxies>& proxies) {
+  // A draw that is only stored meets its row here.
+  for (size_t cohort = 0; cohort < cohorts.size() && !speculation.knows_all_owners(); ++cohort)
+    read_outcome(speculation, proxies[cohort], cohort, rows->atoms, PyList_GET_ITEM(results.ptr(), cohort));
+  if (!speculation.knows_all_owners()) throw Refusal{reasons::kDrawsForNoRow};
+  speculation.resolve_owners();
   if (fingerprinter) fingerprinter->add_ops(), fingerprinter->add_counters();
   if (!is_audit_) outcomes.reserve(cohorts.size());
   for (size_t cohort = 0; cohort < cohorts.size(); ++cohort) {
@@ -191,12 +210,34 @@ void Mapping::record(const Body& body, py::handle roots, py::handle originals) {
     if (!release() && rows->of_optimizer) throw Refusal{reasons::kKeepsParameter};
     check_nothing_is_kept();
     if (is_audit_) return;
-    check_rows_are_apart(*this, watcher);
+    check_generators_are_kept();
+    rounds = find_rounds(*this, watcher);
     lacks_room = !memory_suffices(*this);
     if (lacks_room) throw Refusal{reasons::kCommitTooLarge};
   } catch (const Refusal& why) {
     speculation.reason = why.reason;
   }
+}
+
+// A generator that the function made for a row would start afresh for each.
+void Mapping::check_generators_are_kept() const {
+  ska::flat_hash_map<const void*, size_t> uses;
+  for (const Speculation::Draw& draw : speculation.draws) {
+    const c10::IValue& given = draw.arguments.back();
+    if (given.isGenerator() && ++uses[given.internalToPointer()] == given.use_count())
+      throw Refusal{reasons::kMakesGenerator};
+  }
+}
+
+Word Mapping::order() const {
+  Word hash = audits_rounds_ && !fingerprinter->is_in_row_order;
+  const auto add = [&](const Speculation::Draw&, int row) { hash = mixed(hash + 1, row); };
+  if (is_audit_) {
+    for (const Speculation::Draw& draw : speculation.draws) add(draw, draw.owner);
+  } else if (!speculation.draws.empty()) {
+    DrawOrder(speculation, cohorts).for_each(0, rows->size(), add);
+  }
+  return hash;
 }
 
 void Mapping::swap_kept_values() {

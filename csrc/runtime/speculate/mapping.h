@@ -25,6 +25,9 @@ class Mapping {
   // Puts the old values back into the optimizer's own counters. A second call brings back the new ones.
   void swap_kept_values();
 
+  // A hash of the order of the rows, as far as the commit counts on that. An audit must give the same.
+  Word order() const;
+
   // Does for every row what was recorded for its cohort, and gives the results. `finish` is given them first, unless it
   // is None. That happens even if the work was interrupted.
   py::list commit(py::handle finish);
@@ -35,6 +38,7 @@ class Mapping {
   Speculation speculation;
   std::vector<Outcome> outcomes;               // by cohort
   std::optional<Fingerprinter> fingerprinter;  // for an optimizer
+  std::vector<int> rounds;                     // if rows overlap: for each, how many rounds of rows must run before it
   bool lacks_room = false, reached_an_original = false;
 
   // What the watcher found. It is gone by now, since it holds all that it has reached.
@@ -49,17 +53,17 @@ class Mapping {
   void keep(const at::Tensor& tensor);
   void shed_ops();
   void check_nothing_is_kept();
+  void check_generators_are_kept() const;
 
-  const bool is_audit_;
+  const bool is_audit_, audits_rounds_;
   Borrowing may_borrow_;
   std::vector<py::object> spares_;
   bool is_spent_ = false;
 };
 
-bool memory_suffices(const Mapping& mapping);
 bool has_room_for_an_audit(const Mapping& audited);
 
-// Throws a Refusal unless the rows may run side by side.
-void check_rows_are_apart(const Mapping& mapping, const Watcher& watcher);
+// Gives `Mapping::rounds`. Throws a Refusal if what a row's Python does may depend on the other rows.
+std::vector<int> find_rounds(const Mapping& mapping, const Watcher& watcher);
 
 }  // namespace fb

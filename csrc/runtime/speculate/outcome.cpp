@@ -23,17 +23,17 @@ class OutcomeReader {
  private:
   void note(Word word) {
     outcome_.words.push_back(word);
-    outcome_.coarse_hash = mixed(outcome_.coarse_hash, word);
+    outcome_.coarse_words.push_back(word + 1);
   }
 
   void add_edit(Edit::Kind kind, int node, Recipe value) {
-    note(kind), note(node);
+    note(kind), outcome_.words.push_back(node);
     outcome_.edits.push_back({kind, node, std::move(value)});
   }
 
   Recipe recipe_for(PyObject* value, int depth) {
     if (const int node = proxies_.find(value); node != kNone)
-      return note(Recipe::kNode), note(node), Recipe{Recipe::kNode, node};
+      return note(Recipe::kNode), outcome_.words.push_back(node), Recipe{Recipe::kNode, node};
     if (THPVariable_CheckExact(value)) return recipe_for_tensor(value);
     if (atoms_.describe(value, outcome_.words)) return note(Recipe::kConstant), Recipe{.object = borrowed(value)};
     const Container kind = container_kind(value);
@@ -59,6 +59,7 @@ class OutcomeReader {
       throw Refusal{with_details(reasons::kGivesKey, {Py_TYPE(key)->tp_name})};
     }
     if (key) recipe.keys.push_back(borrowed(key));
+    if (key && PyUnicode_CheckExact(key)) outcome_.coarse_words.push_back(PyObject_Hash(key));
     recipe.items.push_back(recipe_for(item, depth + 1));
   }
 
@@ -85,7 +86,7 @@ class OutcomeReader {
     const int index = known - described_.begin();
     if (known == described_.end())
       describe(object, tensor, borrowed(reinterpret_cast<PyObject*>(Py_TYPE(object))), false);
-    return note(Recipe::kTensor), note(index), Recipe{Recipe::kTensor, index};
+    return note(Recipe::kTensor), outcome_.words.push_back(index), Recipe{Recipe::kTensor, index};
   }
 
   template <class Test>
@@ -113,8 +114,7 @@ class OutcomeReader {
     if (!memory || memory->origin == Speculation::Memory::kKept || !is_ordinary(tensor)) {
       throw Refusal{reasons::kBindsShared};
     }
-    if (memory->owner != kNone && memory->owner != owner_) throw Refusal{reasons::kGivesToSeveralRows};
-    memory->owner = owner_;
+    if (!speculation_.join_owners(memory->owner, owner_)) throw Refusal{reasons::kGivesToSeveralRows};
     const bool inference = tensor.is_inference(), tracked = !data_only && !inference;
     const int base = tracked && tensor.is_view()
                          ? node_where([&](const at::Tensor& x) { return x.is_same(tensor._base()); })
@@ -150,8 +150,8 @@ class OutcomeReader {
     PyObject *const object = proxies_.objects[node].ptr(), *const real = proxies_.real[node];
     const at::Tensor &now = THPVariable_Unpack(object), &before = THPVariable_Unpack(real);
     const auto count = [](PyObject* attributes) { return attributes ? PyDict_GET_SIZE(attributes) : 0; };
-    if (count(attributes_of(object)) != count(attributes_of(real)) || has_hooks(object) ||
-        now.requires_grad() != before.requires_grad() || Py_TYPE(object) != Py_TYPE(real)) {
+    if (count(attributes_of(object)) != count(attributes_of(real)) || !keeps_its_tags(object, real) ||
+        has_hooks(object) || now.requires_grad() != before.requires_grad() || Py_TYPE(object) != Py_TYPE(real)) {
       throw Refusal{reasons::kSetsAttribute};
     }
     if (const int64_t steps = now.is_inference() ? 0 : now._version()) {
@@ -170,6 +170,14 @@ class OutcomeReader {
       note_dropped(grad_of(before).ptr());
       add_edit(Edit::kGrad, node, recipe_for(grad.ptr(), 0));
     }
+  }
+
+  bool keeps_its_tags(PyObject* object, PyObject* real) const {
+    bool all = true;
+    proxies_.for_each_tag(real, [&](PyObject* name, PyObject* value) {
+      all &= is_counterpart(PyDict_GetItem(attributes_of(object), name), value);
+    });
+    return all;
   }
 
   void note_dropped(PyObject* real) {
@@ -191,6 +199,8 @@ class OutcomeReader {
     using Items = c10::SmallVector<std::pair<PyObject*, PyObject*>, 8>;
     Items before, now;
     PyObject* const object = proxies_.objects[node].ptr();
+    if (Py_TYPE(object) != Py_TYPE(proxies_.real[node]))
+      throw Refusal{with_details(reasons::kGivesObject, {Py_TYPE(object)->tp_name})};
     for_each_item(proxies_.real[node], kind, [&](PyObject* key, PyObject* item) { before.push_back({key, item}); });
     for_each_item(object, kind, [&](PyObject* key, PyObject* item) { now.push_back({key, item}); });
     const auto same_key = [](const auto& a, const auto& b) { return a.first == b.first; };
@@ -201,7 +211,7 @@ class OutcomeReader {
     for (size_t at = 0; at < before.size(); ++at) {
       if (at >= now.size() || !same_item(before[at], now[at])) note_dropped(before[at].second);
     }
-    if (kind != Container::Dict || now.size() < before.size() ||
+    if (kind < Container::Dict || now.size() < before.size() ||
         !std::equal(before.begin(), before.end(), now.begin(), same_key)) {
       return add_edit(Edit::kRefill, node, recipe_for_items(object, kind, 0));
     }

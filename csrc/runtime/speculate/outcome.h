@@ -44,7 +44,7 @@ struct Outcome {
   std::vector<std::pair<int, int64_t>> version_steps;  // by node
   double dropped_bytes = 0;                            // of the row's tensors that the edits let go of
   Words words;                                         // all of the above, for comparing rows
-  Word coarse_hash = 0;                                // a hash of it, without values and sizes
+  c10::SmallVector<Word, 16> coarse_words;             // the same without values, sizes and positions
 };
 
 // Throws a Refusal for what cannot be repeated. Memory that a recipe uses gets `owner` as its owner.

@@ -1,4 +1,4 @@
-// Rows may run side by side only if none writes what another uses.
+// Rows may run side by side only if none writes what another uses. The others run in rounds.
 #include "launch/executable.h"
 #include "speculate/mapping.h"
 
@@ -29,6 +29,7 @@ struct NodeUse {
   int node;
   bool written;
   const Speculation::Memory* memory = nullptr;
+  bool steers = false;  // the row's Python may have seen its value, or has rebound it
 };
 
 template <class Visit>
@@ -80,9 +81,10 @@ std::vector<NodeUse> memory_uses(const Mapping& mapping) {
     const int buffer = trace.find_buffer(memory.storage);
     // What reads a tensor by another way must see it as it is after `.data =` or `.grad =`.
     const auto rebinds = [](const Edit& edit) { return edit.kind >= Edit::kGrad; };
-    const bool written = memory.changed || std::ranges::any_of(mapping.outcomes[memory.owner].edits, rebinds) ||
-                         (buffer != kNone && trace.buffers[buffer].write_count > 0);
-    const NodeUse& use = uses.emplace_back(NodeUse{&mapping.cohorts[memory.owner], memory.node, written, &memory});
+    const bool is_rebound = std::ranges::any_of(mapping.outcomes[memory.owner].edits, rebinds);
+    const bool written = memory.changed || is_rebound || (buffer != kNone && trace.buffers[buffer].write_count > 0);
+    const NodeUse& use = uses.emplace_back(
+        NodeUse{&mapping.cohorts[memory.owner], memory.node, written, &memory, is_rebound || memory.has_value});
     size_t width = buffer == kNone ? 0 : widest[buffer];
     for (const TensorRecipe& recipe : mapping.outcomes[memory.owner].tensors) {
       if (&mapping.speculation.memories[recipe.memory] == &memory)
@@ -97,7 +99,52 @@ std::vector<NodeUse> memory_uses(const Mapping& mapping) {
   return uses;
 }
 
-bool memory_is_apart(const Mapping& mapping, const Watcher& watcher) {
+// An extent's cluster is its index here.
+struct User {
+  int row;  // kNone for shared memory
+  bool steers;
+};
+
+// The extents are sorted. Those that overlap, directly or not, count as one place.
+std::vector<int> order_by_overlap(const Mapping& mapping, const std::vector<Extent>& extents,
+                                  const std::vector<User>& users) {
+  struct Visit {
+    int row, place;
+    bool writes;
+    auto operator<=>(const Visit&) const = default;
+  };
+  std::vector<Visit> visits;
+  int places = 0;
+  for (auto first = extents.begin(), end = first; first != extents.end(); first = end) {
+    Word reach = first->end;
+    for (++end; end != extents.end() && end->begin < reach; ++end) reach = std::max(reach, end->end);
+    if (end - first == 1 || std::none_of(first, end, [](const Extent& x) { return x.written; })) continue;
+    for (auto at = first; at != end; ++at) {
+      if (users[at->cluster].steers) throw Refusal{reasons::kRowsOverlap};
+      visits.push_back({users[at->cluster].row, places, at->written});
+    }
+    ++places;
+  }
+  std::ranges::sort(visits);
+  std::vector<int> rounds(mapping.rows->size()), after_writes(places), after_all(places);
+  for (auto first = visits.begin(), end = first; first != visits.end(); first = end) {
+    int& round = rounds[first->row];
+    for (; end != visits.end() && end->row == first->row; ++end) {
+      if (end != first && end->place == end[-1].place) throw Refusal{reasons::kRowsOverlap};
+      round = std::max(round, (end->writes ? after_all : after_writes)[end->place]);
+    }
+    for (auto at = first; at != end; ++at) {
+      after_all[at->place] = std::max(after_all[at->place], round + 1);
+      if (at->writes) after_writes[at->place] = round + 1;
+    }
+  }
+  const bool is_row_by_row = !mapping.fingerprinter || mapping.fingerprinter->is_in_row_order;
+  if (!is_row_by_row || size_t(std::ranges::max(rounds) + 1) * policy::kMinRowsPerRound > rounds.size())
+    throw Refusal{reasons::kRowsOverlap};
+  return rounds;
+}
+
+std::vector<int> rounds_by_memory(const Mapping& mapping, const Watcher& watcher) {
   const Speculation& speculation = mapping.speculation;
   const std::vector<NodeUse> uses = memory_uses(mapping);
   std::vector<Speculation::SharedRead> shared = speculation.shared_reads;
@@ -114,7 +161,7 @@ bool memory_is_apart(const Mapping& mapping, const Watcher& watcher) {
     const auto is_clear = [&](const Speculation::SharedRead& read) {
       return read.storage.resizable() && !written->contains(read.storage.unsafeGetStorageImpl());
     };
-    if (std::ranges::all_of(shared, is_clear)) return true;
+    if (std::ranges::all_of(shared, is_clear)) return {};
   }
   std::vector<Extent> extents;
   for (const auto& [begin, end] : watcher.arrays) extents.push_back({begin, end, 0, false});
@@ -122,25 +169,42 @@ bool memory_is_apart(const Mapping& mapping, const Watcher& watcher) {
     extents.push_back({word_of(read.storage.data()) + read.bytes.begin, word_of(read.storage.data()) + read.bytes.end,
                        0, read.written});
   }
+  std::vector<User> users{{kNone, true}};
   for (const NodeUse& use : uses) {
-    all_rows(*mapping.rows, use, [&](const Node& node) {
+    for (int row : use.memory->storage.nbytes() ? use.cohort->rows : std::vector<int>()) {
+      const Node& node = mapping.rows->nodes(row)[use.node];
       const Word begin = word_of(node.storage.data()) + node.begin - use.memory->lead;
-      return extents.push_back({begin, begin + use.memory->storage.nbytes(), int(extents.size()) + 1, use.written}),
-             true;
-    });
+      extents.push_back({begin, begin + use.memory->storage.nbytes(), int(users.size()), use.written});
+      users.push_back({row, use.steers});
+    }
   }
-  return are_apart(extents);
+  return are_apart(extents) ? std::vector<int>() : order_by_overlap(mapping, extents, users);
+}
+
+// An object is hashed by its address, so a table that holds the real one would not find the proxy.
+bool reaches_an_object(const Mapping& mapping, const Watcher& watcher) {
+  return mapping.rows->has_objects && std::ranges::any_of(mapping.rows->classes, [&](const RowClass& kind) {
+           for (size_t node = 0; node < kind.nodes.size(); ++node) {
+             const auto is_reached = [&](int row) {
+               return watcher.has_reached(mapping.rows->nodes(row)[node].object.ptr());
+             };
+             if (kind.nodes[node].container == Container::Object && std::ranges::any_of(kind.rows, is_reached))
+               return true;
+           }
+           return false;
+         });
 }
 
 }  // namespace
 
-void check_rows_are_apart(const Mapping& mapping, const Watcher& watcher) {
+std::vector<int> find_rounds(const Mapping& mapping, const Watcher& watcher) {
   const auto is_reached = [&](const Node& node) { return watcher.has_reached(node.object.ptr()); };
-  if (watcher.compares && std::ranges::any_of(mapping.rows->all_nodes(), is_reached)) {
+  if (watcher.compares ? std::ranges::any_of(mapping.rows->all_nodes(), is_reached)
+                       : reaches_an_object(mapping, watcher)) {
     throw Refusal{reasons::kComparesIdentity};
   }
   if (!edits_are_apart(mapping, watcher)) throw Refusal{reasons::kEditsOverlap};
-  if (!memory_is_apart(mapping, watcher)) throw Refusal{reasons::kRowsOverlap};
+  return rounds_by_memory(mapping, watcher);
 }
 
 }  // namespace fb

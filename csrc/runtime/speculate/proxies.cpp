@@ -146,6 +146,7 @@ void RowProxies::dress(int node, int64_t begin) {
   if (PyObject* const attributes = attributes_of(real[node])) {
     const py::object traps = objects[node].attr("__dict__");
     for (py::handle name : owned(PyDict_Keys(attributes))) {
+      if (rows_.is_tag(name.ptr())) continue;
       const py::object trap = trap_for_attribute(name);
       traps[trap] = trap;
     }
@@ -174,6 +175,12 @@ py::object RowProxies::arguments() {
   c10::SmallVector<py::object, 8> items;
   for (size_t column = 0; column < rows_.columns.size(); ++column)
     items.push_back(substitute(rows_.item(row_, column)));
+  for (size_t node = 0; node < facts.size(); ++node) {
+    if (facts[node].container != Container::None) continue;
+    for_each_tag(real[node], [&](PyObject* name, PyObject* value) {
+      add_item(objects[node].ptr(), Container::Object, name, substitute(value));
+    });
+  }
   return tuple_of(reinterpret_cast<PyObject*>(&PyTuple_Type), items);
 }
 
@@ -213,9 +220,10 @@ bool RowProxies::release(std::vector<py::object>* spares) {
     } else if (facts[node].container != Container::None) {
       all_gone &= Py_REFCNT(objects[node].ptr()) == 1 || facts[node].container == Container::Tuple;
       objects[node] = {};
-    } else if (const at::Tensor& tensor = THPVariable_Unpack(objects[node].ptr());
-               tensor.getIntrusivePtr()->autograd_meta()) {
-      tensor.mutable_grad().reset();
+    } else {
+      const at::Tensor& tensor = THPVariable_Unpack(objects[node].ptr());
+      if (tensor.getIntrusivePtr()->autograd_meta()) tensor.mutable_grad().reset();
+      if (PyObject* const attributes = attributes_of(objects[node].ptr())) PyDict_Clear(attributes);
     }
   }
   for (size_t node = 0; node < objects.size(); ++node) {
@@ -230,7 +238,6 @@ bool RowProxies::release(std::vector<py::object>* spares) {
     const at::Tensor &kept = THPVariable_Unpack(object.ptr()), &model = THPVariable_Unpack(real[node]);
     kept.unsafeGetTensorImpl()->shallow_copy_from(model.getIntrusivePtr());
     if (model.getIntrusivePtr()->autograd_meta()) kept.mutable_grad() = model.grad();
-    if (PyObject* const traps = attributes_of(object.ptr())) PyDict_Clear(traps);
     if (PyObject* const attributes = attributes_of(real[node]))
       object.attr("__dict__").attr("update")(borrowed(attributes));
   }

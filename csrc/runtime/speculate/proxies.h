@@ -28,6 +28,16 @@ class RowProxies {
   int find_real(PyObject* real) const;
   bool is_rebound(int node) const;  // by `.data =`, or by a view op in place
 
+  // Visits (name, value) for the attributes of a real tensor that are part of its row.
+  template <class Visit>
+  void for_each_tag(PyObject* tensor, Visit visit) const {
+    PyObject* const attributes = rows_.tags.empty() ? nullptr : attributes_of(tensor);
+    if (!attributes) return;
+    for_each_item(attributes, Container::Dict, [&](PyObject* name, PyObject* value) {
+      if (rows_.is_tag(name)) visit(name, value);
+    });
+  }
+
   // Returns false if the function has kept one. Such a tensor becomes a view of the real one. `spares` may be null.
   bool release(std::vector<py::object>* spares);
 

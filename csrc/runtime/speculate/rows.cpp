@@ -69,9 +69,7 @@ class Rows::Reader {
 
   int find_class(int group) {
     if (!rows_.classes.empty() && has_key(last_)) return last_;
-    Word hash = 0;
-    for (Word word : key_) hash = (std::rotl(hash, 7) ^ word) + word;
-    for (hash = mixed(hash, 0);; ++hash) {
+    for (Word hash = hash_of(key_);; ++hash) {
       const auto [entry, fresh] = by_hash_.emplace(hash, rows_.classes.size());
       if (!fresh && has_key(entry->second)) return entry->second;
       if (!fresh) continue;
@@ -93,6 +91,7 @@ class Rows::Reader {
     if (!is_new(value)) return;
     if (depth > policy::kMaxRowDepth) throw Refusal{reasons::kRowTooDeep};
     seen_.back().facts.container = kind;
+    rows_.has_objects |= kind == Container::Object;
     describe_container(value, kind, key_);
     rows_.atoms.note_behaviour(value, kind);
     for_each_item(value, kind, [&](PyObject* key, PyObject* item) {
@@ -140,10 +139,13 @@ class Rows::Reader {
     if (rows_.of_optimizer && depth > 0 && view.sizes.empty() && tensor.is_cpu()) read_counter(tensor, node.facts);
     find_anchor(node);
     if (PyObject* const attributes = attributes_of(object)) {
-      for_each_item(attributes, Container::Dict, [&](PyObject* name, PyObject*) {
+      for_each_item(attributes, Container::Dict, [&](PyObject* name, PyObject* value) {
         key_.push_back(kAttribute);
         if (!PyUnicode_CheckExact(name)) throw Refusal{reasons::kHoldsOddAttribute};
         rows_.atoms.describe(name, key_);
+        if (!rows_.is_tag(name)) return;
+        if (depth > policy::kMaxRowDepth) throw Refusal{reasons::kRowTooDeep};
+        walk(value, depth + 1);
       });
     }
     if (meta && meta->grad_.defined()) {
@@ -185,8 +187,11 @@ class Rows::Reader {
   c10::SmallVector<Seen, 16> seen_;
 };
 
-Rows::Rows(const py::list& columns, std::optional<std::vector<size_t>> sizes)
-    : columns(columns), of_optimizer(sizes.has_value()), group_sizes(sizes.value_or(std::vector<size_t>())) {
+Rows::Rows(const py::list& columns, std::optional<std::vector<size_t>> sizes, py::tuple tags)
+    : columns(columns),
+      tags(std::move(tags)),
+      of_optimizer(sizes.has_value()),
+      group_sizes(sizes.value_or(std::vector<size_t>())) {
   const size_t count = py::len(columns[0]);
   for (py::handle column : columns) TORCH_INTERNAL_ASSERT(PyList_CheckExact(column.ptr()) && py::len(column) == count);
   nodes_.reserve(count * columns.size() * (of_optimizer ? 4 : 1)), starts_.reserve(count + 1), class_of_.reserve(count);
@@ -201,6 +206,7 @@ Rows::Rows(const py::list& columns, std::optional<std::vector<size_t>> sizes)
   } catch (const Refusal& why) {
     refusal = why.reason;
   }
+  atoms.admits_new_functions = false;
 }
 
 const std::vector<Cohort>& Rows::few_cohorts() {
@@ -215,7 +221,7 @@ const std::vector<Cohort>& Rows::few_cohorts() {
     const bool last = std::exchange(group, classes[class_of(row)].group) != classes[class_of(row)].group;
     wants_second |= last;
     if (!wants_second || cohorts[class_of(row)].rows[0] == row) continue;
-    const bool active = THPVariable_CheckExact(item(row, 0)) && THPVariable_Unpack(item(row, 0)).grad().defined();
+    const bool active = has_gradient(row);
     if (!active && !last) continue;
     std::erase(cohorts[class_of(row)].rows, row);
     cohorts.push_back({&classes[class_of(row)], {row}});
@@ -223,6 +229,17 @@ const std::vector<Cohort>& Rows::few_cohorts() {
   }
   std::ranges::sort(cohorts, {}, [](const Cohort& cohort) { return cohort.rows[0]; });
   return cohorts;
+}
+
+bool Rows::has_gradient(int row) const {
+  return THPVariable_CheckExact(item(row, 0)) && THPVariable_Unpack(item(row, 0)).grad().defined();
+}
+
+bool Rows::has_enough_alike() {
+  size_t idle = 0;
+  for (const RowClass& kind : classes) idle += !has_gradient(kind.rows[0]) * kind.rows.size();
+  // A parameter without a gradient costs a block next to nothing.
+  return policy::kMinRowsPerProxy * few_cohorts().size() <= size() - (idle < size()) * idle / 2;
 }
 
 std::vector<Cohort> Rows::a_cohort_per_row() const {

@@ -37,25 +37,32 @@ struct Cohort {
 class Rows {
  public:
   // `columns` are lists of one length. With `group_sizes` they are an optimizer's parameters and their states.
-  Rows(const py::list& columns, std::optional<std::vector<size_t>> group_sizes);
+  // Of the attributes that are set on tensors, only those named in `tags` are part of a row.
+  Rows(const py::list& columns, std::optional<std::vector<size_t>> group_sizes, py::tuple tags);
   Rows(const Rows&) = delete;
 
   size_t size() const { return starts_.size() - 1; }
   c10::ArrayRef<Node> all_nodes() const { return nodes_; }
   Node* nodes(int row) { return nodes_.data() + starts_[row]; }
   PyObject* item(int row, size_t column) const { return PyList_GET_ITEM(PyList_GET_ITEM(columns.ptr(), column), row); }
+  bool has_gradient(int row) const;  // its first item
   int class_of(int row) const { return class_of_[row]; }
 
   // In the order of the rows shown. An optimizer sees more than one row of some classes.
   const std::vector<Cohort>& few_cohorts();
+  bool has_enough_alike();  // for those cohorts to save time
   std::vector<Cohort> a_cohort_per_row() const;
 
+  bool is_tag(PyObject* name) const { return !tags.empty() && tags.contains(py::handle(name)); }
+
   const py::list columns;
+  const py::tuple tags;
   const bool of_optimizer;
   const std::vector<size_t> group_sizes;
   std::vector<RowClass> classes;
   Atoms atoms;
   bool has_foreign_memory = false;  // two storages may be on the same memory
+  bool has_objects = false;
   const Reason* refusal = nullptr;
 
  private:

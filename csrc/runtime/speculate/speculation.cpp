@@ -100,22 +100,53 @@ void Speculation::admit(c10::ArrayRef<Argument> args, const at::Tensor* destinat
     Memory* const memory = find(*tensor);
     if (!memory) return log_shared_read(*tensor);
     memory->used = true;
-    if (memory->owner == kNone) return;
-    if (owner != kNone && owner != memory->owner) fail(reasons::kJoinsRows);
-    owner = memory->owner;
+    if (owner != memory->owner && !join_owners(owner, memory->owner)) fail(reasons::kJoinsRows);
   };
   for (const Argument& arg : args) {
     if (arg.tensor) see(arg.tensor);
     std::ranges::for_each(arg.list, see);
   }
   if (owner == kNone) fail(reasons::kMixesList);
-  if (destination) {
-    Memory* const memory = find(*destination);
-    if (!memory || memory->origin == Memory::kKept) fail(reasons::kWritesShared);
-    if (!std::exchange(memory->symbolic, true)) freeze(*memory);
-    memory->owner = owner;
-  }
   owners.push_back(owner);
+  if (destination) claim(*destination);
+}
+
+void Speculation::claim(const at::Tensor& destination) {
+  Memory* const memory = find(destination);
+  if (!memory || memory->origin == Memory::kKept) fail(reasons::kWritesShared);
+  if (!std::exchange(memory->symbolic, true)) freeze(*memory);
+  memory->owner = owners.back();
+}
+
+bool Speculation::join_owners(int& owner, int other) {
+  owner = resolve(owner), other = resolve(other);
+  if (owner == kNone) owner = other;
+  if (other == kNone || owner == other) return true;
+  if (owner < other) std::swap(owner, other);
+  if (other > kNone) return false;
+  provisional_[kNone - 1 - other] = owner;
+  return --unresolved_, true;
+}
+
+void Speculation::resolve_owners() {
+  if (provisional_.empty()) return;
+  for (Memory& memory : memories) memory.owner = resolve(memory.owner);
+  for (int& owner : owners) owner = resolve(owner);
+  for (Draw& draw : draws) draw.owner = resolve(draw.owner);
+}
+
+void Speculation::add_draw(Draw draw, const at::Tensor& values) {
+  draw.owner = running_row;
+  if (running_row == kNone) draw.owner = provisional_.emplace_back(kNone - 1 - provisional_.size()), ++unresolved_;
+  hide_memory(values.storage());
+  add({.storage = values.storage(),
+       .origin = Memory::kMade,
+       .owner = draw.owner,
+       .symbolic = true,
+       .has_value = false,
+       .drawn = true});
+  draw.memory = find(values) - memories.data();
+  draws.push_back(std::move(draw));
 }
 
 void Speculation::add_result(const at::Tensor& result) {

@@ -27,6 +27,7 @@ class Speculation {
     int spares = 0;            // proxies on it that wait for another speculation
     c10::Storage other_value;  // once a kept one has changed: its old value, or after a swap its new one
     bool used = false;         // some op has read or written it
+    bool drawn = false;        // it holds the numbers of a Draw
     bool borrowed = false;     // in an audit: it is the real tensor's, which serves as its own proxy
     Word name = 0;             // what fingerprints call it
     Word history = 0;          // on a device: the name of its values. See provenance.h.
@@ -36,6 +37,18 @@ class Speculation {
     c10::Storage storage;
     ByteRange bytes;
     bool written = false;
+  };
+
+  // A random op. The commit makes it for each row, in the order of the plain loop.
+  struct Draw {
+    const Operator* op;
+    std::vector<c10::IValue> arguments;  // with None for the tensor that it fills
+    const Layout* layout;
+    c10::ScalarType dtype;
+    c10::Device device;
+    events::Site site = events::current_site();
+    int owner = kNone, memory = kNone;
+    int kernel_op = kNone;  // the recorded op that makes the numbers, if a kernel can. It lacks a seed and offsets.
   };
 
   explicit Speculation(Trace& trace) : trace(trace) {}
@@ -58,7 +71,18 @@ class Speculation {
 
   // Around the recording of a call.
   void admit(c10::ArrayRef<Argument> args, const at::Tensor* destination);
+  void claim(const at::Tensor& destination);  // a further one
   void add_result(const at::Tensor& result);
+  void add_draw(Draw draw, const at::Tensor& values);
+
+  // `torch.randn(shape)` names no row. So a draw gets a provisional owner, which becomes the first row that it meets.
+  int resolve(int owner) const {
+    while (owner < kNone && provisional_[kNone - 1 - owner] != owner) owner = provisional_[kNone - 1 - owner];
+    return owner;
+  }
+  bool join_owners(int& owner, int other);  // false for two rows
+  bool knows_all_owners() const { return unresolved_ == 0; }
+  void resolve_owners();
 
   // Around a call that runs at once.
   void touch(const at::Tensor& tensor, bool write);
@@ -69,12 +93,16 @@ class Speculation {
   std::vector<Memory> memories;
   ska::flat_hash_map<const c10::StorageImpl*, Memory> frozen;  // the old values on a device that pending ops read
   std::vector<int> owners;                                     // of each op
+  std::vector<Draw> draws;
+  int running_row = kNone;  // the cohort, where the function is called for one at a time
   std::vector<SharedRead> shared_reads;
   std::vector<const void*> proxies;  // Python objects whose identity is not the row's
   const Reason* reason = nullptr;    // null unless it has failed
   events::Site site;
-  bool rebinds_state = false;       // it has rebound or reshaped a row's tensor other than its first
-  std::function<void()> before_op;  // set in an audit, which keeps only a hash of the older ops
+  bool rebinds_state = false;                // it has rebound or reshaped a row's tensor other than its first
+  std::optional<Precision> outer_precision;  // once the function has set another
+  py::object wanted_attribute;               // the name of one that it failed for
+  std::function<void()> before_op;           // set in an audit, which keeps only a hash of the older ops
 
  private:
   void freeze(const Memory& memory);
@@ -83,7 +111,8 @@ class Speculation {
   ska::flat_hash_map<const c10::StorageImpl*, int> index_;
   std::vector<int> recent_, free_;  // in an audit: memories that may soon die, and slots that are to be had
   size_t older_ = 0;                // of the recent ones: those that have been looked at once
-  int failures_ = 0;
+  std::vector<int> provisional_;    // what each such owner has been joined to, or itself
+  int failures_ = 0, unresolved_ = 0;
   int (*users_tracer_)(PyObject*, PyFrameObject*, int, PyObject*) = nullptr;
   py::object users_tracer_argument_;
 };

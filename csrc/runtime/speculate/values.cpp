@@ -1,5 +1,7 @@
 #include "speculate/values.h"
 
+#include "watch/facts.h"
+
 namespace fb {
 namespace {
 
@@ -55,6 +57,10 @@ bool Atoms::describe_other(PyObject* value, Words& words) {
   if (THPDtype_Check(value) || THPLayout_Check(value) || THPMemoryFormat_Check(value)) return add(word_of(value));
   if (PyType_Check(value) || PyObject_TypeCheck(value, library_types.enumeration))
     return shared.insert(value), add(word_of(value));
+  if (PyFunction_Check(value) || PyCFunction_Check(value)) {
+    if (admits_new_functions) shared.insert(value);
+    return shared.count(value) && add(word_of(value));
+  }
   if (!is_numpy_scalar(type)) return false;
   const py::buffer_info bytes = py::reinterpret_borrow<py::buffer>(value).request();
   std::array<Word, 4> bits = {};
@@ -63,7 +69,7 @@ bool Atoms::describe_other(PyObject* value, Words& words) {
 }
 
 void Atoms::note_behaviour(PyObject* container, Container kind) {
-  if (kind == Container::Tuple && !PyTuple_CheckExact(container))
+  if (kind == Container::Object || (kind == Container::Tuple && !PyTuple_CheckExact(container)))
     shared.insert(reinterpret_cast<PyObject*>(Py_TYPE(container)));
   if (Py_TYPE(container) == library_types.default_dict)
     shared.insert(py::handle(container).attr("default_factory").ptr());
@@ -76,11 +82,16 @@ Container container_kind(PyObject* value) {
   if (type == library_types.deque) return Container::Deque;
   const bool named = type->tp_base == &PyTuple_Type && type->tp_dictoffset == 0 &&
                      type->tp_flags & Py_TPFLAGS_HEAPTYPE && PyObject_HasAttrString(value, "_fields");
-  return type == &PyTuple_Type || named ? Container::Tuple : Container::None;
+  if (type == &PyTuple_Type || named) return Container::Tuple;
+  // A finalizer would run for the copy, and two objects may share one `__dict__`.
+  const bool is_plain = facts_of_type(type)->is_plain && !type->tp_finalize && Py_REFCNT(namespace_of(value)) == 1 &&
+                        PyDict_CheckExact(namespace_of(value));
+  return is_plain ? Container::Object : Container::None;
 }
 
 void describe_container(PyObject* container, Container kind, Words& words) {
-  words.append({word_of(Py_TYPE(container)), Word(PyObject_Length(container))});
+  PyObject* const items = kind == Container::Object ? namespace_of(container) : container;
+  words.append({word_of(Py_TYPE(container)), Word(PyObject_Length(items))});
   if (kind == Container::Deque) {
     words.push_back(py::handle(container).attr("maxlen").cast<std::optional<Word>>().value_or(-1));
   } else if (Py_TYPE(container) == library_types.default_dict) {
@@ -91,18 +102,26 @@ void describe_container(PyObject* container, Container kind, Words& words) {
 py::object empty_like(PyObject* container, Container kind) {
   if (PyDict_CheckExact(container)) return py::dict();
   if (kind == Container::List) return py::list();
+  if (kind == Container::Object) {
+    PyTypeObject* native = Py_TYPE(container);
+    while (native->tp_flags & Py_TPFLAGS_HEAPTYPE) native = native->tp_base;
+    return owned(native->tp_new(Py_TYPE(container), py::tuple().ptr(), nullptr));
+  }
   const py::object copy = py::handle(container).attr("copy")();
-  return clear_items(copy.ptr()), copy;
+  return clear_items(copy.ptr(), kind), copy;
 }
 
 void add_item(PyObject* container, Container kind, PyObject* key, const py::object& item) {
   if (kind == Container::Deque) return void(py::handle(container).attr("append")(item));
+  if (kind == Container::Object) container = namespace_of(container);
   if ((key ? PyObject_SetItem(container, key, item.ptr()) : PyList_Append(container, item.ptr())) < 0) {
     throw py::error_already_set();
   }
 }
 
-void clear_items(PyObject* container) { py::handle(container).attr("clear")(); }
+void clear_items(PyObject* container, Container kind) {
+  py::handle(kind == Container::Object ? namespace_of(container) : container).attr("clear")();
+}
 
 py::object tuple_of(py::handle type, std::span<py::object> items) {
   py::tuple plain(items.size());

@@ -20,7 +20,8 @@ inline py::object wrapped(const at::Tensor& tensor) {
   return known ? borrowed(known) : owned(THPVariable_Wrap(tensor));
 }
 
-enum class Container { None, Tuple, List, Deque, Dict };
+// The items of an Object are its attributes, which are all that it holds.
+enum class Container { None, Tuple, List, Deque, Dict, Object };
 
 class Atoms {
  public:
@@ -35,6 +36,8 @@ class Atoms {
 
   ska::flat_hash_set<PyObject*> shared;  // such code, classes and enums: all rows of a class have the same ones
 
+  bool admits_new_functions = true;  // one that the step has made may hold a proxy
+
  private:
   bool describe_other(PyObject* value, Words& words);
 
@@ -48,6 +51,8 @@ Container container_kind(PyObject* value);
 // Adds words for the container's type, length and settings, but not for its items.
 void describe_container(PyObject* container, Container kind, Words& words);
 
+inline PyObject* namespace_of(PyObject* object) { return owned(PyObject_GenericGetDict(object, nullptr)).ptr(); }
+
 // Visits (key, item), both borrowed. The key is null unless it is a dict's.
 template <class Visit>
 void for_each_item(PyObject* container, Container kind, Visit visit) {
@@ -55,9 +60,9 @@ void for_each_item(PyObject* container, Container kind, Visit visit) {
     for (Py_ssize_t at = 0; at < PySequence_Fast_GET_SIZE(container); ++at) {
       visit(nullptr, PySequence_Fast_GET_ITEM(container, at));
     }
-  } else if (PyDict_CheckExact(container)) {
-    PyObject *key, *item;
-    for (Py_ssize_t at = 0; PyDict_Next(container, &at, &key, &item);) visit(key, item);
+  } else if (kind == Container::Object || PyDict_CheckExact(container)) {
+    PyObject *const dict = kind == Container::Object ? namespace_of(container) : container, *key, *item;
+    for (Py_ssize_t at = 0; PyDict_Next(dict, &at, &key, &item);) visit(key, item);
   } else {
     std::vector<PyObject*> found;
     for (py::handle item : py::handle(container)) found.push_back(item.ptr());
@@ -70,7 +75,7 @@ void for_each_item(PyObject* container, Container kind, Visit visit) {
 // These three are for all but tuples.
 py::object empty_like(PyObject* container, Container kind);
 void add_item(PyObject* container, Container kind, PyObject* key, const py::object& item);
-void clear_items(PyObject* container);
+void clear_items(PyObject* container, Container kind);
 
 py::object tuple_of(py::handle type, std::span<py::object> items);
 

@@ -90,6 +90,24 @@ void AliasedTrace::absorb(int index, int other) {
   region.uses += old.uses;
 }
 
+int AliasedTrace::add_temporary(const Layout* layout, c10::ScalarType dtype, c10::Device device, int width) {
+  const size_t bytes = layout->span * c10::elementSize(dtype);
+  buffers.push_back({.bytes = bytes,
+                     .device = device,
+                     .unallocated = true,
+                     .column = width ? int(columns.size()) : kNone,
+                     .region = int(regions.size())});
+  if (width) columns.push_back({size_t(width), {}, bytes});
+  regions.push_back({0, int64_t(bytes)});
+  return add_view(buffers.size() - 1, regions.size() - 1, 0, bytes, layout, dtype);
+}
+
+int AliasedTrace::add_part(int at, int64_t begin, const Layout* layout) {
+  const View whole = views[at];
+  return add_view(whole.buffer, whole.region, begin, begin + layout->span * c10::elementSize(whole.dtype), layout,
+                  whole.dtype);
+}
+
 const Layout* AliasedTrace::list_shape() {
   Layout& layout = list_shapes_.emplace_back(Layout{{{0}, {1}}, nullptr, 0, 0, true, true, nullptr});
   return layout.shape = &layout;
@@ -190,7 +208,7 @@ void AliasedTrace::forget_all_buffers() {
 
 void AliasedTrace::clear() {
   ops.clear(), views.clear(), regions.clear(), buffers.clear(), columns.clear(), numbers.clear(), lists.clear();
-  uses_.clear(), by_address_.clear();
+  calls.clear(), uses_.clear(), by_address_.clear();
   if (!list_shapes_.empty()) list_shapes_.clear();
   retention = {};
   addressed_ = 0;
@@ -202,7 +220,7 @@ TraceData AliasedTrace::take_data() {
   TraceData old;
   const auto take = [&](auto... members) { ((this->*members).swap(old.*members), ...); };
   take(&TraceData::ops, &TraceData::views, &TraceData::regions, &TraceData::buffers, &TraceData::columns,
-       &TraceData::lists);
+       &TraceData::lists, &TraceData::numbers, &TraceData::calls);
   uses_.clear(), buffer_index_.clear(), region_index_.clear(), by_address_.clear();
   retention.forget_buffers();
   addressed_ = 0;

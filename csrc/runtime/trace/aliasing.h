@@ -25,6 +25,9 @@ class AliasedTrace : public TraceData {
 
   // The view of a new column, or kNone if a storage is in the trace already or comes twice.
   int add_column(Column column, const Layout* layout, c10::ScalarType dtype, bool unallocated);
+  // For ops that a flush adds. With a width, the temporary is a column.
+  int add_temporary(const Layout* layout, c10::ScalarType dtype, c10::Device device, int width);
+  int add_part(int whole, int64_t begin, const Layout* layout);
   const Layout* list_shape();
   // If two columns have equal sizes in every row, makes their views say so.
   bool join_list_shapes(int view, int other);
@@ -73,7 +76,7 @@ class AliasedTrace : public TraceData {
   bool has_buffers() const { return !buffer_index_.empty(); }
   void forget_all_buffers();
   void clear();  // once all buffers are forgotten
-  // Hands over all but the numbers and layouts, and is empty afterwards.
+  // Hands over all but the layouts, and is empty afterwards.
   TraceData take_data();
 
   const bool is_speculative_;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "core/events.h"
+#include "launch/opaque.h"
 #include "record/operator.h"
 #include "record/predictor.h"
 #include "trace/layouts.h"
@@ -72,29 +73,42 @@ struct Cell {
   const Layout& layout;
 };
 
+struct RecordedCall : OpaqueCall {
+  using OpaqueCall::OpaqueCall;
+  int stack_dim = kNone;  // of a `stack` of like tensors, which a flush may spell in other ways
+};
+
 struct Op {
+  // What `operands` holds for an opaque op: two indices in `lists`, one in `numbers` and one in `calls`.
+  enum Field { kReads, kWrites, kFloats, kCall };
+
   const Signature* signature;
   std::array<int, kMaxArguments> operands;  // by the signature's Kind: a view, or an index in `numbers` or `lists`
-  int output;
-  int width = 0;             // the rows that it stands for; 0 for a call on single tensors
-  int listed = kNone;        // the operand that has a number for each row
-  uint32_t structural_hash;  // equal for the same step of different iterations
-  int previous_alike;        // an earlier op whose structural hash may be the same
+  int output;                               // the first, if there are several
+  int width = 0;                            // the rows that it stands for; 0 for a call on single tensors
+  int listed = kNone;                       // the operand that has a number for each row
+  uint32_t structural_hash;                 // equal for the same step of different iterations
+  int previous_alike;                       // an earlier op whose structural hash may be the same
   const void* thread;
   events::Site site;
   Predictor::Context context = 0;
   bool pending = true;
   bool is_short = false;                                 // it reduces slices of up to policy::kMaxShortSlice elements
   bool has_fan_out = false, overwrites_fan_out = false;  // many ops read its result; many read what it overwrites
-  bool joined = false;                                   // a cut between phases ties it to the rest of a loop
+  bool has_many_operands = false;  // an opaque op that is likely to take a tensor from each iteration
+  bool joined = false;             // a cut between phases ties it to the rest of a loop
 
   size_t rows() const { return width ? width : 1; }
-  bool takes_list() const { return signature->shape == ShapeRule::Stack || signature->step_signature; }
+  bool takes_list() const {
+    return signature->shape == ShapeRule::Stack || signature->step_signature || has_many_operands;
+  }
+  bool is_opaque() const { return signature->is_opaque; }
 };
 
 struct TraceData {
   template <class Visit>
   void for_each_input(const Op& op, Visit visit) const {
+    if (op.is_opaque()) return void(std::ranges::for_each(list(op.operands[Op::kReads]), visit));
     for (int at = 0; at < kMaxArguments; ++at) {
       const Kind kind = op.signature->type.args[at].kind;
       if (kind == Kind::List) {
@@ -104,6 +118,11 @@ struct TraceData {
       }
     }
   }
+
+  c10::ArrayRef<int> outputs(const Op& op) const {
+    return op.is_opaque() ? list(op.operands[Op::kWrites]) : c10::ArrayRef(op.output);
+  }
+  const RecordedCall& call_of(const Op& op) const { return *calls[op.operands[Op::kCall]]; }
 
   template <class Visit>
   void for_each_storage(const Buffer& buffer, Visit visit) const {
@@ -152,6 +171,12 @@ struct TraceData {
   size_t calls_in(const Op& op) const { return op.signature->step_signature ? list(op.operands[1]).size() : op.rows(); }
 
   c10::ArrayRef<int> list(int index) const { return {lists.data() + index + 1, size_t(lists[index])}; }
+  template <class Views>
+  int add_list(const Views& items) {
+    lists.push_back(items.size());
+    lists.insert(lists.end(), items.begin(), items.end());
+    return lists.size() - items.size() - 1;
+  }
   Buffer& buffer_of(int view) { return buffers[views[view].buffer]; }
 
   std::vector<Op> ops;
@@ -161,6 +186,7 @@ struct TraceData {
   std::vector<Column> columns;
   std::vector<Number> numbers;
   std::vector<int> lists;  // a length, then views
+  std::vector<std::shared_ptr<const RecordedCall>> calls;
   Layouts layouts;
 };
 

@@ -38,7 +38,7 @@ class Trace::Selection {
         add_conflicts(view.buffer, view.bytes(), write, index);
       };
       trace_.for_each_input(trace_.ops[index], [&](int view) { before(view, false); });
-      before(trace_.ops[index].output, true);
+      for (int view : trace_.outputs(trace_.ops[index])) before(view, true);
       add_later_iterations(index);
     }
     for (int op : ops_) trace_.ops[op].pending = true;

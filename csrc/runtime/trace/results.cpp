@@ -26,15 +26,18 @@ void* placeholder(size_t bytes, c10::Device device) {
 
 }  // namespace
 
-at::Tensor unallocated_tensor(const Layout& layout, c10::ScalarType dtype, c10::Device device) {
-  const size_t bytes = layout.span * c10::elementSize(dtype);
+c10::Storage placeholder_storage(size_t bytes, c10::Device device) {
   c10::Allocator* const allocator = c10::GetAllocator(device.type());
   c10::DataPtr data(bytes ? placeholder(bytes, device) : nullptr, device);
   if (bytes && !data) {
     const c10::DeviceGuard on_device(device);
     data = allocator->allocate(bytes);
   }
-  return tensor_on(storage_of(bytes, std::move(data), allocator), dtype, layout);
+  return storage_of(bytes, std::move(data), allocator);
+}
+
+at::Tensor unallocated_tensor(const Layout& layout, c10::ScalarType dtype, c10::Device device) {
+  return tensor_on(placeholder_storage(layout.span * c10::elementSize(dtype), device), dtype, layout);
 }
 
 c10::Storage unallocated_storage(size_t bytes, c10::Device device) {
@@ -69,6 +72,13 @@ void take_memory(Trace& trace, Buffer& buffer) {
   buffer.unallocated = true;
 }
 
+void adopt_storage(Trace& trace, Buffer& buffer, size_t row, const c10::Storage& source) {
+  buffer.column == kNone ? revive(buffer) : give_memory(trace, buffer);
+  const c10::Storage& own = buffer.column == kNone ? buffer.storage : trace.columns[buffer.column].rows[row].storage;
+  own.set_data_ptr_noswap(source.set_data_ptr(c10::DataPtr(nullptr, source.device())));
+  if (std::exchange(buffer.unallocated, false)) trace.retention.add(source.nbytes());
+}
+
 void adopt(Trace& trace, int at, size_t row, const at::Tensor& computed) {
   const View& view = trace.views[at];
   Buffer& buffer = trace.buffer_of(at);
@@ -76,10 +86,7 @@ void adopt(Trace& trace, int at, size_t row, const at::Tensor& computed) {
   revive(buffer);
   if (buffer.column == kNone && source.unique() && source.resizable() && source.nbytes() == buffer.storage.nbytes() &&
       computed.scalar_type() == view.dtype && Layouts::equal(strided(computed), *view.layout)) {
-    buffer.storage.set_data_ptr_noswap(source.set_data_ptr(c10::DataPtr(nullptr, source.device())));
-    buffer.unallocated = false;
-    trace.retention.add(source.nbytes());
-    return;
+    return adopt_storage(trace, buffer, row, source);
   }
   give_memory(trace, buffer);
   const Cell cell = trace.cell(view, row);

@@ -6,6 +6,7 @@
 namespace fb {
 
 // An unallocated tensor points at shared placeholder pages, so that a stray raw access cannot crash.
+c10::Storage placeholder_storage(size_t bytes, c10::Device device);
 at::Tensor unallocated_tensor(const Layout& layout, c10::ScalarType dtype, c10::Device device);
 
 // This storage has no address at all, so nothing may see it until its op has run.
@@ -18,6 +19,8 @@ void revive(Buffer& buffer);
 void give_memory(Trace& trace, Buffer& buffer);
 void take_memory(Trace& trace, Buffer& buffer);
 
+// Moves the memory of `source` into a row of the buffer.
+void adopt_storage(Trace& trace, Buffer& buffer, size_t row, const c10::Storage& source);
 // Takes the memory of `computed` for the view if it can, and copies otherwise.
 void adopt(Trace& trace, int view, size_t row, const at::Tensor& computed);
 

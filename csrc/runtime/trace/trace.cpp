@@ -37,7 +37,7 @@ void Trace::append(Op given) {
     use(index, view, false);
     op.structural_hash = op.structural_hash * 0x9e3779b1u + views[view].origin;
   });
-  use(index, op.output, true);
+  for (int view : outputs(op)) use(index, view, true);
   op.previous_alike = std::exchange(newest_with_hash(op.structural_hash), index);
   if (!op.thread) op.thread = TraceLock::thread();
   size_ += op.rows();
@@ -49,9 +49,8 @@ void Trace::append(Op given) {
 void Trace::retire(int index) {
   Op& op = ops[index];
   if (!std::exchange(op.pending, false)) return;
-  --buffer_of(op.output).write_count;
   for_each_input(op, [&](int view) { release_use(view); });
-  release_use(op.output);
+  for (int view : outputs(op)) --buffer_of(view).write_count, release_use(view);
   --pending_;
 }
 
@@ -75,7 +74,7 @@ int64_t Trace::bytes_in(const Op& op) const {
     bytes += elements * c10::elementSize(view.dtype);
   };
   for_each_input(op, count);
-  if (op.signature->destination < 0) count(op.output);
+  if (op.signature->destination < 0 && !op.is_opaque()) count(op.output);
   return bytes;
 }
 
@@ -134,31 +133,44 @@ void Trace::dissolve_columns() {
   pending_ = accumulation_steps = size_ = 0;
   takes_columns = false;
   for (const Op& wide : old.ops) {
-    for (size_t row = 0; wide.pending && row < wide.rows(); ++row) {
-      const auto again = [&](int at) {
-        const Cell cell = old.cell(old.views[at], row);
-        return view_at(cell.storage, cell.begin, &cell.layout, old.views[at].dtype, old.buffer_of(at).unallocated);
-      };
-      Op op{.signature = wide.signature,
-            .operands = wide.operands,
-            .thread = wide.thread,
-            .site = wide.site,
-            .is_short = wide.is_short};
-      for (int at = 0; at < kMaxArguments; ++at) {
-        const Kind kind = op.signature->type.args[at].kind;
-        if (kind == Kind::List) {
-          op.operands[at] = lists.size();
-          lists.push_back(old.list(wide.operands[at]).size());
-          for (int item : old.list(wide.operands[at])) lists.push_back(again(item));
-        } else {
-          op.operands[at] =
-              kind >= Kind::Scalar ? again(wide.operands[at]) : wide.operands[at] + (at == wide.listed) * row;
-        }
-      }
-      op.output = again(wide.output);
-      append(op);
+    for (size_t row = 0; wide.pending && row < wide.rows(); ++row) append_copy(old, wide, row);
+  }
+}
+
+void Trace::append_copy(const TraceData& old, const Op& model, size_t row) {
+  const auto again = [&](int at) {
+    const View& view = old.views[at];
+    const Cell cell = old.cell(view, row);
+    return view_at(cell.storage, cell.begin, &cell.layout, view.dtype, old.buffers[view.buffer].unallocated);
+  };
+  const auto list_again = [&](int index) {
+    c10::SmallVector<int, 8> items;
+    for (int item : old.list(index)) items.push_back(again(item));
+    return add_list(items);
+  };
+  Op op{.signature = model.signature,
+        .thread = model.thread,
+        .site = model.site,
+        .is_short = model.is_short,
+        .has_many_operands = model.has_many_operands};
+  if (op.is_opaque()) {
+    op.operands = {list_again(model.operands[Op::kReads]), list_again(model.operands[Op::kWrites]), int(numbers.size()),
+                   int(calls.size())};
+    calls.push_back(old.calls[model.operands[Op::kCall]]);
+    std::copy_n(old.numbers.begin() + model.operands[Op::kFloats], calls.back()->floats.size(),
+                std::back_inserter(numbers));
+  }
+  for (int at = 0; at < kMaxArguments; ++at) {
+    const Kind kind = op.signature->type.args[at].kind;
+    if (kind >= Kind::Scalar) {
+      op.operands[at] = kind == Kind::List ? list_again(model.operands[at]) : again(model.operands[at]);
+    } else if (kind != Kind::Absent) {
+      op.operands[at] = numbers.size();
+      numbers.push_back(old.number(model, at, row));
     }
   }
+  op.output = again(model.output);
+  append(op);
 }
 
 }  // namespace fb

@@ -27,6 +27,7 @@ class Trace : public AliasedTrace {
   void drop_if_unused(int view);
 
   void append(Op op);
+  void append_copy(const TraceData& old, const Op& model, size_t row);  // of one row of another trace's op
   void retire(int op);
   void drop();  // all ops of a speculation
 

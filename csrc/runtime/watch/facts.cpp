@@ -71,9 +71,9 @@ std::shared_ptr<const TypeFacts> facts_of_type(PyTypeObject* type) {
                        : TypeFacts::Slot{descriptor, name, nullptr, by_name};
     };
     const auto flag = [&](const char* name) { return found.attr(name).cast<bool>(); };
-    return std::make_shared<const TypeFacts>(TypeFacts{Contents(to_int(found.attr("contents"))),
-                                                       to_vector(found.attr("slots"), to_slot), found.attr("parts"),
-                                                       flag("is_library"), flag("is_switch"), flag("computes_names")});
+    return std::make_shared<const TypeFacts>(TypeFacts{
+        Contents(to_int(found.attr("contents"))), to_vector(found.attr("slots"), to_slot), found.attr("parts"),
+        flag("is_library"), flag("is_switch"), flag("computes_names"), flag("is_plain")});
   });
 }
 

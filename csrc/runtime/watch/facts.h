@@ -24,7 +24,7 @@ struct TypeFacts {
   Contents contents;
   std::vector<Slot> slots;
   py::object parts;  // None, or a function that lists what else an instance holds
-  bool is_library, is_switch, computes_names;
+  bool is_library, is_switch, computes_names, is_plain;
 };
 
 // The module foreach_backend.watch.facts.

@@ -25,7 +25,7 @@ _ARITHMETIC = {
 }
 _OTHERS = """
     addcmul addcdiv lerp sqrt rsqrt abs neg sign reciprocal square pow exp log tanh clamp_min clamp_max maximum minimum
-    zero clone sum mean clamp round amax amin copy gather index_select scatter addmm
+    zero clone sum mean clamp round amax amin copy gather index_select scatter
 """.split()
 _COMPARISONS = "eq ne lt le gt ge".split()
 
@@ -35,15 +35,16 @@ class FastPath(NamedTuple):
     overloads: list[tuple[str, str]]  # none for `item`
     wraps_numbers: bool = False
     gives_first: bool = False  # a foreach op in place returns its list
-    needs_matrices: bool = False
+    is_opaque: bool = False
 
 
 def fast_paths() -> Iterator[FastPath]:
     yield FastPath(aten.native_function("item", method=True), [])
     yield FastPath(torch.linalg.vector_norm, [("aten::linalg_vector_norm", "")])
-    for name, method in itertools.product(("mm", "matmul", "__matmul__"), (True, False)):
+    for name, method in itertools.product(("mm", "matmul", "__matmul__", "addmm"), (True, False)):
         if function := aten.native_function(name, method=method):
-            yield FastPath(function, [("aten::mm", "")], needs_matrices=True)
+            yield FastPath(function, [("aten::addmm" if name == "addmm" else "aten::mm", "")], is_opaque=True)
+    yield FastPath(aten.native_function("stack", method=False), [("aten::stack", "")], is_opaque=True)
     with aten.plain_pytorch():
         gives_first = aten.native_function("_foreach_zero_", method=False)([torch.empty(0)]) is not None
     for name in (*_ARITHMETIC, *_OTHERS, *(f"{name}_" for name in _OTHERS), *_COMPARISONS):

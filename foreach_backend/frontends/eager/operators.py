@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...compat import aten
-from ...ops import OpDef, ShapeRule, Variant, effects, lookup, scalar_overload
+from ...ops import OpDef, ShapeRule, Variant, effects, lookup, opaque, scalar_overload
 from ...ops.effects import Access, Role
 from ...ops.table import REQUIRED
 
@@ -61,6 +61,7 @@ class Facts(NamedTuple):
     counted: bool
     waits: bool
     random: bool
+    is_opaque: bool
     binding: Match | None
 
 
@@ -71,7 +72,8 @@ def classify(qualified_name: str, overload_name: str) -> Facts:
     access = Access.READ_WRITE if binding else effects.access_of(name, overload)
     counted = access is not Access.VIEW and effects.is_computation(name)
     waits = effects.may_wait(name, overload) and not (binding and name == "where")
-    return Facts(name, access, effects.role_of(name, overload), counted, waits, effects.is_random(overload), binding)
+    role, is_opaque = effects.role_of(name, overload), opaque.is_opaque(name, aten.schema(overload))
+    return Facts(name, access, role, counted, waits, effects.is_random(overload), is_opaque, binding)
 
 
 def _bind(name: str, overload: Any, schema: torch.FunctionSchema) -> Match | None:
@@ -98,7 +100,7 @@ def _bind(name: str, overload: Any, schema: torch.FunctionSchema) -> Match | Non
         if listed and not variant.foreach and variant.op_def.shape is not ShapeRule.STACK:
             return None
         parameters.append(Parameter(index, None, "Tensor" in str(argument.type), listed and variant.foreach))
-    if outputs and variant.op_def.shape.works_in_memory:
+    if outputs and variant.op_def.shape.is_indexed:
         return None
     destination = len(parameters) if outputs else 0 if variant.in_place else None
     options = [at for at in inputs if all(at != parameter.position for parameter in parameters)]

@@ -14,16 +14,16 @@ from ...compat import aten
 from ...diagnostics import report
 from ...errors import BuildError, Unfusable, fall_back
 from ...ir.body import Map
-from ...ops import ShapeRule
 from ...ops.context import ArgType, Kind
-from ...plan import Arrangement, Program, Stage, View, plan
+from ...ops.opaque import PRODUCTS
+from ...plan import Arrangement, Op, Program, Stage, View, plan
 from ...plan.executable import Binding, Step, Task
 from ...plan.groups import Group, group_stages
 from ...plan.signature import Signature, describe
 from ...reasons import Reason
 from .operators import Match, classify
 
-__all__ = ["classify", "describe_call", "plan_component", "random_ops", "schedule"]
+__all__ = ["classify", "describe_call", "plan_component", "random_ops", "schedule", "why_unusable"]
 
 # The dispatcher passes these as integers.
 _ENUMS: dict[str, Sequence[object]] = {
@@ -56,13 +56,20 @@ def describe_call(
             binding.destination,
             probe,
         )
-        backend_of(signature.device).prepare()
-        return signature
     except Unfusable as refusal:
         return refusal
+    return Unfusable(reason) if (reason := why_unusable(signature.device)) else signature
+
+
+def why_unusable(device: torch.device) -> Reason | None:
+    if reason := backend_of(device).why_unsupported():
+        return reason
+    try:
+        backend_of(device).prepare()
     except BuildError as error:
         fall_back(error.reason)
-        return Unfusable(error.reason)
+        return error.reason
+    return None
 
 
 class Plan(NamedTuple):
@@ -74,11 +81,13 @@ class Plan(NamedTuple):
 def plan_component(
     views: list[tuple[torch.dtype, object, bool, int, int, int | None, bool]],
     details: list[tuple[int, int, int, int | None, bool, bool]],
-    ops: list[tuple[Signature, list[list[int]], int, bool]],
+    ops: list[tuple[Signature | str, list[list[int]], int, bool]],
 ) -> Plan:
-    """There are no details unless the component has slices or views."""
+    """There are no details unless the component has slices or views. An opaque op has a name, reads and writes."""
     program = Program()
-    made = {output for signature, _, output, _ in ops if signature.destination is None}
+    made = {views[output][5] for _, _, output, _ in ops}.union(
+        views[at][5] for name, operands, _, _ in ops if isinstance(name, str) for at in operands[1]
+    )
     for dtype, domain, scalar, first, end, fresh, live in views:
         fresh = fresh if fresh in made else None  # an empty view of a result is in a component of its own
         program.views.append(View(dtype, domain, scalar, range(first, end), fresh, live or fresh is None))
@@ -86,7 +95,11 @@ def plan_component(
         view.alias = alias
         view.arrangement = Arrangement(tuple(bool(ones >> dim & 1) for dim in range(rank)), order, contiguous, expanded)
     for signature, operands, output, short in ops:
-        program.ops.append(program.call(signature, tuple(map(tuple, operands[: len(signature.args)])), output, short))
+        if isinstance(signature, str):
+            program.ops.append(Op(reads=tuple(operands[0]), writes=tuple(operands[1]), opaque=signature))
+        else:
+            own = tuple(map(tuple, operands[: len(signature.args)]))
+            program.ops.append(program.call(signature, own, output, short))
     return Plan(program, plan(program))
 
 
@@ -96,6 +109,7 @@ class Scratch(NamedTuple):
     views: list[int]
     live_sets: list[list[int]]  # those that are held at once, at each step that adds one
     cached: list[int]  # if waves are cut for the cache and several steps go over one array: the views of all arrays
+    readers: list[int]  # for each, an opaque op that reads it, or -1
     sorted_by: int | None  # a view: rows in which its shape is equal should be neighbours
 
 
@@ -108,7 +122,7 @@ class Schedule(NamedTuple):
 
 @report.timed("planning")
 def schedule(entries: list[tuple[Plan, bool]]) -> Schedule:
-    """Each entry is a plan, and whether it is known to be part of a loop."""
+    """Each entry is a plan, and whether it is worth kernels even if no other plan shares them."""
     plans = [entry[0] for entry in entries]
     fused = [False] * len(plans)
     for group in _groups(plans, range(len(plans))):
@@ -117,7 +131,8 @@ def schedule(entries: list[tuple[Plan, bool]]) -> Schedule:
                 fused[owner] = True
 
     groups = _groups(plans, [owner for owner, chosen in enumerate(fused) if chosen])
-    chosen = kernels.obtain([group.request() for group in groups])
+    built = iter(kernels.obtain([group.request() for group in groups if group.body]))
+    chosen = [next(built) if group.body else None for group in groups]
     failures: list[Reason | None] = [None] * len(plans)
     for group, kernel in zip(groups, chosen, strict=True):
         if isinstance(kernel, BuildError):
@@ -130,8 +145,12 @@ def schedule(entries: list[tuple[Plan, bool]]) -> Schedule:
         if members := [(owner, stage) for owner, stage in group.members if fused[owner]]:
             assert not isinstance(kernel, BuildError)
             tasks = [_task(owner, plans[owner].program, stage, kernel, slots[owner]) for owner, stage in members]
-            steps.append(Step(kernel.native, tasks))
-    scratch = [Scratch(list(own), [], _cached(plan), _first_factor(plan.program)) for own, plan in zip(slots, plans)]
+            name = members[0][1].opaque
+            steps.append(Step(kernel.native, tasks) if kernel else Step(None, tasks, kernels.label_for(name)))
+    scratch = [
+        Scratch(list(own), [], _cached(plan), _readers(plan.program, own), _first_factor(plan.program))
+        for own, plan in zip(slots, plans)
+    ]
     _follow_lifetimes(steps, scratch)
     return Schedule(fused, failures, steps, scratch)
 
@@ -140,17 +159,24 @@ def _groups(plans: list[Plan], owners: Sequence[int]) -> list[Group[int]]:
     return group_stages((owner, stage) for owner in owners for stage in plans[owner].stages)
 
 
-def _task(owner: int, program: Program, stage: Stage, kernel: kernels.Kernel, slots: dict[int, int]) -> Task:
+def _task(owner: int, program: Program, stage: Stage, kernel: kernels.Kernel | None, slots: dict[int, int]) -> Task:
+    def slot_of(at: int) -> int | None:
+        view = program.views[at]
+        return None if view.live or view.fresh is None else slots.setdefault(view.fresh, len(slots))
+
+    if kernel is None:
+        op = program.ops[stage.ops[0]]
+        uses = (*((at, False) for at in op.reads), *((at, True) for at in op.writes))
+        return Task(owner, stage.ops, [Binding((at,), stored, None, slot_of(at)) for at, stored in uses], [], None)
     operands = []
     for at in kernel.kept:
-        (memory, like), view = stage.operands[at][0], program.views[stage.operands[at][0].memory]
+        memory, like = stage.operands[at][0]
         if not stage.uses(at):
             operands.append(Binding((), kernel.stores[at]))
         elif stage.body and stage.body.operands[at].map is Map.POSITION:
             operands.append(Binding((), False, memory))
         else:
-            slot = None if view.live or view.fresh is None else slots.setdefault(view.fresh, len(slots))
-            operands.append(Binding((memory,), kernel.stores[at], like, slot))
+            operands.append(Binding((memory,), kernel.stores[at], like, slot_of(memory)))
     return Task(
         owner, stage.ops, operands, [(op, slot.position, slot.part) for op, slot in stage.numbers], stage.slices
     )
@@ -166,9 +192,14 @@ def _cached(plan: Plan) -> list[int]:
     return [at for at in uses if plan.program.views[at].live] if max(uses.values(), default=0) > 1 else []
 
 
+def _readers(program: Program, slots: dict[int, int]) -> list[int]:
+    readers = {program.views[at].fresh: index for index, op in enumerate(program.ops) for at in op.reads}
+    return [readers.get(view, -1) for view in slots]
+
+
 def _first_factor(program: Program) -> int | None:
-    products = (op for op in program.ops if op.signature and op.signature.shape is ShapeRule.PRODUCT)
-    return next((op.operands[len(op.operands) > 2][0] for op in products), None)
+    products = (op for op in program.ops if op.opaque and op.opaque.removesuffix("_") in PRODUCTS)
+    return next((op.reads["add" in str(op.opaque)] for op in products), None)
 
 
 def _follow_lifetimes(steps: list[Step], scratch: list[Scratch]) -> None:

@@ -37,6 +37,7 @@ class Setup(NamedTuple):
 class Effects(NamedTuple):
     work: Any  # the fingerprints and the result, or else the failure
     changes: dict[Hashable, tuple[str, Any]]  # by location: its name and its new value
+    order: int = 0
 
 
 class Attempt:
@@ -100,11 +101,12 @@ class Attempt:
             return Failure(reasons.KEEPS_OPTIMIZER)
         return self._speculation.failure
 
-    def kind(self) -> Hashable:
-        """An audit vouches for all later steps of the same kind."""
-        if not self._edits and not self._speculation.changes:
-            return self.mapping.coarse_hash()
-        return self.mapping.coarse_hash(), frozenset([(str(x), type(x.after), _growth(x)) for x in self.changes])
+    def coverage(self) -> tuple[Hashable, dict[int, int]]:
+        """The kind of the step, and for each thing that it did to rows, to how many."""
+        kind, counts = self.mapping.coverage()
+        if self._edits or self._speculation.changes:
+            kind = kind, frozenset([(str(x), type(x.after), _growth(x)) for x in self.changes])
+        return kind, counts
 
     def undo(self) -> None:
         self._speculation.undo(lambda: Attempt(self.setup)._speculation)
@@ -116,7 +118,11 @@ class Attempt:
         work = self.mapping.fingerprints(), self._frozen(self._result)
         values = {change.location: self._frozen(change.after) for change in self.changes}
         self.undo()
-        return Effects(work, {change.location: (str(change), values[change.location]) for change in self.changes})
+        return Effects(
+            work,
+            {change.location: (str(change), values[change.location]) for change in self.changes},
+            self.mapping.order(),
+        )
 
     def redo(self) -> None:
         self._speculation.redo()

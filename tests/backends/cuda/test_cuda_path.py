@@ -122,8 +122,8 @@ def test_a_launch_stays_in_a_green_context(double):
 def test_many_lists(double):
     def loop(*groups):
         for first, *others in zip(*groups):
-            for other in others:
-                first.add_(other)
+            for at, other in enumerate(others):
+                first.add_(other) if at % 2 else first.sub_(other)
 
     check("eager", loop, lists(40, [(33,), (1025,)]))
 

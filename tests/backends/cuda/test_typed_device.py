@@ -13,7 +13,6 @@ from torch.optim import SGD, Adam, AdamW, NAdam
 
 import foreach_backend as fb
 from foreach_backend.backends import random_ops
-from foreach_backend.plan import signature
 
 pytestmark = [pytest.mark.cuda, pytest.mark.skipif(not device.IS_ON, reason="the typed device is off")]
 WAYS = {"a block": fb.fuse, "once per shape": independent}
@@ -175,15 +174,6 @@ def test_a_draw_that_stays_alone_runs_no_python():
             assert not load.called and not ran
     finally:
         threading.setprofile(None)
-
-
-def test_a_product_s_probe_keeps_off_the_device():
-    xs, sample, devices = tensors([(3, 3)] * 2, "cuda", torch.float64), signature._sample, set()
-    with mock.patch.object(
-        signature, "_sample", lambda arg, rank=1: (rank > 1 and devices.add(arg.device.type), sample(arg, rank))[1]
-    ):
-        torch.compile(lambda xs: [x @ x for x in xs], backend="foreach")(xs)
-    assert devices == {"cpu"}
 
 
 WIDTH, HIDDEN = 4096, 11008

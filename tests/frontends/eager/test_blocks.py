@@ -266,7 +266,7 @@ def test_large_tensors_fuse_one_by_one_around_a_read_in_each_iteration():
             p.sub_(update, alpha=update.amax().item() > 0 and 0.5)
 
     report = check("eager", loop, lists(1, [(200, 200)] * 10), launches=None, unfused=None)
-    assert (report.unfused_ops, report.launches) == (3 * 4, 7 + 1), str(report)
+    assert (report.unfused_ops, report.launches) == (0, 10 + 1), str(report)
 
 
 def test_temporaries_are_never_allocated_and_a_survivor_costs_no_launch():

@@ -216,8 +216,10 @@ def test_attributes_matter_only_if_they_are_read():
         return each(function, ps)
 
     compare(lambda each: run(each, lambda p: p * getattr(p, "absent", 2)))
-    compare(lambda each: run(each, lambda p: p * p.rate), "`rate`")
-    compare(lambda each: run(each, lambda p: p * vars(p).get("rate")), "`rate`")
+    compare(lambda each: run(each, lambda p: p * p.rate))
+    compare(lambda each: run(each, lambda p: p * vars(p).get("rate")))
+    compare(lambda each: run(each, lambda p: p * (p.owner is None)), "an object of type object")
+    compare(lambda each: run(each, lambda p: setattr(p, "rate", p.rate + 1) or p * p.rate), "sets an attribute")
 
 
 def test_a_row_that_is_singled_out_by_is():

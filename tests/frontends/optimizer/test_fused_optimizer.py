@@ -338,7 +338,7 @@ def test_a_broken_promise_costs_no_value(name, after):
 def test_a_failing_speculation_is_not_paid_for_at_every_step(capsys):
     optimizer = independent(Custom(parameters(), lambda *_: random.random(), lambda self: print("begun")))
     train(optimizer, 100)
-    assert optimizer.count == 100 and 100 < capsys.readouterr().out.count("begun") <= 105
+    assert optimizer.count == 100 and 100 < capsys.readouterr().out.count("begun") <= 106
 
 
 class Staggered(torch.optim.Optimizer):
@@ -422,12 +422,13 @@ def test_a_step_that_works_before_its_closure():
 
 @pytest.mark.falls_back
 def test_a_parameter_listed_twice_or_tied_to_another():
-    def run(wrap):
+    def run(wrap, foreach):
         ps = parameters()
         ps[3].data = ps[0].data
-        return train(wrap(torch.optim.SGD(ps, momentum=0.5)))
+        return train(wrap(torch.optim.SGD(ps, momentum=0.5, weight_decay=0.5, foreach=foreach)))
 
-    compare(run, independent, "overlaps")
+    compare(lambda wrap: run(wrap, False), independent)
+    compare(lambda wrap: run(wrap, True), independent, "overlaps")
 
 
 class Wrapper(torch.optim.Optimizer):

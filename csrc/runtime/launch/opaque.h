@@ -1,0 +1,93 @@
+// Opaque ops: ATen calls that have no kernel of ours, and run between launches.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/FunctionRef.h>
+
+#include <span>
+
+#include "core/events.h"
+#include "core/geometry.h"
+#include "core/precision.h"
+
+namespace fb {
+
+struct CallRow;
+
+// Takes a row's new tensor, which lies in `storage` from `base` on. Other rows' may lie there too, unless the row
+// `needs_storage`.
+using Delivery = c10::function_ref<void(const CallRow& row, size_t result, const c10::Storage& storage, char* base)>;
+
+// Runs rows of one call, with equal numbers, in few launches. Returns how many.
+using BatchingRule = int64_t (*)(std::span<const CallRow* const> rows, Delivery deliver);
+
+// A call, but for where its tensors lie and for the floats that cannot matter to its results' layouts.
+struct OpaqueCall {
+  using Key = c10::SmallVector<Word, 48>;
+
+  struct Operand {
+    int argument;
+    c10::ScalarType dtype;
+    c10::Device device;
+    Geometry geometry;
+    bool is_written;
+  };
+  struct Result {
+    c10::ScalarType dtype;
+    Geometry geometry;
+    int64_t begin = 0;  // in bytes
+    size_t bytes;       // of its storage
+  };
+
+  // Equal only for calls that one OpaqueCall stands for. Empty if an argument is of a type that cannot be kept.
+  static Key key_of(const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments);
+
+  // Leaves the results to be found out. The name must outlive the process's reports.
+  OpaqueCall(const c10::OperatorHandle& handle, const char* name, c10::ArrayRef<c10::IValue> arguments, Key key);
+
+  // The arguments for tensors at these addresses, which they do not own.
+  torch::jit::Stack bind(c10::ArrayRef<char*> addresses, const Number* numbers) const;
+  void add_contiguous_result(IntArrayRef sizes);  // of the first operand's dtype
+
+  c10::OperatorHandle handle;
+  const char* name;
+  Key key;
+  Precision precision = current_precision();
+  c10::Device device = c10::kCPU;
+  std::vector<c10::IValue> arguments;  // with None for a tensor or a float, and an empty list for a list of tensors
+  std::vector<Operand> operands;       // in the order of the arguments
+  std::vector<int> floats;             // the arguments that each row has numbers for
+  std::vector<Result> results;         // the new tensors; none if it writes operands
+  BatchingRule rule = nullptr;
+  const Reason* reason = reasons::kNoFusedForm;  // why it runs row by row, if it has no rule
+};
+
+struct CallRow {
+  const OpaqueCall* call;
+  const Number* numbers;
+  c10::SmallVector<char*, 4> operands;  // the address of each one's first element
+  bool needs_storage = false;           // its results outlive the other rows'
+  events::Site site;
+};
+
+// The tensors among some values that are operands, which numbers in the form of tensors are not.
+template <class Visit>
+void for_each_operand(c10::ArrayRef<c10::IValue> values, Visit visit) {
+  const auto see = [&](const c10::IValue& value, size_t at) {
+    if (value.isTensor() && value.toTensor().defined() && !value.unsafeToTensorImpl()->is_wrapped_number())
+      visit(value.toTensor(), at);
+  };
+  for (size_t at = 0; at < values.size(); ++at) {
+    see(values[at], at);
+    if (!values[at].isList()) continue;
+    for (const c10::IValue& item : values[at].toListRef()) see(item, at);
+  }
+}
+
+at::Tensor tensor_at(char* address, c10::ScalarType dtype, c10::Device device, Strided view);
+
+// These two throw Shortage. The rows must be independent, and reports know their launches by `label`.
+void run_alone(const CallRow& row, Delivery deliver);
+void run_calls(std::span<const CallRow> rows, int label, Delivery deliver);
+
+}  // namespace fb

@@ -1,0 +1,254 @@
+#include "record/opaque.h"
+
+#include <ATen/MethodOperators.h>
+
+#include "core/memory.h"
+#include "core/tensors.h"
+#include "intercept/block.h"
+#include "launch/products.h"
+#include "record/record.h"
+#include "record/sharing.h"
+#include "speculate/speculation.h"
+#include "trace/results.h"
+
+namespace fb {
+namespace {
+
+// A program whose sizes keep changing must not fill the memory.
+constexpr size_t kMaxKnownCalls = 1 << 12;
+
+bool describe_stack(RecordedCall& call) {
+  const OpaqueCall::Operand& first = call.operands[0];
+  const int64_t rank = first.geometry.sizes.size() + 1, dim = call.arguments[1].toInt();
+  const auto is_alike = [&](const OpaqueCall::Operand& x) {
+    return x.dtype == first.dtype && x.device == call.device && x.geometry.sizes == first.geometry.sizes &&
+           !x.is_written;
+  };
+  // With four dimensions or five, ATen may choose a channels-last result.
+  if (rank == 1 || dim < -rank || dim >= rank || element_count(first.geometry.sizes) == 0 ||
+      (rank > 3 && !(is_canonical(first.geometry) && first.geometry.sizes.back() > 1)) ||
+      !std::ranges::all_of(call.operands, is_alike)) {
+    return false;
+  }
+  DimVector sizes = first.geometry.sizes;
+  sizes.insert(sizes.begin() + (call.stack_dim = (dim + rank) % rank), call.operands.size());
+  return call.add_contiguous_result(sizes), true;
+}
+
+struct KeptWarnings : c10::WarningHandler {
+  void process(const c10::Warning& warning) override { all.push_back(warning); }
+  std::vector<c10::Warning> all;
+};
+
+// Makes the call on placeholder memory. Meta kernels would be cheaper, but their strides and checks are not always
+// those of the device's. False if it does anything but write operands or give new tensors.
+bool run_probe(RecordedCall& call, const Number* numbers) {
+  std::vector<at::Tensor> blanks;
+  std::vector<char*> addresses;
+  for (const OpaqueCall::Operand& x : call.operands) {
+    blanks.push_back(unallocated_tensor(*Trace::get().layouts.of(x.geometry), x.dtype, x.device));
+    const c10::Storage& storage = blanks.back().storage();
+    if (x.is_written) storage.set_data_ptr_noswap(allocate(storage.nbytes(), x.device));
+    addresses.push_back(static_cast<char*>(storage.mutable_data()));
+  }
+  const torch::jit::Stack arguments = call.bind(addresses, numbers);
+  torch::jit::Stack returned = arguments;
+  call.handle.callBoxed(returned);
+  bool fits = true;
+  size_t next = 0;
+  for_each_operand(arguments, [&](const at::Tensor& tensor, size_t) {
+    fits &= Layouts::equal(strided(tensor), call.operands[next++].geometry);
+  });
+  if (call.handle.schema().is_mutable()) {
+    const auto is_operand = [](const c10::Argument& x) { return x.alias_info() && x.alias_info()->isWrite(); };
+    return fits && std::ranges::all_of(call.handle.schema().returns(), is_operand) &&
+           size_t(std::ranges::count(call.operands, true, &OpaqueCall::Operand::is_written)) == returned.size();
+  }
+  call.results.clear();
+  for_each_operand(returned, [&](const at::Tensor& x, size_t) {
+    fits = fits && is_ordinary(x) && x.device() == call.device && x.use_count() == 1 && x.storage().unique() &&
+           x.storage().resizable() && has_distinct_elements(strided(x));
+    if (!fits) return;
+    call.results.push_back(
+        {x.scalar_type(), {DimVector(x.sizes()), DimVector(x.strides())}, first_byte(x), x.storage().nbytes()});
+  });
+  const bool is_list = returned.size() == 1 && returned[0].isTensorList();
+  return fits && !call.results.empty() && (is_list || call.results.size() == returned.size());
+}
+
+// A call that raises or warns must do so at its line. Throws Shortage, which says nothing about the call.
+bool probe(RecordedCall& call, const Number* numbers) {
+  const events::Stopwatch probing(/*counts=*/false);
+  const BareDispatch bare;
+  KeptWarnings first, second;
+  const auto run = [&](KeptWarnings& warnings) {
+    const c10::WarningUtils::WarningHandlerGuard keeping(&warnings);
+    try {
+      return run_probe(call, numbers);
+    } catch (const std::exception& error) {
+      const auto* const own = dynamic_cast<const c10::Error*>(&error);
+      return own && is_shortage(*own) ? throw Shortage{std::current_exception()} : false;
+    }
+  };
+  const bool fits = run(first);
+  if (first.all.empty()) return fits;
+  // The plain call cannot give a warning that torch gives only once.
+  run(second);
+  if (second.all.empty()) std::ranges::for_each(first.all, c10::warn);
+  return fits && second.all.empty();
+}
+
+class OpaqueRecorder {
+ public:
+  OpaqueRecorder(Operator& op, c10::ArrayRef<c10::IValue> arguments, const Reason* why_no_kernel)
+      : op_(op), arguments_(arguments), why_no_kernel_(why_no_kernel) {
+    for_each_operand(arguments, [&](const at::Tensor& tensor, size_t) { tensors_.push_back(&tensor); });
+  }
+
+  const Reason* record(Returns& returns) {
+    if (const Reason* reason = check_tensors()) return reason;
+    const Signature& signature = opaque_signature_of(op_, device_);
+    if (signature.reason) return signature.reason;
+    if (!speculation && own_blocks) {
+      context_ = own_blocks->predictor.advance(signature.id);
+      if (own_blocks->predictor.expects_alone(context_, tensors_[0]->numel())) return reasons::kAlone;
+    }
+    if (Trace::idle()) trace_.layouts.trim();
+    if (!(call_ = find_call())) return why_no_kernel_;
+    if (const Reason* reason = check_destinations()) return reason;
+    for (const at::Tensor* tensor : tensors_) {
+      layouts_.push_back(trace_.layouts.of(strided(*tensor)));
+      trace_.prepare(*tensor, layouts_.back(), false);
+    }
+    trace_.prepare_to_append(written_.empty() ? nullptr : written_[0], device_);
+    if (speculation) {
+      Argument all;
+      all.list = tensors_;
+      speculation->admit(all, nullptr);
+      for (const at::Tensor* tensor : written_) speculation->claim(*tensor);
+    }
+    append(signature, returns);
+    return nullptr;
+  }
+
+ private:
+  const Reason* check_tensors() {
+    const auto is_on_a_device = [](const at::Tensor* x) { return !x->is_cpu(); };
+    const auto elsewhere = std::ranges::find_if(tensors_, is_on_a_device);
+    if (elsewhere != tensors_.end()) device_ = (*elsewhere)->device();
+    const bool grad_mode = c10::GradMode::is_enabled();
+    for (const at::Tensor* tensor : tensors_) {
+      ArgType type;
+      if (const Reason* reason = type_of(*tensor, grad_mode, type)) return reason;
+      if (type.device != device_ && !(type.kind == Kind::Scalar && tensor->is_cpu())) return reasons::kMovesData;
+      if (!fits_storage(*tensor, span(strided(*tensor)))) return reasons::kSmallStorage;
+      if (is_shared(tensor->storage())) return reasons::kSharedMemory;
+    }
+    const auto names_another = [&](const c10::IValue& x) { return x.isDevice() && x.toDevice() != device_; };
+    if (tensors_.empty() || std::ranges::any_of(arguments_, names_another)) return why_no_kernel_;
+    // Autocast would reach the calls that it makes.
+    return c10::impl::tls_is_dispatch_key_excluded(device_type_of(device_).autocast) ? nullptr : reasons::kAutocast;
+  }
+
+  std::shared_ptr<const RecordedCall> find_call() const {
+    struct Known {
+      std::shared_ptr<const RecordedCall> call;
+      bool may_wait;
+    };
+    static auto& known = *new ska::flat_hash_map<Word, Known>;
+    OpaqueCall::Key key = OpaqueCall::key_of(op_.handle, arguments_);
+    if (key.empty()) return nullptr;
+    const Word hash = hash_of(key);
+    if (const auto found = known.find(hash); found != known.end() && found->second.call->key == key)
+      return found->second.may_wait ? found->second.call : nullptr;
+    auto call = std::make_shared<RecordedCall>(op_.handle, op_.name, arguments_, std::move(key));
+    call->reason = op_.role == Role::Stacks ? reasons::kUnsupportedStack : why_no_kernel_;
+    bool may_wait =
+        op_.role == Role::Multiplies ? describe_product(*call) : op_.role == Role::Stacks && describe_stack(*call);
+    if (!may_wait && backend_of(device_).is_capturing(device_)) return nullptr;
+    try {
+      may_wait = may_wait || probe(*call, floats_of(*call).data());
+    } catch (const Shortage&) {
+      return nullptr;
+    }
+    if (known.size() > kMaxKnownCalls) known.clear();
+    known[hash] = {call, may_wait};
+    return may_wait ? call : nullptr;
+  }
+
+  c10::SmallVector<Number, 2> floats_of(const OpaqueCall& call) const {
+    c10::SmallVector<Number, 2> numbers;
+    for (int at : call.floats) numbers.push_back(Number::of_real(arguments_[at].toDouble()));
+    return numbers;
+  }
+
+  // The call is made on addresses, so PyTorch will not see which of its tensors overlap.
+  const Reason* check_destinations() {
+    for (size_t at = 0; at < tensors_.size(); ++at) {
+      if (!call_->operands[at].is_written) continue;
+      const at::Tensor& own = *written_.emplace_back(tensors_[at]);
+      if (own.device() != device_) return reasons::kMovesData;
+      if (!has_distinct_elements(strided(own))) return reasons::kOverlapsItself;
+      if (own.is_inference() && !c10::InferenceMode::is_enabled()) return reasons::kInferenceTensor;
+      for (size_t other = 0; other < tensors_.size(); ++other) {
+        const at::Tensor& x = *tensors_[other];
+        if (other != at && same_storage(x.storage(), own.storage()) && byte_range(x).overlaps(byte_range(own)))
+          return reasons::kOverlapsOperand;
+      }
+    }
+    return nullptr;
+  }
+
+  void append(const Signature& signature, Returns& returns) {
+    c10::SmallVector<int, 16> reads, writes;
+    for (size_t at = 0; at < tensors_.size(); ++at) {
+      reads.push_back(trace_.view_of(*tensors_[at], layouts_[at]));
+      if (!call_->operands[at].is_written) continue;
+      writes.push_back(reads.back());
+      bump_version(*tensors_[at]);
+      returns.emplace_back(*tensors_[at]);
+    }
+    for (const OpaqueCall::Result& own : call_->results) {
+      at::Tensor result = tensor_on(placeholder_storage(own.bytes, device_), own.dtype, own.geometry,
+                                    own.begin / c10::elementSize(own.dtype));
+      if (speculation) speculation->add_result(result);
+      writes.push_back(trace_.view_of(result, trace_.layouts.of(own.geometry), /*unallocated=*/true));
+      returns.emplace_back(std::move(result));
+    }
+    const Op op{.signature = &signature,
+                .operands = {trace_.add_list(reads), trace_.add_list(writes), int(trace_.numbers.size()),
+                             int(trace_.calls.size())},
+                .output = writes[0],
+                .site = events::current_site(),
+                .context = context_,
+                .has_many_operands = !speculation && reads.size() >= policy::kMaxOverlappingViews};
+    std::ranges::copy(floats_of(*call_), std::back_inserter(trace_.numbers));
+    trace_.calls.push_back(std::move(call_));
+    trace_.append(op);
+    if (context_) own_blocks->predictor.recorded(context_);
+    if (op_.handle.schema().returns()[0].type()->kind() != c10::TypeKind::ListType) return;
+    c10::List<at::Tensor> list;
+    for (c10::IValue& item : returns) list.push_back(std::move(item).toTensor());
+    returns = {std::move(list)};
+  }
+
+  Trace& trace_ = Trace::get();
+  Operator& op_;
+  const c10::ArrayRef<c10::IValue> arguments_;
+  const Reason* const why_no_kernel_;
+  c10::SmallVector<const at::Tensor*, 16> tensors_, written_;
+  c10::SmallVector<const Layout*, 16> layouts_;
+  c10::Device device_ = c10::kCPU;
+  std::shared_ptr<const RecordedCall> call_;
+  Predictor::Context context_ = 0;
+};
+
+}  // namespace
+
+const Reason* record_opaque(Operator& op, c10::ArrayRef<c10::IValue> arguments, const Reason* why_no_kernel,
+                            Returns& returns) {
+  const events::Stopwatch recording;
+  return OpaqueRecorder(op, arguments, why_no_kernel).record(returns);
+}
+
+}  // namespace fb
