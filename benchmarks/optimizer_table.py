@@ -10,6 +10,7 @@ import statistics
 import sys
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,7 @@ The parameters are the 148 tensors of a transformer of width 2, in float64. So t
 is also what bounds a step on a GPU, and not that of memory.
 
 - **fuse** and **independent**: speed-up over the plain step, of `fuse(optimizer)` without and with `independent=True`.
+- **Time**: of a step with `independent=True`, over that of stock `AdamW(fused=True)` on the same tensors.
 - **Agrees**: after {steps} steps with a scheduler, both ways' parameters, state and groups match the plain run's within
   1e-7. "Rounding" means that they differ by no more than ten times what a plain run does whose gradients are off in the
   last bit of a dtype that the step uses.
@@ -82,6 +84,13 @@ def report_on_a_step(run: Run) -> Any:
     return report
 
 
+def fused_adamw() -> Callable[[], Any]:
+    parameters = [torch.randn(shape, dtype=torch.float64) for shape in TINY]
+    for p in parameters:
+        p.grad = torch.randn_like(p)
+    return torch.optim.AdamW(parameters, fused=True).step
+
+
 def eager_row(name: str) -> dict[str, Any]:
     early = Run(name, WAYS["fuse"], TINY, "cpu", torch.float64)
     early.advance(0)
@@ -98,13 +107,15 @@ def eager_row(name: str) -> dict[str, Any]:
         agrees = "rounding" if worst <= 10 * own < torch.inf else f"NO ({worst:.0e})"
     independent = report_on_a_step(runs["independent"])
     why = re.search(r"every parameter, since (.*) \(.* bytes", str(independent))
-    times = measure.interleaved({way: run.repeatable_step for way, run in runs.items()}, "cpu", 9)
+    steps = {way: run.repeatable_step for way, run in runs.items()}
+    times = measure.interleaved(steps | {"fused AdamW": fused_adamw()}, "cpu", 9)
     return {
         "optimizer": name.partition(" (")[0],
         "from": ZOO[name].source,
         "agrees": agrees,
         "fuse": times["plain"] / times["fuse"],
         "independent": times["plain"] / times["independent"],
+        "time": times["independent"] / times["fused AdamW"],
         "calls": fused.launches + fused.unfused_ops,
         "why not": why[1] if why else "",
     }
@@ -119,13 +130,20 @@ def summary(rows: list[dict[str, Any]]) -> str:
             {
                 "of " + str(len(rows)): way,
                 "median": statistics.median(figures),
+                "lower quartile": statistics.quantiles(figures, method="inclusive")[0],
                 "lowest": min(figures),
                 "under 0.9": slower,
             }
         )
     few = sum(row["calls"] < len(TINY) for row in rows)
     table = tabulate(lines, "keys", "github", floatfmt=".2f")
-    return f"{table}\n\n{few} of them ({few / len(rows):.0%}) need fewer calls in a step than they have tensors."
+    fall_back = sum(bool(row["why not"]) for row in rows)
+    times = [row["time"] for row in rows]
+    return (
+        f"{table}\n\n{few} of them ({few / len(rows):.0%}) need fewer calls in a step than they have tensors. With\n"
+        f"`independent=True`, {fall_back} fall back. The median step takes {statistics.median(times):.2f} times as\n"
+        f"long as `AdamW(fused=True)`, and {sum(time <= 1 for time in times)} take no longer."
+    )
 
 
 def compiled_row(name: str) -> dict[str, Any]:

@@ -28,8 +28,8 @@ def fuse(target: Any = _NOTHING, /, *, independent: bool | None = None) -> Any:
     `fuse(optimizer)` makes each of its steps such a block, and returns it. `fuse(function)` is a decorator, and
     `fuse()` a context manager or a decorator.
 
-    `independent=True` promises that the optimizer steps each parameter on its own, so that its Python need run for only
-    one parameter of each shape. A step that is seen to break the promise runs as it would without it.
+    `independent=True` promises that like parameters are treated alike, whatever their position or number. The step's
+    Python then runs for one parameter of each shape. A step that is seen to break the promise runs as without it.
     """
     if isinstance(target, torch.optim.Optimizer):
         fuse_step(target, independent)

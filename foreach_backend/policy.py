@@ -94,6 +94,8 @@ MAX_COMPARED_ENTRIES = 1 << 25
 MAX_WATCHED_CALL_DEPTH = 1000
 # Even the smallest allowance has this much room for an audit, which is enough for a model of a usual size.
 MIN_AUDIT_BYTES = 4 << 20
+# Each wrong guess of a branch costs a speculation, and settles at least one more branch of each row.
+MAX_GUESSES = 6
 # A lone failure may be a periodic one. After each further one in a row, an optimizer waits this many times as many
 # steps before it speculates again.
 BACKOFF_FACTOR = 4

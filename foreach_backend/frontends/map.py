@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from .. import reasons
+from .. import policy, reasons
 from ..compat import aten
 from ..jit import runtime
 from . import speculation
@@ -42,9 +42,7 @@ def foreach_map(function: Callable[..., Result], /, *lists: Iterable[Any], **sha
     return [function(*row, **shared) for row in zip(*columns)]
 
 
-def _map(
-    function: Callable[..., Any], columns: list[list[Any]], shared: dict[str, Any], tags: tuple[str, ...] = ()
-) -> list[Any] | Failure | None:
+def _map(function: Callable[..., Any], columns: list[list[Any]], shared: dict[str, Any]) -> list[Any] | Failure | None:
     if failure := speculation.why_impossible():
         return failure
     native = runtime.loaded()
@@ -52,27 +50,31 @@ def _map(
         return None
     runs_python = type(function) is not MethodDescriptorType or shared or aten.has_function_modes()
     with speculation.holding_signals() if runs_python else speculation.NO_HOLD:
-        rows = native.Rows(list(map(list.copy, columns)), None, tags)  # another thread may shorten the user's lists
+        copies, tags = list(map(list.copy, columns)), ()  # another thread may shorten the user's lists
+        rows, guesses = native.Rows(copies, None, tags, False), 0
 
         def record() -> Speculation:
             mapping = native.Mapping(rows)
             return Speculation(mapping, mapping.record_function, function, shared)
 
-        attempt = record()
-        if not attempt.failure and not attempt.changes:
+        while (attempt := record()).failure or attempt.changes:
+            failure = (
+                Failure(reasons.CHANGES_VARIABLE.format(attempt.changes[0])) if attempt.changes else attempt.failure
+            )
+            attempt.undo(record)
+            if attempt.mapping.guessed_wrong and (guesses := guesses + 1) < policy.MAX_GUESSES:
+                rows.regroup(attempt.mapping.paths())
+            elif (name := attempt.mapping.wanted_attribute()) is not None:
+                rows = native.Rows(copies, None, tags := (*tags, name), False)  # type: ignore[assignment]
+            else:
+                break
+        else:
             results: list[Any] = attempt.mapping.commit(None)
             return results
-        failure = attempt.failure
-        if attempt.changes:
-            failure = Failure(reasons.CHANGES_VARIABLE.format(attempt.changes[0]))
-            attempt.undo(record)
     assert failure
-    if (name := attempt.mapping.wanted_attribute()) is not None:
-        attempt = rows = None  # type: ignore[assignment]
-        return _map(function, columns, shared, (*tags, name))
     if not attempt.mapping.lacks_room:
         return failure
     failure.note("foreach_map", "it ran row by row in a block")
-    attempt = rows = None  # type: ignore[assignment]  # they hold the tensors that the rows are about to replace
+    attempt = rows = copies = None  # type: ignore[assignment]  # they hold the tensors that the rows are about to replace
     with new_block():
         return [function(*row, **shared) for row in zip(*columns)]

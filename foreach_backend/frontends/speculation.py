@@ -8,6 +8,7 @@ import random
 import sys
 import threading
 import time
+import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -22,6 +23,7 @@ from ..jit.features import Feature
 from ..reasons import Reason
 from ..watch import changes, facts, traps
 from ..watch.changes import Change
+from . import numbers
 from .eager import block
 
 NO_HOLD = contextlib.nullcontext()
@@ -63,6 +65,8 @@ class Speculation:
             raise
         except BaseException as error:
             self.failure = Failure(reasons.RAISED.format(type(error).__name__, str(error).partition("\n")[0][:200]))
+            with contextlib.suppress(Exception):  # the error may come of a wrong guess; it has failed either way
+                mapping.check_guards()
             findings = mapping.findings()
         if findings:
             self._read(findings)
@@ -137,15 +141,38 @@ def has_other_threads() -> bool:
     return len(sys._current_frames()) > 1
 
 
+class Trap:
+    """Any use of it fails the speculation."""
+
+    __slots__ = ("attribute", "reason")
+
+    def __init__(self, reason: Reason, attribute: str | None = None) -> None:
+        """With `attribute`, it stands for that attribute of a tensor, which the next speculation can take in."""
+        object.__setattr__(self, "attribute", attribute)
+        object.__setattr__(self, "reason", reason)
+
+    def __getattribute__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        if (attribute := object.__getattribute__(self, "attribute")) is not None:
+            runtime.loaded().want_attribute(attribute)
+        fail(object.__getattribute__(self, "reason"))
+
+
+# Operators that are missing raise, which fails the speculation too. These would have an answer.
+for _name in "setattr bool eq ne hash repr str format len iter contains getitem setitem call".split():
+    setattr(Trap, f"__{_name}__", Trap.__getattribute__)
+
+
 class _AttributeTrap(str):
     """As a key of a proxy's `__dict__`, it has the hash of the real key, so a lookup has to compare with it."""
 
     __hash__ = str.__hash__
 
     def __eq__(self, other: object) -> bool:
-        runtime.loaded().want_attribute(str(self))
-        runtime.loaded().fail_speculation(reasons.USES_ATTRIBUTE.format(self))
-        return False
+        return runtime.loaded().in_speculation() and bool(self.value)
+
+    @property
+    def value(self) -> Trap:
+        return Trap(reasons.USES_ATTRIBUTE.format(self), str(self))
 
 
 _unwatched_modules = {"numpy.random"}
@@ -166,6 +193,11 @@ def _prepare() -> None:
         native.add_power(*power)
     for trap in traps.of_python_and_torch():
         native.add_trap(*trap)
+    native.prepare_numbers(numbers.LazyFloat, numbers.LazyInt)
+    for replacement in numbers.replacements():
+        if isinstance(replacement[0], (type, types.BuiltinFunctionType)):  # not what a test helper has put there
+            native.add_replacement(*replacement)
+    native.allow_tensor_hash(torch.Tensor.__hash__.__code__)
     for name, descriptor in aten.tensor_properties().items():
         native.add_property_trap(descriptor, reasons.side_effect(f"it uses `{name}`"), name.lstrip("_") == "grad")
     os.register_at_fork(after_in_child=native.forget_other_threads)
@@ -177,13 +209,15 @@ def _probe() -> None:
     def record(function: Callable[[torch.Tensor], Any]) -> Speculation:
         parameter = torch.nn.Parameter(torch.ones(2, device="cpu"))
         vars(parameter)["rate"] = 1
-        mapping = native.Mapping(native.Rows([[parameter]], None, ()))
+        mapping = native.Mapping(native.Rows([[parameter]], None, (), False))
         return Speculation(mapping, mapping.record_function, function, {})
 
     def probe() -> None:
         assert not (why := record(lambda p: p.detach().shape).failure), f"a proxy cannot be used: {why}"
-        for use in (hash, lambda p: p.rate, lambda p: random.random(), lambda p: p.detach()[0].item()):
+        for use in (hash, lambda p: p.rate, lambda p: random.random(), lambda p: str(p.detach()[0].item())):
             assert record(use).failure, "a speculation misses what it must notice"
+        scaled = record(lambda p: torch.add(x := p.detach(), x, alpha=float(x[0])) * x[1].item())
+        assert not scaled.failure, f"a lazy number cannot be passed to an op: {scaled.failure}"
         # A function in a string belongs to no library.
         assert record(eval("lambda p: seen.append(0)", {"seen": []})).changes, (
             "a speculation misses a change to a global"

@@ -32,6 +32,7 @@ class Kind(IntEnum):
     SINGLE = 8  # an integer tensor with one distinct element, which the CPU reads like a number
     ARRAY = 9
     LIST = 10  # 0-dim tensors of one dtype
+    LAZY = 11  # a Python number that a 0-dim tensor holds. Definitions see a NUMBER, and the planner a SCALAR.
 
 
 KNOWN_VALUES = {Kind.ONE: 1, Kind.ZERO: 0, Kind.TWO: 2, Kind.INFINITE: math.inf, Kind.MINUS_INFINITE: -math.inf}

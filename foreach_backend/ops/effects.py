@@ -85,6 +85,10 @@ class Role(IntEnum):
     STACKS = 9
     SUMS = 10
     AVERAGES = 11
+    CONCATENATES = 12
+    READS_NUMBER = 13
+    READS_TRUTH = 14
+    COMPARES_ALL = 15
 
 
 _ROLES = {
@@ -99,6 +103,11 @@ _ROLES = {
     ),
     **{name + suffix: Role.MULTIPLIES for name in PRODUCTS for suffix in ("", "_")},
     "stack": Role.STACKS,
+    "cat": Role.CONCATENATES,
+    "item": Role.READS_NUMBER,
+    "_local_scalar_dense": Role.READS_NUMBER,
+    "is_nonzero": Role.READS_TRUTH,
+    **dict.fromkeys(("equal", "allclose"), Role.COMPARES_ALL),
     "sum": Role.SUMS,
     "mean": Role.AVERAGES,
 }

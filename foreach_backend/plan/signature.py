@@ -6,7 +6,7 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,7 @@ from ..backends import backend_of
 from ..compat import aten
 from ..errors import Unfusable
 from ..ir.body import Instr
+from ..ir.builder import Builder, Value
 from ..ir.dtypes import C_TYPES, FLOAT8S, is_integral
 from ..ir.opcodes import Opcode
 from ..ops import OpDef, ShapeRule, StrideRule
@@ -51,6 +52,7 @@ class Signature:
     instrs: tuple[Instr, ...]
     result: int
     slots: tuple[Slot, ...] = ()
+    lazy_slots: tuple[Slot, ...] = ()  # the ranges of the numbers that it loads from tensors
     shape: ShapeRule = ShapeRule.BROADCAST
     stride_rule: StrideRule = StrideRule.CONTIGUOUS
     stride_inputs: tuple[StrideInput, ...] = ()
@@ -160,6 +162,32 @@ def describe(
         dims=(dim,) if isinstance(dim := options.get("dim"), int) else tuple(dim or ()),
         keepdim=bool(options.get("keepdim")),
         probe=call,
+    )
+
+
+def with_lazy_numbers(signature: Signature, lazy: Mapping[int, ArgType]) -> Signature:
+    """Loads the numbers at these positions from 0-dim tensors. The kernel treats them as numbers all the same."""
+    fixed = signature.op_def.selector, signature.divisor
+    if signature.shape is not ShapeRule.BROADCAST or any(position in fixed for position in lazy):
+        raise Unfusable(reasons.NEEDS_REAL_NUMBER)
+    if any(arg.device not in (signature.device, torch.device("cpu")) for arg in lazy.values()):
+        raise Unfusable(reasons.MOVES_DATA)
+    slots = [slot for slot in signature.slots if slot.position not in lazy]
+    builder, values = Builder(), list[Value]()
+    for opcode, dtype, args, detail in signature.instrs:
+        if opcode is Opcode.NUMBER and (slot := signature.slots[detail]).position in lazy:
+            values.append(builder.emit(Opcode.LOAD, lazy[slot.position].dtype, detail=slot.position).to(dtype))
+            continue
+        if opcode is Opcode.NUMBER:
+            detail = sum(slot.position not in lazy for slot in signature.slots[:detail])
+        values.append(builder.emit(opcode, dtype, *(values[arg] for arg in args), detail=detail))
+    return replace(
+        signature,
+        args=tuple(lazy[at]._replace(kind=Kind.SCALAR) if at in lazy else x for at, x in enumerate(signature.args)),
+        instrs=tuple(builder.instrs),
+        result=values[signature.result].index,
+        slots=tuple(slots),
+        lazy_slots=tuple(slot for slot in signature.slots if slot.position in lazy),
     )
 
 

@@ -12,6 +12,7 @@ import os
 import random
 import signal
 import time
+import warnings
 from collections.abc import Iterator
 from enum import IntEnum
 from types import ModuleType
@@ -28,6 +29,9 @@ class Trigger(IntEnum):
     ALWAYS = 0
     ON_PROXIES = 1  # the function takes one argument
     OUTSIDE_OUTPUT = 2  # logs and warnings may call it
+    ON_IDENTITY = 3  # like ON_PROXIES, but for a copy of an optimizer's part it gives the original's address
+    ON_GUESSES = 4  # it is output, which must not come from a branch that was wrongly assumed
+    ON_LAZY_NUMBERS = 5  # it has a replacement for those
 
 
 Trap = tuple[Any, Reason, Trigger]
@@ -39,11 +43,11 @@ def of_python_and_torch() -> Iterator[Trap]:
 
 
 def _candidates() -> Iterator[Trap]:
-    yield (
-        builtins.id,
-        reasons.USES_IDENTITY,
-        Trigger.ON_PROXIES,
-    )
+    function: Any
+    yield builtins.id, reasons.USES_IDENTITY, Trigger.ON_IDENTITY
+    yield builtins.hash, reasons.USES_IDENTITY, Trigger.ON_PROXIES
+    for function in (builtins.print, warnings.warn, io.TextIOWrapper.write):
+        yield function, reasons.WRONG_GUESS, Trigger.ON_GUESSES
     for function in (*_native_methods(random.Random.__mro__[1]), os.urandom):
         yield function, reasons.RANDOM, Trigger.ALWAYS
     for function in (torch.Generator.manual_seed, torch.Generator.seed, torch.Generator.set_offset):

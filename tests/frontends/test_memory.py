@@ -68,6 +68,22 @@ def mapped_with_draws_and_a_plain_op(ps, gs):
     fb.foreach_map(lambda p, g: (around_a_draw([p], [g]), around_an_op_with_two_results([p], [g])), ps, gs)
 
 
+def mapped_with_a_guard(ps, gs):
+    def step(p, g):
+        if (p.mul_(2).add_(g) / p.abs().amax() + p.amin(0)).amax() < 99:
+            p.sub_(g)
+
+    fb.foreach_map(step, ps, gs)
+
+
+def many_draws(ps, gs):
+    def step(p):
+        for _ in range(16):
+            p.add_(torch.rand_like(p))
+
+    fb.foreach_map(step, ps[:8])
+
+
 def mapped_replacing(ps, gs):
     def step(state, g):
         state["m"] = state["m"] + g
@@ -102,6 +118,14 @@ def test_a_stack_that_is_only_summed_is_never_stored(way, allocator):
     assert ours <= 4 * MB < 10 * MB <= plain and report.unfused_ops == 0, str(report)
 
 
+def test_a_large_plain_op_in_place_needs_no_second_tensor(allocator):
+    square = torch.ones(2048, 2048)
+    allocator.peak_bytes = before = allocator.held_bytes
+    with fb.fuse():
+        square.tril_()
+    assert allocator.peak_bytes - before <= 2 * MB and square.sum() == 2048 * 2049 // 2
+
+
 @pytest.mark.parametrize("loop", [*LOOPS, replacing])
 def test_the_peak_is_within_the_allowance(way, loop, allocator):
     want, plain, _ = run(loop if way == "eager" else torch.compile(loop, backend="eager"), allocator)
@@ -110,7 +134,9 @@ def test_the_peak_is_within_the_allowance(way, loop, allocator):
     assert ours <= plain + 2 * MB and 0 < report.launches < report.fused_ops, str(report)
 
 
-@pytest.mark.parametrize("loop", [mapped, mapped_with_draws_and_a_plain_op, mapped_replacing])
+@pytest.mark.parametrize(
+    "loop", [mapped, mapped_with_a_guard, mapped_with_draws_and_a_plain_op, many_draws, mapped_replacing]
+)
 def test_the_peak_of_foreach_map(loop, allocator, monkeypatch):
     got, ours, report = run(loop, allocator)
     monkeypatch.setenv("FOREACH_BACKEND_DISABLE", "1")

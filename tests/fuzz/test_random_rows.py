@@ -1,6 +1,7 @@
 """Hypothesis draws functions for `foreach_map`, and optimizers that keep or break the promise of independence."""
 
 import functools
+import math
 import random
 import types
 
@@ -13,6 +14,10 @@ from support.programs import READS, REGISTERS, STATEMENTS, build, inputs, seeded
 from support.state_places import PLACES, WATCHED
 
 import foreach_backend as fb
+
+
+def peak(x):
+    return float(x.max()) if x.numel() else 0.0
 
 
 class Box:
@@ -33,27 +38,37 @@ OWN = {name: STATEMENTS[name] for name in STATEMENTS.keys() - {"step", "total", 
     "fresh": lambda a, b, s: torch.ones(a.shape, dtype=a.dtype, device=a.device).add_(b),
     "tag": lambda a, b, s: a * getattr(b, "rate", 3),
     "object": lambda a, b, s: s["own"].setdefault("box", Box(torch.zeros_like(a))).add(b),
+    "number": lambda a, b, s: a + a.sign() * max(-2.0, peak(b) * 0.5 + 1) if a.is_floating_point() else a,
+    "remember": lambda a, b, s: s["own"].update(x=s["own"].get("x", 0.0) * 0.5 + peak(a)) or b,
+    "branch": lambda a, b, s: a.add_(1) if peak(b) > 3 else a * 2,
+    "truth": lambda a, b, s: a.neg_() if (b > 5).any() else b,
+    # Clamping puts some rows right at the threshold, and the others may be next to it.
+    "tie": lambda a, b, s: a + 1 if peak(b.clamp(max=2)) >= 2 else a,
+    "near tie": lambda a, b, s: a - 1 if peak(b.clamp(max=2)) > math.nextafter(2, 0) + 0 * peak(a) else a,
     "rebind": lambda a, b, s: setattr(a, "data", a * 2) or a,
 }
 FOREIGN = {name: STATEMENTS[name] for name in ("step",)} | {name: READS[name] for name in ("flush", "caught")}
 FOREIGN |= {
-    "item": lambda a, b, s: a * float(b.sum() > 0),
+    "item": lambda a, b, s: a * int(b.sum() > 0) * int(peak(b) > 0 or peak(a)),
     "draw": lambda a, b, s: a * random.randrange(3),
     "raise": lambda a, b, s: a.add_(1)[4],
 }
-COUPLED = {name: STATEMENTS[name] for name in ("total", "collect")} | {
+TOTALS = {name: STATEMENTS[name] for name in ("total", "collect")} | {
+    "host total": lambda a, b, s: s.update({"on the host": s["on the host"] + peak(b)}) or a,
+}
+COUPLED = {
     "position": lambda a, b, s: a * s["position"],
     "odd": lambda a, b, s: a + 1 if s["position"] == 7 else a,
     "size": lambda a, b, s: a * s["size"],
     "earlier": lambda a, b, s: a + s["items"][-1].to(a.dtype) if s["items"] else a,
 }
-ALL = OWN | FOREIGN | COUPLED
+ALL = OWN | FOREIGN | TOTALS | COUPLED
 
 
-def bodies(odd):
+def bodies(odd, often=()):
     register = st.integers(0, REGISTERS - 1)
     statement = lambda names: st.tuples(st.sampled_from(sorted(names)), register, register, register)
-    usual = st.lists(statement(OWN), min_size=2, max_size=6)
+    usual = st.lists(statement(OWN) | statement(often or OWN), min_size=2, max_size=6)
     mixed = st.tuples(usual, st.lists(statement(odd), min_size=1, max_size=2)).flatmap(
         lambda x: st.permutations(x[0] + x[1])
     )
@@ -115,13 +130,17 @@ class Drawn(torch.optim.Optimizer):
 
     def step(self):
         self.steps += 1
-        shared = {"scale": self.scale, "total": torch.zeros(()), "items": []}
+        shared = {"scale": self.scale, "total": self.param_groups[0]["params"][0].new_zeros(()).float(), "items": []}
+        shared["on the host"] = 0.0
         for group in self.param_groups:
             for position, p in enumerate([p for p in group["params"]]):
                 if p.grad is not None:
                     shared.update(own=self.state[p], position=position, size=len(group["params"]))
                     p.copy_(execute(self.phases[self.steps > 4], [p, p.grad, p.clone()], shared))
-        return shared["total"]
+        scale = shared["total"] + (torch.stack(shared["items"]).amax() if shared["items"] else 0)
+        for p in self.param_groups[0]["params"] if scale > shared["on the host"] else ():
+            p.sub_(scale.to(p).clamp(-1, 1))
+        return shared["total"], shared["on the host"] * 1
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*breaks the promise")
@@ -149,7 +168,7 @@ def test_random_optimizers(any_device):
 
     @seeded
     @given(
-        st.tuples(bodies(FOREIGN | COUPLED), bodies(FOREIGN | COUPLED)),
+        st.tuples(bodies(FOREIGN | COUPLED, TOTALS), bodies(FOREIGN | COUPLED)),
         st.lists(st.sampled_from([(5,), (3, 4), (), (1,)]), min_size=1, max_size=2),
         st.sampled_from([torch.float32, torch.float64]),
         st.sets(st.tuples(st.integers(0, 7), st.integers(0, 23)), max_size=3),

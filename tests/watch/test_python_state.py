@@ -185,12 +185,12 @@ def test_a_retry_loop_ends(caught):
     def retry(p):
         while True:
             try:
-                return p * p.sum().item()
+                return p * int(p.max())
             except caught:
                 pass
 
     tracer = sys.gettrace()
-    assert "to the host" in str(mapped(lambda each: each(retry, with_gradients())))
+    assert "needs the value" in str(mapped(lambda each: each(retry, with_gradients())))
     assert sys.gettrace() is tracer
 
 
@@ -357,7 +357,7 @@ def test_the_identity_and_the_class_of_an_optimizer_s_parts():
 
     for part in (lambda self: self, lambda self: self.param_groups[0]):
         scale = lambda self, part=part: self.scales.get(id(part(self)), 1)
-        assert "`id`" in str(stepped(functools.partial(run, scale=scale)))
+        assert not fell_back(stepped(functools.partial(run, scale=scale)))
     assert not fell_back(stepped(functools.partial(run, scale=lambda self: 1 + isinstance(self.state, dict))))
 
 

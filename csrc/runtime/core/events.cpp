@@ -45,8 +45,8 @@ bool is_torch_wrapper(PyCodeObject* code) {
     for (const char* name :
          {"torch/_tensor.py", "torch/_tensor_str.py", "torch/functional.py", "torch/_ops.py", "torch/nn/functional.py",
           "torch/serialization.py", "torch/optim/optimizer.py", "foreach_backend/frontends/speculation.py",
-          "foreach_backend/frontends/optimizer/proxies.py", "foreach_backend/frontends/optimizer/step.py",
-          "foreach_backend/frontends/eager/block.py"}) {
+          "foreach_backend/frontends/numbers.py", "foreach_backend/frontends/optimizer/proxies.py",
+          "foreach_backend/frontends/optimizer/step.py", "foreach_backend/frontends/eager/block.py"}) {
       entry->second |= file.ends_with(name);
     }
   }

@@ -77,6 +77,11 @@ inline StrideInput to_stride_input(py::handle input) {
   return {position, converted};
 }
 
+// For a real or a whole one.
+inline py::object to_python(const Number& number) {
+  return owned(number.type == c10::kDouble ? PyFloat_FromDouble(number.real) : PyLong_FromLongLong(number.integer));
+}
+
 inline Number to_number(PyObject* value) {
   if (PyFloat_Check(value)) return Number::of_real(PyFloat_AS_DOUBLE(value));
   if (PyComplex_Check(value))

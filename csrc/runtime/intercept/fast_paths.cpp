@@ -10,6 +10,8 @@
 #include "record/opaque.h"
 #include "record/plain.h"
 #include "record/record.h"
+#include "speculate/bundles.h"
+#include "speculate/numbers.h"
 
 namespace fb {
 namespace {
@@ -208,6 +210,7 @@ struct FastPath : Hook {
 
   PyObject* enter(const Call& call) {
     if (!is_unwatched()) return proceed(call);
+    if (speculation && speculation->bundles && !speculation->bundles->empty() && !names.empty()) return proceed(call);
     try {
       return names.empty() ? read_item(call) : is_opaque ? record_opaque_call(call) : record_call(call);
     } catch (py::error_already_set& error) {
@@ -219,6 +222,9 @@ struct FastPath : Hook {
 
   PyObject* read_item(const Call& call) const {
     const at::Tensor* const tensor = exact_tensor(call.self);
+    if (speculation && tensor && tensor->numel() == 1 &&
+        (!speculation->bundles || speculation->bundles->settle(*tensor)) && speculation->is_symbolic(*tensor))
+      return read_lazily(*tensor).release().ptr();
     if (!tensor || !tensor->is_cpu() || tensor->numel() != 1 || !fits_storage(*tensor, 1)) return proceed(call);
     const c10::ScalarType dtype = tensor->scalar_type();
     if (dtype != c10::kFloat && dtype != c10::kDouble) return proceed(call);
@@ -242,7 +248,7 @@ struct FastPath : Hook {
     if (speculation) {
       bool is_symbolic = false;
       for_each_tensor(arguments, [&](const at::Tensor& tensor) { is_symbolic |= speculation->is_symbolic(tensor); });
-      if (!is_symbolic) return proceed(call);
+      if (!is_symbolic || opaque->role == Role::Stacks) return proceed(call);
     }
     Returns returns;
     if (const TraceLock lock;
@@ -313,6 +319,7 @@ struct FastPath : Hook {
     const int written = overload.op->destination;
     if (speculation && (written < 0 || !args[written].tensor->is_cpu()) && !speculation->any_symbolic(args))
       return proceed(call);
+    if (speculation && written >= 0 && !speculation->find(*args[written].tensor)) return proceed(call);
     at::Tensor result;
     bool recorded, may_be_opaque = false;
     {

@@ -1,6 +1,10 @@
 // The calls of a speculation. Its trace is this thread's own, so nothing here needs the lock.
+#include <ATen/MethodOperators.h>
+
 #include "intercept/routes.h"
 #include "record/random_ops.h"
+#include "speculate/bundles.h"
+#include "speculate/numbers.h"
 #include "speculate/provenance.h"
 
 namespace fb {
@@ -18,6 +22,30 @@ void adopt_literal(const at::Tensor& tensor) {
   speculation->add({.storage = tensor.storage(),
                     .origin = Speculation::Memory::kMade,
                     .history = name_of_contents(tensor.storage())});
+}
+
+// A step may keep a total in a small tensor on the device. No copy of that could be put back, so its ops are recorded.
+void adopt_shared_destination(const Operator& op, const BoxedCall& call) {
+  if (!speculation->totals || op.destination < 0 || !call.is_in_the_table(op)) return;
+  for_each_tensor(call.arguments()[op.parameters[op.destination].index], [](const at::Tensor& tensor) {
+    if (!is_ordinary(tensor) || !has_streams(tensor.device()) || speculation->find(tensor) ||
+        tensor.storage().nbytes() > policy::kMaxCounterBytes) {
+      return;
+    }
+    speculation->add({.storage = tensor.storage(),
+                      .origin = Speculation::Memory::kKept,
+                      .owner = speculation->everyone,
+                      .symbolic = true,
+                      .history = word_of(tensor.storage().unsafeGetStorageImpl())});
+  });
+}
+
+// `equal` or `allclose`, as a guard.
+bool are_all_alike(c10::ArrayRef<c10::IValue> x) {
+  const at::Tensor &a = x[0].toTensor(), &b = x[1].toTensor();
+  if (x.size() > 2) return read_truth(a.isclose(b, x[2].toDouble(), x[3].toDouble(), x[4].toBool()).all());
+  if (a.device() != b.device()) speculation->fail(reasons::kMovesData);
+  return same(a.sizes(), b.sizes()) && read_truth(a.eq(b).all());
 }
 
 // Nothing in this call differs from row to row. The speculation learns what it reads, writes and makes.
@@ -51,6 +79,16 @@ void run_once_for_all_rows(const Operator& op, BoxedCall& call) {
 }  // namespace
 
 bool run_in_speculation(Operator& op, BoxedCall& call) {
+  if (speculation->bundles && speculation->bundles->run(op, call)) return true;
+  const bool takes_lazy_number = speculation->number_mark && std::ranges::any_of(call.arguments(), is_lazy);
+  if (takes_lazy_number && !call.is_in_the_table(op))
+    return op.composite ? call.pass_on() : speculation->fail(op.name, reasons::kNeedsRealNumber), true;
+  if (op.role == Role::ReadsNumber || op.role == Role::ReadsTruth) {
+    const at::Tensor& tensor = call.arguments()[0].toTensor();
+    if (tensor.numel() == 1 && (!speculation->bundles || speculation->bundles->settle(tensor)) &&
+        speculation->is_symbolic(tensor))
+      return call.give(op.role == Role::ReadsTruth ? c10::IValue(read_truth(tensor)) : read_as_scalar(tensor)), true;
+  }
   if (op.random) {
     if (record_random_call(op, call)) return true;
     return op.composite ? call.pass_on() : speculation->fail(op.name, reasons::kRandomFromValues), true;
@@ -62,13 +100,15 @@ bool run_in_speculation(Operator& op, BoxedCall& call) {
   check_rebinding(op, call);
   if (op.role == Role::Lifts) adopt_literal(call.arguments()[0].toTensor());
   if (op.access == Access::View) return false;
+  adopt_shared_destination(op, call);
   if (op.access == Access::Metadata ||
-      !call.any_tensor([](const at::Tensor& x) { return speculation->is_symbolic(x); })) {
+      !(takes_lazy_number || call.any_tensor([](const at::Tensor& x) { return speculation->is_symbolic(x); }))) {
     return run_once_for_all_rows(op, call), true;
   }
   if (call.is_in_the_table(op) || call.is_composed(op) || (op.is_opaque && call.is_autocast())) return false;
   const Reason* const reason = record_opaque_call(op, call);
   if (!reason) return true;
+  if (op.role == Role::ComparesAll) return call.give(are_all_alike(call.arguments())), true;
   if (!op.counted && op.waits) speculation->fail(reasons::kReadsToHost);
   if (!op.composite) speculation->fail(op.name, reason);
   return call.pass_on(), true;

@@ -31,6 +31,7 @@ decltype(auto) call_boxed(c10::DispatchKeySet keys, Args&&... args) {
 enum class Work {
   kNone,       // a view of a dense tensor, which never has to wait
   kRecorded,   // it gives a view, or else dispatches again for the work that it does
+  kRead,       // the same, but a speculation must see it
   kUnrecorded  // no definition covers it, so it need not wait while nothing is pending
 };
 
@@ -41,9 +42,10 @@ template <class Op, Work kWork, class Result, class... Args>
 struct PassThrough<Op, kWork, Result(Args...)> {
   static Result kernel(c10::DispatchKeySet keys, Args... args) {
     const bool clear = kWork == Work::kUnrecorded ? Trace::idle() && !events::listening : !keys.has_any(kCompound);
-    if (!clear || !is_direct(keys)) return call_boxed<Op>(keys, std::forward<Args>(args)...);
-    const c10::impl::ExcludeDispatchKeyGuard plain(kWork == Work::kRecorded ? c10::DispatchKeySet()
-                                                                            : c10::DispatchKeySet(kRecordKey));
+    if (!clear || (kWork == Work::kRead && speculation) || !is_direct(keys))
+      return call_boxed<Op>(keys, std::forward<Args>(args)...);
+    const c10::impl::ExcludeDispatchKeyGuard plain(
+        kWork == Work::kRecorded || kWork == Work::kRead ? c10::DispatchKeySet() : c10::DispatchKeySet(kRecordKey));
     return Op::redispatch(below_recorder(keys), std::forward<Args>(args)...);
   }
 };
@@ -52,6 +54,8 @@ template <class Op>
 using ViewKernel = PassThrough<Op, Work::kNone>;
 template <class Op>
 using CompositeKernel = PassThrough<Op, Work::kRecorded>;
+template <class Op>
+using ReadKernel = PassThrough<Op, Work::kRead>;
 template <class Op>
 using UnrecordedKernel = PassThrough<Op, Work::kUnrecorded>;
 
@@ -75,8 +79,9 @@ void register_kernels() {
   torch::Library& aten = *library("aten");
   register_unboxed<ViewKernel, view, t, transpose_int, permute, select_int, slice_Tensor, unsqueeze, detach, expand,
                    view_as, numpy_T, view_dtype>(aten);
-  register_unboxed<CompositeKernel, reshape, item, at::_ops::is_nonzero, at::_ops::to_device, at::_ops::to_dtype,
-                   to_dtype_layout, flatten_using_ints, matmul>(aten);
+  register_unboxed<ReadKernel, item, at::_ops::is_nonzero>(aten);
+  register_unboxed<CompositeKernel, reshape, at::_ops::to_device, at::_ops::to_dtype, to_dtype_layout,
+                   flatten_using_ints, matmul>(aten);
   register_unboxed<UnrecordedKernel, linear, conv2d, layer_norm, batch_norm, dropout>(aten);
 }
 

@@ -12,15 +12,13 @@
 namespace fb {
 namespace {
 
-bool are_wide_floats(c10::ArrayRef<c10::IValue> arguments) {
-  bool all = true;
-  for_each_operand(arguments, [&](const at::Tensor& x, size_t) { all &= x.is_floating_point() && x.itemsize() > 1; });
-  return all;
-}
-
 // A rate may change in every step. Where every dtype can hold a float, ATen's checks compare it only with 0 and 1.
-bool is_free_float(const c10::IValue& value, c10::ArrayRef<c10::IValue> arguments) {
-  return value.isDouble() && std::abs(value.toDouble()) < 6e4 && are_wide_floats(arguments);
+bool is_free_float(const c10::IValue& value, const c10::OperatorHandle& handle, c10::ArrayRef<c10::IValue> arguments) {
+  if (!value.isDouble() || !(std::abs(value.toDouble()) < 6e4)) return false;
+  const std::optional<int> dtype = handle.schema().argumentIndexWithName("dtype");
+  bool fits = !dtype || arguments[*dtype].isNone();
+  for_each_operand(arguments, [&](const at::Tensor& x, size_t) { fits &= x.is_floating_point() && x.itemsize() > 1; });
+  return fits;
 }
 
 bool add_to_key(const c10::IValue& value, OpaqueCall::Key& key) {
@@ -35,7 +33,7 @@ bool add_to_key(const c10::IValue& value, OpaqueCall::Key& key) {
     if (!is_ordinary(tensor)) return false;
     if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
       const BareDispatch bare;
-      return add_number(Number::of(tensor.item()), kTensor);
+      return !wraps_a_symbol(tensor) && add_number(Number::of(tensor.item()), kTensor);
     }
     key.push_back(kTensor | Word(tensor.scalar_type()) << 8 | Word(tensor.device().type()) << 16 |
                   Word(uint8_t(tensor.device().index())) << 24 | Word(tensor.dim() + 1) << 32);
@@ -94,7 +92,7 @@ OpaqueCall::Key OpaqueCall::key_of(const c10::OperatorHandle& handle, c10::Array
   Key key{word_of(&handle.operator_name()), current_precision(),
           Word(c10::get_default_dtype_as_scalartype()) << 1 | at::globalContext().deterministicAlgorithms()};
   for (const c10::IValue& value : arguments) {
-    if (is_free_float(value, arguments)) {
+    if (is_free_float(value, handle, arguments)) {
       const double x = value.toDouble();
       key.push_back(~Word((x >= -1) + (x > -1) + (x >= 0) + (x > 0) + (x >= 1) + (x > 1)));
     } else if (!add_to_key(value, key)) {
@@ -107,7 +105,7 @@ OpaqueCall::Key OpaqueCall::key_of(const c10::OperatorHandle& handle, c10::Array
 OpaqueCall::OpaqueCall(const c10::OperatorHandle& handle, const char* name, c10::ArrayRef<c10::IValue> given, Key key)
     : handle(handle), name(name), key(std::move(key)) {
   for (const c10::IValue& value : given) {
-    const bool is_free = is_free_float(value, given);
+    const bool is_free = is_free_float(value, handle, given);
     if (is_free) floats.push_back(arguments.size());
     // The caller may change a list later. A wrapped number would not stay one in a copy.
     arguments.push_back(is_free ? c10::IValue() : value.isList() ? c10::IValue(value.toList().copy()) : value);

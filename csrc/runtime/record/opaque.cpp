@@ -156,6 +156,13 @@ class OpaqueRecorder {
       bool may_wait;
     };
     static auto& known = *new ska::flat_hash_map<Word, Known>;
+    size_t written_bytes = 0;  // the probe needs real memory for those
+    for_each_operand(op_.handle.schema().is_mutable() ? arguments_ : c10::ArrayRef<c10::IValue>(),
+                     [&](const at::Tensor& tensor, size_t at) {
+                       written_bytes +=
+                           op_.handle.schema().is_mutable({c10::SchemaArgType::input, at}) * tensor.nbytes();
+                     });
+    if (written_bytes > allowance_for(policy::kWaveEighths) && op_.role != Role::Multiplies) return nullptr;
     OpaqueCall::Key key = OpaqueCall::key_of(op_.handle, arguments_);
     if (key.empty()) return nullptr;
     const Word hash = hash_of(key);

@@ -8,6 +8,7 @@
 
 #include "intercept/compositions.h"
 #include "schedule/planner.h"
+#include "speculate/numbers.h"
 
 namespace fb {
 namespace {
@@ -41,6 +42,9 @@ void read_binding(Operator& op, py::object binding) {
   op.selector = position_or_none(binding.attr("selector"));
   op.subscript = binding.attr("op_def").attr("subscript").cast<bool>();
   op.foreach = binding.attr("foreach").cast<bool>();
+  op.is_elementwise = ShapeRule(to_int(binding.attr("op_def").attr("shape"))) == ShapeRule::Broadcast;
+  if (!binding.attr("op_def").attr("accumulation").is_none())
+    op.accumulates = keep_text(binding.attr("op_def").attr("name").cast<std::string>());
   op.python = binding.release().ptr();
 }
 
@@ -63,6 +67,7 @@ void read_signature(Signature& signature, py::object found) {
   signature.dtype = to_dtype(found.attr("dtype"));
   signature.device = to_device(found.attr("device"));
   signature.slots = to_vector(found.attr("slots"), to_slot);
+  signature.lazy_slots = to_vector(found.attr("lazy_slots"), to_slot);
   signature.shape = ShapeRule(to_int(found.attr("shape")));
   signature.stride_rule = StrideRule(to_int(found.attr("stride_rule")));
   signature.stride_inputs = to_vector(found.attr("stride_inputs"), to_stride_input);
@@ -91,10 +96,18 @@ bool same_options(c10::ArrayRef<c10::IValue> a, c10::ArrayRef<c10::IValue> b) {
 
 }  // namespace
 
+Argument::Argument(const c10::Scalar& scalar) : number(Number::of(scalar)), strange(!number.defined()) {
+  if (scalar.isSymbolic()) *this = lazy_argument(scalar);
+}
+
 Argument::Argument(const at::Tensor& given) {
   if (!given.defined()) return;
   if (!given.unsafeGetTensorImpl()->is_wrapped_number() || !is_ordinary(given)) {
     tensor = &given;
+    return;
+  }
+  if (wraps_a_symbol(given)) {
+    *this = lazy_argument(given);
     return;
   }
   const void* const data = given.const_data_ptr();
@@ -124,6 +137,10 @@ void Arguments::add(const c10::IValue& value) {
   } else if (value.isScalar()) {
     added = value.toScalar();
   } else if (value.isList() && !value.toListRef().empty()) {
+    if (value.toListRef()[0].isScalar() && is_lazy(value)) {
+      for (const c10::IValue& item : value.toListRef()) items.emplace_back(item.toScalar());
+      return void(added.items = items.data());
+    }
     for (const c10::IValue& item : value.toListRef()) {
       if (item.isTensor()) {
         list.push_back(&item.toTensor());

@@ -46,7 +46,7 @@ struct Signature {
   int destination = -1, divisor = -1;
   c10::ScalarType dtype = c10::kBool;
   c10::Device device = c10::kCPU;
-  std::vector<Slot> slots;
+  std::vector<Slot> slots, lazy_slots;
   ShapeRule shape = ShapeRule::Broadcast;
   StrideRule stride_rule = StrideRule::Contiguous;
   std::vector<StrideInput> stride_inputs;
@@ -84,7 +84,8 @@ struct Operator {
   int destination = -1;
   int unit = -1;      // the position of an `alpha` that may be Kind::One
   int selector = -1;  // the position of a number whose known values have kernels of their own
-  bool foreach = false;
+  bool foreach = false, is_elementwise = false;
+  const char* accumulates = nullptr;  // the name of the op, if it can form a running total
   std::deque<Signature> signatures;
   const Signature* latest = nullptr;
 };
@@ -93,11 +94,12 @@ struct Operator {
 struct Argument {
   Argument() = default;
   Argument(const Number& number) : number(number) {}
-  Argument(const c10::Scalar& scalar) : number(Number::of(scalar)), strange(!number.defined()) {}
+  Argument(const c10::Scalar& scalar);
   Argument(const at::Tensor& given);
 
   // The argument that one item of a foreach call gets.
   Argument item(size_t index) const {
+    if (items) return items[index];
     return !list.empty() ? Argument(*list[index]) : !numbers.empty() ? Argument(numbers[index]) : *this;
   }
 
@@ -105,7 +107,9 @@ struct Argument {
   Number number;
   c10::ArrayRef<const at::Tensor*> list;
   c10::ArrayRef<Number> numbers;
+  const Argument* items = nullptr;  // in place of `numbers`, if some of them are lazy
   bool strange = false;
+  bool is_lazy = false;  // `tensor` holds a Python number, which is between the two parts of `number` if it is finite
 };
 
 // The arguments of a call, in the order of the operator's parameters, with room for their lists.
@@ -113,6 +117,7 @@ struct Arguments {
   c10::SmallVector<Argument, kMaxArguments> args;
   std::array<std::vector<const at::Tensor*>, kMaxArguments> lists;
   std::vector<Number> numbers;  // no op has two such lists
+  std::vector<Argument> items;
 
   void add(const c10::IValue& value);
 };

@@ -8,6 +8,7 @@
 #include "record/shapes.h"
 #include "record/sharing.h"
 #include "speculate/speculation.h"
+#include "speculate/totals.h"
 #include "trace/results.h"
 
 namespace fb {
@@ -48,6 +49,11 @@ class Recorder {
     }
     trace_.prepare_to_append(running_total ? nullptr : destination_, signature_.device);
     if (speculation_) speculation_->admit(args_, destination_);
+    for (const Slot& slot : signature_.lazy_slots) {
+      const Argument& lazy = args_[slot.position];
+      if (lazy.number.real < slot.low || lazy.number.imag > slot.high)
+        speculation_->require(*lazy.tensor, {slot.low, slot.high, /*may_be_infinite=*/true});
+    }
     if (!destination_) result = unallocated_tensor(*result_, signature_.dtype, signature_.device);
     if (!destination_ && speculation_) speculation_->add_result(result);
     append(result);
@@ -222,6 +228,7 @@ const Signature* identify(Operator& op, c10::ArrayRef<Argument> args, c10::Array
     reason = arg.strange ? reasons::kUnsupportedArgument : nullptr;
     if (arg.tensor) {
       reason = type_of(*arg.tensor, grad_mode, type.args[at]);
+      if (arg.is_lazy) type.args[at].kind = Kind::Lazy;
     } else if (!arg.list.empty()) {
       reason = list_type(arg.list, grad_mode, type.args[at]);
     } else if (arg.number.defined()) {
@@ -239,7 +246,10 @@ const Signature* identify(Operator& op, c10::ArrayRef<Argument> args, c10::Array
 
 const Reason* record(const Signature& signature, c10::ArrayRef<Argument> args, at::Tensor& result) {
   const events::Stopwatch recording;
-  return signature.reason ? signature.reason : Recorder(signature, args).record(result);
+  if (signature.reason) return signature.reason;
+  const auto as_it_is = [&] { return Recorder(signature, args).record(result); };
+  const bool may_be_a_total = signature.op->accumulates && speculation && speculation->totals;
+  return may_be_a_total ? speculation->totals->record_step(signature, args, result, as_it_is) : as_it_is();
 }
 
 }  // namespace fb

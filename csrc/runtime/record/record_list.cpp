@@ -57,7 +57,7 @@ class ListRecorder {
   bool check_numbers() const {
     for (const Argument& arg : args_) {
       const auto alike = [&](const Number& number) { return number.type == arg.numbers[0].type; };
-      if (arg.strange || !std::ranges::all_of(arg.numbers, alike)) return false;
+      if (arg.strange || arg.items || !std::ranges::all_of(arg.numbers, alike)) return false;
     }
     // Whether `alpha` is 1 is part of the signature, which was found for the first item.
     if (signature_.op->unit >= 0 && !args_[signature_.op->unit].numbers.empty()) return false;

@@ -1,5 +1,6 @@
 #include "schedule/replay.h"
 
+#include <ATen/MethodOperators.h>
 #include <ATen/ScalarOps.h>
 
 #include "core/tensors.h"
@@ -32,6 +33,10 @@ struct Replay {
     if (type.kind == Kind::Absent) return {};
     if (type.kind < Kind::Scalar) {
       return as_argument(trace.number(op, position, row), op.signature->op->parameters[position].takes_tensor);
+    }
+    if (type.kind == Kind::Lazy) {
+      const Number number = Number::of(tensor(op.operands[position], type.dtype).item());
+      return as_argument(number, op.signature->op->parameters[position].takes_tensor);
     }
     if (position == 0 && random_op_of(*op.signature->op)) {  // only its size counts, and it may have no storage
       return unallocated_tensor(*trace.views[op.output].layout, type.dtype, type.device);

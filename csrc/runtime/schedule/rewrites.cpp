@@ -1,8 +1,8 @@
 #include "schedule/rewrites.h"
 
-#include <c10/core/DefaultDtype.h>
-
 #include <ranges>
+
+#include "record/own_ops.h"
 
 namespace fb {
 namespace {
@@ -34,25 +34,7 @@ class StackExpander {
            trace_.call_of(op).operands.size() <= policy::kMaxExpandedStack;
   }
 
-  // Null if there is no kernel for it.
-  const Signature* signature(Operator& op, std::initializer_list<ArgType> types,
-                             c10::ArrayRef<c10::IValue> options = {}) const {
-    CallType type{{}, c10::get_default_dtype_as_scalartype()};
-    std::ranges::copy(types, type.args.begin());
-    const Signature& found = signature_of(op, type, options);
-    return found.reason ? nullptr : &found;
-  }
-
-  static Operator& aten(const char* name, const char* overload) {
-    return operator_of(c10::Dispatcher::singleton().findSchemaOrThrow(name, overload));
-  }
-
   ArgType array(c10::ScalarType dtype) const { return {Kind::Array, dtype, stack_.signature->device}; }
-
-  const Signature* cast(c10::ScalarType from, c10::ScalarType to) const {
-    static Operator& op = aten("aten::_to_copy", "");
-    return signature(op, {array(from)}, {to, {}, {}, {}, false, {}});
-  }
 
   int number(int64_t value) {
     trace_.numbers.push_back(Number::of_integer(value));
@@ -72,7 +54,7 @@ class StackExpander {
 
   // The total is kept in a wider dtype, as a reduction's is.
   bool sum_instead(int index) {
-    static Operator &add_op = aten("aten::add_", "Tensor"), &div_op = aten("aten::div_", "Tensor");
+    static Operator &add_op = aten_operator("aten::add_", "Tensor"), &div_op = aten_operator("aten::div_", "Tensor");
     const Op reduction = trace_.ops[index];
     const Signature& own = *reduction.signature;
     const View whole = trace_.views[stack_.output];
@@ -85,9 +67,10 @@ class StackExpander {
     }
     const c10::ScalarType wide = c10::elementSize(whole.dtype) < 4 ? c10::kFloat : c10::kDouble;
     const ArgType integer{Kind::Number, c10::kLong};
-    const Signature *const first = cast(whole.dtype, wide), *const last = cast(wide, whole.dtype),
-                           *const step = signature(add_op, {array(wide), array(whole.dtype), integer}),
-                           *const divide = signature(div_op, {array(wide), integer});
+    const Signature *const first = cast_signature(array(whole.dtype), wide),
+                           *const last = cast_signature(array(wide), whole.dtype),
+                           *const step = signature_for(add_op, {array(wide), array(whole.dtype), integer}),
+                           *const divide = signature_for(div_op, {array(wide), integer});
     if (!(first && last && step && divide)) return false;
     const c10::ArrayRef<int> items = trace_.list(stack_.operands[Op::kReads]);
     const int total = trace_.add_temporary(trace_.views[reduction.output].layout, wide, own.device, stack_.width);
@@ -102,7 +85,6 @@ class StackExpander {
 
   // Copies tie the items' chains to the stack's reader. They make a temporary of it only together with that reader.
   bool copy_items(bool is_read) {
-    static Operator& copy_op = aten("aten::copy_", "");
     const View whole = trace_.views[stack_.output];
     const Buffer& buffer = trace_.buffers[whole.buffer];
     const c10::ArrayRef<int> items = trace_.list(stack_.operands[Op::kReads]);
@@ -110,7 +92,7 @@ class StackExpander {
         element_count(IntArrayRef(whole.layout->sizes).slice(0, trace_.call_of(stack_).stack_dim)) > 1;
     if (interleave || (stack_.has_many_operands && buffer.uses > 1) || (!is_read && trace_.is_unseen(buffer)))
       return false;
-    const Signature* const copy = signature(copy_op, {array(whole.dtype), array(whole.dtype)}, {false});
+    const Signature* const copy = copy_signature(array(whole.dtype));
     if (!copy) return false;
     const Layout* const layout = trace_.views[items[0]].layout->shape;
     const int64_t bytes = layout->count * c10::elementSize(whole.dtype);

@@ -2,7 +2,7 @@
 #include "core/collector.h"
 #include "intercept/block.h"
 #include "speculate/mapping.h"
-#include "speculate/order.h"
+#include "speculate/numbers.h"
 #include "speculate/traps.h"
 #include "watch/frames.h"
 #include "watch/signals.h"
@@ -38,14 +38,14 @@ py::tuple read_table(const py::dict& table, const py::list& parameters) {
 }
 
 std::shared_ptr<Rows> read_rows(const py::list& columns, std::optional<std::vector<size_t>> groups,
-                                const py::tuple& tags) {
+                                const py::tuple& tags, bool has_lazy_floats) {
   if (!Trace::idle()) {  // counters are read here
     const py::gil_scoped_release released;
     lock_and_flush_all();
   }
   const events::Stopwatch recording;
   const CollectorPause pause;
-  return std::make_shared<Rows>(columns, std::move(groups), tags);
+  return std::make_shared<Rows>(columns, std::move(groups), tags, has_lazy_floats);
 }
 
 // Gives None for a clean record. Otherwise: the reason if it has failed, its line, the changes and the code that ran.
@@ -57,6 +57,7 @@ py::object findings_of(Mapping& mapping) {
 
 py::object record_step(Mapping& mapping, py::handle body, py::handle roots, py::handle originals) {
   mapping.record([&](const py::list& rows, auto) { return py::list(body(rows)); }, roots, originals);
+  mapping.check_guards();
   return findings_of(mapping);
 }
 
@@ -73,6 +74,7 @@ py::object record_function(Mapping& mapping, py::handle function, const py::dict
     return results;
   };
   mapping.record(call, roots, py::tuple());
+  mapping.check_guards();
   return findings_of(mapping);
 }
 
@@ -99,30 +101,43 @@ bool treats_classes_alike(const Mapping& mapping) {
 
 // What an audit of this step would vouch for: a hash of the code that ran and its switches, and a count of the rows for
 // each thing that was done to some.
-py::tuple coverage_of(const Mapping& mapping) {
+py::tuple coverage_of(Mapping& mapping) {
   const std::vector<Fingerprint>& prints = mapping.fingerprinter->prints;
+  const Speculation& speculation = mapping.speculation;
   ska::flat_hash_map<Word, size_t> counts;
+  std::vector<Word> outcomes(mapping.cohorts.size());
+  for (const auto [memory, assumed] : speculation.guards) {
+    Word& own = outcomes[speculation.memories[memory].owner];
+    own = mixed(own, 1 + assumed);
+  }
   for (size_t cohort = 0; cohort < mapping.cohorts.size(); ++cohort) {
-    const size_t rows = mapping.cohorts[cohort].rows.size();
-    const Word what = mixed(prints[cohort].coarse_hash, mapping.rows->has_gradient(mapping.cohorts[cohort].rows[0]));
-    counts[what] += rows;
-    if (rows > 1) counts[~what] = 1;  // a count of rows shows only if some were not shown
+    const std::vector<int>& rows = mapping.cohorts[cohort].rows;
+    const Word what = mixed(mixed(prints[cohort].coarse_hash, outcomes[cohort]), mapping.rows->has_gradient(rows[0]));
+    counts[what] += rows.size();
+    if (rows.size() > 1) counts[~what] = 1;  // a count of rows shows only if some were not shown
   }
   Word hash = mixed(mixed(mapping.switches, prints.back().coarse_hash), mapping.rounds.empty());
-  // A step may go over its rows by shape or dtype, which shows only once those alternate.
-  if (!mapping.speculation.draws.empty() || !mapping.rounds.empty()) {
-    const DrawOrder order(mapping.speculation, mapping.cohorts);
-    hash = mixed(hash, order.passes());
-    std::vector<Word> looks;
+  std::vector<bool> is_ordered(mapping.cohorts.size(), !mapping.rounds.empty());
+  const auto add_order = [&](const auto& events) {
+    hash = mixed(hash, Passes(events).size());
+    for (const auto& event : events) is_ordered[event.owner] = true;
+  };
+  add_order(speculation.draws);
+  for (const Speculation::Gather& gather : speculation.gathers) add_order(gather.terms);
+  // A step may go over its rows by shape, dtype or state, which shows only once those alternate.
+  if (std::ranges::count(is_ordered, true)) {
+    std::vector<std::pair<Word, const RowClass*>> looks;
     for (const Cohort& cohort : mapping.cohorts) {
       const at::Tensor& parameter = THPVariable_Unpack(mapping.rows->item(cohort.rows[0], 0));
-      looks.push_back(
-          std::accumulate(parameter.sizes().begin(), parameter.sizes().end(), Word(parameter.scalar_type()), mixed));
+      looks.emplace_back(
+          std::accumulate(parameter.sizes().begin(), parameter.sizes().end(), Word(parameter.scalar_type()), mixed),
+          cohort.kind);
     }
-    Word previous = 0;
-    for (const auto [cohort, member] : order.seats) {
-      if (prints[cohort].draws || !mapping.rounds.empty())
-        counts[mixed(std::exchange(previous, looks[cohort]) + 1, ~looks[cohort])] = 1;
+    std::pair<Word, const RowClass*> previous;
+    for (const auto [cohort, member] : mapping.placement.seats()) {
+      if (!is_ordered[cohort]) continue;
+      const auto [look, kind] = std::exchange(previous, looks[cohort]);
+      counts[mixed(mixed(look + 1, ~previous.first), (kind <= previous.second) + (kind < previous.second))] = 1;
     }
   }
   py::dict given;
@@ -149,7 +164,10 @@ void bind_map(py::module_& module) {
   find_library_types();
   py::class_<Rows, std::shared_ptr<Rows>>(module, "Rows", py::module_local())
       .def(py::init(&read_rows))
+      .def("regroup", &Rows::regroup)
       .def("has_enough_alike", &Rows::has_enough_alike);
+  py::class_<Paths>(module, "Paths", py::module_local());
+  bind_numbers(module);
   py::class_<Mapping>(module, "Mapping", py::module_local())
       .def(py::init([](std::shared_ptr<Rows> rows) { return new Mapping(std::move(rows), nullptr); }))
       .def("new_audit", [](const Mapping& mapping) { return std::make_unique<Mapping>(mapping.rows, &mapping); })
@@ -161,6 +179,13 @@ void bind_map(py::module_& module) {
       .def("fingerprints", &fingerprints)
       .def("treats_classes_alike", &treats_classes_alike)
       .def("coverage", &coverage_of)
+      .def("check_guards", &Mapping::check_guards)
+      .def_property_readonly("guessed_wrong", [](const Mapping& mapping) { return mapping.evaluator.guessed_wrong; })
+      .def("paths",
+           [](const Mapping& mapping) {
+             return mapping.evaluator.paths.outcomes.empty() ? std::nullopt : std::optional(mapping.evaluator.paths);
+           })
+      .def("has_lazy_numbers", [](const Mapping& mapping) { return bool(mapping.speculation.number_mark); })
       .def("order", &Mapping::order)
       .def("wanted_attribute",
            [](const Mapping& mapping) {
@@ -168,9 +193,10 @@ void bind_map(py::module_& module) {
            })
       .def("has_room_for_an_audit", &has_room_for_an_audit)
       .def("identify", &identify)
-      .def("add_proxies",
-           [](Mapping& mapping, const py::list& objects) {
-             for (py::handle object : objects) mapping.speculation.proxies.push_back(object.ptr());
+      .def("add_copies",
+           [](Mapping& mapping, const py::list& copies, const py::list& originals) {
+             for (size_t at = 0; at < copies.size(); ++at)
+               mapping.speculation.copies.emplace_back(copies[at].ptr(), originals[at].ptr());
            })
       .def("changes_kept_values",
            [](const Mapping& mapping) {
@@ -198,6 +224,8 @@ void bind_map(py::module_& module) {
   module.def("add_trap", [](py::handle function, py::handle why, int trigger) {
     add_trap(function, to_reason(why), Trigger(trigger));
   });
+  module.def("add_replacement", &add_replacement);
+  module.def("allow_tensor_hash", &allow_tensor_hash);
   module.def("add_property_trap", [](py::handle descriptor, py::handle why, bool is_grad) {
     add_property_trap(descriptor, to_reason(why), is_grad);
   });

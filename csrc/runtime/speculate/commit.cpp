@@ -15,7 +15,7 @@ class Commit {
   explicit Commit(Mapping& mapping) : mapping_(mapping), rows_(*mapping.rows) {}
 
   py::list run(py::handle finish) {
-    const std::exception_ptr interrupted = run_for_all_rows(mapping_, made_);
+    const std::exception_ptr interrupted = run_for_all_rows(mapping_);
     const py::list results = repeat_outcomes();
     if (!finish.is_none()) finish(results);
     if (interrupted) std::rethrow_exception(interrupted);
@@ -74,8 +74,8 @@ class Commit {
       const c10::AutoGradMode mode_then(recipe.made_with_grad);
       tensor = tensor_of(nodes_, recipe.base).as_strided(recipe.geometry.sizes, recipe.geometry.strides, offset);
     } else {
-      tensor = tensor_on(anchor ? nodes_[memory.node].storage : made_[recipe.memory][member_], recipe.dtype,
-                         recipe.geometry, offset);
+      tensor = tensor_on(anchor ? nodes_[memory.node].storage : mapping_.placement[recipe.memory].own[member_],
+                         recipe.dtype, recipe.geometry, offset);
       if (!recipe.is_inference) {
         tensor.getIntrusivePtr()->set_version_counter(counter_for(recipe));
       }
@@ -89,6 +89,10 @@ class Commit {
     if (recipe.kind == Recipe::kNode) return nodes_[recipe.index].object;
     if (recipe.kind == Recipe::kConstant) return recipe.object;
     if (recipe.kind == Recipe::kTensor) return tensors_[recipe.index];
+    if (recipe.kind == Recipe::kNumber) {
+      const auto [memory, dtype] = outcome_->numbers[recipe.index];
+      return to_python(mapping_.placement.number(memory, member_, dtype));
+    }
     if (recipe.container == Container::Tuple) {
       c10::SmallVector<py::object, 4> items;
       for (const Recipe& item : recipe.items) items.push_back(make(item));
@@ -118,7 +122,6 @@ class Commit {
 
   Mapping& mapping_;
   Rows& rows_;
-  MadeStorages made_;
 
   // Of the row whose outcome is being repeated.
   const Outcome* outcome_ = nullptr;

@@ -10,11 +10,28 @@ void add(Fingerprint& print, Word word) { print.whole = mixed(print.whole, word)
 void Fingerprinter::add_ops() {
   constants_.assign(trace_.buffers.size(), 0);
   while (added_draws_ < speculation_.draws.size()) add_draw(speculation_.draws[added_draws_++]);
-  for (size_t op = 0; op < trace_.ops.size(); ++op) {
+  for (size_t op = std::exchange(added_ops_, trace_.ops.size()); op < added_ops_; ++op) {
     const int owner = speculation_.resolve(speculation_.owners[op]);
     is_in_row_order &= std::exchange(last_owner_, owner) <= owner;
-    add_op(trace_.ops[op], prints[owner]);
+    speculation_.may_repeat[op] ? name_results(trace_.ops[op])
+                                : add_coarse(prints[owner], add_op(trace_.ops[op], prints[owner]));
   }
+}
+
+// Such an op counts only where its result is used. Its name then stands for all that it was computed from.
+void Fingerprinter::name_results(const Op& op) {
+  const auto memory_at = [&](int view) { return speculation_.find(trace_.buffers[trace_.views[view].buffer].storage); };
+  const auto name_if_new = [&](int view) {
+    Speculation::Memory* const memory = memory_at(view);
+    if (memory && memory->symbolic && !memory->name && memory->origin != Speculation::Memory::kRow &&
+        memory->origin != Speculation::Memory::kNumber)
+      memory->name = memory->has_value ? mixed(1, identify(memory->storage)) : 1;
+  };
+  trace_.for_each_input(op, name_if_new);
+  std::ranges::for_each(trace_.outputs(op), name_if_new);
+  Fingerprint own;
+  add_op(op, own);
+  for (int view : trace_.outputs(op)) memory_at(view)->name = own.whole = mixed(own.whole, 1);
 }
 
 // An audit adds draws and ops in turns, so a draw goes into a sum of its own.
@@ -39,7 +56,7 @@ void Fingerprinter::add_coarse(Fingerprint& print, Word word) {
 void Fingerprinter::add_counters() {
   for (Speculation::Memory& memory : speculation_.memories) {
     if (memory.origin == Speculation::Memory::kRow && memory.changed) add(prints[memory.owner], name_of(memory));
-    if (!memory.other_value) continue;
+    if (!memory.other_value && !(memory.origin == Speculation::Memory::kKept && memory.symbolic)) continue;
     // A sum, since the order in which the watcher came upon them is no part of the step.
     prints.back().whole += mixed(word_of(memory.storage.unsafeGetStorageImpl()), identify(memory.storage));
     ++prints.back().coarse_hash;
@@ -49,6 +66,7 @@ void Fingerprinter::add_counters() {
 void Fingerprinter::add_outcome(size_t cohort, const Outcome& outcome) {
   for (Word word : outcome.words) add(prints[cohort], word);
   for (const TensorRecipe& recipe : outcome.tensors) add(prints[cohort], name_of(speculation_.memories[recipe.memory]));
+  for (const auto& [memory, dtype] : outcome.numbers) add(prints[cohort], name_of(speculation_.memories[memory]));
   add(prints[cohort], prints[cohort].of_draws);
   for (Word word : outcome.coarse_words) add_coarse(prints[cohort], word);
 }
@@ -56,8 +74,7 @@ void Fingerprinter::add_outcome(size_t cohort, const Outcome& outcome) {
 Word Fingerprinter::name_of(Speculation::Memory& memory) {
   if (memory.name) return memory.name;
   Word name =
-      mixed(memory.origin + 1,
-            memory.origin == Speculation::Memory::kRow ? memory.node : counts_[speculation_.resolve(memory.owner)]++);
+      mixed(memory.origin + 1, memory.node != kNone ? memory.node : counts_[speculation_.resolve(memory.owner)]++);
   name = mixed(name, memory.storage.nbytes());
   return memory.name = memory.has_value ? mixed(name, identify(memory.storage)) : name;
 }
@@ -75,7 +92,7 @@ void Fingerprinter::add_view(int at, Fingerprint& print) {
   }
 }
 
-void Fingerprinter::add_op(const Op& op, Fingerprint& print) {
+Word Fingerprinter::add_op(const Op& op, Fingerprint& print) {
   add(print, op.signature->id);
   Word coarse = op.signature->id + 1;
   trace_.for_each_input(op, [&](int view) { add_view(view, print); });
@@ -92,7 +109,7 @@ void Fingerprinter::add_op(const Op& op, Fingerprint& print) {
     for (Part part : {Part::Integer, Part::Real, Part::Imag}) add(print, number.word(part));
     coarse = mixed(coarse, (number.real == 0) + 2 * (number.real == 1));
   }
-  add_coarse(print, coarse);
+  return coarse;
 }
 
 }  // namespace fb

@@ -16,7 +16,7 @@ struct Fingerprint {
   int draws = 0;
 };
 
-// Call these in the order in which they stand. Ops may come in several parts, with the trace emptied in between.
+// Call these in the order in which they stand. Ops may come in several parts.
 class Fingerprinter {
  public:
   Fingerprinter(Speculation& speculation, size_t cohorts, bool is_audit)
@@ -27,11 +27,15 @@ class Fingerprinter {
         counts_(cohorts) {}
 
   void add_ops();
+  void forget_ops() { added_ops_ = 0; }  // the trace has been emptied
   void add_counters();
   void add_outcome(size_t cohort, const Outcome& outcome);
 
   // For memory that is the same for all rows. Equal in two speculations only if the values are.
-  Word identify(const c10::Storage& storage) const { return name_of_values(speculation_, storage); }
+  Word identify(const c10::Storage& storage) const {
+    const Speculation::Memory* const memory = speculation_.find(storage);
+    return memory && memory->symbolic && memory->name ? memory->name : name_of_values(speculation_, storage);
+  }
 
   std::vector<Fingerprint> prints;  // one for each cohort, and a last one for the kept tensors
 
@@ -40,14 +44,15 @@ class Fingerprinter {
  private:
   Word name_of(Speculation::Memory& memory);
   void add_view(int at, Fingerprint& print);
-  void add_op(const Op& op, Fingerprint& print);
+  Word add_op(const Op& op, Fingerprint& print);  // gives the op's coarse hash
+  void name_results(const Op& op);
   void add_draw(const Speculation::Draw& draw);
   void add_coarse(Fingerprint& print, Word word);
 
   Speculation& speculation_;
   const Trace& trace_;
   const bool is_audit_;
-  size_t added_draws_ = 0;
+  size_t added_ops_ = 0, added_draws_ = 0;
   int last_owner_ = 0;
   ska::flat_hash_set<Word> pairs_;  // that the coarse hashes have
   std::vector<int> counts_;         // of each cohort's new memories so far

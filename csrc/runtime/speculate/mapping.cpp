@@ -8,7 +8,6 @@
 #include "core/tensors.h"
 #include "intercept/block.h"
 #include "speculate/execution.h"
-#include "speculate/order.h"
 #include "speculate/traps.h"
 #include "watch/frames.h"
 #include "watch/modes.h"
@@ -18,17 +17,6 @@ namespace fb {
 namespace {
 
 constexpr size_t kMostAuditedOps = 1024;  // that are held at once
-
-// A trace keeps its layouts and its capacity, which makes the next speculation cheaper. Guarded by the GIL.
-std::vector<std::unique_ptr<Trace>>& spare_traces = *new std::vector<std::unique_ptr<Trace>>;
-
-std::unique_ptr<Trace> take_trace() {
-  if (spare_traces.empty()) return std::make_unique<Trace>(/*is_speculative=*/true);
-  std::unique_ptr<Trace> trace = std::move(spare_traces.back());
-  spare_traces.pop_back();
-  trace->layouts.trim();
-  return trace;
-}
 
 bool has_changed_precision(const Speculation& speculation) {
   return speculation.outer_precision && speculation.outer_precision != current_precision();
@@ -71,15 +59,24 @@ bool has_room_for_an_audit(const Mapping& audited) {
 
 Mapping::Mapping(std::shared_ptr<Rows> given, const Mapping* audited)
     : rows(std::move(given)),
-      trace(take_trace()),
+
       speculation(*trace),
       is_audit_(audited),
       audits_rounds_(audited && !audited->rounds.empty()) {
   speculation.reason = rows->refusal;
   if (speculation.reason) return;
   cohorts = audited ? rows->a_cohort_per_row() : rows->few_cohorts();
-  if (rows->of_optimizer) fingerprinter.emplace(speculation, cohorts.size(), is_audit_);
+  speculation.assume = [this](int owner) { return assume(owner); };
+  speculation.evaluate = [this](const at::Tensor& wanted) { return evaluate(wanted); };
+  speculation.check_guards = [this] {
+    if (!is_audit_ && !TraceLock::held() && evaluator.has_unchecked() && !speculation.guards.empty()) evaluate({});
+  };
+  if (rows->of_optimizer) {
+    fingerprinter.emplace(speculation, cohorts.size(), is_audit_);
+    speculation.everyone = cohorts.size(), speculation.totals = &totals_, speculation.bundles = &bundles_;
+  }
   if (!audited) return;
+  values_ = audited->values_;
   may_borrow_ = borrowing_for(audited->speculation);
   speculation.before_op = [this] { shed_ops(); };
   speculation.reserve(rows->all_nodes().size());
@@ -87,11 +84,13 @@ Mapping::Mapping(std::shared_ptr<Rows> given, const Mapping* audited)
 
 Mapping::~Mapping() {
   trace->drop();
+  totals_.clear(), bundles_.clear();
   // The proxies of a failed speculation may have joined an autograd graph, so they are not used again.
   if (is_spent_) keep_spares(std::move(spares_));
-  spare_traces.push_back(std::move(trace));
   for (const Speculation::Memory& memory : speculation.memories) {
-    if (memory.has_value || memory.borrowed || memory.storage.use_count() <= 1u + memory.spares) continue;
+    if (memory.has_value || memory.borrowed || (is_spent_ && memory.owner == speculation.everyone) ||
+        memory.storage.use_count() <= 1u + memory.spares)
+      continue;
     hide_memory(
         memory.storage,
         "This tensor has no value: it was made for foreach_map or independent=True in a recording that was dropped, "
@@ -102,10 +101,49 @@ Mapping::~Mapping() {
 void Mapping::shed_ops() {
   if (trace->ops.size() < kMostAuditedOps || !speculation.knows_all_owners()) return;
   fingerprinter->add_ops();
-  trace->drop();
-  speculation.owners.clear();
+  trace->drop(), fingerprinter->forget_ops();
+  speculation.owners.clear(), speculation.may_repeat.clear();
   speculation.shared_reads.clear();
   speculation.forget_dead_memories();
+}
+
+bool Mapping::assume(int owner) {
+  guard_counts_.resize(cohorts.size());
+  const std::string& path = cohorts[owner].kind->path;
+  const size_t at = guard_counts_[owner]++;
+  return at < path.size() && path[at];
+}
+
+Number Mapping::evaluate(const at::Tensor& wanted) {
+  Word name = 0;
+  if (wanted.defined()) {
+    if (!speculation.knows_all_owners()) speculation.fail(reasons::kDrawsForNoRow);
+    fingerprinter->add_ops();
+    if (const auto known = values_.find(name = fingerprinter->identify(wanted.storage())); known != values_.end())
+      return known->second;
+    if (is_audit_) speculation.fail(reasons::kReadsPartialTotal);
+  }
+  const py::gil_scoped_acquire gil;
+  try {
+    // Planning runs Python of its own, and the ops must not be recorded again.
+    const auto resume = c10::make_scope_exit([this, watcher = std::exchange(frame_watcher, nullptr)] {
+      frame_watcher = watcher, fb::speculation = &speculation;
+    });
+    fb::speculation = nullptr;
+    const Number value = evaluator.evaluate(wanted);
+    return wanted.defined() ? values_[name] = value : value;
+  } catch (const Refusal& why) {
+    speculation.fail(why.reason);
+  }
+}
+
+void Mapping::check_guards() {
+  if (is_audit_ || !evaluator.has_unchecked() || (speculation.reason && speculation.guards.empty())) return;
+  try {
+    evaluator.evaluate();
+  } catch (const Refusal& why) {
+    if (!speculation.reason) speculation.reason = why.reason;
+  }
 }
 
 // A step may count in a small CPU tensor of its optimizer's.
@@ -151,11 +189,16 @@ py::list Mapping::run_body(const Body& body, Watcher& watcher, std::vector<RowPr
     close_block(this);
     fb::speculation = nullptr;
   });
-  return body(shown, [&] {
+  py::list results = body(shown, [&] {
     frame_watcher = nullptr;  // a dict's keys may be hashed by Python
     const auto resume = c10::make_scope_exit([&] { frame_watcher = &watcher; });
     return !has_changed_precision(speculation) && (!modes || !(modes->have_changed() || watcher.has_changes()));
   });
+  if (speculation.totals && !speculation.reason) {
+    const TraceLock lock;
+    totals_.close_all();
+  }
+  return results;
 }
 
 void Mapping::read_outcomes(const py::list& results, std::vector<RowProxies>& proxies) {
@@ -207,11 +250,15 @@ void Mapping::record(const Body& body, py::handle roots, py::handle originals) {
       if (speculation.reason) return;
       read_outcomes(results, proxies);
     }
+    totals_.clear(), bundles_.clear();
+    if (speculation.number_mark && watcher.asks_type) throw Refusal{reasons::kAsksType};
     if (!release() && rows->of_optimizer) throw Refusal{reasons::kKeepsParameter};
     check_nothing_is_kept();
     if (is_audit_) return;
     check_generators_are_kept();
     rounds = find_rounds(*this, watcher);
+    const bool reads_ahead = !speculation.guards.empty() || !speculation.requirements.empty();
+    if (!rounds.empty() && (reads_ahead || has_ops_of_everyone())) throw Refusal{reasons::kRowsOverlap};
     lacks_room = !memory_suffices(*this);
     if (lacks_room) throw Refusal{reasons::kCommitTooLarge};
   } catch (const Refusal& why) {
@@ -229,16 +276,19 @@ void Mapping::check_generators_are_kept() const {
   }
 }
 
-Word Mapping::order() const {
+Word Mapping::order() {
   Word hash = audits_rounds_ && !fingerprinter->is_in_row_order;
-  const auto add = [&](const Speculation::Draw&, int row) { hash = mixed(hash + 1, row); };
-  if (is_audit_) {
-    for (const Speculation::Draw& draw : speculation.draws) add(draw, draw.owner);
-  } else if (!speculation.draws.empty()) {
-    DrawOrder(speculation, cohorts).for_each(0, rows->size(), add);
-  }
+  const auto add_order = [&](const auto& events) {
+    const auto add = [&](const auto&, Seat seat) { hash = mixed(hash + 1, cohorts[seat.cohort].rows[seat.member]); };
+    if (!is_audit_) return Passes(events).for_each(placement.seats(), add);
+    for (const auto& event : events) add(event, {event.owner, 0});
+  };
+  if (!speculation.draws.empty()) add_order(speculation.draws);
+  for (const Speculation::Gather& gather : speculation.gathers) add_order(gather.terms);
   return hash;
 }
+
+bool Mapping::has_ops_of_everyone() const { return std::ranges::count(speculation.owners, speculation.everyone); }
 
 void Mapping::swap_kept_values() {
   for (const Speculation::Memory& memory : speculation.memories) {
@@ -251,9 +301,11 @@ void Mapping::swap_kept_values() {
 
 // A tensor that outlives the speculation must be one that all rows would agree on.
 void Mapping::check_nothing_is_kept() {
+  if (speculation.number_mark && speculation.number_mark.ref_count() > 1) throw Refusal{reasons::kKeepsNumber};
   for (const py::object& spare : spares_) ++speculation.find(THPVariable_Unpack(spare.ptr()))->spares;
   for (const Speculation::Memory& memory : speculation.memories) {
-    const bool per_row = (memory.owner != kNone && !memory.borrowed) || (memory.changed && !rows->of_optimizer);
+    const bool per_row = (speculation.is_row(memory.owner) && !memory.borrowed) || memory.bundle != kNone ||
+                         (memory.changed && !rows->of_optimizer);
     if (per_row && memory.storage.use_count() > 1u + (trace->find_buffer(memory.storage) != kNone) + memory.spares)
       throw Refusal{reasons::kKeepsTensor};
   }

@@ -1,6 +1,8 @@
 // One speculation of a function on some rows, which is then either dropped or done for all of them.
 #pragma once
 
+#include "speculate/bundles.h"
+#include "speculate/evaluation.h"
 #include "speculate/fingerprint.h"
 #include "watch/watcher.h"
 
@@ -22,11 +24,16 @@ class Mapping {
   // `speculation.reason` says why the record is of no use, if so. It must not reach any of the `originals`.
   void record(const Body& body, py::handle roots, py::handle originals);
 
+  // Checks the guards that are left, even if the speculation has failed: it may have done so in a branch that no row
+  // takes. Afterwards `evaluator.guessed_wrong` says if it must be repeated.
+  void check_guards();
+
   // Puts the old values back into the optimizer's own counters. A second call brings back the new ones.
   void swap_kept_values();
 
   // A hash of the order of the rows, as far as the commit counts on that. An audit must give the same.
-  Word order() const;
+  Word order();
+  bool has_ops_of_everyone() const;
 
   // Does for every row what was recorded for its cohort, and gives the results. `finish` is given them first, unless it
   // is None. That happens even if the work was interrupted.
@@ -34,8 +41,10 @@ class Mapping {
 
   std::shared_ptr<Rows> rows;
   std::vector<Cohort> cohorts;
-  std::unique_ptr<Trace> trace;
+  SpareTrace trace;
   Speculation speculation;
+  Placement placement{speculation, *rows, cohorts};
+  Evaluator evaluator{speculation, placement, cohorts};
   std::vector<Outcome> outcomes;               // by cohort
   std::optional<Fingerprinter> fingerprinter;  // for an optimizer
   std::vector<int> rounds;                     // if rows overlap: for each, how many rounds of rows must run before it
@@ -52,10 +61,16 @@ class Mapping {
   void read_watcher(const Watcher& watcher, py::handle originals);
   void keep(const at::Tensor& tensor);
   void shed_ops();
+  bool assume(int owner);
+  Number evaluate(const at::Tensor& wanted);
   void check_nothing_is_kept();
   void check_generators_are_kept() const;
 
   const bool is_audit_, audits_rounds_;
+  Totals totals_{speculation, cohorts};
+  Bundles bundles_{speculation};
+  std::vector<size_t> guard_counts_;  // by cohort
+  std::map<Word, Number> values_;     // of everyone's numbers, by name. An audit is given the same.
   Borrowing may_borrow_;
   std::vector<py::object> spares_;
   bool is_spent_ = false;

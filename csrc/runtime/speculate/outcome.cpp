@@ -1,6 +1,8 @@
 #include "speculate/outcome.h"
 
 #include "core/tensors.h"
+#include "speculate/bundles.h"
+#include "speculate/numbers.h"
 
 namespace fb {
 namespace {
@@ -35,6 +37,12 @@ class OutcomeReader {
     if (const int node = proxies_.find(value); node != kNone)
       return note(Recipe::kNode), outcome_.words.push_back(node), Recipe{Recipe::kNode, node};
     if (THPVariable_CheckExact(value)) return recipe_for_tensor(value);
+    if (const at::Tensor* const number = tensor_of_lazy(value)) {
+      const Speculation::Memory* const memory = speculation_.find(*number);
+      if (!memory || speculation_.resolve(memory->owner) != owner_) throw Refusal{reasons::kGivesToSeveralRows};
+      outcome_.numbers.emplace_back(speculation_.index_of(*number), number->scalar_type());
+      return note(Recipe::kNumber), Recipe{Recipe::kNumber, int(outcome_.numbers.size()) - 1};
+    }
     if (atoms_.describe(value, outcome_.words)) return note(Recipe::kConstant), Recipe{.object = borrowed(value)};
     const Container kind = container_kind(value);
     if (kind == Container::None) throw Refusal{with_details(reasons::kGivesObject, {Py_TYPE(value)->tp_name})};
@@ -69,6 +77,7 @@ class OutcomeReader {
 
   Recipe recipe_for_tensor(PyObject* object) {
     const at::Tensor& tensor = THPVariable_Unpack(object);
+    if (speculation_.bundles) speculation_.bundles->settle(tensor);
     const Speculation::Memory* const memory = speculation_.find(tensor);
     if (!is_ordinary(tensor)) throw Refusal{reasons::kGivesOddTensor};
     if (!memory || memory->origin == Speculation::Memory::kKept) {
@@ -114,7 +123,9 @@ class OutcomeReader {
     if (!memory || memory->origin == Speculation::Memory::kKept || !is_ordinary(tensor)) {
       throw Refusal{reasons::kBindsShared};
     }
-    if (!speculation_.join_owners(memory->owner, owner_)) throw Refusal{reasons::kGivesToSeveralRows};
+    if (memory->bundle != kNone || memory->owner == speculation_.everyone ||
+        !speculation_.join_owners(memory->owner, owner_))
+      throw Refusal{reasons::kGivesToSeveralRows};
     const bool inference = tensor.is_inference(), tracked = !data_only && !inference;
     const int base = tracked && tensor.is_view()
                          ? node_where([&](const at::Tensor& x) { return x.is_same(tensor._base()); })
@@ -182,7 +193,7 @@ class OutcomeReader {
 
   void note_dropped(PyObject* real) {
     const int node = proxies_.find_real(real);
-    if (node == kNone) return;
+    if (node == kNone || proxies_.facts[node].container == Container::Number) return;
     const Container kind = proxies_.facts[node].container;
     if (kind == Container::None) return void(outcome_.dropped_bytes += THPVariable_Unpack(real).nbytes());
     for_each_item(real, kind, [&](PyObject*, PyObject* item) {

@@ -7,10 +7,10 @@ namespace fb {
 
 // How to make, for any row, the counterpart of an object.
 struct Recipe {
-  enum Kind { kConstant, kNode, kTensor, kContainer };
+  enum Kind { kConstant, kNode, kTensor, kNumber, kContainer };
 
   Kind kind = kConstant;
-  int index = kNone;  // of the node, or in `Outcome::tensors`
+  int index = kNone;  // of the node, or in `Outcome::tensors` or `Outcome::numbers`
   py::object object;  // the constant, a tuple's type, or an empty container
   Container container = Container::None;
   std::vector<py::object> keys;
@@ -41,10 +41,11 @@ struct Outcome {
   Recipe result;
   std::vector<Edit> edits;
   std::vector<TensorRecipe> tensors;
-  std::vector<std::pair<int, int64_t>> version_steps;  // by node
-  double dropped_bytes = 0;                            // of the row's tensors that the edits let go of
-  Words words;                                         // all of the above, for comparing rows
-  c10::SmallVector<Word, 16> coarse_words;             // the same without values, sizes and positions
+  std::vector<std::pair<int, c10::ScalarType>> numbers;  // the memories of lazy ones
+  std::vector<std::pair<int, int64_t>> version_steps;    // by node
+  double dropped_bytes = 0;                              // of the row's tensors that the edits let go of
+  Words words;                                           // all of the above, for comparing rows
+  c10::SmallVector<Word, 16> coarse_words;               // the same without values, sizes and positions
 };
 
 // Throws a Refusal for what cannot be repeated. Memory that a recipe uses gets `owner` as its owner.

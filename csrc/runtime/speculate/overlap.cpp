@@ -151,8 +151,8 @@ std::vector<int> rounds_by_memory(const Mapping& mapping, const Watcher& watcher
   bool kept_has_changed = false;
   for (const Speculation::Memory& memory : speculation.memories) {
     if (memory.origin != Speculation::Memory::kKept || !memory.used) continue;
-    shared.push_back({memory.storage, {0, int64_t(memory.storage.nbytes())}, memory.changed});
-    kept_has_changed |= memory.changed;
+    shared.push_back({memory.storage, {0, int64_t(memory.storage.nbytes())}, memory.changed || memory.symbolic});
+    kept_has_changed |= shared.back().written;
   }
   const auto storage_of_node = [](const Node& node) { return node.storage.unsafeGetStorageImpl(); };
   if (auto written = mapping.rows->has_foreign_memory || kept_has_changed
@@ -199,8 +199,9 @@ bool reaches_an_object(const Mapping& mapping, const Watcher& watcher) {
 
 std::vector<int> find_rounds(const Mapping& mapping, const Watcher& watcher) {
   const auto is_reached = [&](const Node& node) { return watcher.has_reached(node.object.ptr()); };
-  if (watcher.compares ? std::ranges::any_of(mapping.rows->all_nodes(), is_reached)
-                       : reaches_an_object(mapping, watcher)) {
+  if (watcher.compares || mapping.speculation.hashes_proxies
+          ? std::ranges::any_of(mapping.rows->all_nodes(), is_reached)
+          : reaches_an_object(mapping, watcher)) {
     throw Refusal{reasons::kComparesIdentity};
   }
   if (!edits_are_apart(mapping, watcher)) throw Refusal{reasons::kEditsOverlap};

@@ -4,6 +4,7 @@
 
 #include "core/tensors.h"
 #include "record/sharing.h"
+#include "speculate/numbers.h"
 #include "trace/results.h"
 
 namespace fb {
@@ -148,9 +149,16 @@ void RowProxies::dress(int node, int64_t begin) {
     for (py::handle name : owned(PyDict_Keys(attributes))) {
       if (rows_.is_tag(name.ptr())) continue;
       const py::object trap = trap_for_attribute(name);
-      traps[trap] = trap;
+      traps[trap] = trap.attr("value");
     }
   }
+}
+
+py::object RowProxies::make_number(int node) {
+  const c10::Storage storage = unallocated_storage(sizeof(double), c10::kCPU);
+  hide_memory(storage);
+  speculation_.add({storage, Speculation::Memory::kNumber, owner_, true, false, false, node});
+  return lazy_number(speculation_, tensor_on(storage, c10::kDouble, {}), facts[node].low, facts[node].high);
 }
 
 py::object RowProxies::substitute(PyObject* value) {
@@ -158,6 +166,7 @@ py::object RowProxies::substitute(PyObject* value) {
   if (node == kNone) return borrowed(value);
   if (objects[node]) return objects[node];
   const Container kind = facts[node].container;
+  if (kind == Container::Number) return objects[node] = facts[node].counter ? borrowed(value) : make_number(node);
   if (kind == Container::Tuple) {
     std::vector<py::object> items;
     for_each_item(value, kind, [&](PyObject*, PyObject* item) { items.push_back(substitute(item)); });
@@ -218,7 +227,7 @@ bool RowProxies::release(std::vector<py::object>* spares) {
       all_gone &= is_bare(real[node]) && !THPVariable_Unpack(real[node]).requires_grad();
       objects[node] = {};
     } else if (facts[node].container != Container::None) {
-      all_gone &= Py_REFCNT(objects[node].ptr()) == 1 || facts[node].container == Container::Tuple;
+      all_gone &= Py_REFCNT(objects[node].ptr()) == 1 || facts[node].container <= Container::Tuple;
       objects[node] = {};
     } else {
       const at::Tensor& tensor = THPVariable_Unpack(objects[node].ptr());

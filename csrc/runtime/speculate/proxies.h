@@ -56,6 +56,7 @@ class RowProxies {
   void make_memory(int anchor);
   void make_tensor(int node, const c10::Storage& storage);
   void dress(int node, int64_t begin);
+  py::object make_number(int node);
   py::object substitute(PyObject* value);
 
   Speculation& speculation_;

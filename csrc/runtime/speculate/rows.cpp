@@ -25,7 +25,10 @@ class Rows::Reader {
     last_ = find_class(group);
     RowClass& kind = rows_.classes[last_];
     for (size_t at = 0; rows_.of_optimizer && at < seen_.size(); ++at) {
-      kind.nodes[at].counter &= kind.nodes[at].bits == seen_[at].facts.bits;
+      NodeFacts& facts = kind.nodes[at];
+      facts.counter &= facts.bits == seen_[at].facts.bits;
+      if (facts.container != Container::Number) continue;
+      facts.low = std::fmin(facts.low, seen_[at].facts.low), facts.high = std::fmax(facts.high, seen_[at].facts.high);
     }
     kind.rows.push_back(row);
     rows_.class_of_.push_back(last_);
@@ -85,6 +88,16 @@ class Rows::Reader {
   }
 
   void walk_other(PyObject* value, int depth) {
+    if (rows_.has_lazy_floats && PyFloat_CheckExact(value)) {
+      if (!is_new(value)) return;
+      const double number = PyFloat_AS_DOUBLE(value);
+      seen_.back().facts = {.container = Container::Number,
+                            .counter = true,
+                            .bits = std::bit_cast<Word>(number),
+                            .low = number,
+                            .high = number};
+      return key_.push_back(word_of(&PyFloat_Type));
+    }
     if (!PyDict_CheckExact(value) && rows_.atoms.describe(value, key_)) return;
     const Container kind = container_kind(value);
     if (kind == Container::None) throw Refusal{with_details(reasons::kHoldsObject, {Py_TYPE(value)->tp_name})};
@@ -187,10 +200,11 @@ class Rows::Reader {
   c10::SmallVector<Seen, 16> seen_;
 };
 
-Rows::Rows(const py::list& columns, std::optional<std::vector<size_t>> sizes, py::tuple tags)
+Rows::Rows(const py::list& columns, std::optional<std::vector<size_t>> sizes, py::tuple tags, bool has_lazy_floats)
     : columns(columns),
       tags(std::move(tags)),
       of_optimizer(sizes.has_value()),
+      has_lazy_floats(has_lazy_floats),
       group_sizes(sizes.value_or(std::vector<size_t>())) {
   const size_t count = py::len(columns[0]);
   for (py::handle column : columns) TORCH_INTERNAL_ASSERT(PyList_CheckExact(column.ptr()) && py::len(column) == count);
@@ -229,6 +243,24 @@ const std::vector<Cohort>& Rows::few_cohorts() {
   }
   std::ranges::sort(cohorts, {}, [](const Cohort& cohort) { return cohort.rows[0]; });
   return cohorts;
+}
+
+void Rows::regroup(const Paths& paths) {
+  if (refusal || paths.outcomes.size() != size()) return;
+  if (without_paths_.empty()) without_paths_ = std::move(classes);
+  classes.clear(), few_cohorts_.clear();
+  for (const RowClass& whole : without_paths_) {
+    const auto first = classes.size();
+    for (int row : whole.rows) {
+      auto own = std::ranges::find(classes.begin() + first, classes.end(), paths.outcomes[row], &RowClass::path);
+      if (own == classes.end()) own = classes.insert(own, {{}, whole.nodes, {}, whole.group, paths.outcomes[row]});
+      own->rows.push_back(row);
+    }
+  }
+  std::ranges::sort(classes, {}, [](const RowClass& kind) { return kind.rows[0]; });
+  for (size_t at = 0; at < classes.size(); ++at) {
+    for (int row : classes[at].rows) class_of_[row] = at;
+  }
 }
 
 bool Rows::has_gradient(int row) const {

@@ -8,10 +8,11 @@ namespace fb {
 // A tensor or a container of a row. They are numbered as they are first met.
 struct NodeFacts {
   Container container = Container::None;
-  int anchor = -1;       // of a tensor: the first of those that it overlaps in the row, or itself
-  int64_t delta = 0;     // in bytes, from the anchor's first element to its own
-  bool counter = false;  // a 0-dim CPU tensor of an optimizer's state, with the same value in the whole class
-  Word bits = 0;         // that value
+  int anchor = -1;           // of a tensor: the first of those that it overlaps in the row, or itself
+  int64_t delta = 0;         // in bytes, from the anchor's first element to its own
+  bool counter = false;      // a 0-dim CPU tensor of an optimizer's state, with the same value in the whole class
+  Word bits = 0;             // that value
+  double low = 0, high = 0;  // of a Number in the whole class; `counter` says if all are one
 };
 
 // One of them in one row. Later passes over the rows need not visit the tensor again.
@@ -26,6 +27,12 @@ struct RowClass {
   std::vector<NodeFacts> nodes;
   std::vector<int> rows;
   int group;
+  std::string path;  // the outcomes that its guards are assumed to have, each 0 or 1
+};
+
+// By row.
+struct Paths {
+  std::vector<std::string> outcomes;
 };
 
 // One row that the function is shown, and the rows that it stands for.
@@ -38,7 +45,8 @@ class Rows {
  public:
   // `columns` are lists of one length. With `group_sizes` they are an optimizer's parameters and their states.
   // Of the attributes that are set on tensors, only those named in `tags` are part of a row.
-  Rows(const py::list& columns, std::optional<std::vector<size_t>> group_sizes, py::tuple tags);
+  Rows(const py::list& columns, std::optional<std::vector<size_t>> group_sizes, py::tuple tags, bool has_lazy_floats);
+  void regroup(const Paths& paths);  // no mapping may be used afterwards
   Rows(const Rows&) = delete;
 
   size_t size() const { return starts_.size() - 1; }
@@ -57,7 +65,7 @@ class Rows {
 
   const py::list columns;
   const py::tuple tags;
-  const bool of_optimizer;
+  const bool of_optimizer, has_lazy_floats;
   const std::vector<size_t> group_sizes;
   std::vector<RowClass> classes;
   Atoms atoms;
@@ -71,6 +79,7 @@ class Rows {
   std::vector<Node> nodes_;
   std::vector<size_t> starts_ = {0};
   std::vector<int> class_of_;
+  std::vector<RowClass> without_paths_;
   std::vector<Cohort> few_cohorts_;
 };
 

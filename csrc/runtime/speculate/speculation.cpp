@@ -2,7 +2,9 @@
 
 #include <torch/csrc/Exceptions.h>
 
+#include "core/memory.h"
 #include "core/tensors.h"
+#include "speculate/totals.h"
 
 namespace fb {
 namespace {
@@ -97,9 +99,11 @@ void Speculation::admit(c10::ArrayRef<Argument> args, const at::Tensor* destinat
   if (before_op) before_op();
   int owner = kNone;
   const auto see = [&](const at::Tensor* tensor) {
-    Memory* const memory = find(*tensor);
+    Memory* memory = find(*tensor);
     if (!memory) return log_shared_read(*tensor);
     memory->used = true;
+    if (memory->bundle != kNone) fail(reasons::kJoinsRows);
+    if (memory->is_open) totals->close(*memory), memory = find(*tensor);
     if (owner != memory->owner && !join_owners(owner, memory->owner)) fail(reasons::kJoinsRows);
   };
   for (const Argument& arg : args) {
@@ -108,20 +112,23 @@ void Speculation::admit(c10::ArrayRef<Argument> args, const at::Tensor* destinat
   }
   if (owner == kNone) fail(reasons::kMixesList);
   owners.push_back(owner);
+  may_repeat.push_back(owner == everyone);
   if (destination) claim(*destination);
 }
 
 void Speculation::claim(const at::Tensor& destination) {
   Memory* const memory = find(destination);
-  if (!memory || memory->origin == Memory::kKept) fail(reasons::kWritesShared);
+  if (!memory || (owners.back() != everyone && (memory->origin == Memory::kKept || memory->owner == everyone)))
+    fail(reasons::kWritesShared);
   if (!std::exchange(memory->symbolic, true)) freeze(*memory);
+  ++memory->writes, memory->steps = kNone;
   memory->owner = owners.back();
 }
 
 bool Speculation::join_owners(int& owner, int other) {
   owner = resolve(owner), other = resolve(other);
-  if (owner == kNone) owner = other;
-  if (other == kNone || owner == other) return true;
+  if (owner == kNone || (owner == everyone && other != kNone)) owner = other;
+  if (other == kNone || other == everyone || owner == other) return true;
   if (owner < other) std::swap(owner, other);
   if (other > kNone) return false;
   provisional_[kNone - 1 - other] = owner;
@@ -150,8 +157,15 @@ void Speculation::add_draw(Draw draw, const at::Tensor& values) {
 }
 
 void Speculation::add_result(const at::Tensor& result) {
-  hide_memory(result.storage());
-  add({result.storage(), Memory::kMade, owners.back(), /*symbolic=*/true, /*has_value=*/false});
+  const c10::Storage& storage = result.storage();
+  // What is everyone's has no column, and may outlive the speculation.
+  owners.back() == everyone ? storage.set_data_ptr_noswap(allocate(storage.nbytes(), storage.device()))
+                            : hide_memory(storage);
+  add({storage, Memory::kMade, owners.back(), /*symbolic=*/true, /*has_value=*/false});
+}
+
+void Speculation::require(const at::Tensor& number, Range range) {
+  requirements.push_back({index_of(number), number.scalar_type(), range});
 }
 
 void Speculation::touch(const at::Tensor& tensor, bool write) {
@@ -159,9 +173,10 @@ void Speculation::touch(const at::Tensor& tensor, bool write) {
   if (!is_ordinary(tensor)) fail(reasons::kUsesOddTensor);
   Memory* const memory = find(tensor);
   if (!memory) return write ? fail(reasons::kWritesShared) : log_shared_read(tensor);
-  if (memory->symbolic) fail(reasons::kReadsToHost);
+  if (memory->symbolic || memory->bundle != kNone) fail(reasons::kReadsToHost);
   memory->used = true;
   if (!write) return;
+  ++memory->writes;
   freeze(*memory);
   if (!std::exchange(memory->changed, true) && memory->origin == Memory::kKept)
     memory->other_value = copy_of(memory->storage);
@@ -180,6 +195,20 @@ void Speculation::allow_rebinding(const at::Tensor& tensor) {
   const Memory* const memory = find(tensor);
   if (!memory || memory->origin == Memory::kKept || memory->borrowed) fail(reasons::kWritesShared);
   rebinds_state |= memory->origin == Memory::kRow && memory->node > 0;
+}
+
+static std::vector<std::unique_ptr<Trace>>& spare_traces = *new std::vector<std::unique_ptr<Trace>>;
+
+SpareTrace::SpareTrace() {
+  if (spare_traces.empty()) spare_traces.push_back(std::make_unique<Trace>(/*is_speculative=*/true));
+  trace_ = std::move(spare_traces.back());
+  spare_traces.pop_back();
+  trace_->layouts.trim();
+}
+
+SpareTrace::~SpareTrace() {
+  trace_->drop();
+  spare_traces.push_back(std::move(trace_));
 }
 
 void hide_memory(const c10::Storage& storage, std::optional<std::string> message) {

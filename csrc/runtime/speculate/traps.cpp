@@ -3,28 +3,99 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "core/hooks.h"
+#include "core/tensors.h"
+#include "speculate/numbers.h"
 #include "speculate/speculation.h"
 #include "watch/frames.h"
 
 namespace fb {
 namespace {
 
+py::handle tensor_hash_code;
+
+// Null unless the call has a lazy number, or a tensor that would give one, among its positional arguments only.
+py::object lazy_arguments(int flags, const Call& call) {
+  PyObject* const* items = reinterpret_cast<PyObject* const*>(&call.a);
+  size_t count = 1;
+  if (flags & METH_FASTCALL) {
+    if (flags & METH_KEYWORDS && call.c) return {};
+    items = static_cast<PyObject* const*>(call.a), count = reinterpret_cast<size_t>(call.b);
+  } else if (flags & METH_VARARGS) {
+    if (flags & METH_KEYWORDS && call.b) return {};
+    items = PySequence_Fast_ITEMS(static_cast<PyObject*>(call.a)),
+    count = PyTuple_GET_SIZE(static_cast<PyObject*>(call.a));
+  }
+  const auto is_unknown = [](PyObject* item) {
+    if (!THPVariable_CheckExact(item)) return tensor_of_lazy(item) != nullptr;
+    const Speculation::Memory* const memory = speculation->find(THPVariable_Unpack(item));
+    return memory && (memory->symbolic || memory->bundle != kNone) && THPVariable_Unpack(item).numel() == 1;
+  };
+  if (std::none_of(items, items + count, is_unknown)) return {};
+  py::tuple given(count);
+  for (size_t at = 0; at < count; ++at) given[at] = py::handle(items[at]);
+  return given;
+}
+
+template <class Work>
+PyObject* with_python_errors(Work work) {
+  try {
+    return work();
+  } catch (py::error_already_set& error) {
+    return error.restore(), nullptr;
+  } catch (const std::exception&) {
+    return torch::translate_exception_to_python(std::current_exception()), nullptr;
+  }
+}
+
+// Gives null with no error set if the function itself is to run.
+PyObject* run_lazily(py::handle replacement, int flags, const Call& call) {
+  const py::object arguments = lazy_arguments(flags, call);
+  py::object result = arguments ? owned(PyObject_Call(replacement.ptr(), arguments.ptr(), nullptr)) : py::object();
+  return result.ptr() == Py_NotImplemented ? nullptr : result.release().ptr();
+}
+
+bool is_in_tensor_hash() {
+  PyFrameObject* const frame = PyEval_GetFrame();
+  return frame && owned(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame))).is(tensor_hash_code);
+}
+
 struct Trap : Hook {
   const Reason* reason;
   Trigger trigger;
+  py::handle replacement;
 
   PyObject* enter(const Call& call) const {
-    if (!speculation || (trigger == Trigger::OnProxies && std::ranges::count(speculation->proxies, call.a) == 0) ||
-        (trigger == Trigger::OutsideOutput && !frame_watcher)) {
-      return proceed(call);
+    if (!speculation) return proceed(call);
+    PyObject* const result = with_python_errors([&] { return intervene(call); });
+    return result || PyErr_Occurred() ? result : proceed(call);
+  }
+
+  PyObject* intervene(const Call& call) const {
+    if (trigger == Trigger::OnLazyNumbers) return run_lazily(replacement, definition->ml_flags, call);
+    if (trigger == Trigger::OnGuesses) return speculation->check_guards(), nullptr;
+    if (trigger == Trigger::OutsideOutput && !frame_watcher) return nullptr;
+    if (trigger == Trigger::OnProxies || trigger == Trigger::OnIdentity) {
+      const auto copy = std::ranges::find(speculation->copies, call.a, &std::pair<const void*, const void*>::first);
+      const bool is_copy = copy != speculation->copies.end();
+      if (is_copy && trigger == Trigger::OnIdentity) return PyLong_FromVoidPtr(const_cast<void*>(copy->second));
+      if (!is_copy && std::ranges::count(speculation->proxies, call.a) == 0) return nullptr;
+      // A set of proxies works like one of parameters. The watcher must then find no real parameter in one.
+      if (is_in_tensor_hash()) return speculation->hashes_proxies = true, nullptr;
     }
-    try {
-      speculation->fail(reason);
-    } catch (const std::exception&) {
-      return torch::translate_exception_to_python(std::current_exception()), nullptr;
-    }
+    speculation->fail(reason);
   }
 };
+
+// `__float__` has to give a real float, so the class itself is what can keep a number lazy.
+vectorcallfunc float_constructor = nullptr;
+py::handle float_replacement;
+
+PyObject* construct_float(PyObject* type, PyObject* const* items, size_t count, PyObject* names) {
+  const Call call{type, const_cast<PyObject**>(items), reinterpret_cast<void*>(PyVectorcall_NARGS(count)), names};
+  const auto lazily = [&] { return run_lazily(float_replacement, METH_FASTCALL | METH_KEYWORDS, call); };
+  PyObject* const result = speculation ? with_python_errors(lazily) : nullptr;
+  return result || PyErr_Occurred() ? result : float_constructor(type, items, count, names);
+}
 
 using Traps = Hooks<Trap, 256>;
 
@@ -68,6 +139,16 @@ void add_trap(py::handle function, const Reason* reason, Trigger trigger) {
   if (open_speculations > 0) Traps::arm();
 }
 
+void add_replacement(py::handle function, py::object replacement) {
+  if (function.ptr() == reinterpret_cast<PyObject*>(&PyFloat_Type)) {
+    if (!float_constructor) float_constructor = PyFloat_Type.tp_vectorcall, float_replacement = replacement.release();
+  } else if (Trap* const trap = Traps::add(function.ptr())) {
+    trap->trigger = Trigger::OnLazyNumbers, trap->replacement = replacement.release();
+  }
+}
+
+void allow_tensor_hash(py::object code) { tensor_hash_code = code.release(); }
+
 void add_property_trap(py::handle given, const Reason* reason, bool is_grad) {
   TORCH_CHECK_TYPE(Py_IS_TYPE(given.ptr(), &PyGetSetDescr_Type), "not a native property");
   auto* const descriptor = reinterpret_cast<PyGetSetDescrObject*>(given.inc_ref().ptr());
@@ -81,12 +162,14 @@ void add_property_trap(py::handle given, const Reason* reason, bool is_grad) {
 void arm_traps() {
   if (open_speculations++ > 0) return;
   Traps::arm();
+  if (float_constructor) PyFloat_Type.tp_vectorcall = construct_float;
   for (PropertyTrap& wire : properties) wire.descriptor->d_getset = &wire.own;
 }
 
 void disarm_traps() {
   if (--open_speculations > 0) return;
   Traps::disarm();
+  if (float_constructor) PyFloat_Type.tp_vectorcall = float_constructor;
   for (PropertyTrap& wire : properties) wire.descriptor->d_getset = wire.original;
 }
 

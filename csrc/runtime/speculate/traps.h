@@ -7,6 +7,10 @@ namespace fb {
 
 void add_trap(py::handle function, const Reason* reason, Trigger trigger);
 
+// It is called instead of the function if an argument is lazy, and may give NotImplemented.
+void add_replacement(py::handle function, py::object replacement);
+void allow_tensor_hash(py::object code);
+
 // With `is_grad`, only setting it on a shared tensor triggers.
 void add_property_trap(py::handle descriptor, const Reason* reason, bool is_grad);
 

@@ -170,6 +170,14 @@ c10::Storage AliasedTrace::freeze(const c10::Storage& storage) {
   return buffers[found].storage = copy_of(storage);
 }
 
+void AliasedTrace::replace(const c10::Storage& storage, const c10::Storage& other) {
+  const int found = find_buffer(storage);
+  if (found == kNone) return;
+  buffer_index_.erase(storage.unsafeGetStorageImpl());
+  buffer_index_.emplace(other.unsafeGetStorageImpl(), found);
+  buffers[found].storage = other;
+}
+
 void AliasedTrace::widen(int index, Column column) {
   buffer_index_.erase(buffers[index].storage.unsafeGetStorageImpl());
   buffers[index].storage = {};

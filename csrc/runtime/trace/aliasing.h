@@ -19,6 +19,8 @@ class AliasedTrace : public TraceData {
     return found == buffer_index_.end() ? kNone : found->second;
   }
 
+  int view_at(const c10::Storage& storage, int64_t begin, const Layout* layout, c10::ScalarType dtype,
+              bool unallocated);
   int view_of(const at::TensorBase& tensor, const Layout* layout, bool unallocated = false) {
     return view_at(tensor.storage(), first_byte(tensor), layout, tensor.scalar_type(), unallocated);
   }
@@ -35,6 +37,8 @@ class AliasedTrace : public TraceData {
   // For speculations. The pending ops get a copy of the storage, which is about to change. Gives that, if any op needs
   // it.
   c10::Storage freeze(const c10::Storage& storage);
+  // The pending ops get another storage in place of this one.
+  void replace(const c10::Storage& storage, const c10::Storage& other);
   // For commits. The buffer becomes a column.
   void widen(int buffer, Column column);
 
@@ -64,8 +68,6 @@ class AliasedTrace : public TraceData {
     int op, view, next;
   };
 
-  int view_at(const c10::Storage& storage, int64_t begin, const Layout* layout, c10::ScalarType dtype,
-              bool unallocated);
   void add_use(int op, int view, bool write) {
     Region& region = regions[views[view].region];
     uses_.push_back({op, view, std::exchange(write ? region.writes : region.reads, uses_.size())});

@@ -137,10 +137,12 @@ void Trace::dissolve_columns() {
   }
 }
 
-void Trace::append_copy(const TraceData& old, const Op& model, size_t row) {
+void Trace::append_copy(const TraceData& old, const Op& model, size_t row, c10::ArrayRef<c10::Storage> substitutes) {
   const auto again = [&](int at) {
     const View& view = old.views[at];
     const Cell cell = old.cell(view, row);
+    if (!substitutes.empty() && substitutes[view.buffer])
+      return view_at(substitutes[view.buffer], cell.begin, &cell.layout, view.dtype, /*unallocated=*/true);
     return view_at(cell.storage, cell.begin, &cell.layout, view.dtype, old.buffers[view.buffer].unallocated);
   };
   const auto list_again = [&](int index) {

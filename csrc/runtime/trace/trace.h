@@ -27,7 +27,8 @@ class Trace : public AliasedTrace {
   void drop_if_unused(int view);
 
   void append(Op op);
-  void append_copy(const TraceData& old, const Op& model, size_t row);  // of one row of another trace's op
+  // Of one row of another trace's op. By buffer of that trace, `substitutes` may have unallocated storages to use.
+  void append_copy(const TraceData& old, const Op& model, size_t row, c10::ArrayRef<c10::Storage> substitutes = {});
   void retire(int op);
   void drop();  // all ops of a speculation
 

@@ -141,6 +141,7 @@ void Watcher::expand(PyObject* code, PyObject* scope) {
     if (!value.empty()) {
       reach_setting({value[0].ptr(), name.ptr()});
     } else if (PyObject* const builtin = PyDict_GetItem(PyEval_GetBuiltins(), name.ptr())) {
+      asks_type |= builtin == reinterpret_cast<PyObject*>(&PyType_Type);
       reach({builtin, name.ptr(), true});
     }
   }

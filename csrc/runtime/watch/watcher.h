@@ -29,8 +29,9 @@ class Watcher {
   bool has_changes();
   py::object codes() const;  // that have run, or None if their names do not tell what they may assign
 
-  bool compares = false;  // some code may compare two objects by `is`
-  Word switches = 0;      // a hash of which of the user's code ran, and of the flags and strings that it could read
+  bool compares = false;   // some code may compare two objects by `is`
+  bool asks_type = false;  // the user's code names `type`, which would tell a lazy number from a real one
+  Word switches = 0;       // a hash of which of the user's code ran, and of the flags and strings that it could read
   std::vector<std::pair<Word, Word>> arrays;  // where the bytes of each begin and end
 
  private:

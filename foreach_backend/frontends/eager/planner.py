@@ -19,7 +19,7 @@ from ...ops.opaque import PRODUCTS
 from ...plan import Arrangement, Op, Program, Stage, View, plan
 from ...plan.executable import Binding, Step, Task
 from ...plan.groups import Group, group_stages
-from ...plan.signature import Signature, describe
+from ...plan.signature import Signature, describe, with_lazy_numbers
 from ...reasons import Reason
 from .operators import Match, classify
 
@@ -48,14 +48,12 @@ def describe_call(
     def probe(operands: list[Any], out: torch.Tensor | None, chosen: dict[str, Any]) -> Any:
         return binding.call([*operands, out], list(chosen.values()))
 
+    given = [ArgType(Kind(kind), dtype, device) for kind, dtype, device in types]
+    lazy = {at: arg for at, arg in enumerate(given) if arg.kind is Kind.LAZY}
+    args = [ArgType(Kind.NUMBER, arg.dtype) if at in lazy else arg for at, arg in enumerate(given)]
     try:
-        signature = describe(
-            binding.op_def,
-            [ArgType(Kind(kind), dtype, device) for kind, dtype, device in types],
-            options,
-            binding.destination,
-            probe,
-        )
+        signature = describe(binding.op_def, args, options, binding.destination, probe)
+        signature = with_lazy_numbers(signature, lazy) if lazy else signature
     except Unfusable as refusal:
         return refusal
     return Unfusable(reason) if (reason := why_unusable(signature.device)) else signature

@@ -14,6 +14,7 @@ from ...jit import runtime
 from ...watch import changes
 from ...watch.changes import Change
 from .. import speculation
+from ..numbers import real_if_total
 from ..speculation import Failure, Speculation
 from .call import ATOMS, Call
 from .shadow import Anatomy, CannotSpeculate, Shadow, replaces_a_view
@@ -49,10 +50,14 @@ class Attempt:
         self._result = None
         call, shadow = setup.call, Shadow(setup.anatomy, setup.in_place, shows_nothing=setup.closure is not None)
 
-        mapping.add_proxies(shadow.parts)
+        mapping.add_copies(shadow.parts, shadow.originals)
 
         def step() -> None:
             self._result = call.run(shadow.optimizer, setup.closure)
+            if mapping.has_lazy_numbers():  # a total that was only added up is still lazy
+                self._result = real_if_total(self._result)
+                for part in shadow.dicts():
+                    part.update({key: real_if_total(value) for key, value in part.items()})
 
         def body(shown: list[Any]) -> list[Any]:
             if not setup.closure:
@@ -79,7 +84,7 @@ class Attempt:
                 raise CannotSpeculate(reasons.UNCOPYABLE)
             return cls(setup._replace(in_place=True))
         attempt = cls(setup)
-        if not attempt.needs_the_real_one or speculation.has_other_threads():
+        if not attempt.needs_the_real_one or attempt.mapping.guessed_wrong or speculation.has_other_threads():
             return attempt
         attempt.undo()
         return cls(setup._replace(in_place=True))

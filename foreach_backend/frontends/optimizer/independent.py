@@ -22,11 +22,13 @@ from .shadow import Anatomy, CannotSpeculate
 
 
 class Stepper:
-    """Remembers how long to do without speculations."""
+    """Remembers what earlier speculations have shown, and how long to do without them."""
 
     def __init__(self) -> None:
         self._auditor = Auditor()
         self._tags: tuple[str, ...] = ()  # the attributes of parameters that the step is known to use
+        self._paths: Any = None  # the branches that each parameter took last
+        self._has_lazy_floats = False
         self._failure: Failure | None = None
         self._backoff = self._backoff_left = 0
         self._is_trusted = True
@@ -74,17 +76,33 @@ class Stepper:
             return few.commit()
 
     def _record(self, call: Call, anatomy: Anatomy) -> Attempt:
+        rows, guesses = self._read_rows(anatomy), 0
         while True:
-            rows = runtime.loaded().Rows(anatomy.columns, anatomy.sizes, self._tags)
+            if self._paths:
+                rows.regroup(self._paths)
             if not rows.has_enough_alike():
+                self._paths = None
                 raise CannotSpeculate(reasons.FEW_ALIKE)
             few = Attempt.first(Setup(call, anatomy, rows))
+            self._paths = few.mapping.paths()
             if not few.failure:
                 return few
             few.undo()
+            if few.mapping.guessed_wrong and (guesses := guesses + 1) < policy.MAX_GUESSES:
+                continue
             if (name := few.mapping.wanted_attribute()) is None:
                 raise CannotSpeculate(few.failure)
             self._tags += (name,)
+            rows = self._read_rows(anatomy)
+
+    def _read_rows(self, anatomy: Anatomy) -> Any:
+        """Floats in the state are real numbers, unless that would leave each parameter in a class of its own."""
+        rows = runtime.loaded().Rows(anatomy.columns, anatomy.sizes, self._tags, self._has_lazy_floats)
+        if self._has_lazy_floats or rows.has_enough_alike():
+            return rows
+        rows = runtime.loaded().Rows(anatomy.columns, anatomy.sizes, self._tags, True)
+        self._has_lazy_floats = rows.has_enough_alike()
+        return rows
 
 
 def _may_run_hooks(anatomy: Anatomy) -> bool:
@@ -103,7 +121,7 @@ def _run_closure(call: Call) -> None:
         raise ReachedClosure
 
     with speculation.holding_signals():
-        begun = Attempt.first(Setup(call, Anatomy(call.optimizer), runtime.loaded().Rows([[]], [], ()), stop))
+        begun = Attempt.first(Setup(call, Anatomy(call.optimizer), runtime.loaded().Rows([[]], [], (), False), stop))
         changes_counters = begun.mapping.changes_kept_values()
         begun.undo()
     if begun.failure or not reached or begun.changes or changes_counters:

@@ -11,28 +11,10 @@ import torch
 
 from ... import reasons
 from ...jit import runtime
-from ...reasons import Reason
 from ..speculation import fail
 
 ABSENT: Any = ...
 _GET_ITER = dis.opmap["GET_ITER"]
-
-
-class Trap:
-    """Any use of it fails the speculation."""
-
-    __slots__ = ("reason",)
-
-    def __init__(self, reason: Reason) -> None:
-        object.__setattr__(self, "reason", reason)
-
-    def __getattribute__(self, *args: Any, **kwargs: Any) -> NoReturn:
-        fail(object.__getattribute__(self, "reason"))
-
-
-# Operators that are missing raise, which fails the speculation too. These would have an answer.
-for _name in "setattr bool eq ne hash repr str format len iter contains getitem setitem call".split():
-    setattr(Trap, f"__{_name}__", Trap.__getattribute__)
 
 
 class Table(MutableMapping[Any, Any]):

@@ -6,7 +6,7 @@ import operator
 import sys
 from bisect import bisect_left
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import MethodType
 from typing import Any
 
@@ -17,8 +17,8 @@ from ...compat import optim
 from ...jit import runtime
 from ...reasons import Reason
 from ...watch.changes import Change, undo
-from ..speculation import Failure
-from .proxies import ABSENT, Parameters, Table, Trap
+from ..speculation import Failure, Trap
+from .proxies import ABSENT, Parameters, Table
 
 _PLAIN = frozenset((type(None), bool, int, float, str, tuple, list, dict, defaultdict, OrderedDict))
 
@@ -163,6 +163,11 @@ class Shadow:
                 list.clear(shown)
             for table in self._tables:
                 table.states.clear()
+
+    def dicts(self) -> Iterator[dict[Any, Any]]:
+        """The attributes, the groups, and the states of the rows that are shown."""
+        states = (state for table in self._tables for state in table.states.values())
+        return (part for part in (*self.parts, *states) if type(part) is dict)
 
     def split(self, changes: Sequence[Change]) -> tuple[list[Change], list[Change]]:
         """The changes to the shadow, as they would be made to the real optimizer, and the others."""

@@ -72,6 +72,25 @@ def test_stock_optimizers_match_and_wait_no_more(counts, name, wrap, scaled):
     assert name == "fused" or (report.launches >= 3 and not fell_back(report)), str(report)
 
 
+@pytest.mark.parametrize("foreach", [False, True])
+def test_adafactor_never_waits(counts, foreach):
+    make = lambda: torch.optim.Adafactor(with_gradients(device="cuda"), foreach=foreach)
+    (got, waits), (want, _) = train(independent(make()), counts), train(make(), counts)
+    assert_same(got, want, exact=False)
+    assert waits == [0] * 4
+
+
+def test_numbers_and_guards_of_all_rows_take_one_wait(counts):
+    def update(self, p):
+        if p.grad.max() > 4:
+            p.sub_(p.grad)
+
+    assert train(independent(Each(with_gradients(device="cuda"), update)), counts)[1] == [2, 1, 1, 1]
+    xs, before = tensors([(3,), (4, 2)] * 9, "cuda"), counts.waits
+    peaks = fb.foreach_map(lambda x: (x.max().item(), x.min().item()), xs)
+    assert counts.waits == before + 1 and peaks == [(x.max().item(), x.min().item()) for x in xs]
+
+
 def test_new_state_on_the_device_is_told_apart_without_a_wait(counts):
     def update(self, p):
         if not (state := self.state[p]):

@@ -104,3 +104,32 @@ def test_in_a_step(name, any_device):
         got = run(independent)
     assert_same(got, run(lambda optimizer: optimizer))
     assert fell_back(report) == (name in ODD_STEPS) and report.launches > 0, str(report)
+
+
+@pytest.mark.falls_back
+@pytest.mark.parametrize("skipped", [(3,), (3, 23), (0, 5), (2, 21, 22, 23)])
+def test_draws_in_an_order_that_the_state_sets(skipped):
+    def by_count(self):
+        buckets = {}
+        for p in self.param_groups[0]["params"]:
+            if p.grad is not None:
+                self.state[p]["count"] = self.state[p].get("count", 0) + 1
+                buckets.setdefault(self.state[p]["count"], []).append(p)
+        for count, bucket in buckets.items():
+            for p in bucket:
+                p.add_(noise(p) / count)
+
+    def run(wrap):
+        torch.manual_seed(0)
+        ps = with_gradients([(4,)] * 24)
+        optimizer = wrap(Each(ps, lambda self, p: None, begin=by_count))
+        for step in range(8):
+            for at, p in enumerate(ps):
+                p.grad = None if step == 4 and at in skipped else torch.ones(4)
+            optimizer.step()
+        return ps
+
+    with fb.explain() as report:
+        got = run(independent)
+    assert_same(got, run(lambda optimizer: optimizer))
+    assert report.launches > 0

@@ -106,20 +106,20 @@ def test_reductions(any_device):
 
 def _swallowed(p, g, state):
     try:
-        return p.mul_(g.sum().item())
+        return p.mul_(int(g.sum()))
     except Exception:
         return p
 
 
 ROW_BY_ROW = {
-    "reads a tensor's value": [lambda p, g, state: p.mul_(float(g.sum())), _swallowed],
+    "needs the value": [lambda p, g, state: p.mul_(round(float(g.sum()))), _swallowed],
     "without an op": [lambda p, g, state: p.tolist(), lambda p, g, state: p.data_ptr() % 1],
     "random": [
         lambda p, g, state: p.add_(torch.rand(())),
         lambda p, g, state: p.mul_(random.gauss(0, 1)),
         lambda p, g, state: p.mul_(numpy.random.rand()),
     ],
-    "hashes": [lambda p, g, state: len({p, g}), lambda p, g, state: id(state) % 1],
+    "`hash`": [lambda p, g, state: hash(p) % 1, lambda p, g, state: id(state) % 1],
     "`cumsum` cannot be recorded": [lambda p, g, state: p.cumsum(0)],
     "storage_offset": [lambda p, g, state: p.storage_offset()],
     "sets an attribute": [lambda p, g, state: setattr(p, "seen", 1), lambda p, g, state: p.requires_grad_()],

@@ -190,3 +190,27 @@ def test_a_count_of_rows_is_audited_once_some_are_not_shown():
         return ps
 
     assert_same(run(independent), run(lambda optimizer: optimizer))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: x * sum(value for value in vars(x).values() if isinstance(value, int)),
+        lambda x: x * any(vars(x).values()),
+        lambda x: (x * 2, dict(vars(x))),
+    ],
+)
+def test_a_tag_that_is_found_without_its_name(use):
+    for at, x in enumerate(xs := tensors(SHAPES)):
+        x.tag = at // 2 % 2
+    assert_same(fb.foreach_map(use, xs), row_by_row(use, xs))
+
+
+def test_the_hash_of_an_object_is_its_own():
+    class Holder:
+        def __init__(self, x):
+            self.x = x
+
+    holders = [Holder(x) for x in tensors(SHAPES)]
+    rates = {hash(holder): float(at) for at, holder in enumerate(holders)}
+    compare(lambda mapper: mapper(lambda holder: holder.x * rates.get(hash(holder), 1.0), holders), falls_back=True)

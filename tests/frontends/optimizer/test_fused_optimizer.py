@@ -288,10 +288,10 @@ def _remember(self, position, p, state):
     return rate
 
 
-def _total(self):
+def _running_average(self):
     self.total = torch.zeros(())
     for p in self.param_groups[0]["params"]:
-        self.total.add_(p.grad.amax() if p.dim() else p.grad)
+        self.total.mul_(0.5).add_(p.grad.amax() if p.dim() else p.grad)
 
 
 BROKEN = {
@@ -300,16 +300,16 @@ BROKEN = {
     "their number": ("position", lambda self, *_: 1 / sum(1 for _ in self.param_groups[0]["params"])),
     "a tally": ("position", _tally),
     "a neighbour": ("several rows", _remember),
-    "a total": ("several rows", lambda self, *_: self.total, _total),
+    "a running average": ("several rows", lambda self, *_: self.total, _running_average),
     "one tensor in every state": (
         "several",
         lambda self, i, p, state: state.setdefault(self.count, self.one),
         lambda self: setattr(self, "one", torch.ones(())),
     ),
     "all the state": ("all parameters", lambda self, *_: sum(1 for _ in self.state)),
-    "ids": ("hashes", lambda self, position, p, state: vars(self).setdefault("ids", {}).setdefault(id(p), position)),
+    "ids": ("`id`", lambda self, position, p, state: vars(self).setdefault("ids", {}).setdefault(id(p), position)),
     "a list by position": ("`rates`", lambda self, position, p, state: self.rates[position]),
-    "a host read": ("host", lambda self, position, p, state: p.grad.flatten()[0].item()),
+    "a host read": ("the value", lambda self, position, p, state: round(p.grad.flatten()[0].item())),
     "Python's generator": ("random", lambda *_: random.random()),
     "NumPy's generator": ("random", lambda *_: numpy.random.rand()),
 }

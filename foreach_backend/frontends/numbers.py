@@ -1,0 +1,299 @@
+"""Lazy numbers: what a row's `item()` gives in a speculation.
+
+One is a 0-dim float64 or int64 tensor, so arithmetic on it is recorded like any op. A comparison is a guard, and gives
+a real bool. Where Python might raise, the number is required to lie in a range, unless its bounds prove that it does.
+All else needs its value, which only a total has. Torch's parser takes one for a symbol, and the recorder for a number.
+"""
+
+from __future__ import annotations
+
+import builtins
+import math
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from .. import reasons
+from ..jit import runtime
+
+_MOST = sys.float_info.max
+_TINY = sys.float_info.min  # a lower bound of its negative allows for -inf
+_EXACT = 2**53  # up to here an int and its float are equal
+_USUAL_COUNT = 2**36  # required of a tensor's int, so that a total of such ints stays exact
+_LARGEST_EXPONENT = 709.0
+
+Bounds = tuple[float, float]
+
+
+def _fail() -> Any:
+    runtime.loaded().fail_speculation(reasons.NEEDS_REAL_NUMBER)
+    raise RuntimeError("foreach_backend: a number of a dropped recording was used later")
+
+
+class _Node:
+    """What torch's C++ holds of a symbol. Anything but passing it on needs its value."""
+
+    def __init__(self, number: Lazy) -> None:
+        self.number = number
+
+    def is_float(self) -> bool:
+        return type(self.number) is LazyFloat
+
+    def is_int(self) -> bool:
+        return type(self.number) is LazyInt
+
+    def guard_float(self, *where: object) -> Any:
+        return self.number._real()
+
+    guard_int = guard_float
+
+    def __getattr__(self, name: str) -> Any:
+        return _fail()
+
+
+class Lazy:
+    """Its bounds hold unless it is infinite or NaN. If the lower one is not negative, it is not -inf either."""
+
+    _kind: type
+
+    def __init__(self, tensor: torch.Tensor, low: float, high: float, mark: object) -> None:
+        self._tensor, self._mark = tensor, mark
+        self._value: Any = None
+        self._low, self._high = (max(low, -_MOST), min(high, _MOST)) if low <= high else (-_MOST, _MOST)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for `isinstance`
+        return self._kind
+
+    @property
+    def node(self) -> _Node:
+        return _Node(self)
+
+    def __getattr__(self, name: str) -> Any:
+        getattr(self._kind, name)
+        return getattr(self._real(), name)
+
+    def _is_total(self) -> bool:
+        return self._value is not None or bool(runtime.loaded().is_everyones(self._tensor))
+
+    def _real(self) -> Any:
+        if self._value is None:
+            self._value = self._tensor.item() if self._is_total() else _fail()
+        return self._value
+
+    def _require(self, low: float = -_MOST, high: float = _MOST, infinite: bool = True, zero: bool = True) -> None:
+        is_proven = low <= self._low and self._high <= high and (zero or self._low > 0 or self._high < 0)
+        if not is_proven or not (infinite or high == math.inf):
+            runtime.loaded().require(self._tensor, low, high, infinite, zero)
+
+    def _derive(self, tensor: torch.Tensor, *corners: float) -> Lazy:
+        low, high = (math.nan, math.nan) if any(map(math.isnan, corners)) else (min(corners), max(corners))
+        if tensor.dtype is torch.float64:
+            return LazyFloat(tensor, low, high, self._mark)
+        return LazyInt(tensor, low, high, self._mark) if -_EXACT <= low and high <= _EXACT else _fail()
+
+    def __bool__(self) -> bool:
+        return bool(self._real() if self._is_total() else self._tensor)
+
+    def __neg__(self) -> Any:
+        return -self._real() if self._is_total() else self._derive(-self._tensor, -_TINY, *(-x for x in _bounds(self)))
+
+    def __pos__(self) -> Lazy:
+        return self
+
+    def __abs__(self) -> Any:
+        if self._is_total():
+            return abs(self._real())
+        return self._derive(self._tensor.abs(), 0, *map(abs, _bounds(self)))
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        return getattr(ufunc, method)(*map(_real, inputs), **options)
+
+
+class LazyFloat(Lazy, torch.SymFloat):  # type: ignore[misc]
+    _kind = float
+
+
+class LazyInt(Lazy, torch.SymInt):  # type: ignore[misc]
+    _kind = int
+
+
+_LAZY = (LazyFloat, LazyInt)
+
+
+def _real(x: Any) -> Any:
+    return x._real() if type(x) in _LAZY else x
+
+
+def real_if_total(x: Any) -> Any:
+    return x._real() if type(x) in _LAZY and x._is_total() else x
+
+
+def _bounds(x: Any) -> Bounds:
+    if type(x) is LazyInt and not -_EXACT <= x._low <= x._high <= _EXACT:
+        x._require(-_USUAL_COUNT, _USUAL_COUNT)
+        x._low, x._high = -_USUAL_COUNT, _USUAL_COUNT
+    if type(x) in _LAZY:
+        return x._low, x._high
+    return (
+        (x, x)
+        if abs(x) <= (_EXACT if type(x) is not float else _MOST)
+        else (-_MOST, _MOST)
+        if type(x) is float
+        else _fail()
+    )
+
+
+def _operand(x: Any, as_float: bool) -> Any:
+    if type(x) not in _LAZY:
+        return float(x) if as_float else int(x)
+    return x._tensor.double() if as_float and type(x) is LazyInt else x._tensor
+
+
+def _as_tensor(x: Any, like: Lazy) -> torch.Tensor:
+    return _operand(x, True) if type(x) in _LAZY else torch.full_like(like._tensor, x, dtype=torch.float64)  # type: ignore[no-any-return]
+
+
+def _arithmetic(function: Callable[[Any, Any], Any], own: Lazy, a: Any, b: Any) -> Any:
+    corners = [function(x, y) for x in _bounds(a) for y in _bounds(b)]
+    corners += [-_TINY] * (function is operator.sub or min(*_bounds(a), *_bounds(b)) < 0)
+    as_float = isinstance(a, float) or isinstance(b, float)
+    return own._derive(function(_operand(a, as_float), _operand(b, as_float)), *corners)
+
+
+def _divide(function: object, own: Lazy, a: Any, b: Any) -> Any:
+    """A GPU would multiply by the reciprocal of a number, so both operands are tensors."""
+    numerators, (low, high) = _bounds(a), _bounds(b)
+    if type(b) in _LAZY:
+        b._require(zero=False)
+    elif b == 0:
+        return 1 / b
+    corners = [x / y for x in numerators for y in (low, high)] if low > 0 or high < 0 else [-_MOST, _MOST]
+    return own._derive(_as_tensor(a, own) / _as_tensor(b, own), -_TINY * (min(*numerators, low) < 0), *corners)
+
+
+def _power(function: object, own: Lazy, a: Any, b: Any) -> Any:
+    if type(b) in _LAZY or not math.isfinite(b):
+        return _fail()
+    if type(a) is LazyInt and type(b) is not float and b >= 0:
+        return a * a if b == 2 else _fail()
+    low, high = _bounds(a)
+    is_whole = b == int(b)
+    a._require(-math.inf if is_whole else 0, math.inf, infinite=False, zero=b >= 0)
+    base = _operand(a, True)
+    if b == 0.5:  # Python gives 0.0 for the root of -0.0
+        return own._derive(base.sqrt() + 0.0, 0, math.sqrt(max(high, 0)))
+    result = own._derive(base * base if b == 2 else base.pow(_as_tensor(b, own)), -_MOST * (b % 2 == 1), _MOST)
+    if not (0 < b <= 1 or (0 < b <= 8 and max(-low, high) < 1e38 * 4)):  # Python raises on overflow
+        result._require(infinite=False)
+    return result
+
+
+def _compare(function: Callable[[Any, Any], Any], own: Lazy, a: Any, b: Any) -> bool:
+    as_float = isinstance(a, float) or isinstance(b, float)
+    for x in (a, b):
+        if as_float or type(x) not in _LAZY:
+            _bounds(x)
+    return bool(function(_operand(a, as_float), _operand(b, as_float)))
+
+
+def _binary(function: Callable[[Any, Any], Any], lazily: Callable[..., Any] | None, a: Any, b: Any) -> Any:
+    if isinstance(a, torch.Tensor) or isinstance(b, torch.Tensor):
+        return NotImplemented
+    usual = (float, int, bool, *_LAZY)
+    if lazily is None or type(a) not in usual or type(b) not in usual:
+        other = b if type(a) in _LAZY else a
+        return NotImplemented if other is None or type(other) is str else function(_real(a), _real(b))
+    # A total stays lazy only while a row's number is added to it.
+    of_a_row = [type(x) in _LAZY and not x._is_total() for x in (a, b)]
+    if not (function is operator.add and any(of_a_row)):
+        a, b = real_if_total(a), real_if_total(b)
+    else:
+        a, b = (x._value if type(x) in _LAZY and x._value is not None else x for x in (a, b))
+    return lazily(function, a if type(a) in _LAZY else b, a, b) if any(of_a_row) else function(a, b)
+
+
+def _define(name: str, lazily: Callable[..., Any] | None, reflects: bool = True) -> None:
+    function = divmod if name == "divmod" else getattr(operator, f"__{name}__")
+    setattr(Lazy, f"__{name}__", lambda self, other: _binary(function, lazily, self, other))
+    if reflects:
+        setattr(Lazy, f"__r{name}__", lambda self, other: _binary(function, lazily, other, self))
+
+
+for _name in ("add", "sub", "mul"):
+    _define(_name, _arithmetic)
+_define("truediv", _divide)
+_define("pow", _power)
+for _name in "floordiv mod divmod and or xor lshift rshift".split():
+    _define(_name, None)
+for _name in "lt le gt ge eq ne".split():
+    _define(_name, _compare, reflects=False)
+for _name in "float int index round trunc floor ceil invert hash repr str format reduce_ex getnewargs".split():
+    setattr(Lazy, f"__{_name}__", lambda self, *args, name=_name: getattr(self._real(), f"__{name}__")(*args))
+for _name in ("is_integer", "as_integer_ratio", "conjugate", "hex", "bit_length"):  # a symbol has its own
+    setattr(Lazy, _name, property(operator.methodcaller("__getattr__", _name)))
+
+
+def _read(x: Any) -> Any:
+    return real_if_total(x.item() if isinstance(x, torch.Tensor) else x)
+
+
+def _float(x: Any) -> Any:
+    x = _read(x)
+    if type(x) is LazyInt:
+        return x._derive(x._tensor.double(), x._low, x._high)
+    return x if type(x) is LazyFloat else float(x)
+
+
+def _math(name: str, x: Any, *others: Any) -> Any:
+    x = _float(x)
+    if type(x) is not LazyFloat or others:
+        return getattr(math, name)(_real(x), *map(_real, map(_read, others)))
+    if name.startswith("is"):
+        return bool(getattr(x._tensor, name)())
+    if name == "fabs":
+        return abs(x)
+    if name == "exp":
+        x._require(high=_LARGEST_EXPONENT)
+        return x._derive(x._tensor.exp(), 0, _MOST)
+    x._require(0, math.inf, infinite=False, zero=name == "sqrt")
+    bounds = (0, math.sqrt(max(x._high, 0))) if name == "sqrt" else (-1100, 1100)
+    return x._derive(getattr(x._tensor, name)(), *bounds)
+
+
+def _math_pow(x: Any, y: Any) -> Any:
+    x, y = _float(x), _float(y)
+    return x**y if type(x) is LazyFloat else math.pow(x, _real(y))
+
+
+def _extreme(is_max: bool, *items: Any) -> Any:
+    """Between floats it is a select, since such a branch may flip at every step."""
+    items = tuple(map(real_if_total, items))
+    if len(items) < 2 or not all(type(x) in (float, LazyFloat) for x in items):
+        return NotImplemented
+    best = items[0]
+    for item in items[1:]:
+        if type(best) is float and type(item) is float:
+            best = max(best, item) if is_max else min(best, item)
+            continue
+        own = best if type(best) is LazyFloat else item
+        a, b = _as_tensor(best, own), _as_tensor(item, own)
+        low, high = min(_bounds(best)[0], _bounds(item)[0]), max(_bounds(best)[1], _bounds(item)[1])
+        for constant in (x for x in (best, item) if type(x) is float and math.isfinite(x)):
+            low, high = (constant, high) if is_max else (low, constant)
+        best = own._derive(torch.where(b > a if is_max else b < a, b, a), low, high)
+    return best
+
+
+def replacements() -> Iterator[tuple[Any, Callable[..., Any]]]:
+    """For functions that would ask a lazy number, or a row's tensor, for its value."""
+    yield float, lambda *given: _float(*given) if len(given) == 1 else NotImplemented
+    yield builtins.max, partial(_extreme, True)
+    yield builtins.min, partial(_extreme, False)
+    yield math.pow, _math_pow
+    for name in "sqrt exp log log2 log10 fabs isnan isinf isfinite".split():
+        yield getattr(math, name), partial(_math, name)
