@@ -59,11 +59,13 @@ class Lazy:
     """Its bounds hold unless it is infinite or NaN. If the lower one is not negative, it is not -inf either."""
 
     _kind: type
+    _is_total = False
+    _value: Any = None  # of a total, once it has been asked for
 
     def __init__(self, tensor: torch.Tensor, low: float, high: float, mark: object) -> None:
         self._tensor, self._mark = tensor, mark
-        self._value: Any = None
-        self._low, self._high = (max(low, -_MOST), min(high, _MOST)) if low <= high else (-_MOST, _MOST)
+        self._low = low if -_MOST <= low <= high else -_MOST
+        self._high = high if low <= high <= _MOST else _MOST
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # for `isinstance`
@@ -77,12 +79,9 @@ class Lazy:
         getattr(self._kind, name)
         return getattr(self._real(), name)
 
-    def _is_total(self) -> bool:
-        return self._value is not None or bool(runtime.loaded().is_everyones(self._tensor))
-
     def _real(self) -> Any:
         if self._value is None:
-            self._value = self._tensor.item() if self._is_total() else _fail()
+            self._value = self._tensor.item() if self._is_total else _fail()
         return self._value
 
     def _require(self, low: float = -_MOST, high: float = _MOST, infinite: bool = True, zero: bool = True) -> None:
@@ -91,22 +90,22 @@ class Lazy:
             runtime.loaded().require(self._tensor, low, high, infinite, zero)
 
     def _derive(self, tensor: torch.Tensor, *corners: float) -> Lazy:
-        low, high = (math.nan, math.nan) if any(map(math.isnan, corners)) else (min(corners), max(corners))
+        low, high = (math.nan, math.nan) if math.isnan(sum(corners)) else (min(corners), max(corners))
         if tensor.dtype is torch.float64:
             return LazyFloat(tensor, low, high, self._mark)
         return LazyInt(tensor, low, high, self._mark) if -_EXACT <= low and high <= _EXACT else _fail()
 
     def __bool__(self) -> bool:
-        return bool(self._real() if self._is_total() else self._tensor)
+        return bool(self._real() if self._is_total else self._tensor)
 
     def __neg__(self) -> Any:
-        return -self._real() if self._is_total() else self._derive(-self._tensor, -_TINY, *(-x for x in _bounds(self)))
+        return -self._real() if self._is_total else self._derive(-self._tensor, -_TINY, *(-x for x in _bounds(self)))
 
     def __pos__(self) -> Lazy:
         return self
 
     def __abs__(self) -> Any:
-        if self._is_total():
+        if self._is_total:
             return abs(self._real())
         return self._derive(self._tensor.abs(), 0, *map(abs, _bounds(self)))
 
@@ -123,6 +122,8 @@ class LazyInt(Lazy, torch.SymInt):  # type: ignore[misc]
 
 
 _LAZY = (LazyFloat, LazyInt)
+_FLOATS = (float, LazyFloat)
+_NUMBERS = (float, int, bool, *_LAZY)
 
 
 def _real(x: Any) -> Any:
@@ -130,7 +131,7 @@ def _real(x: Any) -> Any:
 
 
 def real_if_total(x: Any) -> Any:
-    return x._real() if type(x) in _LAZY and x._is_total() else x
+    return x._real() if type(x) in _LAZY and x._is_total else x
 
 
 def _bounds(x: Any) -> Bounds:
@@ -139,13 +140,9 @@ def _bounds(x: Any) -> Bounds:
         x._low, x._high = -_USUAL_COUNT, _USUAL_COUNT
     if type(x) in _LAZY:
         return x._low, x._high
-    return (
-        (x, x)
-        if abs(x) <= (_EXACT if type(x) is not float else _MOST)
-        else (-_MOST, _MOST)
-        if type(x) is float
-        else _fail()
-    )
+    if type(x) is float:
+        return (x, x) if -_MOST <= x <= _MOST else (-_MOST, _MOST)
+    return (x, x) if abs(x) <= _EXACT else _fail()
 
 
 def _operand(x: Any, as_float: bool) -> Any:
@@ -159,10 +156,13 @@ def _as_tensor(x: Any, like: Lazy) -> torch.Tensor:
 
 
 def _arithmetic(function: Callable[[Any, Any], Any], own: Lazy, a: Any, b: Any) -> Any:
-    corners = [function(x, y) for x in _bounds(a) for y in _bounds(b)]
-    corners += [-_TINY] * (function is operator.sub or min(*_bounds(a), *_bounds(b)) < 0)
-    as_float = isinstance(a, float) or isinstance(b, float)
-    return own._derive(function(_operand(a, as_float), _operand(b, as_float)), *corners)
+    left, right = _bounds(a), _bounds(b)
+    corners = [*map(function, left, right), *map(function, left, right[::-1])]
+    corners += [-_TINY] * (function is operator.sub or left[0] < 0 or right[0] < 0)
+    as_float = type(a) in _FLOATS or type(b) in _FLOATS
+    result = own._derive(function(_operand(a, as_float), _operand(b, as_float)), *corners)
+    result._is_total = function is operator.add and runtime.loaded().is_everyones(result._tensor)
+    return result
 
 
 def _divide(function: object, own: Lazy, a: Any, b: Any) -> Any:
@@ -194,7 +194,7 @@ def _power(function: object, own: Lazy, a: Any, b: Any) -> Any:
 
 
 def _compare(function: Callable[[Any, Any], Any], own: Lazy, a: Any, b: Any) -> bool:
-    as_float = isinstance(a, float) or isinstance(b, float)
+    as_float = type(a) in _FLOATS or type(b) in _FLOATS
     for x in (a, b):
         if as_float or type(x) not in _LAZY:
             _bounds(x)
@@ -202,19 +202,20 @@ def _compare(function: Callable[[Any, Any], Any], own: Lazy, a: Any, b: Any) -> 
 
 
 def _binary(function: Callable[[Any, Any], Any], lazily: Callable[..., Any] | None, a: Any, b: Any) -> Any:
-    if isinstance(a, torch.Tensor) or isinstance(b, torch.Tensor):
-        return NotImplemented
-    usual = (float, int, bool, *_LAZY)
-    if lazily is None or type(a) not in usual or type(b) not in usual:
+    if lazily is None or type(a) not in _NUMBERS or type(b) not in _NUMBERS:
         other = b if type(a) in _LAZY else a
-        return NotImplemented if other is None or type(other) is str else function(_real(a), _real(b))
-    # A total stays lazy only while a row's number is added to it.
-    of_a_row = [type(x) in _LAZY and not x._is_total() for x in (a, b)]
-    if not (function is operator.add and any(of_a_row)):
-        a, b = real_if_total(a), real_if_total(b)
-    else:
-        a, b = (x._value if type(x) in _LAZY and x._value is not None else x for x in (a, b))
-    return lazily(function, a if type(a) in _LAZY else b, a, b) if any(of_a_row) else function(a, b)
+        is_foreign = other is None or isinstance(other, (str, torch.Tensor))
+        return NotImplemented if is_foreign else function(_real(a), _real(b))
+    if type(a) in _LAZY and not a._is_total:
+        return lazily(function, a, a, _beside_a_row(b, function) if type(b) in _LAZY else b)
+    if type(b) in _LAZY and not b._is_total:
+        return lazily(function, b, _beside_a_row(a, function) if type(a) in _LAZY else a, b)
+    return function(_real(a), _real(b))
+
+
+def _beside_a_row(x: Lazy, function: object) -> Any:
+    """A total stays lazy only while a row's number is added to it."""
+    return x._real() if x._is_total and (function is not operator.add or x._value is not None) else x
 
 
 def _define(name: str, lazily: Callable[..., Any] | None, reflects: bool = True) -> None:
@@ -273,7 +274,7 @@ def _math_pow(x: Any, y: Any) -> Any:
 def _extreme(is_max: bool, *items: Any) -> Any:
     """Between floats it is a select, since such a branch may flip at every step."""
     items = tuple(map(real_if_total, items))
-    if len(items) < 2 or not all(type(x) in (float, LazyFloat) for x in items):
+    if len(items) < 2 or not all(type(x) in _FLOATS for x in items):
         return NotImplemented
     best = items[0]
     for item in items[1:]:
