@@ -126,6 +126,7 @@ _joins = partial(Reason, remedy="move the work that joins tensors out of the ste
 JOINS_ROWS = _joins("one op takes tensors of several rows")
 CHANGES_TERM = _joins("it overwrites a term of a total before it uses the total")
 READS_PARTIAL_TOTAL = _joins("it reads a total for each parameter")
+MEASURES_STACK = _joins("it asks for the size of a stack over the parameters")
 MIXES_LIST = _joins("a foreach op mixes rows' tensors with others")
 GIVES_TO_SEVERAL_ROWS = _joins("it gives one tensor to several rows")
 USES_POSITION = _joins("it uses a parameter's position in its group")

@@ -198,8 +198,8 @@ def _prepare() -> None:
         if isinstance(replacement[0], (type, types.BuiltinFunctionType)):  # not what a test helper has put there
             native.add_replacement(*replacement)
     native.allow_tensor_hash(torch.Tensor.__hash__.__code__)
-    for name, descriptor in aten.tensor_properties().items():
-        native.add_property_trap(descriptor, reasons.side_effect(f"it uses `{name}`"), name.lstrip("_") == "grad")
+    for trap in traps.of_properties():
+        native.add_property_trap(*trap)
     os.register_at_fork(after_in_child=native.forget_other_threads)
 
 

@@ -32,6 +32,8 @@ class Trigger(IntEnum):
     ON_IDENTITY = 3  # like ON_PROXIES, but for a copy of an optimizer's part it gives the original's address
     ON_GUESSES = 4  # it is output, which must not come from a branch that was wrongly assumed
     ON_LAZY_NUMBERS = 5  # it has a replacement for those
+    ON_STACKS = 6  # it tells a tensor's size, which for a stack of the rows shown is not the plain run's
+    ON_REBINDING = 7  # a property that must not be set on a shared tensor
 
 
 Trap = tuple[Any, Reason, Trigger]
@@ -62,12 +64,22 @@ def _candidates() -> Iterator[Trap]:
     for name in ("storage_offset", "as_strided", "as_strided_", "as_strided_scatter", "as_strided_copy", "is_set_to"):
         for function in filter(None, (aten.native_function(name, method) for method in (True, False))):
             yield function, reasons.side_effect(f"it calls `{name}`"), Trigger.ALWAYS
+    for function in (torch.Tensor.size, torch.Tensor.numel, torch.Tensor.nelement, torch.numel):
+        yield function, reasons.MEASURES_STACK, Trigger.ON_STACKS
     clocks = [getattr(time, name + unit) for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")]
     clocks += (time.process_time, datetime.datetime.now)
     yield from ((x, reasons.unwatched("it reads a clock"), Trigger.OUTSIDE_OUTPUT) for x in clocks)
     files = (io.FileIO, io.BufferedRandom, io.TextIOWrapper)
     readers = [x for x in _native_methods(*files) if x.__name__.startswith("read") and x.__name__ != "readable"]
     yield from ((x, reasons.unwatched("it reads input"), Trigger.OUTSIDE_OUTPUT) for x in readers)
+
+
+def of_properties() -> Iterator[Trap]:
+    for name, descriptor in aten.tensor_properties().items():
+        trigger = Trigger.ON_REBINDING if name.lstrip("_") == "grad" else Trigger.ALWAYS
+        yield descriptor, reasons.side_effect(f"it uses `{name}`"), trigger
+    for name in ("shape", "nbytes"):
+        yield aten.tensor_property(name), reasons.MEASURES_STACK, Trigger.ON_STACKS
 
 
 def of_numpy(module: ModuleType) -> Iterator[Trap]:

@@ -1,6 +1,7 @@
 // What Python sees of speculations.
 #include "core/collector.h"
 #include "intercept/block.h"
+#include "speculate/coverage.h"
 #include "speculate/mapping.h"
 #include "speculate/numbers.h"
 #include "speculate/traps.h"
@@ -99,50 +100,11 @@ bool treats_classes_alike(const Mapping& mapping) {
   return true;
 }
 
-// What an audit of this step would vouch for: a hash of the code that ran and its switches, and a count of the rows for
-// each thing that was done to some.
-py::tuple coverage_of(Mapping& mapping) {
-  const std::vector<Fingerprint>& prints = mapping.fingerprinter->prints;
-  const Speculation& speculation = mapping.speculation;
-  ska::flat_hash_map<Word, size_t> counts;
-  std::vector<Word> outcomes(mapping.cohorts.size());
-  for (const auto [memory, assumed] : speculation.guards) {
-    Word& own = outcomes[speculation.memories[memory].owner];
-    own = mixed(own, 1 + assumed);
-  }
-  for (size_t cohort = 0; cohort < mapping.cohorts.size(); ++cohort) {
-    const std::vector<int>& rows = mapping.cohorts[cohort].rows;
-    const Word what = mixed(mixed(prints[cohort].coarse_hash, outcomes[cohort]), mapping.rows->has_gradient(rows[0]));
-    counts[what] += rows.size();
-    if (rows.size() > 1) counts[~what] = 1;  // a count of rows shows only if some were not shown
-  }
-  Word hash = mixed(mixed(mapping.switches, prints.back().coarse_hash), mapping.rounds.empty());
-  std::vector<bool> is_ordered(mapping.cohorts.size(), !mapping.rounds.empty());
-  const auto add_order = [&](const auto& events) {
-    hash = mixed(hash, Passes(events).size());
-    for (const auto& event : events) is_ordered[event.owner] = true;
-  };
-  add_order(speculation.draws);
-  for (const Speculation::Gather& gather : speculation.gathers) add_order(gather.terms);
-  // A step may go over its rows by shape, dtype or state, which shows only once those alternate.
-  if (std::ranges::count(is_ordered, true)) {
-    std::vector<std::pair<Word, const RowClass*>> looks;
-    for (const Cohort& cohort : mapping.cohorts) {
-      const at::Tensor& parameter = THPVariable_Unpack(mapping.rows->item(cohort.rows[0], 0));
-      looks.emplace_back(
-          std::accumulate(parameter.sizes().begin(), parameter.sizes().end(), Word(parameter.scalar_type()), mixed),
-          cohort.kind);
-    }
-    std::pair<Word, const RowClass*> previous;
-    for (const auto [cohort, member] : mapping.placement.seats()) {
-      if (!is_ordered[cohort]) continue;
-      const auto [look, kind] = std::exchange(previous, looks[cohort]);
-      counts[mixed(mixed(look + 1, ~previous.first), (kind <= previous.second) + (kind < previous.second))] = 1;
-    }
-  }
-  py::dict given;
-  for (const auto& [what, count] : counts) given[py::int_(what)] = count;
-  return py::make_tuple(hash, given);
+py::tuple coverage_for_python(Mapping& mapping) {
+  const Coverage coverage = coverage_of(mapping);
+  py::dict counts;
+  for (const auto& [what, count] : coverage.counts) counts[py::int_(what)] = count;
+  return py::make_tuple(coverage.kind, counts, coverage.branches);
 }
 
 std::optional<Word> identify(const Mapping& mapping, py::handle given) {
@@ -178,7 +140,7 @@ void bind_map(py::module_& module) {
       .def("findings", &findings_of)
       .def("fingerprints", &fingerprints)
       .def("treats_classes_alike", &treats_classes_alike)
-      .def("coverage", &coverage_of)
+      .def("coverage", &coverage_for_python)
       .def("check_guards", &Mapping::check_guards)
       .def_property_readonly("guessed_wrong", [](const Mapping& mapping) { return mapping.evaluator.guessed_wrong; })
       .def("paths",
@@ -226,8 +188,8 @@ void bind_map(py::module_& module) {
   });
   module.def("add_replacement", &add_replacement);
   module.def("allow_tensor_hash", &allow_tensor_hash);
-  module.def("add_property_trap", [](py::handle descriptor, py::handle why, bool is_grad) {
-    add_property_trap(descriptor, to_reason(why), is_grad);
+  module.def("add_property_trap", [](py::handle descriptor, py::handle why, int trigger) {
+    add_property_trap(descriptor, to_reason(why), Trigger(trigger));
   });
   module.def("forget_other_threads", &forget_other_threads);
   module.def("read_table", &read_table);

@@ -12,6 +12,15 @@ namespace {
 // A loop that retries after a bare `except` would never end. After this many failures, each line raises.
 constexpr int kMostFailures = 16;
 
+// Torch 2.11 has no way to clear it. An explicit instantiation may name a private member.
+bool& hidden_flag(c10::StorageImpl& storage);
+
+template <auto kField>
+struct StorageFields {
+  friend bool& hidden_flag(c10::StorageImpl& storage) { return storage.*kField; }
+};
+template struct StorageFields<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+
 int raise_at_each_line(PyObject*, PyFrameObject*, int event, PyObject*) {
   return event == PyTrace_LINE ? PyErr_SetNone(dropped_speculation.ptr()), -1 : 0;
 }
@@ -213,6 +222,11 @@ SpareTrace::~SpareTrace() {
 
 void hide_memory(const c10::Storage& storage, std::optional<std::string> message) {
   storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(message));
+}
+
+void show_memory(const c10::Storage& hidden, c10::DataPtr data) {
+  hidden_flag(*hidden.unsafeGetStorageImpl()) = false;
+  hidden.set_data_ptr_noswap(std::move(data));
 }
 
 at::Tensor bytes_of(const c10::Storage& storage) {

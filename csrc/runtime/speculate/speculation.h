@@ -183,6 +183,7 @@ class SpareTrace {
 
 // Makes raw access an error.
 void hide_memory(const c10::Storage& storage, std::optional<std::string> message = {});
+void show_memory(const c10::Storage& hidden, c10::DataPtr data);
 
 at::Tensor bytes_of(const c10::Storage& storage);
 c10::Storage copy_of(const c10::Storage& storage);

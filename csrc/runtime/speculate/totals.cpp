@@ -95,6 +95,9 @@ const Reason* Totals::record_step(const Signature& signature, c10::ArrayRef<Argu
                     own->storage.nbytes() != size_t(args[0].tensor->itemsize())))) {
     return as_it_is();
   }
+  // A term is rounded to the total's dtype before it is added. In half precision that could lose it.
+  const bool is_exact = args[term].tensor->scalar_type() == signature.dtype && (!alpha.defined() || alpha.real == -1);
+  if (c10::isReducedFloatingType(signature.dtype) && !is_exact) return as_it_is();
   const bool is_others = is_row(total) && owners[total] != owners[term];
   int previous = own ? own->steps : kNone;
   if (previous != kNone &&
@@ -145,8 +148,7 @@ void Totals::open_in_place(const at::Tensor& total, int steps) {
     old.storage = old.has_value ? copy_of(storage) : unallocated_storage(storage.nbytes(), storage.device());
     speculation_.trace.replace(storage, old.storage);
     if (!old.has_value) {
-      storage.unsafeGetStorageImpl()->clear_data_ptr_access_error_msg_();
-      storage.set_data_ptr_noswap(allocate(storage.nbytes(), storage.device()));
+      show_memory(storage, allocate(storage.nbytes(), storage.device()));
     }
     speculation_.add(std::move(old));
     speculation_.find(total)->has_value = false, speculation_.find(total)->name = 0;
@@ -195,6 +197,7 @@ void Totals::close(Speculation::Memory& open) {
   for (auto step = steps.rbegin() + 1; step != steps.rend(); ++step) {
     at::Tensor& term = terms.emplace_back(tensor_for(step->operand));
     if (!step->alpha.defined()) continue;
+    if (term.scalar_type() != last.dtype) term = record_scalar_copy(term, last.dtype);
     term = record_own(signature_for(multiply, {scalar_type_of(term), {Kind::Number, step->alpha.type}}),
                       {term, step->alpha});
   }

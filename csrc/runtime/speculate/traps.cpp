@@ -4,6 +4,7 @@
 
 #include "core/hooks.h"
 #include "core/tensors.h"
+#include "speculate/bundles.h"
 #include "speculate/numbers.h"
 #include "speculate/speculation.h"
 #include "watch/frames.h"
@@ -59,6 +60,20 @@ bool is_in_tensor_hash() {
   return frame && owned(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame))).is(tensor_hash_code);
 }
 
+// Its length is that of the rows shown.
+bool is_stack(PyObject* object) {
+  if (!speculation->bundles || speculation->bundles->empty() || !object || !THPVariable_Check(object)) return false;
+  const Speculation::Memory* const memory = speculation->find(THPVariable_Unpack(object));
+  return memory && memory->bundle != kNone && THPVariable_Unpack(object).dim() > 0;
+}
+
+// For a method, or a function of torch's.
+bool is_about_a_stack(const Call& call) {
+  if (call.self && THPVariable_Check(call.self)) return is_stack(call.self);
+  auto* const arguments = static_cast<PyObject*>(call.a);
+  return PyTuple_GET_SIZE(arguments) == 0 || is_stack(PyTuple_GET_ITEM(arguments, 0));
+}
+
 struct Trap : Hook {
   const Reason* reason;
   Trigger trigger;
@@ -73,6 +88,7 @@ struct Trap : Hook {
   PyObject* intervene(const Call& call) const {
     if (trigger == Trigger::OnLazyNumbers) return run_lazily(replacement, definition->ml_flags, call);
     if (trigger == Trigger::OnGuesses) return speculation->check_guards(), nullptr;
+    if (trigger == Trigger::OnStacks && !is_about_a_stack(call)) return nullptr;
     if (trigger == Trigger::OutsideOutput && !frame_watcher) return nullptr;
     if (trigger == Trigger::OnProxies || trigger == Trigger::OnIdentity) {
       const auto copy = std::ranges::find(speculation->copies, call.a, &std::pair<const void*, const void*>::first);
@@ -103,12 +119,14 @@ struct PropertyTrap {
   PyGetSetDescrObject* descriptor;
   PyGetSetDef *original, own;
   const Reason* reason;
-  bool is_grad;
+  Trigger trigger;
 
   // False with a Python error set.
   bool admits(PyObject* tensor) const {
     try {
-      if (speculation) is_grad ? speculation->allow_rebinding(THPVariable_Unpack(tensor)) : speculation->fail(reason);
+      if (!speculation || (trigger == Trigger::OnStacks && !is_stack(tensor))) return true;
+      trigger == Trigger::OnRebinding ? speculation->allow_rebinding(THPVariable_Unpack(tensor))
+                                      : speculation->fail(reason);
     } catch (const std::exception&) {
       return torch::translate_exception_to_python(std::current_exception()), false;
     }
@@ -117,7 +135,9 @@ struct PropertyTrap {
 
   static PyObject* get(PyObject* tensor, void* closure) {
     const auto& wire = *static_cast<PropertyTrap*>(closure);
-    return wire.is_grad || wire.admits(tensor) ? wire.original->get(tensor, wire.original->closure) : nullptr;
+    return wire.trigger == Trigger::OnRebinding || wire.admits(tensor)
+               ? wire.original->get(tensor, wire.original->closure)
+               : nullptr;
   }
 
   static int set(PyObject* tensor, PyObject* value, void* closure) {
@@ -149,11 +169,11 @@ void add_replacement(py::handle function, py::object replacement) {
 
 void allow_tensor_hash(py::object code) { tensor_hash_code = code.release(); }
 
-void add_property_trap(py::handle given, const Reason* reason, bool is_grad) {
+void add_property_trap(py::handle given, const Reason* reason, Trigger trigger) {
   TORCH_CHECK_TYPE(Py_IS_TYPE(given.ptr(), &PyGetSetDescr_Type), "not a native property");
   auto* const descriptor = reinterpret_cast<PyGetSetDescrObject*>(given.inc_ref().ptr());
   PyGetSetDef* const original = descriptor->d_getset;
-  properties.push_back({descriptor, original, *original, reason, is_grad});
+  properties.push_back({descriptor, original, *original, reason, trigger});
   PyGetSetDef& own = properties.back().own;
   own.get = PropertyTrap::get, own.closure = &properties.back();
   if (own.set) own.set = PropertyTrap::set;

@@ -11,8 +11,7 @@ void add_trap(py::handle function, const Reason* reason, Trigger trigger);
 void add_replacement(py::handle function, py::object replacement);
 void allow_tensor_hash(py::object code);
 
-// With `is_grad`, only setting it on a shared tensor triggers.
-void add_property_trap(py::handle descriptor, const Reason* reason, bool is_grad);
+void add_property_trap(py::handle descriptor, const Reason* reason, Trigger trigger);
 
 // These need the GIL.
 void arm_traps();

@@ -106,12 +106,12 @@ class Attempt:
             return Failure(reasons.KEEPS_OPTIMIZER)
         return self._speculation.failure
 
-    def coverage(self) -> tuple[Hashable, dict[int, int]]:
-        """The kind of the step, and for each thing that it did to rows, to how many."""
-        kind, counts = self.mapping.coverage()
+    def coverage(self) -> tuple[Hashable, dict[int, int], list[int]]:
+        """See csrc/runtime/speculate/coverage.h."""
+        kind, counts, branches = self.mapping.coverage()
         if self._edits or self._speculation.changes:
             kind = kind, frozenset([(str(x), type(x.after), _growth(x)) for x in self.changes])
-        return kind, counts
+        return kind, counts, branches
 
     def undo(self) -> None:
         self._speculation.undo(lambda: Attempt(self.setup)._speculation)

@@ -22,20 +22,24 @@ class Auditor:
 
     def __init__(self) -> None:
         self._passed: dict[Hashable, list[dict[int, int]]] = {}
+        self._branches: dict[Hashable, set[int]] = {}
         self._count = 0
         self.unaudited_steps = 0
 
     def check(self, few: Attempt) -> None:
         """Raises CannotSpeculate, with the attempt undone, unless it may be committed."""
-        kind, counts = few.coverage()
-        if any(_covers(known, counts) for known in self._passed.get(kind, ())) and few.mapping.treats_classes_alike():
+        kind, counts, branches = few.coverage()
+        is_known = any(_covers(known, counts) for known in self._passed.get(kind, ()))
+        if is_known and self._branches[kind].issuperset(branches) and few.mapping.treats_classes_alike():
             self.unaudited_steps += 1
             return
         _audit(few)
         self._count = (self._count + 1) % _MOST_REMEMBERED
         if not self._count:
             self._passed.clear()
+            self._branches.clear()
         self._passed.setdefault(kind, []).insert(0, counts)
+        self._branches.setdefault(kind, set()).update(branches)
 
 
 def _covers(audited: dict[int, int], counts: dict[int, int]) -> bool:

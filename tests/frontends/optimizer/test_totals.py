@@ -87,6 +87,9 @@ TOTALS = {
     "from an int, in place": lambda self, ms: functools.reduce(
         lambda a, b: a.__iadd__(b) if a is not None else 0 + b, peaks(ms), None
     ),
+    "scaled beyond the terms' range": lambda self, ms: in_place(
+        ms[0].new_zeros(()), (x.half() for x in peaks(ms)), alpha=2**15
+    ),
     "kept from step to step": lambda self, ms: in_place(self.kept.mul_(0.5), peaks(ms)) * 1,
     "a stack": lambda self, ms: torch.stack(peaks(ms)).max(),
     "a median": lambda self, ms: torch.stack(peaks(ms)).median(),
@@ -122,6 +125,8 @@ OTHERS = {
     "one buffer": with_one_buffer,
     "a mean by len": lambda self, ms: sum(peaks(ms)) / len(ms),
     "a mean by size": lambda self, ms: (stack := torch.stack(peaks(ms))).round().sum() / stack.numel(),
+    "a majority": lambda self, ms: float(((stack := torch.stack(peaks(ms))) > 99).sum() > len(stack) / 2),
+    "scaled halves": lambda self, ms: in_place(ms[0].new_zeros(()).half(), peaks(ms), alpha=0.5),
     "backwards": lambda self, ms: sum(peaks(ms[::-1])),
     "decaying": lambda self, ms: functools.reduce(lambda a, b: a * 0.5 + b, peaks(ms)),
     "one item": lambda self, ms: torch.stack(peaks(ms))[2],
@@ -141,6 +146,58 @@ def test_a_total_is_widened_to_all_rows_in_order(name, any_device):
 @pytest.mark.parametrize("name", OTHERS)
 def test_what_is_no_total_falls_back(name):
     compare(OTHERS[name], "cpu", falls_back=True, steps=3)
+
+
+def leave_early(self, group, p):
+    return p.grad.max() > 50
+
+
+def lower_the_rate(self, group, p):
+    self.rate = 0.5 if p.grad.max() > 50 else self.rate
+
+
+def count_in_one_group(self, group, p):
+    self.count += bool(p.grad.max() > 50 and group is self.param_groups[0])
+
+
+@pytest.mark.falls_back
+@pytest.mark.filterwarnings("ignore:.*breaks the promise")
+@pytest.mark.parametrize(
+    ("visit", "spikes"),
+    [
+        (leave_early, [(17,), (5,)]),
+        (leave_early, [(0,), (5,)]),
+        (leave_early, [(20,), (25,)]),
+        (lower_the_rate, [(0,), (0, 10), (10,)]),
+        (count_in_one_group, [(3, 24, 25), (3, 4)]),
+    ],
+)
+def test_an_audit_vouches_for_a_branch_only_where_it_could_see_its_effect(visit, spikes):
+    class Branching(torch.optim.Optimizer):
+        count = 0
+
+        def step(self):
+            self.rate = 1.0
+            for group in self.param_groups:
+                for p in group["params"]:
+                    if visit(self, group, p):
+                        break
+                    p.sub_(p.grad * self.rate)
+            self.rate = 1.0
+
+    def run(wrap):
+        ps = with_gradients(([(4,)] * 18 + [(2,)] * 2) * 2)
+        optimizer = wrap(Branching([{"params": ps[:20]}, {"params": ps[20:]}], {}))
+        for rows in ((), (), (), *spikes):
+            for at, p in enumerate(ps):
+                p.grad = torch.full_like(p, 64 if at in rows else 1)
+            optimizer.step()
+        return ps, optimizer.count
+
+    with fb.explain() as report:
+        got = run(independent)
+    assert_same(got, run(lambda optimizer: optimizer))
+    assert report.launches > 0
 
 
 def test_floats_of_the_state_may_differ_within_a_class(any_device):
