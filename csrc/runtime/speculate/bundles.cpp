@@ -52,6 +52,7 @@ at::Tensor Bundles::add(std::vector<at::Tensor> elements, int64_t rank) {
                     .has_value = false,
                     .bundle = int(bundles_.size())});
   bundles_.push_back({std::move(elements)});
+  held_.push_back(whole.storage().getWeakStorageImpl());
   return whole;
 }
 

@@ -12,8 +12,12 @@ class Bundles {
  public:
   explicit Bundles(Speculation& speculation) : speculation_(speculation) {}
 
-  bool empty() const { return bundles_.empty(); }
-  void clear() { bundles_.clear(); }
+  // True if no tensor is a bundle any more, so that calls may take the fast paths again.
+  bool empty() {
+    while (!held_.empty() && held_.back().use_count() <= 1) held_.pop_back();
+    return held_.empty();
+  }
+  void clear() { bundles_.clear(), held_.clear(); }
 
   // True if it has ended the call. Otherwise the call has no bundle left among its arguments, unless it is a view.
   bool run(const Operator& op, BoxedCall& call);
@@ -35,6 +39,7 @@ class Bundles {
 
   Speculation& speculation_;
   std::vector<Bundle> bundles_;
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> held_;  // the speculation itself holds each once
 };
 
 }  // namespace fb

@@ -67,9 +67,9 @@ EXACT = {
 
 
 @pytest.mark.parametrize("name", EXACT)
-def test_lazy_numbers_give_pythons_bits(name, any_device):
-    is_exact = "alpha" not in name and (name != "roots" or any_device == "cpu")
-    compare(EXACT[name], tensors(SHAPES, any_device), exact=is_exact)
+def test_lazy_numbers_give_pythons_bits(name, device):
+    is_exact = "alpha" not in name and (name != "roots" or device == "cpu")
+    compare(EXACT[name], tensors(SHAPES, device), exact=is_exact)
 
 
 def test_functions(device):
@@ -109,13 +109,13 @@ def test_where_python_raises(odd):
     compare(lambda x: torch.ones(2, dtype=torch.float16).mul_(x).add_(1, alpha=x.item()), xs, None)
 
 
-def test_nothing_is_written_before_the_guards_hold(any_device):
+def test_nothing_is_written_before_the_guards_hold(device):
     def function(x):
         if x.mul_(2).transpose(0, -1).add_(1).max() > 9:
             return x.sub_(x.max())
         return x.max() > 3 or x.neg_()
 
-    compare(function, tensors(SHAPES, any_device))
+    compare(function, tensors(SHAPES, device))
 
 
 def test_a_wrong_guess_neither_raises_nor_prints(capsys):

@@ -138,8 +138,8 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("name", TOTALS)
-def test_a_total_is_widened_to_all_rows_in_order(name, any_device):
-    compare(TOTALS[name], any_device)
+def test_a_total_is_widened_to_all_rows_in_order(name, device):
+    compare(TOTALS[name], device)
 
 
 @pytest.mark.falls_back
@@ -200,7 +200,7 @@ def test_an_audit_vouches_for_a_branch_only_where_it_could_see_its_effect(visit,
     assert report.launches > 0
 
 
-def test_floats_of_the_state_may_differ_within_a_class(any_device):
+def test_floats_of_the_state_may_differ_within_a_class(device):
     class Adapting(torch.optim.Optimizer):
         def step(self):
             for p in self.param_groups[0]["params"]:
@@ -211,7 +211,7 @@ def test_floats_of_the_state_may_differ_within_a_class(any_device):
                 p.sub_(p.grad * (round(state["decay"], 3) / math.sqrt(state["size"])))
 
     def run(wrap):
-        optimizer = wrap(Adapting(ps := with_gradients(SHAPES, any_device), {}))
+        optimizer = wrap(Adapting(ps := with_gradients(SHAPES, device), {}))
         for _ in range(4):
             optimizer.step()
         return ps, optimizer.state_dict()["state"]
