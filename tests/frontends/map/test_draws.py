@@ -29,17 +29,17 @@ def outcome(each, function, device, shapes=SHAPES):
 
 
 @pytest.mark.parametrize("name", DRAWS)
-def test_in_a_map(name, any_device):
-    got, report = outcome(fb.foreach_map, DRAWS[name], any_device)
-    assert_same(got, outcome(row_by_row, DRAWS[name], any_device)[0])
+def test_in_a_map(name, device):
+    got, report = outcome(fb.foreach_map, DRAWS[name], device)
+    assert_same(got, outcome(row_by_row, DRAWS[name], device)[0])
     assert report.launches > 0 and not fell_back(report), str(report)
 
 
-def test_draws_that_outgrow_the_allowance_are_made_in_turns(monkeypatch, any_device):
+def test_draws_that_outgrow_the_allowance_are_made_in_turns(monkeypatch, device):
     monkeypatch.setenv("FOREACH_BACKEND_MEMORY_MB", "1")
     function, shapes = lambda x: x.add_(torch.randn_like(x.double())), [(100, 100), (7,)] * 12
-    got, report = outcome(fb.foreach_map, function, any_device, shapes)
-    assert_same(got, outcome(row_by_row, function, any_device, shapes)[0])
+    got, report = outcome(fb.foreach_map, function, device, shapes)
+    assert_same(got, outcome(row_by_row, function, device, shapes)[0])
     assert report.launches >= 4 and not fell_back(report), str(report)
 
 
@@ -92,13 +92,13 @@ ODD_STEPS = {
 
 
 @pytest.mark.parametrize("name", [*STEPS, *(pytest.param(name, marks=pytest.mark.falls_back) for name in ODD_STEPS)])
-def test_in_a_step(name, any_device):
+def test_in_a_step(name, device):
     def run(wrap):
-        ps = with_gradients(device=any_device)
+        ps = with_gradients(device=device)
         optimizer = wrap(Each(ps, **(STEPS | ODD_STEPS)[name]))
         for _ in range(4):
             optimizer.step()
-        return ps, torch.rand(2, device=any_device)
+        return ps, torch.rand(2, device=device)
 
     with fb.explain() as report:
         got = run(independent)

@@ -125,10 +125,10 @@ def test_an_object_that_is_looked_up_or_shared():
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_rows_that_overlap_take_turns(seed, any_device):
+def test_rows_that_overlap_take_turns(seed, device):
     def run(each):
-        choose, flat = random.Random(seed), tensors([(12,)], any_device)[0]
-        xs, ys = (tensors([(5,)] * 40, any_device) for _ in range(2))
+        choose, flat = random.Random(seed), tensors([(12,)], device)[0]
+        xs, ys = (tensors([(5,)] * 40, device) for _ in range(2))
         for at in choose.sample(range(40), 6):
             choose.choice([xs, ys])[at] = flat[choose.randrange(7) :][:5]
         xs[choose.randrange(40)] = ys[39] = xs[0].clone()
