@@ -9,6 +9,7 @@
 #include "intercept/compositions.h"
 #include "schedule/planner.h"
 #include "speculate/numbers.h"
+#include "speculate/speculation.h"
 
 namespace fb {
 namespace {
@@ -106,7 +107,8 @@ Argument::Argument(const at::Tensor& given) {
     tensor = &given;
     return;
   }
-  if (wraps_a_symbol(given)) {
+  // Python dispatch, as for a DTensor, gives an object to a real number too.
+  if (speculation && wraps_a_symbol(given)) {
     *this = lazy_argument(given);
     return;
   }
