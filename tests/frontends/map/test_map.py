@@ -10,7 +10,7 @@ import threading
 import numpy
 import pytest
 import torch
-from support import assert_same, row_by_row, tensors
+from support import assert_same, fell_back, row_by_row, tensors
 from torch.utils._pytree import tree_leaves
 
 import foreach_backend as fb
@@ -39,7 +39,8 @@ def compare(run, why=None, exact=True):
     if why is None:
         assert report.launches > 0 and "row by row" not in str(report), str(report)
     else:
-        assert why in str(report), str(report)
+        # A report also quotes lines of this file, which may hold the same words.
+        assert any(why in line and __file__ not in line for line in str(report).splitlines()), str(report)
     return report
 
 
@@ -114,13 +115,13 @@ def _swallowed(p, g, state):
 ROW_BY_ROW = {
     "needs the value": [lambda p, g, state: p.mul_(round(float(g.sum()))), _swallowed],
     "without an op": [lambda p, g, state: p.tolist(), lambda p, g, state: p.data_ptr() % 1],
+    "depend on a tensor's values": [lambda p, g, state: p.add_(torch.bernoulli(g.sigmoid()))],
     "random": [
-        lambda p, g, state: p.add_(torch.rand(())),
         lambda p, g, state: p.mul_(random.gauss(0, 1)),
         lambda p, g, state: p.mul_(numpy.random.rand()),
     ],
     "`hash`": [lambda p, g, state: hash(p) % 1, lambda p, g, state: id(state) % 1],
-    "`cumsum` cannot be recorded": [lambda p, g, state: p.cumsum(0)],
+    "`nonzero` cannot be recorded": [lambda p, g, state: p.nonzero()],
     "storage_offset": [lambda p, g, state: p.storage_offset()],
     "sets an attribute": [lambda p, g, state: setattr(p, "seen", 1), lambda p, g, state: p.requires_grad_()],
     "gives an object": [lambda p, g, state: range(p.add_(1).dim())],
@@ -130,7 +131,7 @@ ROW_BY_ROW = {
 
 @pytest.mark.parametrize(("why", "function"), [(why, f) for why, functions in ROW_BY_ROW.items() for f in functions])
 def test_what_runs_row_by_row(why, function):
-    compare(on_rows(function), why)
+    assert fell_back(compare(on_rows(function), why))
 
 
 def test_a_dropped_record_leaves_the_surroundings_as_they_were():
