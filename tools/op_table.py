@@ -32,7 +32,7 @@ These have no kernel, but are recorded all the same. PyTorch runs them between l
 them batches, and Python can stay at once per shape. The same goes for their in-place and `out=` forms, and for the
 dtypes and options of the ops above that no kernel takes. The first call with new sizes or options is made twice: once
 on blank memory, to learn its results' layouts. An op whose result's size depends on values, or that can raise because
-of them, runs at its line instead. So does one under autocast, and the first of a large one in place.
+of them, runs at its line instead. So does one under autocast, and a large one in place.
 In a compiled graph the work around any op batches.
 
 Small products of one shape run as [one batched call](numerics.md#matrix-products): `mm`, `bmm`, `addmm` and
