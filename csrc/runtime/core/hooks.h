@@ -2,6 +2,7 @@
 #pragma once
 
 #include <Python.h>
+#include <torch/csrc/Exceptions.h>
 
 #include <array>
 #include <vector>
@@ -26,6 +27,18 @@ struct Hook {
     return reinterpret_cast<Call::Entry>(reinterpret_cast<void*>(original))(call.self, call.a, call.b, call.c, call.d);
   }
 };
+
+// No C++ exception may pass into the interpreter. Gives null, with the error set, in place of one.
+template <class Work>
+PyObject* with_python_errors(Work work) {
+  try {
+    return work();
+  } catch (py::error_already_set& error) {
+    return error.restore(), nullptr;
+  } catch (const std::exception&) {
+    return torch::translate_exception_to_python(std::current_exception()), nullptr;
+  }
+}
 
 inline PyMethodDef* definition_of(PyObject* function) {
   if (PyInstanceMethod_Check(function)) function = PyInstanceMethod_GET_FUNCTION(function);

@@ -7,6 +7,7 @@
 #include <atomic>
 
 #include "core/backend.h"
+#include "core/tensors.h"
 
 namespace fb {
 
@@ -28,6 +29,10 @@ inline c10::DataPtr allocate(size_t bytes, c10::Device device) {
   } catch (const c10::Error&) {
     throw Shortage{std::current_exception()};
   }
+}
+
+inline c10::Storage allocated_storage(size_t bytes, c10::Device device) {
+  return storage_of(bytes, allocate(bytes, device), c10::GetAllocator(device.type()));
 }
 
 inline bool can_allocate(size_t bytes, c10::Device device) {

@@ -211,20 +211,14 @@ struct FastPath : Hook {
   PyObject* enter(const Call& call) {
     if (!is_unwatched()) return proceed(call);
     if (speculation && speculation->bundles && !speculation->bundles->empty() && !names.empty()) return proceed(call);
-    try {
+    return with_python_errors([&] {
       return names.empty() ? read_item(call) : is_opaque ? record_opaque_call(call) : record_call(call);
-    } catch (py::error_already_set& error) {
-      return error.restore(), nullptr;
-    } catch (const std::exception&) {
-      return torch::translate_exception_to_python(std::current_exception()), nullptr;
-    }
+    });
   }
 
   PyObject* read_item(const Call& call) const {
     const at::Tensor* const tensor = exact_tensor(call.self);
-    if (speculation && tensor && tensor->numel() == 1 &&
-        (!speculation->bundles || speculation->bundles->settle(*tensor)) && speculation->is_symbolic(*tensor))
-      return read_lazily(*tensor).release().ptr();
+    if (speculation && tensor && can_read_lazily(*tensor)) return read_lazily(*tensor).release().ptr();
     if (!tensor || !tensor->is_cpu() || tensor->numel() != 1 || !fits_storage(*tensor, 1)) return proceed(call);
     const c10::ScalarType dtype = tensor->scalar_type();
     if (dtype != c10::kFloat && dtype != c10::kDouble) return proceed(call);
@@ -240,7 +234,7 @@ struct FastPath : Hook {
   PyObject* record_opaque_call(const Call& call) {
     if (!opaque) {
       const TraceLock lock;
-      opaque = &operator_of(c10::Dispatcher::singleton().findSchemaOrThrow(names[0].first.c_str(), ""));
+      opaque = &operator_named(names[0].first.c_str(), "");
     }
     c10::SmallVector<c10::IValue, 5> arguments;
     if (!read_arguments(opaque->handle.schema(), is_method ? call.self : nullptr, call, arguments))
@@ -267,7 +261,7 @@ struct FastPath : Hook {
     {
       const TraceLock lock;
       for (const auto& [name, overload] : names) {
-        found.push_back({&operator_of(c10::Dispatcher::singleton().findSchemaOrThrow(name.c_str(), overload.c_str()))});
+        found.push_back({&operator_named(name.c_str(), overload.c_str())});
       }
     }
     for (Overload& overload : found) {

@@ -85,8 +85,7 @@ bool run_in_speculation(Operator& op, BoxedCall& call) {
     return op.composite ? call.pass_on() : speculation->fail(op.name, reasons::kNeedsRealNumber), true;
   if (op.role == Role::ReadsNumber || op.role == Role::ReadsTruth) {
     const at::Tensor& tensor = call.arguments()[0].toTensor();
-    if (tensor.numel() == 1 && (!speculation->bundles || speculation->bundles->settle(tensor)) &&
-        speculation->is_symbolic(tensor))
+    if (can_read_lazily(tensor))
       return call.give(op.role == Role::ReadsTruth ? c10::IValue(read_truth(tensor)) : read_as_scalar(tensor)), true;
   }
   if (op.random) {

@@ -68,8 +68,7 @@ c10::Storage storage_for(const OpaqueCall::Result& wanted, const at::Tensor& giv
   }
   TORCH_CHECK(same(given.sizes(), wanted.geometry.sizes) && given.scalar_type() == wanted.dtype,
               "foreach_backend: an op gave another result than it did for equal arguments, which is our fault");
-  c10::Storage storage =
-      storage_of(wanted.bytes, allocate(wanted.bytes, given.device()), c10::GetAllocator(given.device().type()));
+  c10::Storage storage = allocated_storage(wanted.bytes, given.device());
   tensor_on(storage, wanted.dtype, wanted.geometry, wanted.begin / given.itemsize()).copy_(given);
   return storage;
 }

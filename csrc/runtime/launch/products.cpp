@@ -64,9 +64,6 @@ class Products {
   size_t bytes(size_t at) const { return element_count(matrices_[at].sizes) * c10::elementSize(dtype()); }
   char* address(const CallRow* row, size_t at) const { return row->operands[at == result_ ? *written_ : at]; }
   at::Tensor on(char* address, Strided view) const { return tensor_at(address, dtype(), call_.device, view); }
-  c10::Storage new_storage(size_t bytes) const {
-    return storage_of(bytes, allocate(bytes, call_.device), c10::GetAllocator(call_.device.type()));
-  }
 
   // The stride from matrix to matrix, if all lie evenly in memory already.
   std::optional<int64_t> pitch(Rows rows, size_t at) const {
@@ -96,14 +93,15 @@ class Products {
       }
       const bool transposed = at < result_ && is_dense(own) && own.strides[1] < own.strides[2];
       all.strides = {own.sizes[1] * own.sizes[2], transposed ? 1 : own.sizes[2], transposed ? own.sizes[1] : 1};
-      batches.push_back(tensor_on(new_storage(rows.size() * bytes(at)), dtype(), all));
+      batches.push_back(tensor_on(allocated_storage(rows.size() * bytes(at), call_.device), dtype(), all));
       char* part = static_cast<char*>(batches.back().mutable_data_ptr());
       for (const CallRow* row : rows) {
         if (at < result_ || written_ || row->needs_storage) {
           (at < result_ ? targets : results).push_back(on(part, {own.sizes, all.strides}));
           (at < result_ ? sources : owners)
-              .push_back(at < result_ || written_ ? on(address(row, at), own)
-                                                  : tensor_on(new_storage(bytes(at)), dtype(), own));
+              .push_back(at < result_ || written_
+                             ? on(address(row, at), own)
+                             : tensor_on(allocated_storage(bytes(at), call_.device), dtype(), own));
         }
         part += bytes(at);
       }

@@ -185,6 +185,10 @@ Operator& operator_of(const c10::OperatorHandle& handle) {
   return *(known[&name] = op.release());
 }
 
+Operator& operator_named(const char* name, const char* overload) {
+  return operator_of(c10::Dispatcher::singleton().findSchemaOrThrow(name, overload));
+}
+
 const Signature& opaque_signature_of(Operator& op, c10::Device device) {
   for (const Signature& known : op.signatures) {
     if (known.is_opaque && known.device == device) return known;

@@ -122,8 +122,9 @@ struct Arguments {
   void add(const c10::IValue& value);
 };
 
-// These four need the trace's lock.
+// These need the trace's lock.
 Operator& operator_of(const c10::OperatorHandle& handle);
+Operator& operator_named(const char* name, const char* overload);
 const Signature& signature_of(Operator& op, const CallType& type, c10::ArrayRef<c10::IValue> options);
 const Signature& opaque_signature_of(Operator& op, c10::Device device);
 const char* keep_text(const std::string& text);

@@ -7,10 +7,6 @@
 
 namespace fb {
 
-inline Operator& aten_operator(const char* name, const char* overload) {
-  return operator_of(c10::Dispatcher::singleton().findSchemaOrThrow(name, overload));
-}
-
 // Null if there is no kernel for it.
 inline const Signature* signature_for(Operator& op, std::initializer_list<ArgType> types,
                                       c10::ArrayRef<c10::IValue> options = {}) {
@@ -22,12 +18,12 @@ inline const Signature* signature_for(Operator& op, std::initializer_list<ArgTyp
 
 // Into a new tensor.
 inline const Signature* cast_signature(ArgType from, c10::ScalarType to) {
-  static Operator& op = aten_operator("aten::_to_copy", "");
+  static Operator& op = operator_named("aten::_to_copy", "");
   return signature_for(op, {from}, {to, {}, {}, {}, false, {}});
 }
 
 inline const Signature* copy_signature(ArgType both) {
-  static Operator& op = aten_operator("aten::copy_", "");
+  static Operator& op = operator_named("aten::copy_", "");
   return signature_for(op, {both, both}, {false});
 }
 

@@ -140,7 +140,7 @@ constexpr const char* kNames[] = {"foreach_backend::random_uniform", "foreach_ba
 Operator& operator_for(RandomOp random_op) {
   static std::array<Operator*, 4> known;
   Operator*& op = known[int(random_op)];
-  return *(op = op ? op : &operator_of(c10::Dispatcher::singleton().findSchemaOrThrow(kNames[int(random_op)], "")));
+  return *(op = op ? op : &operator_named(kNames[int(random_op)], ""));
 }
 
 // Needs the trace's lock.

@@ -54,7 +54,7 @@ class StackExpander {
 
   // The total is kept in a wider dtype, as a reduction's is.
   bool sum_instead(int index) {
-    static Operator &add_op = aten_operator("aten::add_", "Tensor"), &div_op = aten_operator("aten::div_", "Tensor");
+    static Operator &add_op = operator_named("aten::add_", "Tensor"), &div_op = operator_named("aten::div_", "Tensor");
     const Op reduction = trace_.ops[index];
     const Signature& own = *reduction.signature;
     const View whole = trace_.views[stack_.output];

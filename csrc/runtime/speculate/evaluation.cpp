@@ -99,7 +99,7 @@ void Evaluator::run_dry(std::vector<bool> memories) {
       throw Refusal{reasons::kIndexesOnAGuess};
     }
     for (int view : model.outputs(op)) {
-      const int buffer = model.views[view].buffer, index = placement_.memory_of(model, view);
+      const int buffer = model.views[view].buffer, index = placement_.memory_of(view);
       const Speculation::Memory& memory = speculation_.memories[index];
       if (is_seen[buffer]) continue;
       is_seen[buffer] = true;
@@ -128,7 +128,7 @@ void Evaluator::run_dry(std::vector<bool> memories) {
     if (memory.drawn) throw Refusal{reasons::kBranchesOnDraw};
     // A new tensor that no op has made holds the same in every row.
     if (!memory.has_value || memory.origin == Speculation::Memory::kRow)
-      placement_.widen(trace, memory.storage, index, all, /*moves=*/false);
+      placement_.widen(trace, index, all, /*moves=*/false);
     const int buffer = model.find_buffer(memory.storage), width = width_of(speculation_.resolve(memory.owner));
     if (buffer != kNone && temporaries[buffer] && width)
       trace.widen(trace.find_buffer(temporaries[buffer]), {size_t(width), {}, memory.storage.nbytes()});

@@ -160,7 +160,7 @@ class Execution {
     }
     for (size_t at = 0; at < given_.size(); ++at) {
       const Memory& memory = speculation_.memories[at];
-      if (memory.owner != kNone && memory.symbolic) placement_.widen(trace, memory.storage, at, part, !given_[at]);
+      if (memory.owner != kNone && memory.symbolic) placement_.widen(trace, at, part, !given_[at]);
     }
     for (size_t at = 0; at < states_.size(); ++at) {
       const int op = speculation_.draws[at].kernel_op;

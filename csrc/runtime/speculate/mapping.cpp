@@ -59,7 +59,6 @@ bool has_room_for_an_audit(const Mapping& audited) {
 
 Mapping::Mapping(std::shared_ptr<Rows> given, const Mapping* audited)
     : rows(std::move(given)),
-
       speculation(*trace),
       is_audit_(audited),
       audits_rounds_(audited && !audited->rounds.empty()) {

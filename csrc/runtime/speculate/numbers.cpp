@@ -67,6 +67,11 @@ bool is_lazy(const c10::IValue& value) {
   return is_wrapped ? wraps_a_symbol(value.toTensor()) != nullptr : value.isSymFloat() || value.isSymInt();
 }
 
+bool can_read_lazily(const at::Tensor& tensor) {
+  return tensor.numel() == 1 && (!speculation->bundles || speculation->bundles->settle(tensor)) &&
+         speculation->is_symbolic(tensor);
+}
+
 bool read_truth(const at::Tensor& element) {
   const at::Tensor truth = copy_as(element, c10::kBool);
   if (is_everyones(truth)) return speculation->evaluate(truth).integer;

@@ -13,7 +13,10 @@ Argument lazy_argument(const c10::Scalar& symbol);
 Argument lazy_argument(const at::Tensor& wrapped_symbol);
 bool is_lazy(const c10::IValue& value);  // or another symbol
 
-// For a symbolic tensor of one element. A bool is a guard, and what is everyone's is worked out, so both are real.
+// True for a symbolic tensor of one element. If that is a view of a bundle, it is settled first.
+bool can_read_lazily(const at::Tensor& tensor);
+
+// For such a tensor. A bool is a guard, and what is everyone's is worked out, so both are real.
 py::object read_lazily(const at::Tensor& element);  // needs the GIL
 c10::Scalar read_as_scalar(const at::Tensor& element);
 bool read_truth(const at::Tensor& element);

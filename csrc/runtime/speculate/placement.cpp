@@ -11,15 +11,10 @@ namespace {
 
 constexpr int64_t kCellBytes = 8;
 
-c10::Storage cells_for(size_t count, c10::Device device) {
-  return storage_of(count * kCellBytes, allocate(count * kCellBytes, device), c10::GetAllocator(device.type()));
-}
-
 }  // namespace
 
-int Placement::memory_of(const Trace& trace, int view) const {
-  const Speculation::Memory* const memory =
-      const_cast<Speculation&>(speculation_).find(trace.buffers[trace.views[view].buffer].storage);
+int Placement::memory_of(int view) const {
+  const Speculation::Memory* const memory = speculation_.find(speculation_.trace.buffer_of(view).storage);
   return memory ? memory - speculation_.memories.data() : kNone;
 }
 
@@ -40,7 +35,7 @@ void Placement::place_number(size_t index) {
   Place& place = (*this)[index];
   if (place.cells) return;
   const std::vector<int>& rows = cohorts_[memory.owner].rows;
-  place.on_host = place.cells = cells_for(rows.size(), c10::kCPU);
+  place.on_host = place.cells = allocated_storage(rows.size() * kCellBytes, c10::kCPU);
   for (size_t at = 0; at < rows.size(); ++at) {
     static_cast<double*>(place.cells.mutable_data())[at] =
         PyFloat_AS_DOUBLE(rows_.nodes(rows[at])[memory.node].object.ptr());
@@ -61,7 +56,7 @@ void Placement::place_for_host(c10::ArrayRef<int> memories) {
     for (int64_t& offset : place.offsets) offset = count++ * kCellBytes;
   }
   for (const auto& [device, placed] : by_device) {
-    const c10::Storage cells = cells_for(placed.first, device);
+    const c10::Storage cells = allocated_storage(placed.first * kCellBytes, device);
     for (int index : placed.second) places_[index].cells = cells;
   }
 }
@@ -97,12 +92,12 @@ std::vector<bool> Placement::needed_ops(std::vector<bool>& memories) {
     }
     const Op& op = trace.ops[at];
     needed[at] = std::ranges::any_of(trace.outputs(op), [&](int view) {
-      const int memory = memory_of(trace, view);
+      const int memory = memory_of(view);
       return memories[memory] && at >= (*this)[memory].known_before;
     });
     if (!needed[at]) continue;
     const auto mark = [&](int view) {
-      if (const int memory = memory_of(trace, view); memory != kNone) memories[memory] = true;
+      if (const int memory = memory_of(view); memory != kNone) memories[memory] = true;
     };
     trace.for_each_input(op, mark);
     std::ranges::for_each(trace.outputs(op), mark);
@@ -110,9 +105,9 @@ std::vector<bool> Placement::needed_ops(std::vector<bool>& memories) {
   return needed;
 }
 
-void Placement::widen(Trace& trace, const c10::Storage& storage, size_t index, const RowSet& part, bool moves) {
+void Placement::widen(Trace& trace, size_t index, const RowSet& part, bool moves) {
   const Speculation::Memory& memory = speculation_.memories[index];
-  const int buffer = trace.find_buffer(storage), owner = speculation_.resolve(memory.owner);
+  const int buffer = trace.find_buffer(memory.storage), owner = speculation_.resolve(memory.owner);
   if (buffer == kNone && memory.origin != Speculation::Memory::kMade) return;
   if (memory.origin == Speculation::Memory::kNumber) place_number(index);
   Place& place = (*this)[index];

@@ -32,14 +32,14 @@ class Placement {
     size_t known_before = 0;        // its values have been worked out, so its ops before this one need not run again
   };
 
-  Placement(const Speculation& speculation, Rows& rows, const std::vector<Cohort>& cohorts)
+  Placement(Speculation& speculation, Rows& rows, const std::vector<Cohort>& cohorts)
       : speculation_(speculation), rows_(rows), cohorts_(cohorts) {}
 
   Place& operator[](size_t memory) {
     if (places_.size() < speculation_.memories.size()) places_.resize(speculation_.memories.size());
     return places_[memory];
   }
-  int memory_of(const Trace& trace, int view) const;  // kNone if it is not the speculation's
+  int memory_of(int view) const;  // of a view in the speculation's trace; kNone for shared memory
   const std::vector<Seat>& seats();
 
   void place_terms(const Speculation::Gather& gather);
@@ -55,7 +55,7 @@ class Placement {
   std::vector<bool> needed_ops(std::vector<bool>& memories);
 
   // Makes the memory's buffer a column. With `moves`, the column takes over the storages.
-  void widen(Trace& trace, const c10::Storage& storage, size_t memory, const RowSet& part, bool moves);
+  void widen(Trace& trace, size_t memory, const RowSet& part, bool moves);
 
   // Runs ops that have their widths, and of which one without a width is everyone's. Needs the GIL. Gives the
   // exception if planning was interrupted, after which the ops have run all the same.
@@ -64,7 +64,7 @@ class Placement {
  private:
   void place_number(size_t memory);
 
-  const Speculation& speculation_;
+  Speculation& speculation_;
   Rows& rows_;
   const std::vector<Cohort>& cohorts_;
   std::vector<Place> places_;

@@ -161,7 +161,7 @@ void Speculation::add_draw(Draw draw, const at::Tensor& values) {
        .symbolic = true,
        .has_value = false,
        .drawn = true});
-  draw.memory = find(values) - memories.data();
+  draw.memory = index_of(values);
   draws.push_back(std::move(draw));
 }
 

@@ -15,10 +15,6 @@ at::Tensor as_scalar(const at::Tensor& element) {
   return tensor_on(element.storage(), element.scalar_type(), {}, element.storage_offset());
 }
 
-c10::Storage real_storage(size_t bytes, c10::Device device) {
-  return storage_of(bytes, allocate(bytes, device), c10::GetAllocator(device.type()));
-}
-
 // The start that changes no total. Undefined if there is none for any dtype.
 Number neutral_start(std::string_view op, c10::ScalarType dtype) {
   if (!c10::isFloatingType(dtype)) return op == "add" ? Number::of_integer(0) : Number();
@@ -129,7 +125,7 @@ const Reason* Totals::record_step(const Signature& signature, c10::ArrayRef<Argu
     if (rank > args[0].tensor->dim()) return reasons::kDestinationOfOtherSize;
     return open_in_place(*args[0].tensor, step), nullptr;
   }
-  result = tensor_on(real_storage(c10::elementSize(signature.dtype), signature.device), signature.dtype,
+  result = tensor_on(allocated_storage(c10::elementSize(signature.dtype), signature.device), signature.dtype,
                      contiguous(DimVector(rank, 1)));
   speculation_.add({.storage = result.storage(),
                     .origin = Speculation::Memory::kMade,
@@ -173,7 +169,7 @@ at::Tensor Totals::gather(c10::ArrayRef<at::Tensor> terms, c10::ScalarType dtype
     length += cohorts_[owner].rows.size();
   }
   const at::Tensor vector =
-      tensor_on(real_storage(length * c10::elementSize(dtype), device), dtype, contiguous({length}));
+      tensor_on(allocated_storage(length * c10::elementSize(dtype), device), dtype, contiguous({length}));
   speculation_.add({.storage = vector.storage(),
                     .origin = Speculation::Memory::kMade,
                     .owner = speculation_.everyone,
@@ -186,7 +182,7 @@ at::Tensor Totals::gather(c10::ArrayRef<at::Tensor> terms, c10::ScalarType dtype
 }
 
 void Totals::close(Speculation::Memory& open) {
-  static Operator& multiply = aten_operator("aten::mul", "Tensor");
+  static Operator& multiply = operator_named("aten::mul", "Tensor");
   open.is_open = false;
   const Step last = steps_[std::exchange(open.steps, kNone)];
   const at::Tensor total = tensor_on(open.storage, last.dtype, {});
@@ -207,14 +203,15 @@ void Totals::close(Speculation::Memory& open) {
   // The start is made everyone's, in the total's dtype and on its device.
   const Operand& first = steps.back().operand;
   if (!first.storage || !same_storage(first.storage, total.storage())) {
-    static Operator &fill = aten_operator("aten::fill_", "Scalar"), &copy = aten_operator("aten::copy_", "");
+    static Operator &fill = operator_named("aten::fill_", "Scalar"), &copy = operator_named("aten::copy_", "");
     const at::Tensor start = first.storage ? tensor_for(first) : at::Tensor();
     record_own(first.storage ? signature_for(copy, {type, scalar_type_of(start)}, {false})
                              : signature_for(fill, {type, {Kind::Number, first.number.type}}),
                {total, first.storage ? Argument(start) : Argument(first.number)});
   }
   const std::string name = c10::str("aten::", last.op);
-  Operator& op = aten_operator(name.c_str(), c10::Dispatcher::singleton().findSchema({name, "Tensor"}) ? "Tensor" : "");
+  Operator& op =
+      operator_named(name.c_str(), c10::Dispatcher::singleton().findSchema({name, "Tensor"}) ? "Tensor" : "");
   const Signature* const step =
       op.unit < 0 ? signature_for(op, {type, type}) : signature_for(op, {type, type, {Kind::One, c10::kLong}});
   if (!step || !step->accumulation) speculation_.fail(reasons::kJoinsRows);

@@ -37,17 +37,6 @@ py::object lazy_arguments(int flags, const Call& call) {
   return given;
 }
 
-template <class Work>
-PyObject* with_python_errors(Work work) {
-  try {
-    return work();
-  } catch (py::error_already_set& error) {
-    return error.restore(), nullptr;
-  } catch (const std::exception&) {
-    return torch::translate_exception_to_python(std::current_exception()), nullptr;
-  }
-}
-
 // Gives null with no error set if the function itself is to run.
 PyObject* run_lazily(py::handle replacement, int flags, const Call& call) {
   const py::object arguments = lazy_arguments(flags, call);

@@ -207,10 +207,6 @@ def test_a_tag_that_is_found_without_its_name(use):
 
 
 def test_the_hash_of_an_object_is_its_own():
-    class Holder:
-        def __init__(self, x):
-            self.x = x
-
-    holders = [Holder(x) for x in tensors(SHAPES)]
+    holders = list(map(Plain, tensors(SHAPES)))
     rates = {hash(holder): float(at) for at, holder in enumerate(holders)}
     compare(lambda mapper: mapper(lambda holder: holder.x * rates.get(hash(holder), 1.0), holders), falls_back=True)
