@@ -1,5 +1,6 @@
 """Runs a loop plainly and fused, from equal inputs, and compares all that can be seen."""
 
+import re
 import subprocess
 import sys
 from os import environ
@@ -9,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import foreach_backend as fb
+from foreach_backend.diagnostics.report import has_fallen_back
 
 ROOT = Path(__file__).parents[2]
 RAGGED = [(3,), (17, 5), (1,), (4, 3, 3, 3), (9001,), (129,)]
@@ -125,4 +127,19 @@ def row_by_row(function, *lists, **shared):
 
 
 def fell_back(report):
-    return "row by row" in str(report) or "every parameter" in str(report)
+    """Whether a step ran on every parameter, a map ran row by row, or a block was switched off."""
+    return has_fallen_back(report)
+
+
+def has_reason(report, reason, *details):
+    """Whether the report gives this `Reason`, with each of `details` in what was filled into it or added to it.
+
+    A report's text quotes the test's own source, so words that are found there prove nothing.
+    """
+    report.unfused_ops  # noqa: B018  # reading a count collects the runtime's events
+    findings = report._findings
+    given = [*findings.fallbacks, *(found for found, _ in (*findings._found, *findings.notes, *report._notes()))]
+    own_words = "(.*)".join(map(re.escape, reason.text.split("{}")))
+    pattern = rf"(?:[\w ]+, since )?(?:(`\S+`) cannot be recorded: )?{own_words}(: .*)?"
+    matches = (re.fullmatch(pattern, found.text, re.DOTALL) for found in given if found.remedy == reason.remedy)
+    return any(match and all(detail in " ".join(match.groups("")) for detail in details) for match in matches)
