@@ -2,7 +2,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support import cuda_double
+from support import cuda_double, exactness
 from support.cuda_double import device as typed_device
 
 from foreach_backend.diagnostics import report
@@ -27,20 +27,24 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="not on the typed device"))
 
 
-@pytest.fixture(autouse=True)
-def no_step_falls_back(request, monkeypatch):
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
     """A step that falls back gives right values too, so comparing them would not show it."""
-    monkeypatch.setattr(report, "note_fallback", noted := mock.Mock(wraps=report.note_fallback))
-    yield
+    with mock.patch.object(report, "note_fallback", wraps=report.note_fallback) as noted:
+        result = yield
     reasons = [call.args[1] for call in noted.call_args_list if call.args[0] == "independent=True"]
-    assert request.node.get_closest_marker("falls_back") or not reasons, str(reasons[0])
+    if item.get_closest_marker("falls_back"):
+        assert reasons, "the test is marked `falls_back`, but no step with independent=True fell back"
+    else:
+        assert not reasons, str(reasons[0])
+    return result
 
 
 @pytest.fixture(autouse=True)
 def fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
-    with torch.no_grad():
+    with torch.no_grad(), exactness.watching():
         yield
 
 

@@ -4,23 +4,31 @@ import re
 
 import pytest
 import torch
-from support import Each, independent, tensors, with_gradients
+from support import Each, has_reason, independent, tensors, with_gradients
 
 import foreach_backend as fb
+from foreach_backend import reasons
 
 compiled = torch.compile(backend="foreach")
 
 
-def report_of(run):
+def explained(run):
     with fb.explain() as report:
         run(tensors([(4,), (9,), (16,)] * 2))
     assert all(file == __file__ for file in re.findall(r"(\S+\.py):\d+", str(report))), str(report)
-    return str(report)
+    return report
+
+
+def report_of(run):
+    return str(explained(run))
+
+
+def changes(run):
+    """Only `change` lines are searched for a remedy, since a report also quotes the source."""
+    return re.findall(r"^  change: (.*)", report_of(run), re.MULTILINE)
 
 
 def assert_mends(before, remedy, after):
-    """Only a `change` line is searched, since a report also quotes the source."""
-    changes = lambda run: re.findall(r"change: (.*)", report_of(run))
     assert (found := changes(before)) and all(remedy in change for change in found), found
     assert all(change.endswith("nothing, if none does") for change in changes(after))
 
@@ -55,9 +63,10 @@ def test_an_op_that_must_run_at_its_line():
         for g in gs:
             g.nonzero()
 
-    text = report_of(fb.fuse(lambda gs: [g.mul_(2).nonzero() for g in gs]))
-    assert "torch.where" not in text and "split the loop" in text
-    assert "no other tensor" not in report_of(fb.fuse(split))
+    found = changes(fb.fuse(lambda gs: [g.mul_(2).nonzero() for g in gs]))
+    assert reasons.DECIDE_IN_A_TENSOR not in found and reasons.FORCED_ALONE.remedy in found
+    mended = explained(fb.fuse(split))
+    assert not has_reason(mended, reasons.FORCED_ALONE) and not has_reason(mended, reasons.ALONE)
 
 
 def test_an_op_that_runs_between_launches(way):
@@ -78,14 +87,16 @@ def test_a_step_is_no_block():
 def test_a_read_inside_torch_s_own_optimizer():
     make = lambda: torch.optim.Adafactor(with_gradients())
     before = lambda _: fb.fuse(make(), independent=False).step()
-    assert "give the optimizer itself" in report_of(before) and "torch.where" not in report_of(before)
-    assert "forced by" not in report_of(lambda _: independent(make()).step())
-    assert "nothing, as" in report_of(lambda _: fb.fuse(torch.optim.Adafactor(with_gradients([(1,), (2,)]))).step())
+    assert reasons.FUSE_THE_OPTIMIZER in (found := changes(before)) and reasons.DECIDE_IN_A_TENSOR not in found
+    mended = explained(lambda _: independent(make()).step())
+    assert not has_reason(mended, reasons.FORCED_ALONE) and not has_reason(mended, reasons.EARLY)
+    few = fb.fuse(torch.optim.Adafactor(with_gradients([(1,), (2,)])))
+    assert reasons.INSIDE_AN_OPTIMIZER in changes(lambda _: few.step())
 
 
 @pytest.mark.falls_back
 def test_a_fallback_names_the_user_s_line():
-    assert "few parameters" in report_of(lambda gs: independent(Each(with_gradients([(1,), (2,)]))).step())
+    assert has_reason(explained(lambda gs: independent(Each(with_gradients([(1,), (2,)]))).step()), reasons.FEW_ALIKE)
     listed, kept = (lambda g: g.sum().tolist()), (lambda g: g.sum())
     assert_mends(lambda gs: fb.foreach_map(listed, gs), "read it after", lambda gs: fb.foreach_map(kept, gs))
 

@@ -26,7 +26,7 @@ from sharding import (
     trust_ratio,
     whole,
 )
-from support import Each, independent, row_by_row
+from support import Each, has_reason, independent, row_by_row
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
@@ -34,6 +34,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import foreach_backend as fb
+from foreach_backend import reasons
 
 RANK = dist.get_rank()
 
@@ -151,7 +152,7 @@ def check_a_rank_that_cannot_record():
     # It backs off in step 4.
     steps, plain = train(each(update), steps=6, before=lambda step: now.update(step=step))
     assert [step.collectives for step in steps] == [plain[0] + 1, 2, *[plain[0] + 1] * 3, 2]
-    assert RANK == 1 or "another rank" in str(steps[0].report)
+    assert RANK == 1 or has_reason(steps[0].report, reasons.LOST_VOTE)
     grid = mesh_of(2, 2)
     both = lambda: spread([(8, 2), (4, 6)] * 4, grid, [Shard(0), Shard(1)])
     steps, _ = train(each(update), both, steps=2, before=lambda step: now.update(step=step))
@@ -185,7 +186,7 @@ def check_branches():
 
     assert_batched(each(on_a_local_value), 2, partial(spread, [(7, 2)] * 16))
     steps, _ = train(each(on_a_collective))
-    assert "depends on a collective" in str(steps[0].report)
+    assert has_reason(steps[0].report, reasons.READS_COLLECTIVE)
 
 
 def check_an_error_on_one_rank():
@@ -228,12 +229,12 @@ def check_a_map_inside_a_step():
 
 def check_what_falls_back():
     for update, reason in [
-        (lambda self, p: p.add_(torch.rand_like(p)), "random numbers"),
-        (lambda self, p: p.mul_(p.grad.to_local().sum().item()), "differs from row to row"),
-        (lambda self, p: dist.all_reduce(p.to_local().sum()), "cannot be batched"),
+        (lambda self, p: p.add_(torch.rand_like(p)), reasons.RANDOM_SHARDS),
+        (lambda self, p: p.mul_(p.grad.to_local().sum().item()), reasons.NEEDS_REAL_NUMBER),
+        (lambda self, p: dist.all_reduce(p.to_local().sum()), reasons.OTHER_COLLECTIVE),
     ]:
         steps, plain = train(each(update), steps=1)
-        assert reason in str(steps[0].report) and steps[0].collectives == plain[0], str(steps[0].report)
+        assert has_reason(steps[0].report, reason) and steps[0].collectives == plain[0], str(steps[0].report)
 
 
 def check_indexing_a_shard_leaves_no_mask_behind():
@@ -249,7 +250,7 @@ def check_ranks_that_differ_back_off():
         p.div_(whole((p.grad / first if RANK == 1 else p.grad).norm()))
 
     steps, plain = train(each(update))
-    assert "differ in kind or order" in str(steps[0].report) and steps[-1].collectives == plain[-1] + 1
+    assert has_reason(steps[0].report, reasons.RANKS_DIFFER) and steps[-1].collectives == plain[-1] + 1
 
 
 def check_no_vote_without_the_promise():

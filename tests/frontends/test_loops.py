@@ -4,9 +4,11 @@ import math
 
 import pytest
 import torch
-from support import RAGGED, adamw, adamw_inputs, assert_same, check, fused, lists, tensors
+from support import RAGGED, adamw, adamw_inputs, assert_same, check, fused, has_reason, lists, tensors
+from support.exactness import Inexact
 
 import foreach_backend as fb
+from foreach_backend import reasons
 
 
 def axpy(ps, gs):
@@ -145,7 +147,8 @@ def test_results_have_the_strides_that_eager_gives(way):
             for x, y in zip(xs, ys)
         ]
 
-    check(way, loop, make, launches=None, unfused=None if way == "eager" else 0)
+    # The power is only compared with 1, which its rounding does not decide.
+    check(way, loop, make, exact=Inexact.FUNCTIONS, launches=None, unfused=None if way == "eager" else 0)
 
 
 def test_slices_of_one_buffer_are_independent(way, any_device):
@@ -225,7 +228,7 @@ def test_one_odd_item_of_a_foreach_call_runs_alone(way, device):
         return [[*ps[:2], ps[2].to(torch.complex64), ps[3]]]
 
     report = check(way, lambda ps: torch._foreach_exp(ps), make, exact=False, unfused=1)
-    assert "complex64 is not supported" in str(report)
+    assert has_reason(report, reasons.unsupported("{} is not supported for this op"), "complex64")
 
 
 def test_subclasses_run_unfused_with_a_reason(way):
@@ -236,7 +239,7 @@ def test_subclasses_run_unfused_with_a_reason(way):
     with fb.explain() as report:
         fused(way, lambda ps: [p.mul_(3) for p in ps])(ps)
     assert_same([p.b for p in ps], want)
-    assert report.launches == 0 and "subclass" in str(report)
+    assert report.launches == 0 and has_reason(report, reasons.INTERCEPTED)
 
 
 def test_sparse_gradients_give_right_values(way):

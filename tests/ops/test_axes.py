@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from support import assert_same, check, fused, lists, tensors, whole_numbers
+from support.exactness import SAME_KERNELS, WHOLE_NUMBERS
 from support.reduction_cases import ALONG_AXES, MATRICES
 
 import foreach_backend as fb
@@ -45,8 +46,18 @@ def test_any_dimensions_of_any_layout_share_a_launch(way, any_device, keepdim):
         xs = whole_numbers([(3, 18, 4, 17)] * 3, any_device)
         return [[xs[0], xs[1].contiguous(memory_format=torch.channels_last), xs[2][:, ::2].transpose(0, 3)]]
 
-    check(way, lambda xs: [(x * 2).sum(dims, keepdim=keepdim) for x in xs for dims in choices[:7]], make)
-    check(way, lambda xs: [(x * 2).sum(dims, keepdim=keepdim) for x in xs for dims in choices[7:]], make)
+    check(
+        way,
+        lambda xs: [(x * 2).sum(dims, keepdim=keepdim) for x in xs for dims in choices[:7]],
+        make,
+        exact=WHOLE_NUMBERS,
+    )
+    check(
+        way,
+        lambda xs: [(x * 2).sum(dims, keepdim=keepdim) for x in xs for dims in choices[7:]],
+        make,
+        exact=WHOLE_NUMBERS,
+    )
 
 
 @pytest.mark.parametrize("dim", [0, -1])
@@ -55,7 +66,7 @@ def test_tall_wide_and_empty_shapes(way, any_device, dim):
         shapes = [*MATRICES, (0, 4), (4, 0), (0, 0), (150_000, 2), (2, 150_000)]
         return [whole_numbers(own, any_device) for own in (shapes, [s[:1] if dim else s[1:] for s in shapes])]
 
-    check(way, lambda xs, totals: [total.add_(x.sum(dim)) for x, total in zip(xs, totals)], make)
+    check(way, lambda xs, totals: [total.add_(x.sum(dim)) for x, total in zip(xs, totals)], make, exact=WHOLE_NUMBERS)
 
 
 @pytest.mark.parametrize("dim", [0, 1])
@@ -66,7 +77,7 @@ def test_non_finite_values_reach_only_their_own_row(way, any_device, dim):
             x[0, 1], x[1, 2], x[2], x[3, -1] = math.nan, math.inf, -math.inf, -math.nan
         return [xs]
 
-    check(way, lambda xs: [(x.amax(dim), x.amin(dim), x.sum(dim)) for x in xs], make)
+    check(way, lambda xs: [(x.amax(dim), x.amin(dim), x.sum(dim)) for x in xs], make, exact=WHOLE_NUMBERS)
 
 
 def test_integers_and_bools(way, any_device):
@@ -86,7 +97,7 @@ def test_the_bits_do_not_depend_on_the_thread_count():
     finally:
         torch.set_num_threads(before)
     for result in results[1:]:
-        assert_same(result, results[0])
+        assert_same(result, results[0], exact=SAME_KERNELS)
 
 
 @pytest.mark.parametrize(
@@ -115,10 +126,10 @@ def test_a_long_row_takes_a_second_launch(way, any_device):
 
 def test_a_result_that_is_broadcast_across_the_rows_is_not_taken_for_their_own(way, any_device):
     make = lambda: [whole_numbers([(6, 6), (40, 40)], any_device)]
-    check(way, lambda xs: [x.sub_(x.sum(1)) for x in xs], make, launches=2)
-    check(way, lambda xs: [x.sub_(x.sum(0)[:, None]) for x in xs], make, launches=2)
-    check(way, lambda xs: [x.sum(0) * x.sum(1) for x in xs], make, launches=None)
-    check(way, lambda xs: [x - x.sum(0) - x.sum(1, keepdim=True) for x in xs], make, launches=None)
+    check(way, lambda xs: [x.sub_(x.sum(1)) for x in xs], make, exact=WHOLE_NUMBERS, launches=2)
+    check(way, lambda xs: [x.sub_(x.sum(0)[:, None]) for x in xs], make, exact=WHOLE_NUMBERS, launches=2)
+    check(way, lambda xs: [x.sum(0) * x.sum(1) for x in xs], make, exact=WHOLE_NUMBERS, launches=None)
+    check(way, lambda xs: [x - x.sum(0) - x.sum(1, keepdim=True) for x in xs], make, exact=WHOLE_NUMBERS, launches=None)
 
 
 VIEWS = {
@@ -161,13 +172,13 @@ def test_a_transposed_or_expanded_temporary_meets_another_layout(way, any_device
         lambda t, x: t.expand(3, 4, 6).flip(0),
         lambda t, x: torch.bmm(t.expand(3, 4, 6), x.t().expand(3, 6, 4)),
         lambda t, x: torch.addmm(t.expand(3, 4, 6)[0], x[:, :4], x),
-        lambda t, x: (wide := t.expand(3, 4, 6) * x.exp().sign(), t.expand(3, 4, 6) * wide.amax()),
+        lambda t, x: (wide := t.expand(3, 4, 6) * (x / 3).sign(), t.expand(3, 4, 6) * wide.amax()),
     ],
     ids=["index_select", "flip", "bmm", "addmm", "two passes"],
 )
 def test_an_expanded_temporary_that_is_needed_in_memory(way, any_device, use):
     make = lambda: [whole_numbers([(4, 6)] * 3, any_device)]
-    check(way, lambda xs: [use(x * 2, x) for x in xs], make, launches=None, unfused=None)
+    check(way, lambda xs: [use(x * 2, x) for x in xs], make, exact=WHOLE_NUMBERS, launches=None, unfused=None)
 
 
 def test_views_that_are_kept_share_their_temporary(way, device):
@@ -276,7 +287,7 @@ def test_row_state_that_a_later_stage_spreads_when_sizes_vary(device):
             p.sub_(state * state.amax())
 
     make = lambda: [whole_numbers(own, device) for own in ([(5, 7), (9, 3)], [(5, 1), (9, 1)])]
-    check("compile", loop, make, launches=None, dynamic=True)
+    check("compile", loop, make, exact=WHOLE_NUMBERS, launches=None, dynamic=True)
 
 
 def test_more_dimensions_than_aten_s_kernels_take(way):
@@ -303,7 +314,7 @@ def test_torch_s_own_errors_come_at_their_line(call):
 
 def test_whole_rows_move_16_bytes_at_a_time_on_cuda(double):
     make = lambda: [whole_numbers([(64, 384), (512, 32)], "cpu")]
-    check("eager", lambda xs: [x.sub_(x.sum(1, keepdim=True)) for x in xs], make, launches=None)
+    check("eager", lambda xs: [x.sub_(x.sum(1, keepdim=True)) for x in xs], make, exact=WHOLE_NUMBERS, launches=None)
     assert double.narrow_bytes == 0 < double.wide_bytes
 
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import assert_same, check, fell_back, lists, row_by_row, tensors, whole_numbers
+from support.exactness import WHOLE_NUMBERS
 
 import foreach_backend as fb
 from foreach_backend.backends import kernels
@@ -69,7 +70,7 @@ def test_the_kernels_of_a_total_do_not_depend_on_its_length(name, way, device):
     for count in (12, 9, 21, 18):
         known = sum(map(len, kernels._kernels.values()))
         make = lambda count=count: [[whole_numbers([shape] * count, device) for shape in [(3, 4), (5,)]]]
-        check(way, lambda rows: [TOTALS[name](row) for row in rows], make, launches=None)
+        check(way, lambda rows: [TOTALS[name](row) for row in rows], make, exact=WHOLE_NUMBERS, launches=None)
         assert count == 12 or sum(map(len, kernels._kernels.values())) == known
 
 
@@ -101,7 +102,14 @@ def test_the_mean_of_a_stack_is_rounded_once(dtype, any_device):
 def test_other_uses_of_a_stack(function, count, device):
     make = lambda: [[whole_numbers([(3, 3)] * count, device) for _ in range(3)]]
     for each in (row_by_row, fb.foreach_map) if count == 3 else (row_by_row,):
-        check("eager", lambda rows, each=each: each(function, rows), make, launches=None, unfused=None)
+        check(
+            "eager",
+            lambda rows, each=each: each(function, rows),
+            make,
+            exact=WHOLE_NUMBERS,
+            launches=None,
+            unfused=None,
+        )
 
 
 def test_a_chain_on_one_large_tensor_gets_a_kernel(device):

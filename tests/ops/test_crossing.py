@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from support import assert_same, check, cuda_double, fused, tensors, whole_numbers
+from support.exactness import SAME_KERNELS, WHOLE_NUMBERS
 from support.reduction_cases import ALONG_AXES, MATRICES
 
 import foreach_backend as fb
@@ -14,7 +15,7 @@ SHAPES = [*MATRICES, (700, 384), (33, 260)]
 
 def test_row_and_column_sums_are_one_kernel(way, any_device):
     loop = lambda xs: [(y.sum(0), y.sum(1)) for y in [x * 2 for x in xs]]
-    check(way, loop, lambda: [whole_numbers(SHAPES, any_device)])
+    check(way, loop, lambda: [whole_numbers(SHAPES, any_device)], exact=WHOLE_NUMBERS)
 
 
 def test_their_epilogues_and_a_write_join_them(way, any_device):
@@ -29,7 +30,7 @@ def test_their_epilogues_and_a_write_join_them(way, any_device):
         vectors = [(rows, 1) for rows, _ in shapes], [(columns,) for _, columns in shapes]
         return [whole_numbers(each, any_device) for each in (shapes, *vectors)]
 
-    check(way, loop, make)
+    check(way, loop, make, exact=WHOLE_NUMBERS)
 
 
 @pytest.mark.parametrize("name", ["mean", "norm", "var", "amin", "any"])
@@ -41,14 +42,14 @@ def test_each_counts_its_own_axis(any_device, name):
 @pytest.mark.parametrize("shape", [(0, 8), (8, 0), (6, 4, 3, 4)])
 def test_empty_axes_and_several_dimensions(way, any_device, shape):
     loop = lambda xs: [(x.sum(0), x.sum(tuple(range(1, x.dim())))) for x in xs]
-    check(way, loop, lambda: [whole_numbers([shape] * 2, any_device)], launches=None)
+    check(way, loop, lambda: [whole_numbers([shape] * 2, any_device)], exact=WHOLE_NUMBERS, launches=None)
 
 
 def test_a_total_that_is_spread_again_or_odd_memory_keeps_them_apart(way, any_device):
     def loop(xs):
         return [(x - x.sum(1, keepdim=True), x.sum(0), x * x.amax(0), x.t().sum(0), x[:, ::2].sum(0)) for x in xs]
 
-    check(way, loop, lambda: [whole_numbers([(40, 40), (9, 64)] * 2, any_device)], launches=None)
+    check(way, loop, lambda: [whole_numbers([(40, 40), (9, 64)] * 2, any_device)], exact=WHOLE_NUMBERS, launches=None)
 
 
 def test_the_bits_do_not_depend_on_the_thread_count():
@@ -59,7 +60,7 @@ def test_the_bits_do_not_depend_on_the_thread_count():
         return fb.fuse(lambda: [(x.sum(0), x.sum(1), (x * x[:, :1]).norm()) for x in xs])()
 
     try:
-        assert_same(sums(1), sums(3))
+        assert_same(sums(1), sums(3), exact=SAME_KERNELS)
     finally:
         torch.set_num_threads(threads)
 
@@ -68,7 +69,7 @@ def test_the_bits_do_not_depend_on_the_thread_count():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_cuda_reads_columns_once_and_16_bytes_at_a_time(double, dims, dtype):
     xs = [torch.randint(2, (96, 256)).to(dtype) for _ in range(2)]
-    check("eager", lambda xs: [x.sum(dim) for x in xs for dim in dims], lambda: [xs])
+    check("eager", lambda xs: [x.sum(dim) for x in xs for dim in dims], lambda: [xs], exact=WHOLE_NUMBERS)
     assert double.wide_bytes == sum(x.nbytes for x in xs)
 
 
@@ -87,7 +88,7 @@ def test_broadcasts_along_long_rows(way, reduces):
             whole_numbers(map(shape, xs), "cpu") for shape in (lambda x: (*x.shape[:-1], 1), lambda x: x.shape[-1:])
         )
 
-    check(way, loop, make)
+    check(way, loop, make, exact=WHOLE_NUMBERS)
 
 
 def test_a_large_mean_costs_a_gpu_s_variance_no_digits(double):
@@ -122,4 +123,4 @@ def test_drawn_programs_of_rows_and_columns(any_device, seed):
             whole_numbers([shape[part] for shape in shapes], any_device) for part in (slice(2), slice(1), slice(1, 2))
         ]
 
-    assert check("eager", loop, make, launches=None).launches > 0
+    assert check("eager", loop, make, exact=WHOLE_NUMBERS, launches=None).launches > 0

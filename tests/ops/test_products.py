@@ -4,14 +4,16 @@ import warnings
 
 import pytest
 import torch
-from support import assert_same, check, fell_back, lists, row_by_row, tensors, whole_numbers
+from support import assert_same, check, fell_back, has_reason, lists, row_by_row, tensors, whole_numbers
+from support.exactness import WHOLE_NUMBERS, Inexact
 
 import foreach_backend as fb
+from foreach_backend import reasons
 
 SHAPES = [(16, 40), (7, 7), (16, 40), (7, 7), (16, 40)]
 
 
-def exact(count, shapes, device, dtype=torch.float32):
+def whole_lists(count, shapes, device, dtype=torch.float32):
     return lambda: [whole_numbers(shapes, device, dtype) for _ in range(count)]
 
 
@@ -28,7 +30,13 @@ def exact(count, shapes, device, dtype=torch.float32):
     ],
 )
 def test_one_call_for_each_shape(way, device, product):
-    check(way, lambda xs, ys: [product(x, y) for x, y in zip(xs, ys)], exact(2, SHAPES, device), launches=2)
+    check(
+        way,
+        lambda xs, ys: [product(x, y) for x, y in zip(xs, ys)],
+        whole_lists(2, SHAPES, device),
+        exact=WHOLE_NUMBERS,
+        launches=2,
+    )
 
 
 def test_a_product_in_place(way, device):
@@ -37,7 +45,11 @@ def test_a_product_in_place(way, device):
             total.mul_(2).addmm_(x, x.T, alpha=3)
 
     check(
-        way, loop, lambda: [whole_numbers(own, device) for own in ([(s[0],) * 2 for s in SHAPES], SHAPES)], launches=3
+        way,
+        loop,
+        lambda: [whole_numbers(own, device) for own in ([(s[0],) * 2 for s in SHAPES], SHAPES)],
+        exact=WHOLE_NUMBERS,
+        launches=3,
     )
 
 
@@ -47,7 +59,13 @@ def test_a_factor_of_zero_hides_nans(way, device, factor):
         nans, numbers = [torch.full((5, 5), torch.nan, device=device)] * 3, whole_numbers([(5, 5)] * 3, device)
         return (numbers, nans) if factor == "alpha" else (nans, numbers)
 
-    check(way, lambda cs, xs: [torch.addmm(c, x, x, **{factor: 0}) for c, x in zip(cs, xs)], make, launches=None)
+    check(
+        way,
+        lambda cs, xs: [torch.addmm(c, x, x, **{factor: 0}) for c, x in zip(cs, xs)],
+        make,
+        exact=WHOLE_NUMBERS,
+        launches=None,
+    )
 
 
 def test_products_into_given_tensors_are_batched_in_a_block(device):
@@ -55,7 +73,7 @@ def test_products_into_given_tensors_are_batched_in_a_block(device):
         for x, out in zip(xs, outs):
             torch.addmm(x, torch.mm(x, x, out=torch.empty_like(x)), x, beta=2, out=out)
 
-    check("eager", loop, exact(2, [(6, 6)] * 4, device), launches=2)
+    check("eager", loop, whole_lists(2, [(6, 6)] * 4, device), exact=WHOLE_NUMBERS, launches=2)
 
 
 def newton_schulz(x):
@@ -78,16 +96,16 @@ def test_products_under_foreach_map(device):
 
 
 def test_a_product_into_a_given_tensor_under_foreach_map(device):
-    xs, outs = exact(2, [(6, 6)] * 4, device)()
+    xs, outs = whole_lists(2, [(6, 6)] * 4, device)()
     with fb.explain() as report:
         fb.foreach_map(lambda x, out: torch.mm(x, x, out=out), xs, outs)
-    assert_same(outs, [x @ x for x in xs])
+    assert_same(outs, [x @ x for x in xs], exact=WHOLE_NUMBERS)
     assert (report.launches, report.unfused_ops) == (1, 0), str(report)
 
 
 def test_a_large_or_lone_product_keeps_its_bits(way):
     check(way, lambda xs: [x @ x for x in xs], lists(1, [(200, 200)] * 2), launches=0, unfused=2)
-    check(way, lambda xs: [x @ x for x in xs], lists(1, [(20, 20), (9, 9)]), launches=2)
+    check(way, lambda xs: [x @ x for x in xs], lists(1, [(20, 20), (9, 9)]), exact=Inexact.PRODUCTS, launches=2)
 
 
 def test_autocast_is_that_of_the_call(way, device):
@@ -96,7 +114,14 @@ def test_autocast_is_that_of_the_call(way, device):
             narrow = [x @ x.T for x in xs]
         return narrow, [x @ x.T for x in xs]
 
-    check(way, loop, lambda: [[x.sign() for x in tensors(SHAPES, device)]], launches=None, unfused=None)
+    check(
+        way,
+        loop,
+        lambda: [[x.sign() for x in tensors(SHAPES, device)]],
+        exact=WHOLE_NUMBERS,
+        launches=None,
+        unfused=None,
+    )
 
 
 @pytest.mark.parametrize("each", [fb.fuse()(row_by_row), fb.foreach_map], ids=["block", "map"])
@@ -124,9 +149,9 @@ def test_a_product_keeps_the_precision_of_its_call(each, size):
         for name in ("mm", "bmm.out"):
             library.impl(name, observe(product), "CPU")
         got = each(function, xs)
-    assert_same(got, want)
+    assert_same(got, want, exact=WHOLE_NUMBERS)
     assert seen.count("bf16") == seen.count("none") == (1 if size == 32 else 4) and matmul.fp32_precision == "none"
-    assert "early" not in str(report) and not fell_back(report), str(report)
+    assert not has_reason(report, reasons.EARLY) and not fell_back(report), str(report)
 
 
 def test_a_precision_that_is_left_changed_drops_the_record():
@@ -138,7 +163,7 @@ def test_a_precision_that_is_left_changed_drops_the_record():
     xs, before = whole_numbers([(4, 4)] * 4, "cpu"), torch.get_float32_matmul_precision()
     try:
         with fb.explain() as report:
-            assert_same(fb.foreach_map(function, xs), [x @ x for x in xs])
+            assert_same(fb.foreach_map(function, xs), [x @ x for x in xs], exact=WHOLE_NUMBERS)
         assert fell_back(report) and torch.get_float32_matmul_precision() == "high"
     finally:
         torch.set_float32_matmul_precision(before)

@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from support import RAGGED, assert_same, check, fused, lists, tensors
+from support.exactness import SAME_KERNELS, Inexact
 from support.reduction_cases import REDUCTIONS, reduce_all
 
 import foreach_backend as fb
@@ -49,8 +50,14 @@ def test_non_finite_values_and_empty_tensors(way, any_device):
         xs[1][0], xs[2][-1], xs[3][5000] = math.nan, math.nan, math.inf
         return [xs]
 
-    check(way, lambda xs: [(x.sum(), x.norm(), x.mean(), x.isnan().any(), x.isfinite().all()) for x in xs], make)
-    check(way, lambda xs: [(x.max(), x.min(), x.var(), x.norm(math.inf)) for x in xs[:4]], make)
+    exact = Inexact.SUMS | Inexact.DEVIATIONS  # each of them is zero, infinite or NaN
+    check(
+        way,
+        lambda xs: [(x.sum(), x.norm(), x.mean(), x.isnan().any(), x.isfinite().all()) for x in xs],
+        make,
+        exact=exact,
+    )
+    check(way, lambda xs: [(x.max(), x.min(), x.var(), x.norm(math.inf)) for x in xs[:4]], make, exact=exact)
 
 
 def test_integers_and_bools(way, any_device):
@@ -70,7 +77,7 @@ def test_the_bits_do_not_depend_on_the_thread_count():
     finally:
         torch.set_num_threads(before)
     for result in results[1:]:
-        assert_same(result, results[0])
+        assert_same(result, results[0], exact=SAME_KERNELS)
 
 
 def test_a_trust_ratio_takes_two_passes(way, any_device):
@@ -135,7 +142,7 @@ def test_the_norm_of_one_element_is_its_magnitude(way, dtype, any_device):
     def make():
         return [[torch.tensor(x, dtype=dtype, device=any_device) for x in ([1 / huge], [[-huge]], huge, [3, -4])]]
 
-    check(way, lambda gs: [g.norm() for g in gs], make, launches=None)
+    check(way, lambda gs: [g.norm() for g in gs], make, exact=Inexact.SUMS | Inexact.FUNCTIONS, launches=None)
 
 
 @pytest.mark.parametrize("shape", [(), (0,), (70_000,)], ids=str)
@@ -145,7 +152,13 @@ def test_a_0_dim_write_beside_a_reduction_that_nothing_uses(way, any_device, sha
             x.mul_(count).sum() * count
             count.add_(1)
 
-    check(way, loop, lambda: [tensors([shape] * 3, any_device), tensors([()] * 3, any_device)], launches=None)
+    check(
+        way,
+        loop,
+        lambda: [tensors([shape] * 3, any_device), tensors([()] * 3, any_device)],
+        exact=Inexact.SUMS,
+        launches=None,
+    )
 
 
 @pytest.mark.parametrize(

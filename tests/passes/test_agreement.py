@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from support import check, lists, tensors
+from support import check, lists, tensors, whole_numbers
+from support.exactness import WHOLE_NUMBERS
 
 from foreach_backend import policy
 
@@ -36,6 +37,10 @@ def of_shape(*shape, count=3):
     return lists(1, [shape] * count)
 
 
+def whole_matrices(size):
+    return lambda: [whole_numbers([(size, size)] * 3, "cpu")]
+
+
 def transposed():
     return [[x.t() for x in tensors([(4, 6)] * 3)]]
 
@@ -45,8 +50,8 @@ INDEX = torch.tensor([2, 0])
 CASES = {
     "shapes: a short slice": (each(lambda x: x / x.amax(1, keepdim=True)), of_shape(2, SHORT)),
     "shapes: a long slice": (each(lambda x: x / x.amax(1, keepdim=True)), of_shape(2, SHORT + 1)),
-    "shapes: a small product": (each(lambda x: (x @ x).sign()), of_shape(64, 64)),
-    "shapes: a large product": (each(lambda x: (x @ x).sign()), of_shape(65, 65)),
+    "shapes: a small product": (each(lambda x: (x @ x).sign()), whole_matrices(64)),
+    "shapes: a large product": (each(lambda x: (x @ x).sign()), whole_matrices(65)),
     "shapes: an empty reduction": (each(lambda x: x.sum(0)), of_shape(0, 3)),
     "legality: a subscript": (each(lambda x: x[INDEX] * 2), of_shape(4, 6)),
     "legality: a strided subscript": (each(lambda x: x[INDEX] * 2), transposed),
@@ -75,7 +80,9 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_both_ways_fuse_the_same_ops(name):
-    compiled, eager = (check(way, *CASES[name], launches=None, unfused=None) for way in ("compile", "eager"))
+    compiled, eager = (
+        check(way, *CASES[name], exact=WHOLE_NUMBERS, launches=None, unfused=None) for way in ("compile", "eager")
+    )
     assert (compiled.unfused_ops, compiled.launches > 0) == (eager.unfused_ops, eager.launches > 0), (
         f"{compiled}\n{eager}"
     )

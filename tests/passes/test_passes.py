@@ -5,11 +5,12 @@ import sys
 
 import pytest
 import torch
-from support import RAGGED, adamw, adamw_inputs, assert_same, lists, tensors
+from support import RAGGED, adamw, adamw_inputs, assert_same, has_reason, lists, tensors
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import foreach_backend as fb
+from foreach_backend import reasons
 from foreach_backend.ir.body import Map
 from foreach_backend.passes import fuse_graph
 from foreach_backend.passes.emit.fused_call import launch
@@ -133,7 +134,7 @@ def test_cuda_graphs_are_rewritten_per_device_without_a_gpu():
 def test_other_devices_are_left_alone_with_a_reason():
     with fb.explain() as report:
         torch.compile(axpy, backend="foreach")(*lists(2, device="meta")())
-    assert report.launches == 0 and "meta devices are not supported" in str(report)
+    assert report.launches == 0 and has_reason(report, reasons.UNSUPPORTED_DEVICE, "meta")
 
 
 def test_the_work_grows_linearly():

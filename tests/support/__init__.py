@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_leaves
 import foreach_backend as fb
 from foreach_backend.diagnostics.report import has_fallen_back
 
+from . import exactness
+
 ROOT = Path(__file__).parents[2]
 RAGGED = [(3,), (17, 5), (1,), (4, 3, 3, 3), (9001,), (129,)]
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
@@ -38,8 +40,17 @@ def fused(way, loop, **options):
     return fb.fuse()(loop) if way == "eager" else torch.compile(loop, backend="foreach", **options)
 
 
+def _is_rounded(leaf):
+    if isinstance(leaf, torch.Tensor):
+        return leaf.is_floating_point() or leaf.is_complex()
+    return isinstance(leaf, (float, complex))
+
+
 def assert_same(got, want, exact=True):
+    """An exact comparison fails if the test has fused inexact work, unless `exact` is a name from exactness.py."""
     got, want = tree_leaves(got), tree_leaves(want)
+    if exact and any(map(_is_rounded, want)):
+        exactness.assert_promised(exact)
     assert len(got) == len(want)
     for index, (a, b) in enumerate(zip(got, want)):
         if isinstance(b, (torch.Tensor, float)):
@@ -62,6 +73,8 @@ def check(way, loop, make_inputs, *, exact=True, launches=1, unfused=0, **option
     inputs = make_inputs()
     with fb.explain() as report:
         result = fused(way, loop, **options)(*inputs)
+    if exact and not report.launches:
+        exact = exactness.SAME_KERNELS
     assert_same((result, inputs), (expected, expected_inputs), exact)
     for a, b in zip(tree_leaves((inputs, result)), tree_leaves((expected_inputs, expected))):
         if isinstance(b, torch.Tensor) and not b.is_inference():

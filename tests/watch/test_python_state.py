@@ -17,10 +17,11 @@ from unittest import mock
 import numpy
 import pytest
 import torch
-from support import Each, assert_same, fell_back, independent, row_by_row, with_gradients
+from support import Each, assert_same, fell_back, has_reason, independent, row_by_row, with_gradients
 from support.state_places import PLACES, UNWATCHABLE, WATCHED
 
 import foreach_backend as fb
+from foreach_backend import reasons
 from foreach_backend.watch.bytecode import of_code
 
 
@@ -64,8 +65,9 @@ def test_a_count_of_parameters(name):
     assert fell_back(stepped(run))
 
 
-@pytest.mark.parametrize("name", PLACES)
-@pytest.mark.falls_back
+@pytest.mark.parametrize(
+    "name", [*WATCHED, *(pytest.param(name, marks=pytest.mark.falls_back) for name in UNWATCHABLE)]
+)
 def test_a_count_of_steps(name):
     def run(wrap):
         add, read = PLACES[name]()
@@ -91,7 +93,7 @@ def test_the_reason_names_the_object():
         with guard:
             return p / 2
 
-    assert "lock by `guard`" in str(mapped(lambda each: each(halve, with_gradients())))
+    assert has_reason(mapped(lambda each: each(halve, with_gradients())), reasons.REACHES_OPAQUE, "lock by `guard`")
 
 
 @pytest.mark.parametrize("base", [object, torch.nn.Module])
@@ -152,7 +154,7 @@ def test_an_array_on_a_row_s_memory():
         values = numpy.ones((6, 2))
         return each(lambda p: p.add_(float(values[0, 0])), [torch.from_numpy(row) for row in values])
 
-    assert "overlaps" in str(mapped(run))
+    assert has_reason(mapped(run), reasons.ROWS_OVERLAP)
 
 
 def test_clocks_and_input_are_read_for_each_row(tmp_path):
@@ -190,7 +192,7 @@ def test_a_retry_loop_ends(caught):
                 pass
 
     tracer = sys.gettrace()
-    assert "needs the value" in str(mapped(lambda each: each(retry, with_gradients())))
+    assert has_reason(mapped(lambda each: each(retry, with_gradients())), reasons.NEEDS_REAL_NUMBER)
     assert sys.gettrace() is tracer
 
 
@@ -214,7 +216,7 @@ def test_a_mode_that_each_row_flips():
         torch.set_grad_enabled(not torch.is_grad_enabled())
         return p * torch.is_grad_enabled()
 
-    assert "modes" in str(mapped(lambda each: each(flip, [p.detach() for p in with_gradients()])))
+    assert has_reason(mapped(lambda each: each(flip, [p.detach() for p in with_gradients()])), reasons.CHANGES_MODE)
 
 
 @pytest.mark.parametrize("way", ["a closure", "a bound method", "a finalizer", "slots"])
@@ -234,6 +236,7 @@ def test_an_optimizer_that_is_reached_in_other_ways(way, monkeypatch):
         optimizer = type("Kind", (Counted,), extra.get(way, {}))(with_gradients())
         optimizer.steps, optimizer.update = 0, lambda self, p: p.mul_(self.group["lr"])
         optimizer.begin = (lambda _: optimizer.count(_)) if way == "a closure" else optimizer.count
+        gc.collect()  # the plain run's optimizer must not be finalized during these steps
         before, ps = len(finalized), steps(wrap(optimizer))
         return ps, optimizer.steps, optimizer.group is optimizer.param_groups[0], len(finalized) - before
 
@@ -304,7 +307,7 @@ def test_a_change_that_the_next_row_takes_back():
         flip = lambda p: sign.append(-sign.pop()) or p * sign[0]
         return each(flip, with_gradients([(2,)] * 3 + [(3,)] * 2)), sign
 
-    assert "`sign`" in str(mapped(run))
+    assert has_reason(mapped(run), reasons.CHANGES_VARIABLE, "`sign`")
 
 
 DEPTH = 0
@@ -348,7 +351,6 @@ def test_arrays_that_overlap(taken_back):
     mapped(run)
 
 
-@pytest.mark.falls_back
 def test_the_identity_and_the_class_of_an_optimizer_s_parts():
     def run(wrap, scale):
         optimizer = Each(with_gradients(), lambda self, p: p.mul_(scale(self)))
@@ -394,9 +396,10 @@ def test_deep_recursion_runs_plainly():
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(5000)
     try:
-        assert "too deeply" in str(mapped(lambda each: each(lambda p: p * down(3000), with_gradients())))
+        report = mapped(lambda each: each(lambda p: p * down(3000), with_gradients()))
     finally:
         sys.setrecursionlimit(limit)
+    assert has_reason(report, reasons.CALLS_TOO_DEEP)
 
 
 def test_a_library_s_named_tuple_costs_no_fusion():

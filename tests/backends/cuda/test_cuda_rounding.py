@@ -5,10 +5,12 @@ from unittest import mock
 
 import pytest
 import torch
-from support import FLOATS, ROOT, assert_same, cuda_double, tensors
+from support import FLOATS, ROOT, assert_same, cuda_double, has_reason, tensors
 from support.cuda_rules import RULES, fma, lerp, number, wide
+from support.exactness import ROUNDED_ROOTS
 
 import foreach_backend as fb
+from foreach_backend import reasons
 from foreach_backend.frontends.eager import operators
 from foreach_backend.ops.context import Context, Kind
 from foreach_backend.plan import signature
@@ -78,7 +80,7 @@ def test_the_step_of_adamw_with_foreach(double):
     root = fma(number(0.001, p), g * g, v).double().sqrt().float() / number(0.3, p)
     want = fma(number(-0.01, p), lerp(m, g, number(0.1, p)) / root, wide(p) * number(0.999, p))
     got, report = as_on_cuda(step, p, g, m, v, host_scalars=False)
-    assert_same(got, want)
+    assert_same(got, want, exact=ROUNDED_ROOTS)
     assert report.launches == 1
 
 
@@ -86,7 +88,7 @@ def test_the_step_of_adamw_with_foreach(double):
 def test_a_list_that_aten_divides_item_by_item_is_left_to_it(odd):
     a, b = tensors([(8,)] * 2)
     _, report = as_on_cuda(lambda *xs: torch._foreach_div(xs, [0.3, 0.7]), a, odd(b), host_scalars=False)
-    assert report.launches == 0 and "its list mixes dtypes" in str(report)
+    assert report.launches == 0 and has_reason(report, reasons.UNEVEN_LIST)
 
 
 def test_ops_that_wait_for_the_stream_are_known():

@@ -20,6 +20,7 @@ from support import (
 )
 from support.cuda_double import device
 from support.cuda_rules import RULES
+from support.exactness import CUDA_RULES, Inexact
 
 import foreach_backend as fb
 from foreach_backend.backends import random_ops
@@ -132,7 +133,7 @@ def test_stock_optimizers_are_exact(kind, foreach, dtype):
         return ps
 
     with fb.explain() as report:
-        assert_same(run(fb.fuse()), run(lambda step: step))
+        assert_same(run(fb.fuse()), run(lambda step: step), exact=CUDA_RULES)
     assert report.launches >= 5
 
 
@@ -145,7 +146,8 @@ def test_the_calls_that_round_in_their_own_way_are_exact(dtype):
         scalars = {"s": torch.tensor(0.7, dtype=dtype, device="cuda"), "h": torch.tensor(0.7)}
         return [[dict(zip("abc", tensors([(999,)] * 3, "cuda", dtype))) | scalars for _ in range(2)]]
 
-    check("eager", loop, make, launches=None)
+    # Our `_foreach_pow` calls the same `pow` as ATen's.
+    check("eager", loop, make, exact=CUDA_RULES | Inexact.FUNCTIONS, launches=None)
 
 
 @pytest.mark.parametrize("wait", [torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.cpu, torch.Tensor.nonzero])

@@ -2,9 +2,11 @@
 
 import pytest
 import torch
-from support import RAGGED, adamw, adamw_inputs, assert_same, check, fused, lists, python, tensors
+from support import RAGGED, adamw, adamw_inputs, assert_same, check, fused, has_reason, lists, python, tensors
+from support.exactness import Inexact
 
 import foreach_backend as fb
+from foreach_backend import reasons
 
 
 def test_the_backend_needs_no_import():
@@ -41,7 +43,8 @@ def test_dynamo_does_not_change_the_rounding():
             p.add_(g, alpha=0.3).addcmul_(g, g, value=0.3).addcdiv_(g, g + 1, value=0.3)
         return [torch.addcdiv(p, g, g + 2, value=0.3) for p, g in zip(ps, gs)]
 
-    check("compile", loop, lists(2, [(64,), (128,)], dtype=torch.bfloat16))
+    # At these sizes ATen runs only its vectorised code.
+    check("compile", loop, lists(2, [(64,), (128,)], dtype=torch.bfloat16), exact=Inexact.SCALED_HALVES)
 
 
 @pytest.mark.parametrize("whole", [False, True])
@@ -105,7 +108,7 @@ def test_a_custom_op_is_a_barrier():
 def test_the_switch_turns_fusion_off(way, monkeypatch):
     monkeypatch.setenv("FOREACH_BACKEND_DISABLE", "1")
     report = check(way, adamw, adamw_inputs(), launches=0, unfused=None)
-    assert "FOREACH_BACKEND_DISABLE" in str(report)
+    assert has_reason(report, reasons.DISABLED)
 
 
 def test_the_report_names_the_line_and_the_reason(way):

@@ -5,10 +5,12 @@ import weakref
 
 import pytest
 import torch
-from support import assert_same, fused, lists, tensors
+from support import assert_same, fused, has_reason, lists, tensors
+from support.exactness import Inexact
 from torch.utils.checkpoint import checkpoint
 
 import foreach_backend as fb
+from foreach_backend import reasons
 
 
 def penalty(ps, gs):
@@ -49,7 +51,7 @@ def test_a_graph_that_trains_and_steps_gives_right_gradients():
 
     with fb.explain() as report:
         assert_same(run(lambda loop: fused("compile", loop)), run(lambda loop: loop))
-    assert report.launches == 1 and "it needs gradients" in str(report)
+    assert report.launches == 1 and has_reason(report, reasons.NEEDS_GRAD)
 
 
 def _first_only(outputs, ps):
@@ -150,7 +152,8 @@ def test_autograd_s_errors_still_come():
 def test_a_graph_that_turns_gradients_on_for_itself():
     loop, ps = torch.enable_grad()(lambda ps: sum((p * p).sum() for p in ps)), leaves()
     with fb.explain() as report:
-        assert_same(torch.autograd.grad(fused("compile", loop)(ps), ps), [2 * p for p in ps])
+        gradients = torch.autograd.grad(fused("compile", loop)(ps), ps)
+    assert_same(gradients, [2 * p for p in ps], exact=Inexact.SUMS)  # they do not depend on the value of the sum
     assert report.launches > 1
 
 

@@ -9,10 +9,11 @@ from unittest import mock
 
 import pytest
 import torch
-from support import RAGGED, adamw, adamw_inputs, assert_same, check, lists, python, tensors
+from support import RAGGED, adamw, adamw_inputs, assert_same, check, has_reason, lists, python, tensors
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import foreach_backend as fb
+from foreach_backend import reasons
 from foreach_backend.backends import kernels
 from foreach_backend.backends.cpu.target import CpuTarget
 from foreach_backend.errors import BuildError
@@ -53,7 +54,7 @@ def failing_builds(error):
 def test_a_failed_build_runs_the_ops_plainly():
     with failing_builds(BuildError("the disk is on fire")), pytest.warns(RuntimeWarning, match="on fire"):
         report = check("eager", adamw, adamw_inputs(), launches=0, unfused=8 * len(RAGGED))
-    assert "on fire" in str(report)
+    assert has_reason(report, reasons.BUILD_FAILED, "on fire")
 
 
 def test_a_failed_build_in_strict_mode_raises_and_loses_nothing(monkeypatch):
@@ -213,7 +214,7 @@ def test_a_whole_training_loop_in_one_block(device):
 
 def test_a_chain_on_one_tensor_builds_nothing():
     report = check("eager", lambda ps: (ps[0] * 2 + 1).tanh().mul_(3), lists(1), launches=0, unfused=4)
-    assert report.kernels_built == 0 and "no other tensor" in str(report)
+    assert report.kernels_built == 0 and has_reason(report, reasons.ALONE)
 
 
 def branch_on_each(ps):
@@ -227,7 +228,7 @@ def test_a_loop_that_cannot_batch_stops_being_recorded():
         return [event.name for event in profile.events()].count("aten::mul_")
 
     report = check("eager", branch_on_each, lists(1, [(5,)] * 100), launches=None, unfused=None)
-    assert "no other tensor" in str(report)
+    assert has_reason(report, reasons.FORCED_ALONE)
     # A recorded op is dispatched a second time when it is replayed.
     assert 100 <= fb.fuse()(count_dispatches)(tensors([(5,)] * 100)) < 125
 

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from support import Each, assert_same, fell_back, independent, python, tensors, with_gradients
+from support.exactness import SAME_KERNELS
 
 import foreach_backend as fb
 
@@ -32,7 +33,7 @@ def test_every_run_of_a_block_gives_the_same_bits(loop, size, inside):
 
     first, *others = fb.fuse(runs)() if inside else runs()
     for other in others:
-        assert_same(other, first)
+        assert_same(other, first, exact=SAME_KERNELS)
 
 
 def test_an_audited_step_has_the_bits_of_an_unaudited_one():
@@ -47,7 +48,7 @@ def test_an_audited_step_has_the_bits_of_an_unaudited_one():
         return ps
 
     with fb.explain() as report:
-        assert_same(run(True), run(False))
+        assert_same(run(True), run(False), exact=SAME_KERNELS)
     assert not fell_back(report)
 
 
@@ -65,4 +66,4 @@ torch.save((results, sorted(str(report).split("\\nfused: ")[1:])), sys.argv[2])
 """
     for name in ("cold", "warm"):
         python(code, name, tmp_path / name)
-    assert_same(*(torch.load(tmp_path / name) for name in ("cold", "warm")))
+    assert_same(*(torch.load(tmp_path / name) for name in ("cold", "warm")), exact=SAME_KERNELS)

@@ -106,8 +106,10 @@ def test_in_a_step(name, device):
     assert fell_back(report) == (name in ODD_STEPS) and report.launches > 0, str(report)
 
 
-@pytest.mark.falls_back
-@pytest.mark.parametrize("skipped", [(3,), (3, 23), (0, 5), (2, 21, 22, 23)])
+@pytest.mark.parametrize(
+    "skipped",
+    [(3,), *(pytest.param(rows, marks=pytest.mark.falls_back) for rows in [(3, 23), (0, 5), (2, 21, 22, 23)])],
+)
 def test_draws_in_an_order_that_the_state_sets(skipped):
     def by_count(self):
         buckets = {}

@@ -10,10 +10,11 @@ import threading
 import numpy
 import pytest
 import torch
-from support import assert_same, fell_back, row_by_row, tensors
+from support import assert_same, fell_back, has_reason, row_by_row, tensors
 from torch.utils._pytree import tree_leaves
 
 import foreach_backend as fb
+from foreach_backend import reasons
 
 SHAPES = [(5, 3), (7,), (), (0,)] * 5
 Pair = collections.namedtuple("Pair", "first second")
@@ -25,8 +26,8 @@ def outcome(run, each):
     return run(each), torch.rand(2), random.random(), numpy.random.rand()
 
 
-def compare(run, why=None, exact=True):
-    """`why` is part of the reason for running row by row, if it must."""
+def compare(run, *why, exact=True):
+    """`why` is the reason for running row by row, and its details, if it must."""
     want = outcome(run, row_by_row)
     with fb.explain() as report:
         got = outcome(run, fb.foreach_map)
@@ -36,11 +37,8 @@ def compare(run, why=None, exact=True):
         if isinstance(b, torch.Tensor):
             assert (a.requires_grad, a.is_inference()) == (b.requires_grad, b.is_inference())
             assert b.is_inference() or a._version == b._version
-    if why is None:
-        assert report.launches > 0 and "row by row" not in str(report), str(report)
-    else:
-        # A report also quotes lines of this file, which may hold the same words.
-        assert any(why in line and __file__ not in line for line in str(report).splitlines()), str(report)
+    assert fell_back(report) == bool(why), str(report)
+    assert has_reason(report, *why) if why else report.launches > 0, str(report)
     return report
 
 
@@ -113,25 +111,28 @@ def _swallowed(p, g, state):
 
 
 ROW_BY_ROW = {
-    "needs the value": [lambda p, g, state: p.mul_(round(float(g.sum()))), _swallowed],
-    "without an op": [lambda p, g, state: p.tolist(), lambda p, g, state: p.data_ptr() % 1],
-    "depend on a tensor's values": [lambda p, g, state: p.add_(torch.bernoulli(g.sigmoid()))],
-    "random": [
-        lambda p, g, state: p.mul_(random.gauss(0, 1)),
-        lambda p, g, state: p.mul_(numpy.random.rand()),
-    ],
-    "`hash`": [lambda p, g, state: hash(p) % 1, lambda p, g, state: id(state) % 1],
-    "`nonzero` cannot be recorded": [lambda p, g, state: p.nonzero()],
-    "storage_offset": [lambda p, g, state: p.storage_offset()],
-    "sets an attribute": [lambda p, g, state: setattr(p, "seen", 1), lambda p, g, state: p.requires_grad_()],
-    "gives an object": [lambda p, g, state: range(p.add_(1).dim())],
-    "held elsewhere": [lambda p, g, state: [inner := [p + 1], inner]],
+    "a rounded number": (reasons.NEEDS_REAL_NUMBER, lambda p, g, state: p.mul_(round(float(g.sum())))),
+    "a swallowed error": (reasons.NEEDS_REAL_NUMBER, _swallowed),
+    "tolist": (reasons.READS_RAW_MEMORY, lambda p, g, state: p.tolist()),
+    "data_ptr": (reasons.READS_RAW_MEMORY, lambda p, g, state: p.data_ptr() % 1),
+    "bernoulli": (reasons.RANDOM_FROM_VALUES, lambda p, g, state: p.add_(torch.bernoulli(g.sigmoid()))),
+    "Python's generator": (reasons.RANDOM, lambda p, g, state: p.mul_(random.gauss(0, 1))),
+    "NumPy's generator": (reasons.RANDOM, lambda p, g, state: p.mul_(numpy.random.rand())),
+    "hash": (reasons.USES_IDENTITY, lambda p, g, state: hash(p) % 1),
+    "id": (reasons.USES_IDENTITY, lambda p, g, state: id(state) % 1),
+    "nonzero": (reasons.NO_FUSED_FORM.after("`nonzero` cannot be recorded: "), lambda p, g, state: p.nonzero()),
+    "storage_offset": (reasons.side_effect("it calls `storage_offset`"), lambda p, g, state: p.storage_offset()),
+    "an attribute": (reasons.SETS_ATTRIBUTE, lambda p, g, state: setattr(p, "seen", 1)),
+    "requires_grad": (reasons.SETS_ATTRIBUTE, lambda p, g, state: p.requires_grad_()),
+    "an object": (reasons.GIVES_OBJECT.format("range"), lambda p, g, state: range(p.add_(1).dim())),
+    "one list twice": (reasons.GIVES_HELD_CONTAINER, lambda p, g, state: [inner := [p + 1], inner]),
 }
 
 
-@pytest.mark.parametrize(("why", "function"), [(why, f) for why, functions in ROW_BY_ROW.items() for f in functions])
-def test_what_runs_row_by_row(why, function):
-    assert fell_back(compare(on_rows(function), why))
+@pytest.mark.parametrize("name", ROW_BY_ROW)
+def test_what_runs_row_by_row(name):
+    why, function = ROW_BY_ROW[name]
+    compare(on_rows(function), why)
 
 
 def test_a_dropped_record_leaves_the_surroundings_as_they_were():
@@ -146,7 +147,7 @@ def test_a_dropped_record_leaves_the_surroundings_as_they_were():
 
         return each(step, tensors(SHAPES)), position, seen, table
 
-    compare(run, "outside the rows")
+    compare(run, reasons.CHANGES_VARIABLE, "`position`")
 
 
 def test_a_function_that_reads_back_what_it_changes():
@@ -162,7 +163,7 @@ def test_a_function_that_reads_back_what_it_changes():
         each(lambda name, p: by_name.update({name: p}), "abc", ps[:3])
         return ps, by_name["b"] is ps[1]
 
-    compare(run, "`offset`")
+    compare(run, reasons.CHANGES_VARIABLE, "`offset`")
 
 
 def test_accumulators_and_scratch_space_outside_the_rows():
@@ -180,7 +181,8 @@ def test_accumulators_and_scratch_space_outside_the_rows():
         steps = (accumulate, steal, lambda p: p.add_(scratch(p.shape).copy_(p)))
         return [each(step, tensors([(3,)] * 4)) for step in steps], module.running_mean
 
-    compare(run, "row by row")
+    report = compare(run, reasons.CHANGES_VARIABLE, "`_buffers`")
+    assert has_reason(report, reasons.WRITES_SHARED) and has_reason(report, reasons.REACHES_OPAQUE, "`scratch`")
 
 
 def test_returned_views_are_what_autograd_expects():
@@ -194,7 +196,15 @@ def test_returned_views_are_what_autograd_expects():
     compare(run)
 
 
-@pytest.mark.parametrize("source", ["iterator", "pop", "generator", "argument"])
+SOURCES = {
+    "iterator": (reasons.REACHES_OPAQUE, "`counter`"),
+    "pop": (reasons.CHANGES_VARIABLE, "`rates`"),
+    "generator": (reasons.RANDOM,),
+    "argument": (reasons.CHANGES_VARIABLE, "list"),
+}
+
+
+@pytest.mark.parametrize("source", SOURCES)
 def test_values_that_are_handed_out_row_by_row(source):
     def run(each):
         counter, rates, generator, log = itertools.count(), list(range(20)), numpy.random.default_rng(0), []
@@ -206,7 +216,7 @@ def test_values_that_are_handed_out_row_by_row(source):
         }
         return each(steps[source], ps := tensors(SHAPES), log=log), ps, log
 
-    compare(run, "row by row")
+    compare(run, *SOURCES[source])
 
 
 def test_attributes_matter_only_if_they_are_read():
@@ -219,8 +229,8 @@ def test_attributes_matter_only_if_they_are_read():
     compare(lambda each: run(each, lambda p: p * getattr(p, "absent", 2)))
     compare(lambda each: run(each, lambda p: p * p.rate))
     compare(lambda each: run(each, lambda p: p * vars(p).get("rate")))
-    compare(lambda each: run(each, lambda p: p * (p.owner is None)), "an object of type object")
-    compare(lambda each: run(each, lambda p: setattr(p, "rate", p.rate + 1) or p * p.rate), "sets an attribute")
+    compare(lambda each: run(each, lambda p: p * (p.owner is None)), reasons.HOLDS_OBJECT.format("object"))
+    compare(lambda each: run(each, lambda p: setattr(p, "rate", p.rate + 1) or p * p.rate), reasons.SETS_ATTRIBUTE)
 
 
 def test_a_row_that_is_singled_out_by_is():
@@ -233,8 +243,8 @@ def test_a_row_that_is_singled_out_by_is():
         model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(3)))
         return each(lambda p: p * (0 if p is model[1].weight else 2), model.parameters())
 
-    compare(run, "`is`")
-    compare(run_on_a_model, "`is`")
+    compare(run, reasons.COMPARES_IDENTITY)
+    compare(run_on_a_model, reasons.COMPARES_IDENTITY)
 
 
 def test_values_that_only_look_equal_are_of_different_classes():
@@ -275,7 +285,8 @@ def test_overlaps(kind):
             each(lambda p, state: state.update(n=state["n"] + 1), rows, [state] * 6)
         return matrix, state
 
-    compare(run, "other rows" if kind == "one dict" else "overlaps")
+    others = {"columns": reasons.OVERLAPS_OPERAND, "one dict": reasons.EDITS_OVERLAP}
+    compare(run, others.get(kind, reasons.ROWS_OVERLAP))
 
 
 def test_shared_tensors_may_be_read_but_not_changed():
@@ -287,7 +298,7 @@ def test_shared_tensors_may_be_read_but_not_changed():
 
     compare(lambda each: run(each, lambda rate: None))
     for change in (torch.Tensor.neg_, lambda x: setattr(x, "data", x + 1), lambda x: x.unsqueeze_(0).squeeze_(0)):
-        compare(lambda each, change=change: run(each, change), "writes a shared tensor")
+        compare(lambda each, change=change: run(each, change), reasons.WRITES_SHARED)
 
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad, lambda: torch.autocast("cpu")])
@@ -306,7 +317,7 @@ def test_gradients_flow():
         with torch.enable_grad():
             return torch.autograd.grad([y.sum() for y in each(lambda p: p.view(-1) * 3, ps)], ps)
 
-    compare(run, "needs gradients")
+    compare(run, reasons.NEEDS_GRAD)
 
 
 def test_an_error_comes_at_its_row_and_unequal_lengths_at_once():

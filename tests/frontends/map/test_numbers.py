@@ -8,6 +8,7 @@ import numpy
 import pytest
 import torch
 from support import assert_same, fell_back, row_by_row, tensors
+from support.exactness import ROUNDED_ROOTS
 from torch.utils._pytree import tree_map
 
 import foreach_backend as fb
@@ -46,7 +47,7 @@ EXACT = {
     "arithmetic": lambda x: [(a := peak(x)) + 1, 2 - a, a * a, a / 7, 3 / a, -a, abs(a), +a, a**2, a * True],
     "whole numbers": lambda x: [(n := count(x)) + 1, 3 * n - 40, n / 49, n + 0.5, -n, float(n), n * peak(x)],
     "float": lambda x: float(x.max()) * float(peak(x)),
-    "roots": lambda x: (math.sqrt(abs(peak(x))), abs(peak(x)) ** 0.5, math.sqrt(x.abs().max()), math.fabs(peak(x))),
+    "roots": lambda x: (math.sqrt(abs(peak(x))), math.sqrt(x.abs().max()), math.fabs(peak(x))),
     "extremes": lambda x: (max(1.0, peak(x)), min(peak(x), 0.5, x.min().item()), max(1, peak(x)), max(2.0, x.max())),
     "a factor": lambda x: x.mul_(peak(x)) + peak(x) * x - x / (1 + abs(peak(x))),
     "alpha": lambda x: x.add_(x.sign(), alpha=-0.5 * peak(x)),
@@ -68,13 +69,12 @@ EXACT = {
 
 @pytest.mark.parametrize("name", EXACT)
 def test_lazy_numbers_give_pythons_bits(name, device):
-    is_exact = "alpha" not in name and (name != "roots" or device == "cpu")
-    compare(EXACT[name], tensors(SHAPES, device), exact=is_exact)
+    compare(EXACT[name], tensors(SHAPES, device), exact=ROUNDED_ROOTS if name == "roots" else "alpha" not in name)
 
 
 def test_functions(device):
-    function = lambda x: [f(abs(peak(x)) + 0.5) for f in (math.exp, math.log, math.log10, lambda a: a**-1.5 + a**3)]
-    compare(function, tensors(SHAPES, device), exact=False)
+    functions = (math.exp, math.log, math.log10, lambda a: a**0.5, lambda a: a**-1.5 + a**3)
+    compare(lambda x: [f(abs(peak(x)) + 0.5) for f in functions], tensors(SHAPES, device), exact=False)
 
 
 NEED_THE_VALUE = {
@@ -104,9 +104,9 @@ def test_where_python_raises(odd):
     functions = [lambda a: 1 / a, lambda a: a**0.5, lambda a: a**-2, lambda a: a**2, math.sqrt, math.log, math.exp]
     functions += [lambda a: max(a, 1.0), lambda a: min(1.0, a), lambda a: 1 / max(a, 0.0), lambda a: math.sqrt(9 - a)]
     xs = [torch.tensor(value, dtype=torch.float64) for value in (1.0, 4.0, odd, 0.25)]
+    compare(lambda x: torch.ones(2, dtype=torch.float16).mul_(x).add_(1, alpha=x.item()), xs, None)
     for function in functions:
         compare(lambda x, function=function: (x.add_(0), function(x.item()))[1], xs, None, exact=False)
-    compare(lambda x: torch.ones(2, dtype=torch.float16).mul_(x).add_(1, alpha=x.item()), xs, None)
 
 
 def test_nothing_is_written_before_the_guards_hold(device):

@@ -132,7 +132,7 @@ def test_rows_that_overlap_take_turns(seed, device):
         for at in choose.sample(range(40), 6):
             choose.choice([xs, ys])[at] = flat[choose.randrange(7) :][:5]
         xs[choose.randrange(40)] = ys[39] = xs[0].clone()
-        return each(lambda x, y: x.mul_(0.5).add_(y.sum().sign() * torch.rand_like(x)) + 1, xs, ys), xs, ys
+        return each(lambda x, y: x.mul_(0.5).add_(y.max() * torch.rand_like(x)) + 1, xs, ys), xs, ys
 
     compare(run)
 

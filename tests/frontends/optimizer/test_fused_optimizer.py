@@ -11,10 +11,13 @@ from collections import deque
 import numpy
 import pytest
 import torch
-from support import assert_same, independent, tensors, with_gradients
+from support import assert_same, fell_back, has_reason, independent, tensors, with_gradients
+from support.cuda_double import device as typed_device
+from support.exactness import CUDA_RULES
 from torch.optim import AdamW, lr_scheduler
 
 import foreach_backend as fb
+from foreach_backend import reasons
 
 SHAPES = [(4, 3), (5,), ()] * 8
 
@@ -44,8 +47,8 @@ def _plain(held):
     return [_plain(x) for x in held] if isinstance(held, (list, deque)) else held
 
 
-def compare(run, wrap, why=None, exact=True):
-    """`why` is part of the reason for a step on every parameter, if there must be one.
+def compare(run, wrap, *why, exact=True):
+    """`why` is the reason for a step on every parameter, and its details, if there must be one.
 
     AdamW is not exact on the CPU, where ATen's `sqrt` is not correctly rounded.
     """
@@ -56,7 +59,8 @@ def compare(run, wrap, why=None, exact=True):
             outcomes.append((run(candidate), torch.rand(1), random.random(), numpy.random.rand()))
     assert_same(*outcomes, exact)
     assert report.launches > 0
-    assert why in str(report) if why else "every parameter" not in str(report), str(report)
+    assert fell_back(report) == bool(why) and (not why or has_reason(report, *why)), str(report)
+    return report
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -73,9 +77,8 @@ def test_with_a_scheduler(wrap, scheduler_first):
 
 @pytest.mark.parametrize("foreach", [False, True])
 def test_stock_adamw(wrap, foreach, device):
-    compare(
-        lambda wrap: train(wrap(AdamW(parameters(device), foreach=foreach, amsgrad=True))), wrap, exact=device == "cuda"
-    )
+    exact = CUDA_RULES if device == "cuda" and not typed_device.IS_ON else False
+    compare(lambda wrap: train(wrap(AdamW(parameters(device), foreach=foreach, amsgrad=True))), wrap, exact=exact)
 
 
 def test_hooks_and_the_closure_run_once_and_see_everything(wrap):
@@ -118,16 +121,24 @@ def no_collector():
     gc.enable()
 
 
+class Drawing(AdamW):
+    def step(self):
+        super().step()
+        random.random()
+
+
 @pytest.mark.parametrize("scheduled", ["never", "before", "after"])
 @pytest.mark.parametrize(
-    "kind",
-    [AdamW, pytest.param(torch.optim.Adafactor, marks=pytest.mark.falls_back)],
-    ids=["once per shape", "falling back"],
+    ("kind", "promised"),
+    [
+        *((kind, promised) for kind in (AdamW, torch.optim.Adafactor) for promised in (False, True)),
+        pytest.param(Drawing, True, marks=pytest.mark.falls_back),
+    ],
 )
-def test_a_dropped_one_is_freed_at_once(wrap, kind, scheduled, no_collector):
+def test_a_dropped_one_is_freed_at_once(kind, promised, scheduled, no_collector):
     optimizer = kind(ps := parameters())
     scheduler = scheduled == "before" and lr_scheduler.StepLR(optimizer, 1)
-    wrap(optimizer)
+    fb.fuse(optimizer, independent=promised)
     scheduler = scheduler or (scheduled == "after" and lr_scheduler.StepLR(optimizer, 1))
     train(optimizer)
     assert type(optimizer) is kind
@@ -192,7 +203,7 @@ def test_a_step_that_other_code_has_wrapped():
         optimizer.step = lambda step=optimizer.step: calls.append(step())
         return train(wrap(wrap(optimizer))), calls
 
-    compare(run, independent, "other code")
+    compare(run, independent, reasons.WRAPPED_STEP)
 
 
 @pytest.mark.falls_back
@@ -201,14 +212,16 @@ def test_an_audit_that_the_allowance_has_no_room_for(monkeypatch):
     compare(
         lambda wrap: train(wrap(type("Own", (torch.optim.SGD,), {})(with_gradients([(1,)] * 4000))), 1),
         independent,
-        "allowance",
+        reasons.AUDIT_TOO_LARGE,
     )
 
 
 @pytest.mark.falls_back
 def test_a_long_audit_sees_one_late_position():
     rate = lambda self, position, p, state: state.setdefault("m", p * 2) + (position == 2900)
-    compare(lambda wrap: train(wrap(Custom(with_gradients([(2,)] * 3000), rate)), 1), independent, "position")
+    compare(
+        lambda wrap: train(wrap(Custom(with_gradients([(2,)] * 3000), rate)), 1), independent, reasons.BROKEN_PROMISE
+    )
     rate = lambda self, position, p, state: state.setdefault("m", p * 2).add_(p * 3 + 1)
     compare(lambda wrap: train(wrap(Custom(with_gradients([(2,)] * 3000), rate)), 2), independent)
 
@@ -287,7 +300,7 @@ def _tally(self, position, p, state):
 
 
 def _remember(self, position, p, state):
-    rate = getattr(self, "last", p.grad).sum().sign()
+    rate = getattr(self, "last", p.grad).max()
     self.last = p.grad
     return rate
 
@@ -299,23 +312,29 @@ def _running_average(self):
 
 
 BROKEN = {
-    "position": ("position", lambda self, position, p, state: 0.9**position),
-    "one position": ("position", lambda self, position, p, state: 2 if position == 13 else 3),
-    "their number": ("position", lambda self, *_: 1 / sum(1 for _ in self.param_groups[0]["params"])),
-    "a tally": ("position", _tally),
-    "a neighbour": ("several rows", _remember),
-    "a running average": ("several rows", lambda self, *_: self.total, _running_average),
+    "position": (reasons.BROKEN_PROMISE, lambda self, position, p, state: 0.9**position),
+    "one position": (reasons.BROKEN_PROMISE, lambda self, position, p, state: 2 if position == 13 else 3),
+    "their number": (reasons.BROKEN_PROMISE, lambda self, *_: 1 / sum(1 for _ in self.param_groups[0]["params"])),
+    "a tally": (reasons.BROKEN_PROMISE, _tally),
+    "a neighbour": (reasons.JOINS_ROWS, _remember),
+    "a running average": (reasons.JOINS_ROWS, lambda self, *_: self.total, _running_average),
     "one tensor in every state": (
-        "several",
+        reasons.GIVES_TO_SEVERAL_ROWS,
         lambda self, i, p, state: state.setdefault(self.count, self.one),
         lambda self: setattr(self, "one", torch.ones(())),
     ),
-    "all the state": ("all parameters", lambda self, *_: sum(1 for _ in self.state)),
-    "ids": ("`id`", lambda self, position, p, state: vars(self).setdefault("ids", {}).setdefault(id(p), position)),
-    "a list by position": ("`rates`", lambda self, position, p, state: self.rates[position]),
-    "a host read": ("the value", lambda self, position, p, state: round(p.grad.flatten()[0].item())),
-    "Python's generator": ("random", lambda *_: random.random()),
-    "NumPy's generator": ("random", lambda *_: numpy.random.rand()),
+    "all the state": (reasons.USES_ALL_STATE, lambda self, *_: sum(1 for _ in self.state)),
+    "ids": (
+        reasons.USES_IDENTITY,
+        lambda self, position, p, state: vars(self).setdefault("ids", {}).setdefault(id(p), position),
+    ),
+    "a list by position": (
+        reasons.REACHES_LIST.format("list by `rates`"),
+        lambda self, position, p, state: self.rates[position],
+    ),
+    "a host read": (reasons.NEEDS_REAL_NUMBER, lambda self, position, p, state: round(p.grad.flatten()[0].item())),
+    "Python's generator": (reasons.RANDOM, lambda *_: random.random()),
+    "NumPy's generator": (reasons.RANDOM, lambda *_: numpy.random.rand()),
 }
 
 
@@ -332,7 +351,7 @@ def test_a_broken_promise_costs_no_value(name, after):
             return self.count > after and begin and begin[0](self)
 
         optimizer = Custom(parameters(), lambda self, *row: rate(self, *row) if self.count > after else 0, counted)
-        optimizer.rates = [random.random() for _ in SHAPES] if "rates" in why else None
+        optimizer.rates = [random.random() for _ in SHAPES] if name == "a list by position" else None
         return train(wrap(optimizer), 10), optimizer.count, getattr(optimizer, "tally", None)
 
     compare(run, independent, why)
@@ -354,7 +373,7 @@ class Staggered(torch.optim.Optimizer):
 
 @pytest.mark.falls_back
 def test_a_position_that_matters_only_in_a_later_step():
-    compare(lambda wrap: train(wrap(Staggered(parameters(), {}))), independent, "position")
+    compare(lambda wrap: train(wrap(Staggered(parameters(), {}))), independent, reasons.USES_POSITION)
 
 
 @pytest.mark.falls_back
@@ -370,7 +389,7 @@ def test_a_count_of_missing_gradients():
 
         return train(optimizer, before=drop), seen
 
-    compare(run, independent, "position")
+    compare(run, independent, reasons.BROKEN_PROMISE, "`missing`")
 
 
 @pytest.mark.falls_back
@@ -387,7 +406,7 @@ def test_gradients_in_a_small_buffer_of_the_optimizer_s_own():
             p.grad = gradient
         return optimizer.step(), ps
 
-    compare(run, independent, "overlaps")
+    compare(run, independent, reasons.ROWS_OVERLAP)
 
 
 @pytest.mark.falls_back
@@ -410,7 +429,8 @@ def test_a_closure_keeps_the_modes_and_the_handlers_around_it():
             results.append((optimizer.step(closure), ps))
         return results
 
-    compare(run, independent, "closure")
+    report = compare(run, independent, reasons.LATE_CLOSURE)
+    assert has_reason(report, reasons.CLOSURE_RAISED), str(report)
 
 
 @pytest.mark.falls_back
@@ -421,7 +441,7 @@ def test_a_step_that_works_before_its_closure():
         train(optimizer, 1)
         return [optimizer.step(lambda: ps[9].tolist()) for _ in range(4)], ps
 
-    compare(run, independent, "before it calls the closure")
+    compare(run, independent, reasons.USES_STATE_EARLY)
 
 
 @pytest.mark.falls_back
@@ -432,7 +452,7 @@ def test_a_parameter_listed_twice_or_tied_to_another():
         return train(wrap(torch.optim.SGD(ps, momentum=0.5, weight_decay=0.5, foreach=foreach)))
 
     compare(lambda wrap: run(wrap, False), independent)
-    compare(lambda wrap: run(wrap, True), independent, "overlaps")
+    compare(lambda wrap: run(wrap, True), independent, reasons.ROWS_OVERLAP)
 
 
 class Wrapper(torch.optim.Optimizer):

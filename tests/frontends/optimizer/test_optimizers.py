@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from support import assert_same
+from support import assert_same, has_reason
 
 import foreach_backend as fb
+from foreach_backend import reasons
 
 zoo = pytest.importorskip("support.optimizer_zoo", reason="it needs the torch-optimizer package")
 WAYS, train = zoo.WAYS, zoo.train
@@ -12,17 +13,24 @@ ZOO = {name: entry for name, entry in zoo.ZOO.items() if entry.source != "pytorc
 SHAPES = [(8, 6), (8,), (5, 8), (5,)]
 # On CUDA a wait for the stream runs all pending work, so no two of their parameters share a launch.
 WAIT_FOR_EACH_PARAMETER = "ASGD A2GradExp A2GradInc A2GradUni Adafactor Lamb NovoGrad SWATS".split()
-# With independent=True these run on every parameter. ASGD does so on a GPU, where it reads its step size.
-FALL_BACK = (
-    "A2GradExp A2GradInc A2GradUni AccSGD Adafactor Adahessian AdamP LBFGS Lamb NovoGrad SGDP SWATS Shampoo".split()
-)
+# With independent=True these run on every parameter, in some step or in all.
+FALL_BACK = {
+    "LBFGS": reasons.USES_STATE_EARLY,
+    "A2GradExp (torch-optimizer)": reasons.READS_RAW_MEMORY,
+    "A2GradInc (torch-optimizer)": reasons.READS_RAW_MEMORY,
+    "A2GradUni (torch-optimizer)": reasons.READS_RAW_MEMORY,
+    "AccSGD (torch-optimizer)": reasons.READS_RAW_MEMORY,
+    "Adafactor (torch-optimizer)": reasons.FEW_ALIKE,
+    "Adahessian (torch-optimizer)": reasons.NEEDS_GRAD,
+    "Shampoo (torch-optimizer)": reasons.NO_FUSED_FORM,
+}
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("name", ZOO)
-def test_trajectory_under_fuse(name, device, request):
-    if name.partition(" ")[0] in FALL_BACK + ["ASGD"] * (device == "cuda"):
-        request.applymarker("falls_back")
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.falls_back] * (name in FALL_BACK)) for name in ZOO]
+)
+def test_trajectory_under_fuse(name, device):
     shapes = [(8, 6), (8,)] * 4
     want = train(name, WAYS["plain"], shapes, 12, device, torch.float64)
     for way in ("fuse", "independent"):
@@ -30,6 +38,7 @@ def test_trajectory_under_fuse(name, device, request):
             assert_same(train(name, WAYS[way], shapes, 12, device, torch.float64), want, exact=False)
         batches = ZOO[name].batches and not (device == "cuda" and name.partition(" ")[0] in WAIT_FOR_EACH_PARAMETER)
         assert report.launches > 0 or not batches, str(report)
+    assert name not in FALL_BACK or has_reason(report, FALL_BACK[name]), str(report)
 
 
 @pytest.mark.parametrize("name", ["AdamW", "AdamW foreach", "SGD", "NAdam foreach", "AveragedModel EMA"])

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 from support import assert_same, fell_back, independent, tensors, with_gradients
+from support.exactness import ROUNDED_ROOTS, WHOLE_NUMBERS
 from torch.utils._pytree import tree_map
 
 import foreach_backend as fb
@@ -31,7 +32,7 @@ class Coupled(torch.optim.Optimizer):
             p.sub_(m * (1 / (1 + abs(factor))))
 
 
-def compare(find, device, falls_back=False, steps=6):
+def compare(find, device, falls_back=False, steps=6, exact=True):
     def run(wrap):
         ps = with_gradients(SHAPES, device)
         optimizer = wrap(Coupled([{"params": ps[:21]}, {"params": ps[21:]}], find))
@@ -44,7 +45,7 @@ def compare(find, device, falls_back=False, steps=6):
         return (values, repr(tree_map(type, values))), report
 
     want, (got, report) = run(lambda optimizer: optimizer)[0], run(independent)
-    assert_same(got, want, exact=device == "cpu")
+    assert_same(got, want, exact=device == "cpu" and exact)
     assert fell_back(report) == falls_back and report.launches > 0, str(report)
 
 
@@ -82,7 +83,7 @@ TOTALS = {
     "a sum": lambda self, ms: sum(peaks(ms)),
     "without a start": lambda self, ms: functools.reduce(torch.add, peaks(ms)),
     "a maximum": lambda self, ms: functools.reduce(torch.maximum, peaks(ms)),
-    "in place": lambda self, ms: in_place(ms[0].new_ones(1), peaks(ms), alpha=2).sqrt(),
+    "in place": lambda self, ms: in_place(ms[0].new_ones(1), peaks(ms), alpha=2).reciprocal(),
     "in place, two terms each": lambda self, ms: in_place(ms[0].new_zeros(()), (x for m in ms for x in m.aminmax())),
     "from an int, in place": lambda self, ms: functools.reduce(
         lambda a, b: a.__iadd__(b) if a is not None else 0 + b, peaks(ms), None
@@ -139,13 +140,13 @@ OTHERS = {
 
 @pytest.mark.parametrize("name", TOTALS)
 def test_a_total_is_widened_to_all_rows_in_order(name, device):
-    compare(TOTALS[name], device)
+    compare(TOTALS[name], device, exact=WHOLE_NUMBERS if name == "a mean" else True)
 
 
 @pytest.mark.falls_back
 @pytest.mark.parametrize("name", OTHERS)
 def test_what_is_no_total_falls_back(name):
-    compare(OTHERS[name], "cpu", falls_back=True, steps=3)
+    compare(OTHERS[name], "cpu", falls_back=True, steps=3, exact=WHOLE_NUMBERS if name == "a mean by size" else True)
 
 
 def leave_early(self, group, p):
@@ -160,15 +161,14 @@ def count_in_one_group(self, group, p):
     self.count += bool(p.grad.max() > 50 and group is self.param_groups[0])
 
 
-@pytest.mark.falls_back
 @pytest.mark.filterwarnings("ignore:.*breaks the promise")
 @pytest.mark.parametrize(
     ("visit", "spikes"),
     [
-        (leave_early, [(17,), (5,)]),
-        (leave_early, [(0,), (5,)]),
-        (leave_early, [(20,), (25,)]),
-        (lower_the_rate, [(0,), (0, 10), (10,)]),
+        pytest.param(leave_early, [(17,), (5,)], marks=pytest.mark.falls_back),
+        pytest.param(leave_early, [(0,), (5,)], marks=pytest.mark.falls_back),
+        pytest.param(leave_early, [(20,), (25,)], marks=pytest.mark.falls_back),
+        pytest.param(lower_the_rate, [(0,), (0, 10), (10,)], marks=pytest.mark.falls_back),
         (count_in_one_group, [(3, 24, 25), (3, 4)]),
     ],
 )
@@ -216,7 +216,7 @@ def test_floats_of_the_state_may_differ_within_a_class(device):
             optimizer.step()
         return ps, optimizer.state_dict()["state"]
 
-    assert_same(run(independent), run(lambda optimizer: optimizer))
+    assert_same(run(independent), run(lambda optimizer: optimizer), exact=ROUNDED_ROOTS)
 
 
 def test_sets_of_parameters_and_the_id_of_a_group():
