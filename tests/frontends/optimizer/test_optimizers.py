@@ -24,13 +24,15 @@ FALL_BACK = {
     "Adahessian (torch-optimizer)": reasons.NEEDS_GRAD,
     "Shampoo (torch-optimizer)": reasons.NO_FUSED_FORM,
 }
+# There ASGD reads its step size from the device, and Shampoo moves its matrices to the CPU.
+FALL_BACK_ON_CUDA = FALL_BACK | {"ASGD": reasons.NEEDS_REAL_NUMBER, "Shampoo (torch-optimizer)": reasons.MOVES_DATA}
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.falls_back] * (name in FALL_BACK)) for name in ZOO]
-)
-def test_trajectory_under_fuse(name, device):
+@pytest.mark.parametrize("name", ZOO)
+def test_trajectory_under_fuse(name, device, request):
+    if why := (FALL_BACK_ON_CUDA if device == "cuda" else FALL_BACK).get(name):
+        request.applymarker("falls_back")
     shapes = [(8, 6), (8,)] * 4
     want = train(name, WAYS["plain"], shapes, 12, device, torch.float64)
     for way in ("fuse", "independent"):
@@ -38,7 +40,7 @@ def test_trajectory_under_fuse(name, device):
             assert_same(train(name, WAYS[way], shapes, 12, device, torch.float64), want, exact=False)
         batches = ZOO[name].batches and not (device == "cuda" and name.partition(" ")[0] in WAIT_FOR_EACH_PARAMETER)
         assert report.launches > 0 or not batches, str(report)
-    assert name not in FALL_BACK or has_reason(report, FALL_BACK[name]), str(report)
+    assert not why or has_reason(report, why), str(report)
 
 
 @pytest.mark.parametrize("name", ["AdamW", "AdamW foreach", "SGD", "NAdam foreach", "AveragedModel EMA"])
