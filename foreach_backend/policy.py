@@ -40,6 +40,12 @@ MAX_WRITE_DISTANCE = 96
 # Planning takes time that grows with the square of the views that overlap.
 MAX_OVERLAPPING_VIEWS = 32
 
+# Code beside a block
+
+# Each guard of an extension's function is compiled into the runtime. Pybind11 and nanobind need a few for a whole
+# library, Cython one for each function, and Inductor one for each CPU kernel. Past this, blocks record nothing.
+MAX_NATIVE_FUNCTIONS = 4096
+
 # A chain that no other tensor shares
 
 # A kernel of its own saves trips through memory if this many of its ops are this large.

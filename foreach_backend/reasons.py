@@ -28,6 +28,10 @@ FAILED_PROBE = BUILD_FAILED._replace(text="{} is off, because torch {} fails its
 DISABLED = Reason("FOREACH_BACKEND_DISABLE is set", "unset that variable")
 SHUTTING_DOWN = Reason("Python is shutting down", "run this code before the program ends")
 INTERRUPTED = Reason("planning was interrupted", "nothing, as the next flush plans again")
+PLAN_DOES_NOT_FIT = Reason("a plan does not fit the ops that it was made for", "please report this loop as a fault")
+TOO_MANY_NATIVE_FUNCTIONS = Reason(
+    "the loaded extensions have too many functions to guard", "load fewer of them, or compile the loop"
+)
 UNSUPPORTED_DEVICE = Reason("{} devices are not supported", "nothing, as only CPU and CUDA tensors fuse")
 
 # One call
@@ -55,6 +59,9 @@ LARGE_PRODUCT = Reason(
 RANDOM_IN_ORDER = Reason("the CPU draws random numbers in order", "nothing, as the work around them still batches")
 SHARED_MEMORY = Reason(
     "its memory may be shared with NumPy, DLPack or another process", "clone the tensor, or compile the loop"
+)
+OVERRIDDEN = Reason(
+    "it may reach a kernel that was registered over `{}`", "nothing, unless that kernel can be removed for the step"
 )
 
 _other_op = partial(Reason, remedy="use ops from docs/ops.md, or give this op a loop of its own")
@@ -221,6 +228,8 @@ side_effect = partial(Reason, remedy="do that before or after the call")
 IMPORTS = side_effect("it imports a module for the first time")
 CHANGES_MODE = side_effect("it leaves one of torch's modes changed")
 CALLS_UNRECORDED = side_effect("it calls code that is not recorded")
+CALLS_NATIVE_CODE = side_effect("it calls native code that can reach tensors' memory")
+HANDS_OFF = side_effect("it signals another thread, or waits for one")
 NEEDS_FLUSH = side_effect("it needs all earlier work to have run")
 CHANGES_GROUPS = side_effect("it replaces its groups, its parameters or its state")
 CHANGES_PARAMETERS = side_effect("it changes a group's list of parameters")

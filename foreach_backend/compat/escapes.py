@@ -27,8 +27,8 @@ class Escape(IntEnum):
 
 # Patterns under torch._C. Each must match, so that a renamed function is noticed.
 _IN_EVERY_BUILD = {
-    Escape.TENSOR: "TensorBase.tolist TensorBase.numpy TensorBase.untyped_storage _data_address",
-    Escape.EXPORT: "TensorBase.*data_ptr _to_dlpack*",  # `__cuda_array_interface__` asks for `data_ptr`
+    Escape.TENSOR: "TensorBase.tolist TensorBase.numpy TensorBase.untyped_storage _data_address _to_dlpack*",
+    Escape.EXPORT: "TensorBase.*data_ptr",  # `__cuda_array_interface__` asks for `data_ptr`
     Escape.ENTERS_MODE: "_push_on_torch_dispatch_stack _set_dispatch_mode",
     Escape.COMPILED_CALL: "_dynamo.eval_frame.set_skip_guard_eval_unsafe",
     Escape.SETS_PRECISION: "_set_float32_matmul_precision _set_fp32_precision_setter _set_cublas_allow_tf32",
@@ -93,6 +93,10 @@ def guarded_functions() -> Iterator[tuple[object, int]]:
 
 def to_numpy() -> object:
     return _native("TensorBase.numpy")
+
+
+def dlpack_functions() -> list[object]:
+    return [_native(path) for path in _matches(torch._C, "_to_dlpack*")]
 
 
 def dlpack_tables() -> list[object]:

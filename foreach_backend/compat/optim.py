@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +14,9 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 Step = Callable[..., Any]
 
 STEP_HOOKS = frozenset(("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"))
+
+# No attribute of these types is an inner optimizer.
+PLAIN_TYPES = frozenset((type(None), bool, int, float, str, tuple, list, dict, defaultdict, OrderedDict))
 
 _STEP_CODE = Optimizer._optimizer_step_code
 _WRAPPER_CODE = Optimizer.profile_hook_step(lambda: None).__code__
@@ -28,6 +32,17 @@ def with_hooks(step: Step) -> Step:
 
 def has_global_hooks() -> bool:
     return bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+def step_hooks(optimizer: object) -> list[dict[int, Any]]:
+    """The tables with hooks that a step may run: the global ones, its own, and those of inner optimizers."""
+    tables: list[Any] = [_global_optimizer_pre_hooks, _global_optimizer_post_hooks]
+    for each in (holders := [optimizer]):
+        attributes = getattr(each, "__dict__", {})
+        tables += map(attributes.get, STEP_HOOKS)
+        if not PLAIN_TYPES.issuperset(map(type, attributes.values())):
+            holders += (x for x in attributes.values() if issubclass(type(x), Optimizer) and x not in holders)
+    return list(filter(None, tables))
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ import torch
 from torch.optim import Optimizer
 
 from ..compat import aten, distributed, optim
-from ..frontends.eager.block import call_in_a_block
+from ..frontends.optimizer.plain import step_in_a_block
 from ..watch.kinds import Contents, of_type
 
 _IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # a class that is written in Python has only the second flag
@@ -66,7 +66,7 @@ class Copy:
             return tuple.__new__(kind, map(self._of, value))
         if kind is types.MethodType:
             return kind(self._of(value.__func__), self._of(value.__self__))
-        if kind is functools.partial and value.func is call_in_a_block:
+        if kind is functools.partial and value.func is step_in_a_block:
             return self._of(value.args[0])
         if kind is functools.partial:
             return kind(self._of(value.func), *self._of(value.args), **self._of(value.keywords))

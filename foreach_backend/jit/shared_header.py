@@ -10,6 +10,7 @@ import torch
 
 from .. import policy, reasons
 from ..compat.escapes import Escape
+from ..compat.threads import Handoff
 from ..ir.body import Axes, Map
 from ..ir.dtypes import C_TYPES, keeps_bits
 from ..ops.context import KNOWN_VALUES, MAX_DIMS, Kind, Part
@@ -23,7 +24,7 @@ from ..watch.kinds import Contents
 from ..watch.traps import Trigger
 
 _ENUMS: tuple[type[Enum], ...] = (Access, Axes, RandomOp, Escape, Kind, StrideRule, Map, Part, ShapeRule)
-_ENUMS += (Author, Contents, Power, Role, Trigger)
+_ENUMS += (Author, Contents, Handoff, Power, Role, Trigger)
 
 
 def text() -> str:

@@ -15,6 +15,7 @@ from ...backends import kernels
 from ...diagnostics import report
 from ...diagnostics.report import Unfused
 from ...errors import BuildError, fall_back
+from ...frontends import overrides
 from ...frontends.eager.block import new_block
 from ...jit import runtime
 from ...reasons import Reason
@@ -69,7 +70,7 @@ class Guard:
             report.note_unfused(self.unfused + Counter(fusable))
             raise Bypass(failure.text, lambda: self.original(*inputs[: self.arity]))
         if reason := self.not_static or (
-            self._check and (self._check(inputs) or self._lacks_room(inputs) or self._is_captured())
+            self._check and (self._check(inputs) or self._lacks_room(inputs) or self._is_captured() or _overrides())
         ):
             raise Bypass(reason, lambda: new_block()(self.original)(*inputs[: self.arity]))
         report.note_graph(self)
@@ -107,6 +108,11 @@ class Guard:
         if self._failure:
             fall_back(self._failure)
         return self._failure
+
+
+def _overrides() -> str | None:
+    """A block knows which calls could reach the kernel, and fuses the others."""
+    return "a kernel is registered over one of ATen's" if overrides.current() else None
 
 
 @has_side_effect

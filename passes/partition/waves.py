@@ -13,6 +13,7 @@ from ...compat import fx
 from ...ir.body import Map
 from ...plan import Program, plan
 from ...plan.groups import Group, group_stages
+from ..lower.accumulations import fuse_accumulations
 from ..lower.lowering import Lowering
 from ..lower.memory import Region
 
@@ -48,7 +49,7 @@ def schedule(lowering: Lowering) -> tuple[list[Group[None]], Demand | None]:
 
 
 def _groups(program: Program) -> list[Group[None]]:
-    return group_stages((None, stage) for stage in plan(program))
+    return group_stages((None, stage) for stage in plan(fuse_accumulations(program)))
 
 
 class _Usage:

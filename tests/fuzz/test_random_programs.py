@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from support import assert_same, fused
+from support.exactness import WHOLE_NUMBERS
 from support.programs import READS, STATEMENTS, build, inputs, interpret, programs, seeded
 
 import foreach_backend as fb
@@ -32,7 +33,7 @@ def test_random_programs(way, any_device):
         launches.append(report.launches)
         if way == "compile" and want[0] == "raised":  # Dynamo raises as it traces, before any op has run
             got, want = got[0], want[0]
-        assert_same(got, want)
+        assert_same(got, want, WHOLE_NUMBERS)
 
     run()
     assert sum(map(bool, launches)) > len(launches) // 4

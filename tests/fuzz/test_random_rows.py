@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 import random
 import types
 
@@ -9,7 +10,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import Each, assert_same, fell_back, independent, row_by_row, with_gradients
+from support import Each, assert_same, fell_back, independent, row_by_row, whole_numbers, with_gradients
+from support.exactness import WHOLE_NUMBERS
 from support.programs import READS, REGISTERS, STATEMENTS, build, inputs, seeded
 from support.state_places import PLACES, WATCHED
 
@@ -49,7 +51,7 @@ OWN = {name: STATEMENTS[name] for name in STATEMENTS.keys() - {"step", "total", 
 }
 FOREIGN = {name: STATEMENTS[name] for name in ("step",)} | {name: READS[name] for name in ("flush", "caught")}
 FOREIGN |= {
-    "item": lambda a, b, s: a * int(b.sum() > 0) * int(peak(b) > 0 or peak(a)),
+    "item": lambda a, b, s: a * int((b > 0).any()) * int(peak(b) > 0 or peak(a)),
     "draw": lambda a, b, s: a * random.randrange(3),
     "raise": lambda a, b, s: a.add_(1)[4],
 }
@@ -116,11 +118,35 @@ def test_random_maps(any_device):
     def run(body, rows):
         want = outcome(lambda f, *lists, **shared: [f(*row, **shared) for row in zip(*lists)], body, rows * 2)
         with fb.explain() as report:
-            assert_same(outcome(fb.foreach_map, body, rows * 2), want)
+            assert_same(outcome(fb.foreach_map, body, rows * 2), want, WHOLE_NUMBERS)
         mapped.append(report.launches > 0)
 
     run()
     assert sum(mapped) > len(mapped) // 5
+
+
+def test_random_wide_rows():
+    """Each row has many tensors of one shape, often 0-dim, and folds them into one, as averaging checkpoints does."""
+    folds = {"add": operator.add, "iadd": operator.iadd, "mul": operator.mul, "max": torch.maximum}
+
+    @seeded
+    @given(
+        st.sampled_from(sorted(folds)),
+        st.sampled_from([2, 4, 5, 6, 9, 33, 120]),
+        st.lists(st.sampled_from([(), (), (1,), (3,)]), min_size=1, max_size=2),
+        st.sampled_from([torch.float32, torch.int64]),
+    )
+    def run(fold, width, shapes, dtype):
+        def outcome(each):
+            torch.manual_seed(0)
+            columns = [whole_numbers(shapes * 3, "cpu", dtype) for _ in range(width)]
+            return each(lambda *row: functools.reduce(folds[fold], row) / width, *columns), columns
+
+        with fb.explain() as report:
+            assert_same(outcome(fb.foreach_map), outcome(row_by_row))
+        assert report.launches and not report.unfused_ops, str(report)
+
+    run()
 
 
 class Drawn(torch.optim.Optimizer):
@@ -177,8 +203,8 @@ def test_random_optimizers(any_device):
         drawn = phases, shapes, dtype, absent
         want = outcome(lambda optimizer: optimizer, *drawn)
         with fb.explain() as report:
-            assert_same(outcome(lambda optimizer: fb.fuse(optimizer, independent=True), *drawn), want)
-        kept.append(report.launches > 0 and "every parameter" not in str(report))
+            assert_same(outcome(lambda optimizer: fb.fuse(optimizer, independent=True), *drawn), want, WHOLE_NUMBERS)
+        kept.append(report.launches > 0 and not fell_back(report))
 
     run()
     assert len(kept) // 8 < sum(kept) < len(kept)
@@ -207,8 +233,7 @@ MOMENTS = {
 
 
 @pytest.mark.filterwarnings("ignore:.*breaks the promise")
-@pytest.mark.parametrize("way_in", ["map", "step"])
-@pytest.mark.falls_back
+@pytest.mark.parametrize("way_in", ["map", pytest.param("step", marks=pytest.mark.falls_back)])
 def test_random_python_state(way_in):
     fused = []
 

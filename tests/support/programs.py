@@ -54,6 +54,27 @@ def _product(a, b):
     return ((x @ y.T) @ x).to(a.dtype)
 
 
+def _chain(a, b, count):
+    """A running total within one iteration, of 0-dim terms."""
+    low = _low(b)
+    return a + sum(low * k for k in range(1, count + 1)).to(a.dtype)
+
+
+def _chain_in_place(a, b):
+    total, terms = _low(a).clone(), [(_low(b) + k).to(a.dtype) for k in range(6)]
+    for term in terms:
+        total += term
+    return a + total
+
+
+def _wide(a, b):
+    """Such a chain as foreach calls, which a block records as wide ops."""
+    total, terms = [_low(a).float() + 0, _low(b).float() + 0], [_low(b).float() * 2, _low(a).float() * 3]
+    for term in [torch._foreach_mul(terms, k) for k in range(5)]:
+        total = torch._foreach_maximum(total, term)
+    return a + (total[0] - total[1]).to(a.dtype)
+
+
 # Each takes the registers it names, and the loop's shared state.
 STATEMENTS = {
     "add": lambda a, b, s: a + b,
@@ -77,6 +98,10 @@ STATEMENTS = {
     "foreach": lambda a, b, s: torch._foreach_mul([a, b], [b, b])[0],
     "reduce": lambda a, b, s: a - _low(b),
     "scalar": lambda a, b, s: _low(a) * 2,
+    "chain": lambda a, b, s: _chain(a, b, 5),
+    "long chain": lambda a, b, s: _chain(a, b, 50),
+    "chain_": lambda a, b, s: _chain_in_place(a, b),
+    "wide": lambda a, b, s: _wide(a, b),
     "rows": lambda a, b, s: a + b.amax(-1, keepdim=True) if b.numel() and b.dim() else a,
     "columns": lambda a, b, s: a - b.amin(0) if b.numel() and b.dim() else a,
     "unsqueezed": lambda a, b, s: a * (b.amax(-1) + 1).unsqueeze(-1) if b.numel() and b.dim() else a,
@@ -129,7 +154,7 @@ LAYOUTS = {
     ),
     "gaps": lambda x: torch.stack([x, x], -1)[..., 0],
 }
-SHAPES = [(5,), (3, 4), (4, 4), (4, 4), (4, 1), (1, 5), (0, 3), (2, 3, 1, 5), (), (0,), (1,), (67, 65)]
+SHAPES = [(5,), (3, 4), (4, 4), (4, 4), (4, 1), (1, 5), (0, 3), (2, 3, 1, 5), (), (), (0,), (1,), (67, 65)]
 DTYPES = [torch.float32, torch.float32, torch.bfloat16, torch.float64, torch.int32]
 REGISTERS = 4
 

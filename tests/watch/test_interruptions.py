@@ -7,8 +7,8 @@ import itertools
 import os
 import random
 import signal
+import tempfile
 import threading
-import time
 import types
 
 import pytest
@@ -22,28 +22,36 @@ from foreach_backend.backends import kernels
 
 @pytest.fixture
 def meanwhile():
-    """Gives a function for a step to call. Its first call waits while another thread does something."""
-    (orders, order), (answers, answer) = os.pipe(), os.pipe()
-    threads = []
+    """Gives a function for a step to call. Its first call spins while another thread does something.
 
-    def start(action):
-        def serve():
-            os.read(orders, 1)
-            try:
-                action()
-            finally:
-                os.write(answer, b"." * 4096)
-            while os.read(orders, 1):
+    A lock or a pipe would drop the speculation, so the two speak by the sizes of files, which count as output.
+    """
+    threads, is_over = [], threading.Event()
+    with tempfile.TemporaryFile() as orders, tempfile.TemporaryFile() as answers:
+        order, answer = orders.fileno(), answers.fileno()
+
+        def wait():
+            os.write(order, b".")
+            while not os.lseek(answer, 0, os.SEEK_CUR):
                 pass
+            return True
 
-        threads.append(threading.Thread(target=serve))
-        threads[0].start()
-        return lambda: os.write(order, b".") and os.read(answers, 1)
+        def start(action):
+            def serve():
+                while not (os.lseek(order, 0, os.SEEK_CUR) or is_over.wait(0.001)):
+                    pass
+                try:
+                    action()
+                finally:
+                    os.write(answer, b".")
+                is_over.wait()
 
-    yield start
-    os.close(order), threads[0].join()
-    for descriptor in (orders, answers, answer):
-        os.close(descriptor)
+            threads.append(threading.Thread(target=serve))
+            threads[0].start()
+            return wait
+
+        yield start
+        is_over.set(), threads[0].join()
 
 
 @pytest.fixture(autouse=True)
@@ -124,7 +132,7 @@ def test_a_busy_thread_loses_no_write():
 
     (thread := threading.Thread(target=count)).start()
     try:
-        fb.foreach_map(lambda p: time.sleep(0.05) or p * stats["rate"], with_gradients([(2,)] * 3))
+        fb.foreach_map(lambda p: all(True for _ in range(100_000)) and p * stats["rate"], with_gradients([(2,)] * 3))
     finally:
         done.set(), thread.join()
     assert stats["seen"] == next(made) > 0

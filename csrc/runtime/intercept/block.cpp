@@ -5,10 +5,15 @@
 
 #include <list>
 
+#include "intercept/extensions.h"
 #include "intercept/fast_paths.h"
 #include "intercept/guards.h"
+#include "intercept/handoffs.h"
+#include "intercept/libraries.h"
+#include "intercept/overrides.h"
 #include "record/random_ops.h"
 #include "record/sharing.h"
+#include "schedule/flush.h"
 #include "schedule/planner.h"
 #include "schedule/schedule.h"
 #include "speculate/speculation.h"
@@ -20,11 +25,10 @@ namespace {
 std::list<Blocks>& all_blocks = *new std::list<Blocks>;
 int open_count = 0;
 
-void flush_thread() {
-  if (speculation || Trace::idle() || TraceLock::held()) return;
-  const py::gil_scoped_release released;
-  const TraceLock lock;
-  Trace::get().flush_thread();
+// No line of the user's is to blame for this one.
+void flush_at_the_end() {
+  const ScopedCause cause(kEndOfBlock);
+  flush_this_thread();
 }
 
 void remove_entry(Blocks& blocks, size_t at) {
@@ -52,7 +56,7 @@ void close_all(Blocks& blocks) {
   const auto remove = c10::make_scope_exit([&] {
     while (!blocks.entries.empty()) remove_entry(blocks, blocks.entries.size() - 1);
   });
-  if (&blocks == own_blocks && !blocks.entries.empty()) flush_thread();
+  if (&blocks == own_blocks && !blocks.entries.empty()) flush_at_the_end();
 }
 
 // Python drops a thread's dictionary before `join` returns, which is not so for C++'s thread-locals.
@@ -78,10 +82,19 @@ Blocks& blocks_of_this_thread() {
 
 }  // namespace
 
+bool any_block_is_open() { return open_count > 0; }
+
+void flush_this_thread() {
+  if (speculation || Trace::idle() || TraceLock::held()) return;
+  const py::gil_scoped_release released;
+  const TraceLock lock;
+  Trace::get().flush_thread();
+}
+
 void open_block(const void* owner, bool record) {
   using namespace c10::impl;
   if (speculation && !record) speculation->fail(reasons::kCallsUnrecorded);
-  if (!record) flush_thread();
+  record ? guard_new_extensions() : flush_at_the_end();
   Blocks& blocks = blocks_of_this_thread();
   if (open_count++ == 0) arm_guards();
   blocks.predictor.forget();
@@ -103,7 +116,7 @@ void close_block(const void* owner) {
       if (remove_newest(blocks, owner)) return;
     }
   });
-  own ? flush_thread() : lock_and_flush_all();
+  own ? flush_at_the_end() : lock_and_flush_all();
 }
 
 void lock_and_flush_all() {
@@ -127,6 +140,15 @@ void bind_eager(py::module_& module) {
     if (open_count > 0) arm_guards();
     register_kernels();
     planner = python_planner.release();
+  });
+  module.def("guard_handoffs", &guard_handoffs);
+  module.def("guard_loader", &guard_loader);
+  module.def("guard_instances_of", &guard_instances_of);
+  module.def("describe_extensions", &extensions::describe);
+  module.def("count_extensions", &extensions::count);
+  module.def("forget_overrides", &forget_overrides);
+  module.def("mark_exported", [](py::handle tensor, bool ends_with_it) {
+    mark_exported(THPVariable_Unpack(tensor.ptr()), ends_with_it);
   });
   module.def("open_block", [](py::handle owner, bool record) { open_block(owner.ptr(), record); });
   module.def("close_block", [](py::handle owner, const py::args&) { close_block(owner.ptr()); });

@@ -42,6 +42,11 @@ inline void restore_record_key() { c10::impl::tls_set_dispatch_key_included(kRec
 void open_block(const void* owner, bool record);
 void close_block(const void* owner);
 
+bool any_block_is_open();
+
+// Runs what this thread has recorded. Needs the GIL, and gives it up meanwhile.
+void flush_this_thread();
+
 // Runs the pending work of all threads.
 void lock_and_flush_all();
 

@@ -5,6 +5,7 @@
 
 #include "intercept/compositions.h"
 #include "intercept/dtensor.h"
+#include "intercept/overrides.h"
 #include "intercept/routes.h"
 #include "intercept/unfused.h"
 #include "record/opaque.h"
@@ -76,6 +77,19 @@ void run_intercepted(const Operator& op, BoxedCall& call) {
   call.run_plainly();
 }
 
+// Like a custom op, a user's kernel may touch any memory.
+bool run_if_overridden(const Operator& op, BoxedCall& call) {
+  {
+    const TraceLock lock;
+    const Reason* const reason = why_overridden(op);
+    if (!reason) return false;
+    if (op.counted || speculation) count_unfused(op.name, reason, call.arguments());
+    Trace::get().flush_all();
+  }
+  call.run_plainly();
+  return true;
+}
+
 // For an op that is not in the table.
 void flush_by_access(const Operator& op, const BoxedCall& call, const Reason* reason) {
   const TraceLock lock;
@@ -124,6 +138,7 @@ void boxed_kernel(const c10::OperatorHandle& handle, DispatchKeySet keys, torch:
     return may_communicate && record_collective(find_operator(call), call) ? void() : run_foreign(call);
   }
   Operator& op = find_operator(call);
+  if (may_have_overrides.load(std::memory_order_relaxed) && run_if_overridden(op, call)) return;
   if (under_other_mode() || keys.has(DispatchKey::Python)) return run_intercepted(op, call);
   if (speculation && run_in_speculation(op, call)) return;
   // Both kinds of op dispatch again for whatever work they do.
@@ -152,7 +167,7 @@ const Reason* record_opaque_call(Operator& op, BoxedCall& call) {
 
 bool is_direct(DispatchKeySet keys) {
   return is_recording() && !keys.has_any(c10::autocast_dispatch_keyset) && !keys.has(DispatchKey::Python) &&
-         !under_other_mode();
+         !under_other_mode() && !may_have_overrides.load(std::memory_order_relaxed);
 }
 
 bool record_or_flush(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options, at::Tensor& result,

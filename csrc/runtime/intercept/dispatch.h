@@ -5,7 +5,8 @@
 
 namespace fb {
 
-// True if this thread records, and nothing but autograd stands between the recorder and the device.
+// True if this thread records, and nothing but autograd and ATen's own kernels stand between the recorder and the
+// device.
 bool is_direct(c10::DispatchKeySet keys);
 
 // Records the call, or else readies its tensors for PyTorch and returns false. Needs the trace's lock. A call that may

@@ -37,17 +37,9 @@ void cross_compiled_boundary() {
 }
 
 // The tensor of a method, or the first argument of a function.
-PyObject* subject(const Guard& guard, PyObject* self, void* arguments, void* count) {
-  if (!self || !THPVariable_Check(self)) {
-    const int flags = guard.definition->ml_flags;
-    PyObject* const given = static_cast<PyObject*>(arguments);
-    if (flags & METH_FASTCALL) {
-      self = count ? *static_cast<PyObject**>(arguments) : nullptr;
-    } else {
-      self = flags & METH_VARARGS ? (PyTuple_GET_SIZE(given) ? PyTuple_GET_ITEM(given, 0) : nullptr) : given;
-    }
-  }
-  return self && THPVariable_Check(self) ? self : nullptr;
+PyObject* subject(const Guard& guard, const Call& call) {
+  PyObject* const object = call.self && THPVariable_Check(call.self) ? call.self : guard.first_argument(call);
+  return object && THPVariable_Check(object) ? object : nullptr;
 }
 
 void prepare(Escape kind, const at::Tensor* tensor) {
@@ -58,7 +50,7 @@ void prepare(Escape kind, const at::Tensor* tensor) {
   const TraceLock lock;
   flush_for_access(*tensor, Access::ReadWrite);
   if (has_streams(tensor->device())) Trace::get().flush_streams();
-  if (kind == Escape::Export && tensor->has_storage()) mark_exported(tensor->storage());
+  if (kind == Escape::Export && tensor->has_storage()) mark_address_taken(tensor->storage());
 }
 
 PyObject* Guard::enter(const Call& call) const {
@@ -84,7 +76,7 @@ PyObject* Guard::enter(const Call& call) const {
       return result;
     }
     if (kind == Escape::Tensor || kind == Escape::Export) {
-      PyObject* const object = subject(*this, call.self, call.a, call.b);
+      PyObject* const object = subject(*this, call);
       prepare(kind, object ? &THPVariable_Unpack(object) : nullptr);
       // A `__torch_function__` may read any other tensor.
       const bool overridden = object && (!THPVariable_CheckExact(object) || at::impl::torch_function_mode_enabled());
@@ -103,44 +95,52 @@ PyObject* Guard::enter(const Call& call) const {
 }
 
 // Each build of torch has one table for writable tensors, and may have another for read-only ones.
-struct DlpackTable {
-  DLPackExchangeAPI* live = nullptr;
-  DLPackExchangeAPI original, guarded;
-};
+std::vector<DLPackExchangeAPI> original_tables;
 
-std::array<DlpackTable, 2> dlpack_tables;
-
-template <size_t kTable, auto kFunction, Escape kKind, class Result>
-int export_by_dlpack(void* given, Result* result) {
-  try {
+// Gives -1, with the error set, if the work that the export needs has failed.
+template <class Export>
+int export_by_dlpack(void* given, Export make) {
+  int status = -1;
+  with_python_errors([&] {
     PyObject* const object = static_cast<PyObject*>(given);
-    if (!TraceLock::held() && THPVariable_Check(object)) prepare(kKind, &THPVariable_Unpack(object));
-  } catch (const std::exception&) {
-    torch::translate_exception_to_python(std::current_exception());
-    return -1;
-  }
-  return (dlpack_tables[kTable].original.*kFunction)(given, result);
+    if (!TraceLock::held() && THPVariable_Check(object)) prepare(Escape::Tensor, &THPVariable_Unpack(object));
+    const NotRecording plain;
+    status = make(object);
+    return Py_None;
+  });
+  return status;
 }
 
 template <size_t kTable>
-void guard_table(DLPackExchangeAPI* live) {
-  using Api = DLPackExchangeAPI;
-  Api& guarded = (dlpack_tables[kTable] = {live, *live, *live}).guarded;
-  guarded.managed_tensor_from_py_object_no_sync =
-      export_by_dlpack<kTable, &Api::managed_tensor_from_py_object_no_sync, Escape::Export>;
+void guard_table(DLPackExchangeAPI& live) {
+  original_tables.push_back(live);
+  live.managed_tensor_from_py_object_no_sync = [](void* given, DLManagedTensorVersioned** result) {
+    return export_by_dlpack(given, [&](PyObject* object) {
+      py::object exported = borrowed(object);
+      if (THPVariable_Check(object) && is_ordinary(THPVariable_Unpack(object))) {
+        // The consumer gets a tensor of its own, whose end tells that it has let go.
+        exported = to_python(THPVariable_Unpack(object).detach());
+        mark_exported(THPVariable_Unpack(exported.ptr()), /*ends_with_it=*/true);
+      }
+      return original_tables[kTable].managed_tensor_from_py_object_no_sync(exported.ptr(), result);
+    });
+  };
+  if (!live.dltensor_from_py_object_no_sync) return;
   // What this one gives is valid only until the consumer returns.
-  if (guarded.dltensor_from_py_object_no_sync) {
-    guarded.dltensor_from_py_object_no_sync =
-        export_by_dlpack<kTable, &Api::dltensor_from_py_object_no_sync, Escape::Tensor>;
-  }
+  live.dltensor_from_py_object_no_sync = [](void* given, DLTensor* result) {
+    return export_by_dlpack(given, [&](PyObject* object) {
+      return original_tables[kTable].dltensor_from_py_object_no_sync(object, result);
+    });
+  };
 }
 
 }  // namespace
 
 void add_dlpack_guards(void* table) {
   auto* const live = static_cast<DLPackExchangeAPI*>(table);
-  TORCH_CHECK(live->header.version.major == DLPACK_MAJOR_VERSION && !dlpack_tables[1].live, "unknown DLPack tables");
-  dlpack_tables[0].live ? guard_table<1>(live) : guard_table<0>(live);
+  TORCH_CHECK(live->header.version.major == DLPACK_MAJOR_VERSION && original_tables.size() < 2,
+              "unknown DLPack tables");
+  original_tables.empty() ? guard_table<0>(*live) : guard_table<1>(*live);
 }
 
 void add_guard(PyObject* function, Escape kind) {
@@ -148,20 +148,14 @@ void add_guard(PyObject* function, Escape kind) {
 }
 
 void arm_guards() {
-  for (const DlpackTable& table : dlpack_tables) {
-    if (table.live) *table.live = table.guarded;
-  }
   Guards::arm();
   arm_fast_paths();
 }
 
 void disarm_guards() {
-  for (const DlpackTable& table : dlpack_tables) {
-    if (table.live) *table.live = table.original;
-  }
   Guards::disarm();
   disarm_fast_paths();
-  forget_exports();
+  forget_taken_addresses();
 }
 
 }  // namespace fb

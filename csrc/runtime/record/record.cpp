@@ -51,8 +51,13 @@ class Recorder {
     if (speculation_) speculation_->admit(args_, destination_);
     for (const Slot& slot : signature_.lazy_slots) {
       const Argument& lazy = args_[slot.position];
-      if (lazy.number.real < slot.low || lazy.number.imag > slot.high)
-        speculation_->require(*lazy.tensor, {slot.low, slot.high, /*may_be_infinite=*/true});
+      // The bounds of a lazy float say nothing of infinities and NaN, which no integer can hold.
+      const bool must_be_finite = !slot.floating && lazy.tensor->is_floating_point();
+      if (must_be_finite || lazy.number.real < slot.low || lazy.number.imag > slot.high) {
+        speculation_->require(
+            *lazy.tensor,
+            {.low = slot.low, .high = slot.high, .may_be_infinite = slot.floating, .may_be_nan = slot.floating});
+      }
     }
     if (!destination_) result = unallocated_tensor(*result_, signature_.dtype, signature_.device);
     if (!destination_ && speculation_) speculation_->add_result(result);

@@ -18,6 +18,7 @@ class StorageSet {
  public:
   bool contains(const c10::Storage& storage) const { return members_.contains(storage.unsafeGetStorageImpl()); }
   void clear() { members_.clear(); }
+  bool empty() const { return members_.empty(); }
 
   void add(const c10::Storage& storage) {
     if (members_.size() >= next_sweep_) {
@@ -32,6 +33,32 @@ class StorageSet {
   size_t next_sweep_ = 0;
 };
 
+// The tensors that DLPack's consumers hold, by their storages.
+class Loans {
+ public:
+  bool contains(const c10::Storage& storage) const {
+    const auto [first, last] = holders_.equal_range(storage.unsafeGetStorageImpl());
+    return std::any_of(first, last, [](const auto& loan) { return !loan.second.expired(); });
+  }
+  bool empty() const { return holders_.empty(); }
+
+  void add(const at::Tensor& holder) {
+    if (holders_.size() >= next_sweep_) sweep();
+    holders_.emplace(holder.storage().unsafeGetStorageImpl(), holder.getIntrusivePtr());
+  }
+
+  void sweep() {
+    std::erase_if(holders_, [](const auto& loan) { return loan.second.expired(); });
+    next_sweep_ = 2 * holders_.size() + 64;
+  }
+
+ private:
+  using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+  std::unordered_multimap<const c10::StorageImpl*, WeakTensor> holders_;
+  size_t next_sweep_ = 0;
+};
+
 struct Claim {
   const char* begin;
   WeakStorage owner;
@@ -39,7 +66,8 @@ struct Claim {
 
 struct Sharing {
   std::mutex mutex;
-  StorageSet exported, seen_by_numpy;
+  StorageSet addressed, exported_for_good, seen_by_numpy;
+  Loans loans;
   std::map<const char*, Claim> claims;  // on mapped files, by where they end
   bool numpy_may_see_any = false;
   c10::DeleterFnPtr slice_deleter = nullptr;
@@ -110,7 +138,9 @@ void note_earlier_arrays() {
 
 bool is_shared_slowly(const c10::Storage& storage) {
   const std::lock_guard lock(sharing.mutex);
-  if (sharing.exported.contains(storage)) return true;
+  if (sharing.addressed.contains(storage) || sharing.exported_for_good.contains(storage) ||
+      sharing.loans.contains(storage))
+    return true;
   if (storage.resizable()) return !storage.allocator();
   // `Tensor.numpy`, torch.load and pin_memory all make storages that cannot be resized.
   const bool held_twice = holders(storage) > 1u + (Trace::get().find_buffer(storage) != kNone);
@@ -121,16 +151,26 @@ bool is_shared_slowly(const c10::Storage& storage) {
   return !is_private_mapping(storage.data_ptr()) || !claim(storage);
 }
 
-void mark_exported(const c10::Storage& storage) {
+void mark_address_taken(const c10::Storage& storage) {
   const std::lock_guard lock(sharing.mutex);
-  sharing.exported.add(storage);
+  sharing.addressed.add(storage);
   has_exports = true;
 }
 
-void forget_exports() {
+void forget_taken_addresses() {
   const std::lock_guard lock(sharing.mutex);
-  if (has_exports.exchange(false)) sharing.exported.clear();
   sharing.claims.clear();
+  if (!has_exports) return;
+  sharing.addressed.clear();
+  sharing.loans.sweep();
+  has_exports = !sharing.loans.empty() || !sharing.exported_for_good.empty();
+}
+
+void mark_exported(const at::Tensor& tensor, bool ends_with_it) {
+  if (!tensor.has_storage()) return;
+  const std::lock_guard lock(sharing.mutex);
+  ends_with_it ? sharing.loans.add(tensor) : sharing.exported_for_good.add(tensor.storage());
+  has_exports = true;
 }
 
 void watch_numpy(py::handle to_numpy, py::handle slice) {

@@ -16,9 +16,12 @@ inline bool is_shared(const c10::Storage& storage) {
   return (!usual || has_exports.load(std::memory_order_relaxed)) && is_shared_slowly(storage);
 }
 
-// For a storage whose address has been handed out. It counts as shared until the last block closes.
-void mark_exported(const c10::Storage& storage);
-void forget_exports();
+// For a storage whose address has been handed out in a block. It counts as shared until the last block closes.
+void mark_address_taken(const c10::Storage& storage);
+void forget_taken_addresses();
+
+// For memory that another library has an array on. It counts as shared while this very tensor lives, or else for good.
+void mark_exported(const at::Tensor& tensor, bool ends_with_it);
 
 // From now on, notes the storages that `Tensor.numpy` is called on. `slice` is a tensor on a slice of a storage.
 void watch_numpy(py::handle to_numpy, py::handle slice);

@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "schedule/planner.h"
+#include "schedule/verifier.h"
 
 namespace fb {
 namespace {
@@ -136,7 +137,13 @@ Assignment schedule_for(const Trace& trace, const std::vector<Component>& compon
     const auto ask = [&] {
       py::list plans;
       for (const Following* following : ordered) plans.append(py::make_tuple(following->plan->python, following->pays));
-      return to_schedule(planner.attr("schedule")(plans));
+      Schedule schedule = to_schedule(planner.attr("schedule")(plans));
+      for (size_t plan = 0; plan < ordered.size(); ++plan) {
+        if (schedule.reasons[plan] || plan_fits(trace, *ordered[plan]->components[0], schedule, plan)) continue;
+        schedule.reasons[plan] = reasons::kPlanDoesNotFit;
+        planner.attr("fall_back")(planner.attr("Reason")(*to_python(reasons::kPlanDoesNotFit)));
+      }
+      return schedule;
     };
     found = cache.schedules.emplace(key, ask_python(ask)).first;
   }

@@ -2,11 +2,11 @@
 #include "core/collector.h"
 #include "intercept/block.h"
 #include "speculate/coverage.h"
-#include "speculate/kept_record.h"
 #include "speculate/mapping.h"
 #include "speculate/numbers.h"
 #include "speculate/traps.h"
 #include "watch/frames.h"
+#include "watch/modes.h"
 #include "watch/signals.h"
 
 namespace fb {
@@ -206,10 +206,6 @@ void bind_map(py::module_& module) {
            })
       .def_readonly("lacks_room", &Mapping::lacks_room)
       .def_readonly("reached_an_original", &Mapping::reached_an_original);
-  py::class_<KeptRecord>(module, "KeptRecord", py::module_local())
-      .def(py::init<py::object>())
-      .def("repeat", &KeptRecord::repeat);
-  module.def("can_keep", &KeptRecord::can_keep);
   module.def("run_watched", &run_watched);
   // A KeyboardInterrupt can strike at the start of any Python function, so `with` is given native ones.
   py::class_<SignalHold>(module, "SignalHold", py::module_local())

@@ -145,7 +145,7 @@ class Commit {
 }  // namespace
 
 py::list Mapping::commit(py::handle finish) {
-  TORCH_INTERNAL_ASSERT(!speculation.reason && outcomes.size() == cohorts.size() && (!is_spent_ || is_kept));
+  TORCH_INTERNAL_ASSERT(!speculation.reason && outcomes.size() == cohorts.size() && !is_spent_);
   is_spent_ = true;
   return Commit(*this).run(finish);
 }

@@ -162,7 +162,7 @@ void Evaluator::check() {
     for (size_t member = 0; member < rows_of(memory).size(); ++member) {
       const double x = placement_.number(memory, member, dtype).real;
       if (((x < range.low || x > range.high) && !(range.may_be_infinite && std::isinf(x))) ||
-          (x == 0 && !range.may_be_zero))
+          (x == 0 && !range.may_be_zero) || (std::isnan(x) && !range.may_be_nan))
         throw Refusal{reasons::kNumberWouldRaise};
     }
   }

@@ -141,11 +141,11 @@ class Execution {
     });
   }
 
-  // A flush uses up its trace, so a part of the rows, or a record that is kept, gets a copy of its ops.
+  // A flush uses up its trace, so a part of the rows gets a copy of its ops.
   void run_part(const RowSet& part) {
     const Trace& model = *mapping_.trace;
     std::optional<SpareTrace> copy;
-    if (!part.is_whole() || mapping_.is_kept) copy.emplace()->streams = model.streams;
+    if (!part.is_whole()) copy.emplace()->streams = model.streams;
     Trace& trace = copy ? **copy : *mapping_.trace;
     std::vector<int> positions(model.ops.size(), kNone);
     for (size_t op = 0; op < positions.size(); ++op) {

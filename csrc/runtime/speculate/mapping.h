@@ -50,7 +50,6 @@ class Mapping {
   std::optional<Fingerprinter> fingerprinter;  // for an optimizer
   std::vector<int> rounds;                     // if rows overlap: for each, how many rounds of rows must run before it
   std::optional<Stages> stages;                // if there are collectives
-  bool is_kept = false;                        // it may be committed again, so its trace must stay whole
   bool lacks_room = false, reached_an_original = false;
 
   // What the watcher found. It is gone by now, since it holds all that it has reached.

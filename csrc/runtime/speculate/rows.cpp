@@ -288,18 +288,6 @@ void Rows::regroup(const Paths& paths) {
   }
 }
 
-bool Rows::adopt(Rows& other) {
-  const auto are_alike = [](const RowClass& a, const RowClass& b) {
-    return a.key == b.key && std::ranges::none_of(b.nodes, &NodeFacts::counter);
-  };
-  if (other.refusal || other.class_of_ != class_of_ || other.group_sizes != group_sizes ||
-      !std::ranges::equal(classes, other.classes, are_alike)) {
-    return false;
-  }
-  nodes_ = std::move(other.nodes_), columns = other.columns, has_foreign_memory = other.has_foreign_memory;
-  return true;
-}
-
 bool Rows::has_gradient(int row) const {
   return is_tensor_or_dtensor(item(row, 0)) && THPVariable_Unpack(item(row, 0)).grad().defined();
 }

@@ -66,10 +66,6 @@ class Rows {
 
   bool is_tag(PyObject* name) const { return !tags.empty() && tags.contains(py::handle(name)); }
 
-  // Takes the objects of other rows with the same classes, so that a kept record can serve those. False if they differ.
-  bool adopt(Rows& other);
-  void let_go() { nodes_ = {}, columns = py::list(); }
-
   py::list columns;
   const py::tuple tags;
   const bool of_optimizer, has_lazy_floats;

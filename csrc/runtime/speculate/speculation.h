@@ -64,10 +64,10 @@ class Speculation {
     int memory;
     bool assumed;
   };
-  // Outside this range a lazy number would make Python or PyTorch raise. NaN is always inside.
+  // Outside this range a lazy number would make Python or PyTorch raise.
   struct Range {
     double low, high;
-    bool may_be_infinite = false, may_be_zero = true;
+    bool may_be_infinite = false, may_be_zero = true, may_be_nan = true;
   };
   struct Requirement {
     int memory;

@@ -83,7 +83,6 @@ void Trace::flush_dependencies(const c10::Storage& storage, ByteRange bytes, boo
 }
 
 void Trace::flush_thread() {
-  const ScopedCause cause(kEndOfBlock);
   const auto foreign = [](const Op& op) { return op.pending && op.thread != TraceLock::thread(); };
   if (std::none_of(ops.begin(), ops.end(), foreign)) return flush_all();
   Selection selection(*this);

@@ -19,6 +19,7 @@ class Modes {
     while (autocast_depth() < autocast_depth_) at::autocast::increment_nesting();
   }
 
+ private:
   using Summary = std::array<uint64_t, 12>;
 
   static Summary summary() {
@@ -41,7 +42,6 @@ class Modes {
             uint64_t(autocast_depth())};
   }
 
- private:
   static int autocast_depth() { return at::autocast::increment_nesting(), at::autocast::decrement_nesting(); }
 
   const at::ThreadLocalState state_;

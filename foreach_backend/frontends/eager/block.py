@@ -13,12 +13,13 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 
 from ... import config, reasons
-from ...compat import aten, escapes, inductor, probes
+from ...compat import aten, escapes, exports, extensions, inductor, probes, threads
 from ...diagnostics import report
 from ...diagnostics.lines import Line
 from ...jit import runtime
 from ...jit.features import Feature
 from ...reasons import Reason
+from .. import overrides
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -83,7 +84,13 @@ def _prepare() -> None:
         native = runtime.load()
     guarded, grad = list(escapes.guarded_functions()), aten.tensor_property("grad")
     tables = escapes.dlpack_tables()
+    exports.hand_over(native.mark_exported)
+    overrides.prepare()
     native.prepare_eager(planner, guarded, tables, list(fast_paths()), grad, escapes.to_numpy(), _storage_slice())
+    native.guard_handoffs(list(threads.handoffs()), threads.MODULES_WITH_PRIVATE_LOCKS)
+    native.guard_instances_of(extensions.FOREIGN_FUNCTION)
+    for loader in extensions.LOADERS:
+        native.guard_loader(loader)
     inductor.wrap_compiled_calls(_unrecorded)
     os.register_at_fork(before=native.flush)
     atexit.register(native.close_all_blocks)
@@ -126,6 +133,7 @@ def _probe() -> None:
     native.side_by_side([run], 1)  # a new thread has none of the caller's modes
 
 
+exports.watch()
 RECORDING = Feature("fuse()", _prepare, _probe)
 
 
@@ -152,17 +160,12 @@ def new_block() -> Block:
     return Block() if torch.compiler.is_dynamo_compiling() else _Recording()
 
 
-def call_in_a_block(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
-    with new_block():
-        return function(*args, **kwargs)
-
-
 def plain_block() -> Block:
     """Nothing inside is recorded, even within a block."""
     return _Forced(record=False) if runtime.loaded() and RECORDING.check() is None else Block()
 
 
 def flush() -> None:
-    """Runs all recorded work now. Call it before code that reads or writes tensor memory without PyTorch."""
+    """Runs all recorded work now. Call it before using a raw address that was taken before the block."""
     if not torch.compiler.is_dynamo_compiling() and (native := runtime.loaded()):
         native.flush()

@@ -20,7 +20,6 @@ from .attempt import Attempt, ReachedClosure, Setup
 from .audit import Auditor, BrokenPromise
 from .call import ATOMS, Call
 from .shadow import Anatomy, CannotSpeculate
-from .stock import LastRecord
 
 _NEED_AN_AUDIT = (reasons.NOT_STOCK, reasons.ROWS_OVERLAP)
 
@@ -35,7 +34,6 @@ class Stepper:
     def __init__(self, is_stock: bool) -> None:
         self.is_stock = is_stock
         self._auditor = Auditor()
-        self._last = LastRecord()
         self._tags: tuple[str, ...] = (
             speculation.FIRST_TAGS
         )  # the attributes of parameters that the step is known to use
@@ -91,8 +89,6 @@ class Stepper:
             anatomy = Anatomy(call.optimizer)
             if optim.has_global_hooks() and _may_run_hooks(anatomy):
                 raise CannotSpeculate(reasons.INNER_GLOBAL_HOOKS)
-            if self._last.repeat(call, lambda: self._read_rows(anatomy)):
-                return None
             few = self._record(call, anatomy)
             if not self.is_stock:
                 self._auditor.check(few)
@@ -100,8 +96,6 @@ class Stepper:
                 few.undo()
                 raise LostVote(reason) if reason is reasons.LOST_VOTE else CannotSpeculate(reason)
             self._backoff = 0
-            if self.is_stock and not few.changes and self._last.keep_and_commit(call, few.mapping):
-                return None
             return few.commit()
 
     def _record(self, call: Call, anatomy: Anatomy) -> Attempt:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import sys
 from bisect import bisect_left
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from types import MethodType
 from typing import Any
@@ -19,8 +19,6 @@ from ...reasons import Reason
 from ...watch.changes import Change, undo
 from ..speculation import Failure, Trap
 from .proxies import ABSENT, Parameters, Table
-
-_PLAIN = frozenset((type(None), bool, int, float, str, tuple, list, dict, defaultdict, OrderedDict))
 
 
 class CannotSpeculate(Exception):
@@ -48,7 +46,7 @@ class Anatomy:
             attributes = vars(each)
             if "state" in attributes:
                 self._add_table(attributes["state"])
-            for value in () if _PLAIN.issuperset(map(type, attributes.values())) else attributes.values():
+            for value in () if optim.PLAIN_TYPES.issuperset(map(type, attributes.values())) else attributes.values():
                 if isinstance(value, Optimizer) and self._is_new_and_has_these_groups(value):
                     self.optimizers.append(value)
 

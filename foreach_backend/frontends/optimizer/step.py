@@ -19,9 +19,10 @@ from torch.optim import Optimizer
 from ... import reasons
 from ...compat import optim
 from ...jit import runtime
-from ..eager.block import call_in_a_block, new_block
+from ..eager.block import new_block
 from ..speculation import Failure
 from ..vote import NO_VOTE, new_vote
+from . import plain
 from .call import Call
 from .independent import Stepper
 from .stock import is_one_call_already, is_stock
@@ -40,6 +41,9 @@ class _Fusion:
         self.observer: Observer | None = None
 
     def run(self, own: optim.Step, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return plain.run_step(functools.partial(self._run, own, optimizer), optimizer, args, kwargs)
+
+    def _run(self, own: optim.Step, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
         if self.independent is None and self.stepper.is_stock and not is_one_call_already(optimizer):
             # Pending work, such as clipping, would share the step's pass over memory.
             is_once_per_shape = not ((native := runtime.loaded()) and native.has_pending_work())
@@ -97,9 +101,10 @@ def _wrap_whatever_it_has(optimizer: Any, independent: bool) -> None:
     name = type(optimizer).__name__
     if independent:
         raise TypeError(f"fuse() takes `independent=True` only where `step` is an ordinary method, unlike in {name}")
-    if getattr(optimizer.step, "func", None) is not call_in_a_block:
+    if getattr(optimizer.step, "func", None) is not plain.step_in_a_block:
         try:
-            optimizer.step = functools.partial(call_in_a_block, optimizer.step)  # unlike a closure, it can be copied
+            # Unlike a closure, a partial can be copied.
+            optimizer.step = functools.partial(plain.step_in_a_block, optimizer.step)
         except AttributeError:
             raise TypeError(f"fuse() cannot replace the step of a {name}; call `fuse(obj.step)()` instead") from None
 
@@ -149,7 +154,7 @@ def _wrap_on_instance(optimizer: Optimizer, fusion: _Fusion, earlier: Any) -> No
         if is_out_of_reach:
             Failure(reasons.WRAPPED_STEP).note("independent=True", "the step ran on every parameter")
         with new_vote() if is_out_of_reach else NO_VOTE, new_block():
-            return earlier(*args, **kwargs)
+            return plain.run_step(earlier, optimizer, args, kwargs)
 
     step.__name__ = "step"
     vars(step)["_fusion"] = fusion

@@ -7,11 +7,12 @@ import warnings
 import numpy
 import pytest
 import torch
-from support import assert_same, fell_back, row_by_row, tensors
+from support import assert_same, fell_back, has_reason, row_by_row, tensors
 from support.exactness import ROUNDED_ROOTS
 from torch.utils._pytree import tree_map
 
 import foreach_backend as fb
+from foreach_backend import reasons
 
 SHAPES = [(6, 4), (5,), ()] * 6
 
@@ -153,3 +154,22 @@ def test_guards_on_overlapping_rows_or_on_draws():
                 outcome(lambda *given: (torch.manual_seed(0), fb.foreach_map(*given))[1], function, xs[1:]), want
             )
         assert fell_back(report) == falls_back
+
+
+@pytest.mark.parametrize("odd", [math.inf, -math.inf, math.nan, 1e30, 7.0])
+@pytest.mark.parametrize("bound", [lambda x: x, lambda x: min(max(x, -9.0), 9.0)], ids=["as it is", "clamped"])
+@pytest.mark.parametrize(
+    "fill", [torch.Tensor.fill_, torch.full_like, lambda x, number: x.masked_fill_(x == 0, number)]
+)
+def test_a_number_that_does_not_fit_an_integer(fill, bound, odd):
+    def outcome(each):
+        values, counts = [torch.tensor(x) for x in (1.0, odd, 1.0, 1.0)], [torch.zeros(2).long() for _ in range(4)]
+        try:
+            return each(lambda value, count: fill(count, bound(value.item())), values, counts), counts
+        except RuntimeError as error:
+            return str(error), counts
+
+    with fb.explain() as report:
+        got = outcome(fb.foreach_map)
+    assert_same(got, outcome(row_by_row))
+    assert has_reason(report, reasons.NUMBER_WOULD_RAISE) == isinstance(got[0], str), str(report)

@@ -10,10 +10,12 @@ from functools import partial
 
 import pytest
 import torch
-from support import Each, assert_same, fell_back, independent, with_gradients
+from support import Each, assert_same, fell_back, has_reason, independent, with_gradients
+from support.exactness import SAME_KERNELS
 from torch.optim import SGD, AdamW, Optimizer
 
 import foreach_backend as fb
+from foreach_backend import reasons
 
 CLASSES = [
     kind
@@ -69,7 +71,7 @@ def test_each_class_passes_the_audit_that_it_is_spared(kind):
         run(partial(make, kind), fb.fuse),
         run(partial(make, type("Own", (kind,), {})), independent),
     )
-    assert_same((got, report.unfused_ops), (audited, other.unfused_ops))
+    assert_same((got, report.unfused_ops), (audited, other.unfused_ops), SAME_KERNELS)
     assert report.launches and not fell_back(report), str(report)
     if kind is not torch.optim.Muon:  # it computes in bfloat16, and has tests of its own
         assert_same(got[0], run(partial(make, kind), lambda optimizer: optimizer)[0][0], exact=False)
@@ -84,8 +86,7 @@ def test_only_a_stock_class_needs_no_promise(kind, options, calls):
     assert calls_of("addcdiv_", optimizer.step) == calls
 
 
-@pytest.mark.falls_back
-@pytest.mark.parametrize("promised", [None, True])
+@pytest.mark.parametrize("promised", [None, pytest.param(True, marks=pytest.mark.falls_back)])
 def test_patched_code_is_not_stock(promised, monkeypatch):
     optimizer, seen, own = fb.fuse(sgd(with_gradients()), independent=promised), [], SGD._init_group
     for _ in range(3):
@@ -93,14 +94,25 @@ def test_patched_code_is_not_stock(promised, monkeypatch):
     monkeypatch.setattr(SGD, "_init_group", lambda self, *args: seen.append(0) or own(self, *args))
     with fb.explain() as report:
         optimizer.step()
-    assert seen == [0] and report.unfused_ops == bool(promised) and ("not torch's" in str(report)) != bool(promised), (
-        str(report)
-    )
+    assert seen == [0] and report.unfused_ops == bool(promised), str(report)
+    assert has_reason(report, reasons.NOT_STOCK) != bool(promised), str(report)
 
 
-def test_a_steady_step_runs_no_python_of_the_optimizer_s():
+def test_wrong_arguments_raise_at_any_step():
     optimizer = fb.fuse(sgd(with_gradients()))
-    assert [calls_of("mul_", optimizer.step) for _ in range(4)] == [0, 2, 0, 0]
+    for _ in range(3):
+        optimizer.step()
+    with pytest.raises(TypeError, match="epoch"):
+        optimizer.step(epoch=3)
+
+
+@pytest.mark.parametrize("disabled", ["0", "1"])
+@pytest.mark.parametrize("wrap", [fb.fuse, partial(fb.fuse, independent=False)])
+@pytest.mark.parametrize("emptied", [lambda groups: groups, lambda groups: groups[0]["params"]])
+def test_no_groups_or_no_parameters(emptied, wrap, disabled, monkeypatch):
+    monkeypatch.setenv("FOREACH_BACKEND_DISABLE", disabled)
+    emptied((optimizer := wrap(sgd(with_gradients()))).param_groups).clear()
+    assert optimizer.step(lambda: 3) == 3
 
 
 def first(optimizer):
@@ -127,14 +139,14 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_a_kept_record_serves_no_step_that_differs(change):
+def test_a_change_between_two_steps(change):
     assert_like_plain(
         sgd, lambda optimizer, step: step == 3 and CHANGES[change](optimizer), falls_back=change == "overlap"
     )
 
 
 @pytest.mark.parametrize(("owner", "name"), [(torch.Tensor, "mul_"), (torch, "_foreach_mul_")])
-def test_a_kept_record_hides_no_patch(owner, name, monkeypatch):
+def test_a_patch_between_two_steps(owner, name, monkeypatch):
     optimizer, seen = fb.fuse(sgd(with_gradients(), foreach=owner is torch)), []
     for _ in range(3):
         optimizer.step()
@@ -143,13 +155,22 @@ def test_a_kept_record_hides_no_patch(owner, name, monkeypatch):
     assert len(seen) == (1 if owner is torch else 18)
 
 
+def test_a_patch_of_a_function_that_the_step_reaches_indirectly(monkeypatch):
+    optimizer = fb.fuse(sgd(ps := with_gradients(), foreach=True))
+    for _ in range(3):
+        optimizer.step()
+    before = [p.clone() for p in ps]
+    monkeypatch.setattr(sys.modules[Optimizer.__module__], "_group_tensors_by_device_and_dtype", lambda *_: {})
+    optimizer.step()
+    assert_same(ps, before)
+
+
 def share_a_gradient(optimizer, step):
     optimizer.param_groups[0]["params"][1].grad = first(optimizer).grad
 
 
-@pytest.mark.falls_back
 @pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
-@pytest.mark.parametrize("wrap", [fb.fuse, independent])
+@pytest.mark.parametrize("wrap", [fb.fuse, pytest.param(independent, marks=pytest.mark.falls_back)])
 @pytest.mark.parametrize(
     ("make", "before"),
     [
@@ -169,7 +190,7 @@ def test_a_rate_in_a_tensor_is_read_at_each_step(device):
     assert_like_plain(make, lambda optimizer, step: optimizer.param_groups[0]["lr"].mul_(0.5), device=device)
 
 
-def test_a_kept_record_holds_nothing():
+def test_nothing_is_held_between_steps():
     optimizer = fb.fuse(sgd(ps := with_gradients()))
     for _ in range(4):
         optimizer.step()

@@ -210,7 +210,8 @@ extern "C" PyObject* device_install(Settings* given_settings, c10::Allocator* gi
   // Torch has made its hooks by now and has no way to replace them. Neither class has any state.
   new (const_cast<at::CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks;
   const auto kernel = [] { return torch::CppFunction::makeFromBoxedFunction<&run>(); };
-  auto& library = *new torch::Library(torch::Library::IMPL, "aten", DispatchKey::CUDA, __FILE__, __LINE__);
+  // These kernels stand for ATen's own, which the package tells from a user's by the file that registers them.
+  auto& library = *new torch::Library(torch::Library::IMPL, "aten", DispatchKey::CUDA, "aten/src/ATen/typed device", 0);
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
     const c10::OperatorHandle op = *c10::Dispatcher::singleton().findOp(name);
     const bool has_kernel =

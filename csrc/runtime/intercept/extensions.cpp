@@ -1,0 +1,203 @@
+#include "intercept/extensions.h"
+
+#include <c10/util/flat_hash_map.h>
+
+#include <span>
+
+#include "core/collector.h"
+#include "core/hooks.h"
+#include "intercept/block.h"
+#include "intercept/handoffs.h"
+#include "intercept/libraries.h"
+#include "intercept/overrides.h"
+#include "speculate/speculation.h"
+
+namespace fb {
+namespace {
+
+// What a native function gives back, and so how it reports an error.
+enum class Gives { kObject, kStatus };
+
+// What the function does besides running code that we cannot see.
+enum class Loads { kNothing, kLibrary, kModule };
+
+struct NativeFunction {
+  Call::Entry original;
+  Gives gives;
+  Loads loads;
+
+  PyObject* enter(const Call& call) const;
+};
+
+// Pybind11 and nanobind need a few for a whole library, and Cython one for each function.
+using NativeFunctions = Thunks<NativeFunction, policy::kMaxNativeFunctions>;
+
+// By the function that they stand in for. A thunk stands for itself, so that none is guarded twice.
+ska::flat_hash_map<void*, void*>& thunk_of = *new ska::flat_hash_map<void*, void*>;
+size_t guarded_extensions = 0;
+
+template <class Function>
+void redirect(Function& slot, Gives gives, Loads loads = Loads::kNothing) {
+  void* const original = reinterpret_cast<void*>(slot);
+  if (!thunk_of.count(original)) {
+    if (NativeFunctions::are_used_up()) return stop_recording(reasons::kTooManyNativeFunctions);
+    const Call::Entry added = NativeFunctions::add({reinterpret_cast<Call::Entry>(original), gives, loads});
+    void* const thunk = reinterpret_cast<void*>(added);
+    thunk_of.emplace(original, thunk);
+    thunk_of.emplace(thunk, thunk);
+  }
+  extensions::overwrite(reinterpret_cast<void**>(&slot), thunk_of.at(original));
+}
+
+template <class Function>
+void guard_slot(Function& slot, Gives gives = Gives::kObject) {
+  if (extensions::contain(reinterpret_cast<void*>(slot))) redirect(slot, gives);
+}
+
+// These are the slots that are given operands, or that go on with earlier work.
+void guard_slots(PyTypeObject& type) {
+  guard_slot(type.tp_call);
+  guard_slot(type.tp_new);
+  guard_slot(type.tp_init, Gives::kStatus);
+  guard_slot(type.tp_vectorcall);
+  guard_slot(type.tp_iternext);
+  if (PyMappingMethods* const mapping = type.tp_as_mapping) {
+    guard_slot(mapping->mp_subscript);
+    guard_slot(mapping->mp_ass_subscript, Gives::kStatus);
+  }
+  if (PySequenceMethods* const sequence = type.tp_as_sequence) {
+    guard_slot(sequence->sq_item);
+    guard_slot(sequence->sq_ass_item, Gives::kStatus);
+  }
+  if (PyNumberMethods* const number = type.tp_as_number) {
+    for (void*& slot : std::span(reinterpret_cast<void**>(number), sizeof(PyNumberMethods) / sizeof(void*)))
+      guard_slot(slot, &slot == reinterpret_cast<void**>(&number->nb_bool) ? Gives::kStatus : Gives::kObject);
+  }
+}
+
+// Nanobind's own code may lie in a library of its own. The extension's is then named in the function's overloads.
+bool has_items_in_an_extension(PyObject* object) {
+  const PyTypeObject& type = *Py_TYPE(object);
+  if (type.tp_itemsize == 0) return false;
+  const size_t bytes = type.tp_basicsize + Py_SIZE(object) * type.tp_itemsize;
+  return std::ranges::any_of(std::span(reinterpret_cast<void**>(object), bytes / sizeof(void*)), extensions::contain);
+}
+
+void guard_object(PyObject* object) {
+  const PyTypeObject& type = *Py_TYPE(object);
+  if (PyMethodDef* const definition = find_definition(object)) return guard_slot(definition->ml_meth);
+  if (PyType_Check(object)) return guard_slots(*reinterpret_cast<PyTypeObject*>(object));
+  if (&type == &PyGetSetDescr_Type) {
+    PyGetSetDef& property = *reinterpret_cast<PyGetSetDescrObject*>(object)->d_getset;
+    guard_slot(property.get);
+    guard_slot(property.set, Gives::kStatus);
+  } else if (type.tp_flags & Py_TPFLAGS_HAVE_VECTORCALL) {
+    void*& slot = *reinterpret_cast<void**>(reinterpret_cast<char*>(object) + type.tp_vectorcall_offset);
+    if (slot && (extensions::contain(slot) || has_items_in_an_extension(object))) redirect(slot, Gives::kObject);
+  }
+}
+
+// A method such as `__call__` has its own copy of a slot, and a new subclass takes the slot from there.
+void guard_slot_wrapper(PyObject* object) {
+  if (!Py_IS_TYPE(object, &PyWrapperDescr_Type)) return;
+  void*& wrapped = reinterpret_cast<PyWrapperDescrObject*>(object)->d_wrapped;
+  if (const auto found = thunk_of.find(wrapped); found != thunk_of.end()) wrapped = found->second;
+}
+
+py::list subclasses_of(py::handle type) {
+  return py::handle(reinterpret_cast<PyObject*>(&PyType_Type)).attr("__subclasses__")(type);
+}
+
+// A module need not be in `sys.modules`, and the collector lists neither native classes nor what has been frozen. So
+// this follows references from all three. No Python runs until the caller is done with the result.
+std::vector<PyObject*> all_objects() {
+  struct Walk {
+    std::vector<PyObject*> found;
+    ska::flat_hash_set<PyObject*> seen;
+  } walk;
+  const visitproc reach = [](PyObject* object, void* given) {
+    Walk& own = *static_cast<Walk*>(given);
+    if ((PyObject_IS_GC(object) || Py_TYPE(object)->tp_call) && own.seen.insert(object).second)
+      own.found.push_back(object);
+    return 0;
+  };
+  const py::list tracked = py::module_::import("gc").attr("get_objects")();
+  walk.seen.reserve(2 * tracked.size());
+  for (py::handle object : tracked) reach(object.ptr(), &walk);
+  reach(PyImport_GetModuleDict(), &walk);
+  reach(reinterpret_cast<PyObject*>(&PyBaseObject_Type), &walk);
+  for (size_t at = 0; at < walk.found.size(); ++at) {
+    PyObject* const object = walk.found[at];
+    if (PyObject_IS_GC(object)) Py_TYPE(object)->tp_traverse(object, reach, &walk);
+    if (!PyType_Check(object)) continue;
+    if (PyObject* const members = reinterpret_cast<PyTypeObject*>(object)->tp_dict) reach(members, &walk);
+    for (py::handle subclass : subclasses_of(object)) reach(subclass.ptr(), &walk);
+  }
+  return std::move(walk.found);
+}
+
+void guard_all_objects() {
+  const CollectorPause pause;
+  const std::vector<PyObject*> objects = all_objects();
+  std::ranges::for_each(objects, guard_object);
+  std::ranges::for_each(objects, guard_slot_wrapper);
+}
+
+// A module makes its functions only as it is executed, which comes after its library is loaded.
+void note_loading(PyObject* executed) {
+  if (executed && PyModule_Check(executed) && extensions::contain(PyModule_GetDef(executed))) guarded_extensions = 0;
+  if (any_block_is_open()) guard_new_extensions();
+}
+
+PyObject* call_unrecorded(Call::Entry function, const Call& call) {
+  wait_for_handoff();
+  if (!wants_recording() || TraceLock::held()) return call.make(function);
+  if (speculation) speculation->fail(reasons::kCallsNativeCode);
+  flush_this_thread();
+  open_block(&call, /*record=*/false);
+  PyObject* const result = call.make(function);
+  close_block(&call);
+  return result;
+}
+
+PyObject* NativeFunction::enter(const Call& call) const {
+  PyObject* result = gives == Gives::kObject ? nullptr : reinterpret_cast<PyObject*>(-1);
+  with_python_errors([&] {
+    PyObject* const given = call_unrecorded(original, call);
+    // A function that the extension has just made was not there when its others were guarded.
+    if (gives == Gives::kObject && given && Py_TYPE(given)->tp_call) guard_object(given);
+    if (loads != Loads::kNothing && given)
+      note_loading(loads == Loads::kModule ? static_cast<PyObject*>(call.a) : nullptr);
+    return result = given;
+  });
+  return result;
+}
+
+}  // namespace
+
+void guard_new_extensions() {
+  const size_t count = extensions::count();
+  if (count == guarded_extensions) return;
+  guard_all_objects();
+  guarded_extensions = count;
+  forget_overrides();  // a library may register kernels as it loads
+}
+
+void guard_loader(py::handle function) {
+  PyMethodDef& definition = *definition_of(function.ptr());
+  // Only the one that executes a module takes a single argument.
+  redirect(definition.ml_meth, Gives::kObject, definition.ml_flags & METH_O ? Loads::kModule : Loads::kLibrary);
+}
+
+void guard_instances_of(py::handle type) {
+  const ternaryfunc call = reinterpret_cast<PyTypeObject*>(type.ptr())->tp_call;
+  for (std::vector<py::handle> types{type}; !types.empty();) {
+    PyTypeObject& each = *reinterpret_cast<PyTypeObject*>(types.back().ptr());
+    types.pop_back();
+    if (each.tp_call == call) redirect(each.tp_call, Gives::kObject);
+    for (py::handle subclass : subclasses_of(reinterpret_cast<PyObject*>(&each))) types.push_back(subclass);
+  }
+  guard_slot_wrapper(type.attr("__call__").ptr());
+}
+
+}  // namespace fb

@@ -1,0 +1,89 @@
+"""A closure is the user's whole model, and a hook can be anything. Both run as plain PyTorch in a fused step."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ...compat import optim
+from ...jit import runtime
+from ..eager.block import new_block, plain_block
+
+_NOTHING_TO_DO = contextlib.nullcontext()
+
+
+class _Plain:
+    """Stands for a callable, whose attributes a step may use too."""
+
+    __slots__ = ("__wrapped__",)
+    __wrapped__: Any
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        object.__setattr__(self, "__wrapped__", function)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        native = None if torch.compiler.is_dynamo_compiling() else runtime.loaded()
+        # An outer step's speculation gives an inner step a stand-in for a closure that has run already.
+        with plain_block() if native and native.is_recording() and not native.in_speculation() else _NOTHING_TO_DO:
+            return self.__wrapped__(*args, **kwargs)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for `isinstance`
+        return self.__wrapped__.__class__  # type: ignore[no-any-return]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A step may keep its closure, and a copy of the optimizer then gets the callable itself."""
+        return operator.getitem, ((self.__wrapped__,), 0)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.__wrapped__ == other)
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+
+def run_step(step: Callable[..., Any], optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Gives `step(*args, **kwargs)`, during which the closures among those and the optimizer's hooks run plainly."""
+    if torch.compiler.is_dynamo_compiling():
+        return step(*args, **kwargs)
+    if args or kwargs:
+        args, kwargs = tuple(map(_plain_if_closure, args)), {name: _plain_if_closure(x) for name, x in kwargs.items()}
+    tables = optim.step_hooks(optimizer)
+    with _plain_hooks(tables) if tables else _NOTHING_TO_DO:
+        return step(*args, **kwargs)
+
+
+def step_in_a_block(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with new_block():
+        return run_step(step, getattr(step, "__self__", None), args, kwargs)
+
+
+def _plain_if_closure(argument: Any) -> Any:
+    """Some steps take the model, which can be called too."""
+    if not callable(argument) or issubclass(type(argument), (_Plain, type, torch.nn.Module)):
+        return argument
+    return _Plain(argument)
+
+
+@contextlib.contextmanager
+def _plain_hooks(tables: list[dict[int, Any]]) -> Iterator[None]:
+    """Torch calls hooks from a wrapper that may lie anywhere in the step, as around that of a base class."""
+    own = [(table, key, _Plain(x)) for table in tables for key, x in list(table.items()) if type(x) is not _Plain]
+    try:
+        for table, key, hook in own:
+            table[key] = hook
+        yield
+    finally:
+        for table, key, hook in own:
+            if table.get(key) is hook:  # unless it has removed itself
+                table[key] = hook.__wrapped__

@@ -1,0 +1,60 @@
+"""Which calls could reach a kernel that the user has registered over one of ATen's. PyTorch runs those itself."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+
+from .. import reasons
+from ..compat import extensions, registrations
+from ..jit import runtime
+from ..ops import lookup
+from ..reasons import Reason
+
+# ATen's kernels for the ops of our table call these, and otherwise only other forms of their own op.
+BUILDING_BLOCKS = """
+    empty empty_like empty_strided scalar_tensor resize zeros_like ones_like fill zero
+    to _to_copy clone contiguous copy cat resolve_conj resolve_neg result_type item _local_scalar_dense
+    as_strided view _reshape_alias reshape expand narrow select slice squeeze unsqueeze unbind real view_as_real
+    abs sub mul div pow eq ne clamp_min clamp_max maximum minimum sum mean linalg_vector_norm linalg__powsum
+    _softmax _log_softmax _index_put_impl nonzero nonzero_numpy
+""".split()
+
+_changes = 0  # how often Python has registered or removed a kernel
+
+
+def family_of(name: str) -> str:
+    """The same for the aliases of an op, and for its in-place and foreach forms."""
+    variant = lookup(name)
+    return variant.op_def.name if variant else name.removeprefix("_foreach_").removesuffix("_")
+
+
+def current() -> frozenset[str]:
+    """The families that have such a kernel now. Needs the runtime."""
+    prepare()
+    return _families(_changes, runtime.loaded().count_extensions())
+
+
+def why_plain(families: frozenset[str], name: str, may_call_any: bool) -> Reason | None:
+    reached = families if may_call_any else families & {*map(family_of, (name, *BUILDING_BLOCKS))}
+    return reasons.OVERRIDDEN.format(min(reached)) if reached else None
+
+
+@functools.lru_cache(1)
+def _families(*counts: int) -> frozenset[str]:
+    return frozenset(map(family_of, registrations.overridden_operators()))
+
+
+@functools.cache
+def prepare() -> None:
+    native = runtime.load()
+
+    def note_change() -> None:
+        global _changes
+        _changes += 1
+        native.forget_overrides()
+
+    # The runtime and our kernels link torch too. They lie in the folders that the cache has for its users.
+    own_folders = str(Path(native.__file__).resolve().parent.with_name("user-"))
+    native.describe_extensions(extensions.SYMBOLS, [*extensions.folders_of_torch(), own_folders])
+    registrations.watch(before=native.flush, after=note_change)
