@@ -102,7 +102,6 @@ def optimizers(settings: Settings) -> Rows:
         "block, loop": ({"foreach": False}, False),
         "block, foreach": ({"foreach": True}, False),
         "fuse(optimizer)": ({}, None),
-        "new rate each step": ({}, None),
     }
     for (name, kind), workload in itertools.product(kinds.items(), ("tiny", "small", "resnet50")):
         ready, want = {}, None
@@ -113,7 +112,7 @@ def optimizers(settings: Settings) -> Rows:
             optimizer = kind(ps, lr=1e-3, weight_decay=0.01, **options)
             is_plain = way in ("fused=True", "loop", "foreach")
             ready[way] = (optimizer if is_plain else fb.fuse(optimizer, independent=independent)).step
-            if way == "new rate each step":
+            if way == "fuse(optimizer)":
                 ready[way] = partial(_step_at_a_new_rate, optimizer)
             for _ in range(3):
                 ready[way]()

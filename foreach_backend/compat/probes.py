@@ -47,7 +47,7 @@ def recording(block: AbstractContextManager[None], is_recording: Callable[[], bo
         cell = ctypes.c_float.from_address(x.data_ptr())
         with block:
             entering(torch.inference_mode())
-            x.add_(1)
+            x.sub_(-1)
             _require(cell.value == 0 and x._version == 1, "an op in a block reaches the recorder, and no other kernel")
             read(x)
             _require(cell.value == 1, f"{name} runs the pending work")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from .. import reasons
 from ..compat import extensions, registrations
+from ..errors import Unfusable
 from ..jit import runtime
 from ..ops import lookup
 from ..reasons import Reason
@@ -20,8 +21,6 @@ BUILDING_BLOCKS = """
     _softmax _log_softmax _index_put_impl nonzero nonzero_numpy
 """.split()
 
-_changes = 0  # how often Python has registered or removed a kernel
-
 
 def family_of(name: str) -> str:
     """The same for the aliases of an op, and for its in-place and foreach forms."""
@@ -32,29 +31,29 @@ def family_of(name: str) -> str:
 def current() -> frozenset[str]:
     """The families that have such a kernel now. Needs the runtime."""
     prepare()
-    return _families(_changes, runtime.loaded().count_extensions())
+    return _families(runtime.loaded().registration_changes(False))
 
 
-def why_plain(families: frozenset[str], name: str, may_call_any: bool) -> Reason | None:
-    reached = families if may_call_any else families & {*map(family_of, (name, *BUILDING_BLOCKS))}
+def why_plain(name: str, may_call_any: bool) -> Reason | None:
+    reached = current() if may_call_any else current() & {*map(family_of, (name, *BUILDING_BLOCKS))}
     return reasons.OVERRIDDEN.format(min(reached)) if reached else None
 
 
+def require_building_blocks() -> None:
+    """A probe uses only those. While one has a user's kernel it could not pass, but nothing would fuse in any case."""
+    if reason := why_plain(BUILDING_BLOCKS[0], may_call_any=False):
+        raise Unfusable(reason)
+
+
 @functools.lru_cache(1)
-def _families(*counts: int) -> frozenset[str]:
+def _families(changes: int) -> frozenset[str]:
     return frozenset(map(family_of, registrations.overridden_operators()))
 
 
 @functools.cache
 def prepare() -> None:
     native = runtime.load()
-
-    def note_change() -> None:
-        global _changes
-        _changes += 1
-        native.forget_overrides()
-
     # The runtime and our kernels link torch too. They lie in the folders that the cache has for its users.
     own_folders = str(Path(native.__file__).resolve().parent.with_name("user-"))
     native.describe_extensions(extensions.SYMBOLS, [*extensions.folders_of_torch(), own_folders])
-    registrations.watch(before=native.flush, after=note_change)
+    registrations.watch(before=native.flush, after=functools.partial(native.registration_changes, True))

@@ -24,7 +24,7 @@ from ..jit.features import Feature
 from ..reasons import Reason
 from ..watch import changes, facts, traps
 from ..watch.changes import Change
-from . import numbers
+from . import numbers, overrides
 from .eager import block
 
 FIRST_TAGS = (distributed.PARAMETER_MARK,)  # the attributes of tensors that are part of a row from the start
@@ -208,6 +208,7 @@ def _prepare() -> None:
 
 
 def _probe() -> None:
+    overrides.require_building_blocks()
     native = runtime.load()
 
     def record(function: Callable[[torch.Tensor], Any]) -> Speculation:
@@ -220,7 +221,7 @@ def _probe() -> None:
         assert not (why := record(lambda p: p.detach().shape).failure), f"a proxy cannot be used: {why}"
         for use in (hash, lambda p: p.rate, lambda p: random.random(), lambda p: str(p.detach()[0].item())):
             assert record(use).failure, "a speculation misses what it must notice"
-        scaled = record(lambda p: torch.add(x := p.detach(), x, alpha=float(x[0])) * x[1].item())
+        scaled = record(lambda p: torch.sub(x := p.detach(), x, alpha=float(x[0])) * x[1].item())
         assert not scaled.failure, f"a lazy number cannot be passed to an op: {scaled.failure}"
         # A function in a string belongs to no library.
         assert record(eval("lambda p: seen.append(0)", {"seen": []})).changes, (

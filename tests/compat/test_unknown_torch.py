@@ -84,3 +84,14 @@ def test_private_api_is_used_in_one_package():
     root = Path(fb.__file__).parent
     files = {*root.rglob("*.py"), *(root / "passes").rglob("*.py")} - set((root / "compat").glob("*.py"))
     assert [(file.name, found[0]) for file in files for found in private.finditer(file.read_text())] == []
+
+
+@pytest.mark.parametrize("name", ["add_.Tensor", "sub_.Tensor"])
+def test_a_user_s_kernel_fails_no_probe(name, unprobed):
+    change = f"""
+import foreach_backend as fb
+with torch.library._scoped_library("aten", "IMPL") as library:
+    library.impl("{name}", lambda x, y, alpha=1: x, "CPU")
+    fb.foreach_map(torch.neg, [torch.ones(2)] * 2)
+"""
+    assert run(change, EAGER, FOREACH_BACKEND_CACHE_DIR=unprobed, FOREACH_BACKEND_STRICT="1") == ["9.0 2"]

@@ -145,8 +145,11 @@ void bind_eager(py::module_& module) {
   module.def("guard_loader", &guard_loader);
   module.def("guard_instances_of", &guard_instances_of);
   module.def("describe_extensions", &extensions::describe);
-  module.def("count_extensions", &extensions::count);
-  module.def("forget_overrides", &forget_overrides);
+  module.def("registration_changes", [](bool are_expected) {
+    extensions::count();
+    if (are_expected) expect_registrations();
+    return registration_changes();
+  });
   module.def("mark_exported", [](py::handle tensor, bool ends_with_it) {
     mark_exported(THPVariable_Unpack(tensor.ptr()), ends_with_it);
   });

@@ -164,6 +164,7 @@ PyObject* NativeFunction::enter(const Call& call) const {
   PyObject* result = gives == Gives::kObject ? nullptr : reinterpret_cast<PyObject*>(-1);
   with_python_errors([&] {
     PyObject* const given = call_unrecorded(original, call);
+    expect_registrations();
     // A function that the extension has just made was not there when its others were guarded.
     if (gives == Gives::kObject && given && Py_TYPE(given)->tp_call) guard_object(given);
     if (loads != Loads::kNothing && given)
@@ -180,7 +181,6 @@ void guard_new_extensions() {
   if (count == guarded_extensions) return;
   guard_all_objects();
   guarded_extensions = count;
-  forget_overrides();  // a library may register kernels as it loads
 }
 
 void guard_loader(py::handle function) {

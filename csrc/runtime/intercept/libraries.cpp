@@ -11,6 +11,8 @@
 #include <map>
 #include <set>
 
+#include "intercept/overrides.h"
+
 namespace fb::extensions {
 namespace {
 
@@ -94,6 +96,7 @@ size_t count() {
   for (Library& library : newly_loaded()) {
     if (!is_extension(library.path)) continue;
     ++libraries.extensions;
+    expect_registrations();  // its static initialisers have run
     libraries.mapped.merge(library.mapped);
     libraries.read_only.merge(library.read_only);
   }

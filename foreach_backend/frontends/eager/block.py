@@ -124,6 +124,7 @@ class _Forced(_Recording):
 
 
 def _probe() -> None:
+    overrides.require_building_blocks()
     native = runtime.load()
 
     def run() -> None:

@@ -96,6 +96,19 @@ def test_its_own_ops_are_not_recorded(native):
     check("eager", lambda ps: [native.negated(p.t()) for p in ps], lists(1, [(4, 3)] * 8), launches=0)
 
 
+def test_a_kernel_that_a_call_registers_over_aten_s(native):
+    def loop(ps):
+        before = [-p for p in ps]
+        native.let_neg_copy(True)
+        try:
+            during = [-p for p in ps]
+        finally:
+            native.let_neg_copy(False)
+        return before, during, [-p for p in ps]
+
+    check("eager", loop, lists(1), launches=2, unfused=6)
+
+
 def test_an_error_comes_through_and_recording_goes_on(native):
     def loop(ps):
         with pytest.raises(ValueError, match="as asked"):

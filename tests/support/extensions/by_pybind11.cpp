@@ -2,6 +2,7 @@
 #include <ATen/ops/neg.h>
 #include <ATen/ops/ones.h>
 #include <torch/csrc/utils/pybind.h>
+#include <torch/library.h>
 
 #include "scale.h"
 
@@ -30,6 +31,13 @@ PYBIND11_MODULE(by_pybind11, module) {
     return result;
   });
   module.def("scale_after", [](const py::function& make) { return scale_in_place(make().ptr()); });
+  module.def("let_neg_copy", [](bool on) {
+    static std::optional<torch::Library> library;
+    library.reset();
+    if (!on) return;
+    library.emplace(torch::Library::IMPL, "aten", c10::DispatchKey::CPU, __FILE__, __LINE__);
+    library->impl("neg", [](const at::Tensor& x) { return x.clone(); });
+  });
   module.def("fail", [] { throw std::invalid_argument("as asked"); });
   module.attr("made_while_loading") = *at::ones({1}, at::kFloat).mul(3).const_data_ptr<float>();
   py::class_<Holder>(module, "Holder", py::module_local())
