@@ -44,6 +44,7 @@ _IN_EVERY_BUILD = {
         Stream.synchronize Stream.query Stream.wait_* Stream.record_event Event.record Event.wait
         _aoti.AOTIModel*.*run _aoti.AOTIModel*.*_constant_buffer* _aoti.AOTIModel*.load_constants _aoti.unsafe_alloc_*
         PyTorchFileWriter.write_record _pickle_save _save_* Script[FM]*.*save* ScriptModuleSerializer.serialize
+        ScriptClass*.__call__ ScriptObject.__[gs]etitem__ ScriptObject.__[gs]etattr__ ScriptObject.__contains__
         Script[FM]*.__call__ LiteScriptModule.forward LiteScriptModule.run_method StaticModule.__call__
         Graph._export_onnx _set_cublas_allow_[!t]*
         _set_blas_preferred_backend _set_mkldnn_enabled _set_deterministic_algorithms

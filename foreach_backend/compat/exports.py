@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import types
 import warnings
 import weakref
 from collections.abc import Callable
@@ -33,6 +34,17 @@ _Export = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)
 
 class _MethodDefinition(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
+
+
+class _CallableModule(types.ModuleType):
+    """A built-in function whose first argument is a module is printed and pickled by its own name."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__("torch._C")
+        self.function = function
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
 
 
 def watch() -> None:
@@ -84,6 +96,8 @@ def _note(tensor: torch.Tensor, ends_with_it: bool) -> None:
 
 
 def _export(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not args and "data" in kwargs:
+        args = (kwargs.pop("data"),)
     if not args or not isinstance(args[0], torch.Tensor):
         return function(*args, **kwargs)
     with torch._C.DisableTorchFunction():
@@ -107,7 +121,7 @@ def _put_in_front(builtin: Any, wrapper: Callable[..., Any]) -> None:
     if definition.flags != _METH_VARARGS_AND_KEYWORDS:
         raise LookupError(f"torch._C.{builtin.__name__} takes its arguments in an unknown way")
     copy = _python_api("PyCFunction_NewEx", ctypes.py_object, *[ctypes.c_void_p] * 3)
-    target = functools.partial(wrapper, copy(fields[0], fields[1], None))
+    target = _CallableModule(functools.partial(wrapper, copy(fields[0], fields[1], None)))
     call = ctypes.cast(ctypes.pythonapi.PyObject_Call, ctypes.c_void_p)
     own = _MethodDefinition(definition.name, call, definition.flags, definition.doc)
     for needed in (own, target):  # the function outlives this module

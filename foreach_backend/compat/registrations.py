@@ -17,20 +17,18 @@ _KERNEL = re.compile(
 )
 # The dispatcher knows the file that has registered each kernel. Torch has some Python kernels of its own, and its
 # helpers in `torch.library` register the user's.
-_OWN_FILES = ("aten/src/ATen/", "torch/csrc/", os.path.join(os.path.dirname(torch.__file__), ""))
-_HELPERS = ("torch/library.py", "torch/_library/")
+_OWN_FILE = re.compile(
+    r"[ /](?:aten/src/ATen|torch/csrc/(?:autograd|jit))/"
+    rf"|{re.escape(os.path.dirname(torch.__file__))}/(?!library\.py|_library/)"
+)
 
 
 def overridden_operators() -> Iterator[str]:
     """Their names, without a namespace or an overload. This takes about a tenth of a second."""
     for name in torch._C._dispatch_get_all_op_names():
         origins = _KERNEL.findall(torch._C._dispatch_dump(name)) if name.startswith("aten::") else ()
-        if not all(map(_is_torchs, origins)):
+        if not all(map(_OWN_FILE.search, origins)):
             yield name.removeprefix("aten::").partition(".")[0]
-
-
-def _is_torchs(origin: str) -> bool:
-    return any(part in origin for part in _OWN_FILES) and not any(part in origin for part in _HELPERS)
 
 
 def watch(before: Callable[[], None], after: Callable[[], None]) -> None:

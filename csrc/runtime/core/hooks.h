@@ -67,7 +67,11 @@ inline PyMethodDef* definition_of(PyObject* function) {
   return definition;
 }
 
-// A C function has no data of its own. So this has a fixed number of them, and each calls `enter` on one `Kind`.
+// Keeps the hash of a function whose C pointer is swapped.
+void note_thunk(void* thunk, void* original);
+
+// A C function has no data of its own. So this has a fixed number of them, and each calls `enter` on one `Kind`,
+// which stands in for its `original`.
 template <class Kind, size_t kCapacity>
 class Thunks {
  public:
@@ -76,8 +80,10 @@ class Thunks {
   static Call::Entry add(Kind target) {
     TORCH_INTERNAL_ASSERT(!are_used_up());
     targets_.reserve(kCapacity);
+    const Call::Entry thunk = thunk_at(targets_.size());
+    note_thunk(reinterpret_cast<void*>(thunk), reinterpret_cast<void*>(target.original));
     targets_.push_back(std::move(target));
-    return thunk_at(targets_.size() - 1);
+    return thunk;
   }
 
  protected:

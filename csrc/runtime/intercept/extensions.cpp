@@ -18,13 +18,13 @@ namespace {
 // What a native function gives back, and so how it reports an error.
 enum class Gives { kObject, kStatus };
 
-// What the function does besides running code that we cannot see.
-enum class Loads { kNothing, kLibrary, kModule };
+// All but the last run code that we cannot see. The last is Python's, and an extension calls it.
+enum class Purpose { kAny, kLoadsLibrary, kExecutesModule, kMakesFunction };
 
 struct NativeFunction {
   Call::Entry original;
   Gives gives;
-  Loads loads;
+  Purpose purpose;
 
   PyObject* enter(const Call& call) const;
 };
@@ -37,11 +37,11 @@ ska::flat_hash_map<void*, void*>& thunk_of = *new ska::flat_hash_map<void*, void
 size_t guarded_extensions = 0;
 
 template <class Function>
-void redirect(Function& slot, Gives gives, Loads loads = Loads::kNothing) {
+void redirect(Function& slot, Gives gives, Purpose purpose = Purpose::kAny) {
   void* const original = reinterpret_cast<void*>(slot);
   if (!thunk_of.count(original)) {
     if (NativeFunctions::are_used_up()) return stop_recording(reasons::kTooManyNativeFunctions);
-    const Call::Entry added = NativeFunctions::add({reinterpret_cast<Call::Entry>(original), gives, loads});
+    const Call::Entry added = NativeFunctions::add({reinterpret_cast<Call::Entry>(original), gives, purpose});
     void* const thunk = reinterpret_cast<void*>(added);
     thunk_of.emplace(original, thunk);
     thunk_of.emplace(thunk, thunk);
@@ -54,20 +54,25 @@ void guard_slot(Function& slot, Gives gives = Gives::kObject) {
   if (extensions::contain(reinterpret_cast<void*>(slot))) redirect(slot, gives);
 }
 
-// These are the slots that are given operands, or that go on with earlier work.
+template <class... Functions>
+void guard_each(Gives gives, Functions&... slots) {
+  (guard_slot(slots, gives), ...);
+}
+
+// The slots that free and traverse an instance are left alone, since the collector calls them at any time.
 void guard_slots(PyTypeObject& type) {
-  guard_slot(type.tp_call);
-  guard_slot(type.tp_new);
-  guard_slot(type.tp_init, Gives::kStatus);
-  guard_slot(type.tp_vectorcall);
-  guard_slot(type.tp_iternext);
+  guard_each(Gives::kObject, type.tp_new, type.tp_call, type.tp_vectorcall, type.tp_getattro, type.tp_descr_get,
+             type.tp_richcompare, type.tp_iter, type.tp_iternext, type.tp_repr, type.tp_str);
+  guard_each(Gives::kStatus, type.tp_init, type.tp_setattro, type.tp_descr_set);
+  if (type.tp_as_buffer) guard_each(Gives::kStatus, type.tp_as_buffer->bf_getbuffer);
   if (PyMappingMethods* const mapping = type.tp_as_mapping) {
-    guard_slot(mapping->mp_subscript);
-    guard_slot(mapping->mp_ass_subscript, Gives::kStatus);
+    guard_each(Gives::kObject, mapping->mp_subscript);
+    guard_each(Gives::kStatus, mapping->mp_length, mapping->mp_ass_subscript);
   }
   if (PySequenceMethods* const sequence = type.tp_as_sequence) {
-    guard_slot(sequence->sq_item);
-    guard_slot(sequence->sq_ass_item, Gives::kStatus);
+    guard_each(Gives::kObject, sequence->sq_item, sequence->sq_concat, sequence->sq_inplace_concat, sequence->sq_repeat,
+               sequence->sq_inplace_repeat);
+    guard_each(Gives::kStatus, sequence->sq_length, sequence->sq_ass_item, sequence->sq_contains);
   }
   if (PyNumberMethods* const number = type.tp_as_number) {
     for (void*& slot : std::span(reinterpret_cast<void**>(number), sizeof(PyNumberMethods) / sizeof(void*)))
@@ -102,6 +107,20 @@ void guard_slot_wrapper(PyObject* object) {
   if (!Py_IS_TYPE(object, &PyWrapperDescr_Type)) return;
   void*& wrapped = reinterpret_cast<PyWrapperDescrObject*>(object)->d_wrapped;
   if (const auto found = thunk_of.find(wrapped); found != thunk_of.end()) wrapped = found->second;
+}
+
+// A function or a class that an extension has just made was not there when its others were guarded.
+void guard_result(PyObject* result, int depth = 2) {
+  if (Py_TYPE(result)->tp_call) guard_object(result);
+  if (depth == 0) return;
+  if (PyTuple_Check(result) || PyList_Check(result)) {
+    for (PyObject* item : std::span(PySequence_Fast_ITEMS(result), PySequence_Fast_GET_SIZE(result)))
+      guard_result(item, depth - 1);
+  }
+  PyObject* const table = PyType_Check(result) ? reinterpret_cast<PyTypeObject*>(result)->tp_dict : result;
+  if (!table || !PyDict_Check(table)) return;
+  PyObject* value;
+  for (Py_ssize_t at = 0; PyDict_Next(table, &at, nullptr, &value);) guard_result(value, depth - 1);
 }
 
 py::list subclasses_of(py::handle type) {
@@ -141,6 +160,10 @@ void guard_all_objects() {
   const std::vector<PyObject*> objects = all_objects();
   std::ranges::for_each(objects, guard_object);
   std::ranges::for_each(objects, guard_slot_wrapper);
+  // Pybind11 and the C API make all their later functions by one of these.
+  for (void* maker : {reinterpret_cast<void*>(PyCMethod_New), reinterpret_cast<void*>(PyCFunction_NewEx)}) {
+    for (void** slot : extensions::imports_of(maker)) redirect(*slot, Gives::kObject, Purpose::kMakesFunction);
+  }
 }
 
 // A module makes its functions only as it is executed, which comes after its library is loaded.
@@ -150,7 +173,6 @@ void note_loading(PyObject* executed) {
 }
 
 PyObject* call_unrecorded(Call::Entry function, const Call& call) {
-  wait_for_handoff();
   if (!wants_recording() || TraceLock::held()) return call.make(function);
   if (speculation) speculation->fail(reasons::kCallsNativeCode);
   flush_this_thread();
@@ -163,12 +185,13 @@ PyObject* call_unrecorded(Call::Entry function, const Call& call) {
 PyObject* NativeFunction::enter(const Call& call) const {
   PyObject* result = gives == Gives::kObject ? nullptr : reinterpret_cast<PyObject*>(-1);
   with_python_errors([&] {
-    PyObject* const given = call_unrecorded(original, call);
+    // A thread that imports holds a lock that planning may need, so it must not wait.
+    if (purpose == Purpose::kAny) wait_for_handoff();
+    PyObject* const given = purpose == Purpose::kMakesFunction ? call.make(original) : call_unrecorded(original, call);
     expect_registrations();
-    // A function that the extension has just made was not there when its others were guarded.
-    if (gives == Gives::kObject && given && Py_TYPE(given)->tp_call) guard_object(given);
-    if (loads != Loads::kNothing && given)
-      note_loading(loads == Loads::kModule ? static_cast<PyObject*>(call.a) : nullptr);
+    if (gives == Gives::kObject && given) guard_result(given);
+    if (purpose == Purpose::kLoadsLibrary && given) note_loading(nullptr);
+    if (purpose == Purpose::kExecutesModule && given) note_loading(static_cast<PyObject*>(call.a));
     return result = given;
   });
   return result;
@@ -186,7 +209,8 @@ void guard_new_extensions() {
 void guard_loader(py::handle function) {
   PyMethodDef& definition = *definition_of(function.ptr());
   // Only the one that executes a module takes a single argument.
-  redirect(definition.ml_meth, Gives::kObject, definition.ml_flags & METH_O ? Loads::kModule : Loads::kLibrary);
+  redirect(definition.ml_meth, Gives::kObject,
+           definition.ml_flags & METH_O ? Purpose::kExecutesModule : Purpose::kLoadsLibrary);
 }
 
 void guard_instances_of(py::handle type) {

@@ -6,22 +6,19 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <mutex>
+
 #include "core/hooks.h"
 #include "intercept/block.h"
 #include "intercept/dtensor.h"
+#include "record/plain.h"
 #include "speculate/speculation.h"
 #include "watch/frames.h"
 
 namespace fb {
 namespace {
 
-py::handle private_modules;
-
-bool is_called_by_a_private_module() {
-  PyObject* const globals = PyEval_GetGlobals();
-  PyObject* const name = globals ? PyDict_GetItemString(globals, "__name__") : nullptr;
-  return name && PyUnicode_CheckExact(name) && PySet_Contains(private_modules.ptr(), name) == 1;
-}
+py::handle is_private;
 
 // True for a pipe, a socket or an event counter. Files and the standard streams are output, for which no thread waits.
 bool is_channel(PyObject* file) {
@@ -32,42 +29,71 @@ bool is_channel(PyObject* file) {
   return !S_ISREG(status.st_mode) && !S_ISCHR(status.st_mode) && !S_ISDIR(status.st_mode);
 }
 
+using Storages = ska::flat_hash_set<const c10::StorageImpl*>;
+
+// While a handoff runs pending work, these are the storages of that work. The lock is held only to copy the pointer.
+std::shared_ptr<const Storages> handed_off;
+std::mutex& handed_off_mutex = *new std::mutex;
 std::atomic<bool> is_handing_off{false};
 
-// A thread that polls a flag may have been told already, by a write that nothing shows. So while this work runs, the
-// ATen calls of Python's other threads wait for it. The profiler's hook is the only one that all threads pass.
+std::shared_ptr<const Storages> storages_being_handed_off() {
+  const std::lock_guard lock(handed_off_mutex);
+  return handed_off;
+}
+
+void set_handed_off(std::shared_ptr<const Storages> storages) {
+  const std::lock_guard lock(handed_off_mutex);
+  is_handing_off = storages != nullptr;
+  handed_off = std::move(storages);
+}
+
+// A thread with other tensors must not wait: it may hold a lock that a build needs, such as a log's.
+std::unique_ptr<at::ObserverContext> wait_if_operands_are_pending(const at::RecordFunction& call) {
+  const bool may_work_for_the_flush = TraceLock::held() || !PyGILState_GetThisThreadState() || at::in_parallel_region();
+  const auto storages = may_work_for_the_flush ? nullptr : storages_being_handed_off();
+  if (!storages) return nullptr;
+  for_each_tensor(c10::ArrayRef<c10::IValue>(call.inputs().data(), call.inputs().size()),
+                  [&](const at::Tensor& tensor) {
+                    if (tensor.has_storage() && storages->count(tensor.storage().unsafeGetStorageImpl()))
+                      wait_for_handoff();
+                  });
+  return nullptr;
+}
+
+// A thread that polls a flag may have been told already, by a write that nothing shows. So while this work runs, other
+// threads' calls on its tensors wait for it. The profiler's hook is the only one that all threads pass.
 void flush_for_other_threads() {
-  const auto wait = [](const at::RecordFunction&) {
-    const bool may_work_for_the_flush = !PyGILState_GetThisThreadState() || at::in_parallel_region();
-    if (!may_work_for_the_flush) wait_for_handoff();
-    return std::unique_ptr<at::ObserverContext>();
-  };
   const TraceLock lock;
-  const at::CallbackHandle hook =
-      at::addGlobalCallback(at::RecordFunctionCallback(wait).scopes({at::RecordScope::FUNCTION}));
-  is_handing_off = true;
+  Trace& trace = Trace::get();
+  const auto storages = std::make_shared<Storages>();
+  for (const Buffer& buffer : trace.buffers)
+    trace.for_each_storage(buffer, [&](const c10::Storage& held) { storages->insert(held.unsafeGetStorageImpl()); });
+  set_handed_off(storages);
+  const at::CallbackHandle hook = at::addGlobalCallback(
+      at::RecordFunctionCallback(wait_if_operands_are_pending).needsInputs(true).scopes({at::RecordScope::FUNCTION}));
   const auto end = c10::make_scope_exit([&] {
-    is_handing_off = false;
     at::removeCallback(hook);
+    set_handed_off(nullptr);
   });
   const py::gil_scoped_release released;
-  Trace::get().flush_thread();
+  trace.flush_thread();
 }
 
 struct HandoffGuard : Hook {
   Handoff kind;
 
-  bool hands_off(const Call& call) const {
+  bool may_hand_off(const Call& call) const {
     if (!wants_recording() || Trace::idle() || TraceLock::held() || in_dtensor_handler) return false;
     // A speculation has no watcher while it writes a log or a warning, and those are only output.
-    if ((speculation && !frame_watcher) || is_called_by_a_private_module()) return false;
+    if (speculation && !frame_watcher) return false;
     if (kind != Handoff::Writes && kind != Handoff::Reads) return true;
     return is_channel(PyModule_Check(call.self) ? first_argument(call) : call.self);
   }
 
   PyObject* enter(const Call& call) const {
-    if (!hands_off(call)) return proceed(call);
-    const auto hand_off = [] {
+    if (!may_hand_off(call)) return proceed(call);
+    const auto hand_off = [&] {
+      if (is_private(py::handle(call.self ? call.self : Py_None)).cast<bool>()) return Py_None;
       speculation ? speculation->fail(reasons::kHandsOff) : flush_for_other_threads();
       return Py_None;
     };
@@ -80,7 +106,7 @@ struct HandoffGuard : Hook {
   }
 };
 
-using HandoffGuards = Hooks<HandoffGuard, 96>;
+using HandoffGuards = Hooks<HandoffGuard, 128>;
 
 }  // namespace
 
@@ -88,8 +114,8 @@ void wait_for_handoff() {
   if (is_handing_off.load(std::memory_order_relaxed) && !TraceLock::held()) const TraceLock lock;
 }
 
-void guard_handoffs(py::handle functions, py::frozenset modules_with_private_locks) {
-  private_modules = modules_with_private_locks.release();
+void guard_handoffs(py::handle functions, py::object exempts) {
+  is_private = exempts.release();
   for (py::handle entry : functions) {
     const auto [function, kind] = entry.cast<std::pair<py::object, int>>();
     if (HandoffGuard* const guard = HandoffGuards::add(function.ptr())) guard->kind = Handoff(kind);

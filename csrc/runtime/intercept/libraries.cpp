@@ -21,7 +21,7 @@ using Ranges = std::map<uintptr_t, uintptr_t>;
 
 struct Library {
   std::string path;
-  Ranges mapped, read_only;
+  Ranges mapped, data, read_only;
 };
 
 struct Libraries {
@@ -29,7 +29,7 @@ struct Libraries {
   unsigned long long loads = 0;  // the loader's own count, when it was last asked
   std::set<std::pair<std::string, uintptr_t>> examined;
   size_t extensions = 0;
-  Ranges mapped, read_only;
+  Ranges mapped, data, read_only;
 };
 
 Libraries& libraries = *new Libraries;
@@ -47,6 +47,7 @@ Library read_segments(const dl_phdr_info& info) {
     const auto& segment = info.dlpi_phdr[at];
     const uintptr_t begin = info.dlpi_addr + segment.p_vaddr, end = begin + segment.p_memsz;
     if (segment.p_type == PT_LOAD) library.mapped[end] = begin;
+    if (segment.p_type == PT_LOAD && segment.p_flags & PF_W) library.data[begin + segment.p_filesz] = begin;
     // The loader protects only whole pages of this segment.
     if (segment.p_type == PT_GNU_RELRO) library.read_only[page_of(end)] = begin;
   }
@@ -98,12 +99,25 @@ size_t count() {
     ++libraries.extensions;
     expect_registrations();  // its static initialisers have run
     libraries.mapped.merge(library.mapped);
+    libraries.data.merge(library.data);
     libraries.read_only.merge(library.read_only);
   }
   return libraries.extensions;
 }
 
 bool contain(const void* address) { return lies_in(libraries.mapped, address); }
+
+// Python has the loader fill in all imports at once.
+__attribute__((no_sanitize_address)) std::vector<void**> imports_of(const void* function) {
+  std::vector<void**> slots;
+  for (const auto& [end, begin] : libraries.data) {
+    for (uintptr_t word = (begin + sizeof(void*) - 1) / sizeof(void*); word < end / sizeof(void*); ++word) {
+      void** const slot = reinterpret_cast<void**>(word * sizeof(void*));
+      if (*slot == function) slots.push_back(slot);
+    }
+  }
+  return slots;
+}
 
 void overwrite(void** slot, void* value) {
   const auto protect = [&](int access) {

@@ -16,6 +16,9 @@ size_t count();
 // True for an address in the code or the data of one that has been counted.
 bool contain(const void* address);
 
+// The words in which such libraries keep the address of a function that they import.
+std::vector<void**> imports_of(const void* function);
+
 // Writes a pointer, even into a table that such a library has declared constant.
 void overwrite(void** slot, void* value);
 

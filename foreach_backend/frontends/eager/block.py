@@ -87,7 +87,7 @@ def _prepare() -> None:
     exports.hand_over(native.mark_exported)
     overrides.prepare()
     native.prepare_eager(planner, guarded, tables, list(fast_paths()), grad, escapes.to_numpy(), _storage_slice())
-    native.guard_handoffs(list(threads.handoffs()), threads.MODULES_WITH_PRIVATE_LOCKS)
+    native.guard_handoffs(list(threads.handoffs()), threads.is_private)
     native.guard_instances_of(extensions.FOREIGN_FUNCTION)
     for loader in extensions.LOADERS:
         native.guard_loader(loader)

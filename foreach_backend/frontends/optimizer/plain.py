@@ -14,12 +14,13 @@ from ...jit import runtime
 from ..eager.block import new_block, plain_block
 
 _NOTHING_TO_DO = contextlib.nullcontext()
+_OTHER_PROTOCOLS = ("__enter__", "__iter__", "__len__", "__getitem__")
 
 
 class _Plain:
     """Stands for a callable, whose attributes a step may use too."""
 
-    __slots__ = ("__wrapped__",)
+    __slots__ = ("__weakref__", "__wrapped__")
     __wrapped__: Any
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -69,8 +70,10 @@ def step_in_a_block(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 
 
 def _plain_if_closure(argument: Any) -> Any:
-    """Some steps take the model, which can be called too."""
-    if not callable(argument) or issubclass(type(argument), (_Plain, type, torch.nn.Module)):
+    """A model, a class, a context manager or a container may be callable too, and a step does more with those."""
+    kind = type(argument)
+    is_more = issubclass(kind, (_Plain, type, torch.nn.Module)) or any(hasattr(kind, name) for name in _OTHER_PROTOCOLS)
+    if not callable(argument) or is_more:
         return argument
     return _Plain(argument)
 

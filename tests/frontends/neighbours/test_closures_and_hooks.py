@@ -106,6 +106,15 @@ def test_a_closure_keeps_its_attributes_and_its_class():
     assert fb.fuse(Curious(with_gradients())).step(counter) == (True, True, 11) and counter.calls == 11
 
 
+def test_other_callable_arguments_stay_as_they_are():
+    class Taking(SGD):
+        def step(self, *given):
+            return given
+
+    given = torch.autocast("cpu"), torch.nn.ReLU(), SGD
+    assert all(type(a) is type(b) for a, b in zip(fb.fuse(Taking(with_gradients())).step(*given), given))
+
+
 def test_lbfgs_calls_its_closure_many_times():
     def closure():
         optimizer.zero_grad()

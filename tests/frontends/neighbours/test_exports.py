@@ -1,6 +1,7 @@
 """An array that another library has on a tensor's memory is never stale, whenever it was made."""
 
 import io
+import pickle
 
 import numpy as np
 import pytest
@@ -37,6 +38,13 @@ def test_a_checkpoint_marks_nothing():
     ps = [torch.ones(4) for _ in range(4)]
     torch.save([ps, [p.data_ptr() for p in ps]], io.BytesIO())
     assert fused_ops(ps) == 4
+
+
+def test_the_function_is_called_and_pickled_as_before():
+    ps = [torch.ones(4) for _ in range(4)]
+    capsule = torch.to_dlpack(data=ps[0])
+    assert capsule and fused_ops(ps) == 3
+    assert pickle.loads(pickle.dumps(torch.to_dlpack)) is torch.to_dlpack
 
 
 def test_errors_are_torch_s_own():

@@ -2,7 +2,9 @@
 
 import ctypes
 import functools
+import operator
 import shutil
+import types
 
 import pytest
 import torch
@@ -65,6 +67,7 @@ CALLS = {
     ("by_c_api", "a setter"): lambda m, x: setattr(m.Scaler(), "scaled", x),
     ("by_cython", "a constructor"): lambda m, x: m.Scaler(x),
 }
+SLOTS = {"in": operator.contains, "<": operator.lt, "setattr": lambda scaler, x: setattr(scaler, "any", x)}
 
 
 @pytest.mark.parametrize("case", CALLS, ids=" ".join)
@@ -78,8 +81,28 @@ def test_a_method_that_was_bound_earlier(name, load):
     check("eager", around(load(name).Scaler().scale), lists(1), launches=2)
 
 
-def test_a_function_that_an_extension_makes_later(native):
-    check("eager", lambda ps: around(native.make_scale())(ps), lists(1), launches=2)
+@pytest.mark.parametrize("slot", SLOTS)
+def test_other_slots_of_a_class(slot, load):
+    check("eager", around(functools.partial(SLOTS[slot], load("by_cython").Scaler())), lists(1), launches=2)
+
+
+LATER = {
+    ("by_pybind11", "returned"): lambda m: m.make_scale(),
+    ("by_pybind11", "bound elsewhere"): lambda m: (m.bind_late(to := types.ModuleType("to")), to.late)[1],
+    ("by_nanobind", "in a tuple"): lambda m: m.make_scales()[0],
+}
+
+
+@pytest.mark.parametrize("case", LATER, ids=" ".join)
+def test_a_function_that_an_extension_makes_later(case, load):
+    module = load(case[0])
+    check("eager", lambda ps: around(LATER[case](module))(ps), lists(1), launches=2)
+
+
+def test_a_guarded_function_keeps_its_hash(tmp_path):
+    table = dict.fromkeys([extensions.load("by_c_api", tmp_path).scale, torch.add, torch.to_dlpack])
+    with fb.fuse():
+        assert all(function in table for function in list(table))
 
 
 def test_a_function_that_ctypes_calls():

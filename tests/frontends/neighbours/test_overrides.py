@@ -42,6 +42,16 @@ def test_it_is_called_and_the_rest_fuses(way, key):
     check(way, loop, lists(2))
 
 
+def test_a_file_whose_path_is_much_like_torch_s():
+    register = compile('Library("aten", "IMPL")', "/src/pytorch/torch/csrc/ops.py", "eval")
+    library = eval(register, {"Library": torch.library.Library})
+    library.impl("add_.Tensor", subtracts, "CPU")
+    try:
+        check("eager", loop, lists(2), launches=2, unfused=6)
+    finally:
+        library._destroy()
+
+
 def test_a_graph_that_was_compiled_earlier():
     compiled = torch.compile(loop, backend="foreach")
     run = lambda step: step([torch.ones(2), torch.ones(3)], [torch.ones(2), torch.ones(3)])

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import logging.handlers
 import multiprocessing
 import os
 import queue
@@ -12,6 +13,7 @@ import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy
 import pytest
 import torch
 from support import Each, assert_same, check, fell_back, has_reason, independent, lists, with_gradients
@@ -61,6 +63,17 @@ def _future():
     return lambda: future.set_result(0), future.wait
 
 
+def _store():
+    store = torch.distributed.HashStore()
+    return lambda: store.set("go", "on"), lambda: store.get("go")
+
+
+def _log_with_an_object():
+    logger, records = logging.Logger("queued"), queue.SimpleQueue()
+    logger.addHandler(logging.handlers.QueueHandler(records))
+    return lambda: logger.warning("save", extra={"what": object()}), records.get
+
+
 # Each gives what tells the other thread to go on, and what that thread waits with.
 SIGNALS = {
     "lock": lambda: _held(threading.Lock()),
@@ -74,6 +87,8 @@ SIGNALS = {
     "pipe as a file": lambda: _pipe(True),
     "closed pipe": _closed_pipe,
     "socket": _socket,
+    "store": _store,
+    "log with an object": _log_with_an_object,
     "future of torch's": _future,
 }
 
@@ -171,6 +186,7 @@ def test_a_speculation_tells_no_thread():
 def output_to(path):
     logger = logging.getLogger(f"{__name__}.{path.parent.name}")
     logger.addHandler(handler := logging.FileHandler(path))
+    logger.addHandler(logging.handlers.QueueHandler(queue.Queue()))
 
     def update(p):
         p.mul_(2)
@@ -188,6 +204,22 @@ def test_output_neither_flushes_nor_drops_a_record(tmp_path):
         fb.foreach_map(update, with_gradients())
     handler.close()
     assert report.launches == 1 and not fell_back(report), str(report)
+
+
+def test_numpy_s_draws_flush_nothing():
+    check("eager", lambda ps: [p.mul_(2 + 0 * numpy.random.rand()) for p in ps], lists(1))
+
+
+def test_a_thread_with_tensors_of_its_own_does_not_wait_for_a_build(monkeypatch):
+    """It may hold a lock that the build needs."""
+
+    def build(requests, own=kernels.obtain):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(torch.ones(2).sum).result(timeout=60) and own(requests)
+
+    fb.fuse(lambda: fb.jit.runtime.load().forget_schedules())()
+    monkeypatch.setattr(kernels, "obtain", build)
+    check("eager", lambda ps: ([p * 3 for p in ps], time.sleep(0)), lists(1))
 
 
 def test_a_report_that_is_read_flushes_nothing():

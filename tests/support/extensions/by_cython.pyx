@@ -11,5 +11,14 @@ cdef class Scaler:
         if tensor is not None:
             scale_in_place(tensor)
 
+    def __contains__(self, tensor):
+        scale_in_place(tensor)
+
+    def __lt__(self, tensor):
+        scale_in_place(tensor)
+
+    def __setattr__(self, name, tensor):
+        scale_in_place(tensor)
+
     cpdef scale(self, tensor):
         scale_in_place(tensor)

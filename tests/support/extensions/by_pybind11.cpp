@@ -24,6 +24,7 @@ PYBIND11_MODULE(by_pybind11, module) {
   module.def("scale", &scale);
   module.def("scale_without_the_gil", &scale, py::call_guard<py::gil_scoped_release>());
   module.def("make_scale", [] { return py::cpp_function(&scale); });
+  module.def("bind_late", [](py::module_ to) { to.def("late", &scale); });
   module.def("first", [](const at::Tensor& x) { return *x.const_data_ptr<float>(); });
   module.def("negated", [](const at::Tensor& given) {
     const at::Tensor x = given.contiguous().neg(), result = at::empty_like(x);
