@@ -24,6 +24,18 @@ class BuildError(Exception):
         return reasons.BUILD_FAILED.format(self)
 
 
+class Declined(BuildError):
+    """A kernel may not run, for a reason that has a remedy of its own."""
+
+    @property
+    def reason(self) -> Reason:
+        return self.args[0]  # type: ignore[no-any-return]
+
+
+class Postponed(Declined):
+    """A kernel may not run now, and can be asked for again. It is no failure, so only reports tell of it."""
+
+
 def fall_back(reason: Reason) -> None:
     """Warns once, or raises each time if the user has asked for that."""
     if config.strict():

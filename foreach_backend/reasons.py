@@ -25,6 +25,15 @@ class Reason(NamedTuple):
 
 BUILD_FAILED = Reason("{}", "run `python -m foreach_backend info`")
 FAILED_PROBE = BUILD_FAILED._replace(text="{} is off, because torch {} fails its probe ({})")
+FAILED_CHECK = Reason(
+    "the kernel {} failed its check on {} ({}); please report this message, with what the program prints under "
+    "FOREACH_BACKEND_PRINT_SOURCE=1",
+    "report the warning, as this is a fault of foreach_backend or of the GPU",
+)
+NEW_IN_CAPTURE = Reason("its kernel is new, and cannot be checked while a graph is captured", "run a step before that")
+NO_ROOM_TO_CHECK = Reason("memory is too short to check its kernel", "free a few MB on the device")
+ON_A_SIDE_STREAM = Reason("side streams have not passed their probe on this GPU", "use the default stream")
+UNPROVEN_BATCHING = Reason("batched products have not passed their probe on this GPU", "report the probe's warning")
 DISABLED = Reason("FOREACH_BACKEND_DISABLE is set", "unset that variable")
 SHUTTING_DOWN = Reason("Python is shutting down", "run this code before the program ends")
 INTERRUPTED = Reason("planning was interrupted", "nothing, as the next flush plans again")
