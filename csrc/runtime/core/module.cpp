@@ -91,6 +91,8 @@ void bind(py::module_& module) {
   bind_graph_call(module);
   bind_product_calls(module);
   bind_input_check(module);
+  bind_trials(module);
+  bind_features(module);
   bind_eager(module);
   bind_map(module);
 }

@@ -51,6 +51,8 @@ class Batch {
   std::vector<Member> members;
   std::vector<Slices> slices;
   int64_t elements = 0;  // of all members
+  // A trial is launched as a large batch would be, and with its numbers and layouts beyond a small table's end.
+  bool acts_large = false;
   // Layouts, and lists as a length and addresses.
   std::vector<Word> extra;
 

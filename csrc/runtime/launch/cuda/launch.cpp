@@ -47,6 +47,7 @@ class CudaLaunch {
         chunk_(chunk_for(batch, context_.multiprocessors())) {}
 
   int64_t run() {
+    if (batch_.acts_large && functions_.large) extra_.resize(table::kSmallWords);
     for (size_t member = 0; member < batch_.members.size(); ++member) {
       // An empty tensor needs a block only to give its reductions their values.
       if (kernel_.passes ? !batch_.slices[member].results && !kernel_.crosses
