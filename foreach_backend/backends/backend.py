@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ class Backend(ABC):
     has_cached_waves = False
     # Its kernels can keep in a register an operand that is broadcast along the innermost dimension.
     takes_splats = False
+    has_streams = False
 
     @abstractmethod
     def devices(self) -> list[torch.device]:
@@ -44,6 +46,10 @@ class Backend(ABC):
     def is_capturing(self) -> bool:
         """True while launches go into a graph, and do not run."""
         return False
+
+    def in_a_trial(self, device: torch.device) -> AbstractContextManager[None]:
+        """Readies a new thread for a check or a probe. Inside, the host may wait even if torch is to refuse that."""
+        return nullcontext()
 
     def random_probe(self, device: torch.device) -> tuple[str, list[int]] | None:
         """If its kernels can draw random numbers: the model of the device, and the sizes to compare with ATen's."""

@@ -14,14 +14,15 @@ from typing import Any
 
 import torch
 
-from .. import config
+from .. import config, reasons
 from ..diagnostics import report
-from ..errors import BuildError, fall_back
+from ..errors import BuildError, Postponed, fall_back
 from ..ir.body import Axes, Body, Request
 from ..ir.opcodes import Opcode
 from ..ir.verifier import verify
 from ..jit import runtime
 from . import backend_of
+from .checks import Check
 from .statements import Statements
 from .target import Target
 
@@ -33,6 +34,7 @@ class Kernel:
     native: Any
     stores: tuple[bool, ...]  # at least those asked for
     kept: list[int]  # the operands of the requested body that it takes
+    check: Check | None
 
 
 _kernels: defaultdict[tuple[Body, torch.device], list[Kernel]] = defaultdict(list)
@@ -40,9 +42,14 @@ _ids = itertools.count()
 
 
 def obtain(requests: Sequence[Request]) -> list[Kernel | BuildError]:
-    """Builds the missing ones side by side. A failure is warned of once, and given in the kernel's place."""
+    """Builds the missing ones side by side, and checks them. A failure is warned of once, and takes the kernel's place.
+
+    The current streams must be those that the kernels are wanted for.
+    """
     missing = list(dict.fromkeys(request for request in requests if _find(request) is None))
-    errors: dict[Request, BuildError] = {}
+    # The cache may hold a pass, but what it holds must not decide what a graph is made of.
+    errors: dict[Request, BuildError] = {x: Postponed(reasons.NEW_IN_CAPTURE) for x in missing if _is_captured(x)}
+    missing = [request for request in missing if request not in errors]
     jobs = [functools.partial(_compile, request) for request in missing]
     with report.timed("building"):
         products = runtime.load().side_by_side(jobs, len(os.sched_getaffinity(0))) if jobs else ()
@@ -50,7 +57,13 @@ def obtain(requests: Sequence[Request]) -> list[Kernel | BuildError]:
         if error := built if isinstance(built, BuildError) else _load(request, *built):
             fall_back(error.reason)
             errors[request] = error
-    return [_find(request) or errors[request] for request in requests]
+    return [_admit(kernel) if (kernel := _find(request)) else errors[request] for request in requests]
+
+
+def is_provisional(obtained: Sequence[Kernel | BuildError]) -> bool:
+    """True if `obtain` may answer otherwise next time, so that its answer must not be kept."""
+    checks = (kernel.check for kernel in obtained if isinstance(kernel, Kernel) and kernel.check)
+    return any(isinstance(x, Postponed) for x in obtained) or any(check.needs_default_stream for check in checks)
 
 
 @functools.cache
@@ -73,6 +86,21 @@ def _find(request: Request) -> Kernel | None:
         if all(has or not wants for has, wants in zip(kernel.stores, request.stores, strict=True))
     ]
     return min(able, key=lambda kernel: sum(kernel.stores), default=None)
+
+
+def _is_captured(request: Request) -> bool:
+    try:
+        backend_of(request.device).prepare()
+    except BuildError:  # the build will meet it too
+        return False
+    return bool(runtime.load().is_capturing(request.device))
+
+
+def _admit(kernel: Kernel) -> Kernel | BuildError:
+    if kernel.check is None:
+        return kernel
+    with report.timed("building"):
+        return kernel.check.why_barred() or kernel
 
 
 def _target_for(request: Request) -> Target[Any]:
@@ -99,11 +127,13 @@ def _load(request: Request, code: Any, built: bool) -> BuildError | None:
     sizes = len(body.indices(Opcode.NUMBER)), code_facts.partial_bytes, code_facts.passes * body.has_slices
     packed = code_facts.packed_bytes(Axes.KEPT), code_facts.packed_bytes(Axes.REDUCED), body.crosses
     native = runtime.load().Kernel(number, name, request.device, body.operands, body.loaded, *sizes, *packed)
+    target = _target_for(request)
     try:
-        _target_for(request).load(native, code, body)
+        target.load(native, code, body)
     except RuntimeError as error:
         return BuildError(f"a kernel cannot be loaded: {error}")
     dtypes = sorted({str(operand.dtype).removeprefix("torch.") for operand in body.operands})
     report.note_kernel(number, f"{request.device} {'/'.join(dtypes)}: {', '.join(request.ops)}", built)
-    _kernels[request.body, request.device].append(Kernel(native, request.stores, kept))
+    check = Check(target, code, native, body, request.device, name_of(request.ops)) if target.model else None
+    _kernels[request.body, request.device].append(Kernel(native, request.stores, kept, check))
     return None

@@ -1,5 +1,8 @@
 """The CUDA back end."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from ... import policy, reasons
@@ -25,7 +28,7 @@ class CudaBackend(Backend):
         converts_inputs_first=False,
     )
     max_product_work = policy.MAX_CUDA_PRODUCT_WORK
-    has_cheap_math = True
+    has_cheap_math = has_streams = True
 
     def devices(self) -> list[torch.device]:
         count = torch.cuda.device_count() if torch.cuda.is_available() and not self.why_unsupported() else 0
@@ -47,6 +50,19 @@ class CudaBackend(Backend):
 
     def is_capturing(self) -> bool:
         return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+    @contextmanager
+    def in_a_trial(self, device: torch.device) -> Iterator[None]:
+        # A new thread starts on GPU 0, and a return to that from another one would create a context there.
+        torch.accelerator.set_device_index(device)
+        mode = torch.cuda.get_sync_debug_mode() if torch.backends.cuda.is_built() else 0
+        if mode:
+            torch.cuda.set_sync_debug_mode(0)
+        try:
+            yield
+        finally:
+            if mode:
+                torch.cuda.set_sync_debug_mode(mode)
 
     def random_probe(self, device: torch.device) -> tuple[str, list[int]] | None:
         if not self.devices():

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ from ...errors import BuildError
 from ...ir.body import Body
 from ...jit import cache, runtime, toolchain
 from ..target import Target
-from . import codegen, nvrtc
+from . import check, codegen, nvrtc
 
 _OPTIONS = ("--std=c++17", "--fmad=false", "-default-device")
 _LARGE_TABLES_SINCE = 12010  # CUDA 12.1
@@ -28,17 +30,30 @@ def driver_version() -> int:
         raise BuildError(f"the CUDA driver cannot be used: {error}") from None
 
 
+@functools.cache
+def _driver_release() -> str:
+    """Many releases share the version that the driver itself gives."""
+    try:
+        return f"{driver_version()}, release {Path('/sys/module/nvidia/version').read_text().strip()}"
+    except OSError:
+        return str(driver_version())
+
+
 @dataclass(frozen=True)
 class CudaTarget(Target[bytes]):
     architecture: int  # 90 for sm_90
     large_tables: bool
+    model: str = field(default="a GPU", compare=False)
 
     @classmethod
     def of(cls, device: torch.device) -> CudaTarget:
         major, minor = torch.cuda.get_device_capability(device)
         if major < 7:
             raise BuildError("GPUs older than Volta are not supported")
-        return cls(10 * major + minor, driver_version() >= _LARGE_TABLES_SINCE and nvrtc.version() >= (12, 1))
+        large_tables = driver_version() >= _LARGE_TABLES_SINCE and nvrtc.version() >= (12, 1)
+        return cls(
+            10 * major + minor, large_tables, f"{torch.cuda.get_device_name(device)}, driver {_driver_release()}"
+        )
 
     def source(self, body: Body) -> str:
         return codegen.source(body)
@@ -61,3 +76,8 @@ class CudaTarget(Target[bytes]):
 
     def load(self, native: Any, code: bytes, body: Body) -> None:
         runtime.load().load_cuda_kernel(native, code, codegen.lanes(body), self.large_tables)
+
+    def check(
+        self, native: Any, body: Body, device: torch.device, before_launch: Callable[[torch.Tensor], object]
+    ) -> None:
+        check.run(native, body, device, before_launch)
