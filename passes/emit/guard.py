@@ -58,6 +58,7 @@ class Guard:
     drawn_on: set[torch.device] = field(default_factory=set)
     _check: Callable[[tuple[object, ...]], str | None] | None = field(default=None, init=False)
     _failure: Reason | None = field(default=None, init=False)
+    _is_provisional: bool = field(default=False, init=False)
 
     def __deepcopy__(self, memo: object) -> Guard:
         return self
@@ -93,10 +94,12 @@ class Guard:
         return "only ATen's kernels draw afresh in each replay of a CUDA graph" if captured else None
 
     def _prepare(self) -> Reason | None:
-        if (self.calls or self.products) and not (self._check or self._failure):
+        if (self.calls or self.products) and (self._is_provisional or not (self._check or self._failure)):
             try:
                 native = runtime.load()
-                for call, kernel in zip(self.calls, kernels.obtain([call.request for call in self.calls])):
+                obtained = kernels.obtain([call.request for call in self.calls])
+                self._failure, self._is_provisional = None, kernels.is_provisional(obtained)
+                for call, kernel in zip(self.calls, obtained):
                     if isinstance(kernel, BuildError):
                         raise kernel
                     call.bind(kernel)
@@ -105,7 +108,7 @@ class Guard:
                 self._check = native.InputCheck(self.assumptions)
             except BuildError as error:
                 self._failure = error.reason
-        if self._failure:
+        if self._failure and not self._is_provisional:
             fall_back(self._failure)
         return self._failure
 

@@ -98,7 +98,8 @@ Schedule to_schedule(py::handle schedule) {
                    to_vector(given.attr("cached"), to_int), to_vector(given.attr("readers"), to_int),
                    given.attr("sorted_by").cast<std::optional<int>>()};
   };
-  return {why_plain, Executable(schedule.attr("steps")), to_vector(schedule.attr("scratch"), to_scratch)};
+  return {why_plain, Executable(schedule.attr("steps")), to_vector(schedule.attr("scratch"), to_scratch),
+          schedule.attr("is_provisional").cast<bool>()};
 }
 
 struct Following {
@@ -133,7 +134,7 @@ Assignment schedule_for(const Trace& trace, const std::vector<Component>& compon
   std::vector<PlanUse> key;
   for (const Following* following : ordered) key.emplace_back(following->plan->id, following->pays);
   auto found = cache.schedules.find(key);
-  if (found == cache.schedules.end()) {
+  if (found == cache.schedules.end() || found->second.is_provisional) {
     const auto ask = [&] {
       py::list plans;
       for (const Following* following : ordered) plans.append(py::make_tuple(following->plan->python, following->pays));
@@ -145,7 +146,7 @@ Assignment schedule_for(const Trace& trace, const std::vector<Component>& compon
       }
       return schedule;
     };
-    found = cache.schedules.emplace(key, ask_python(ask)).first;
+    found = cache.schedules.insert_or_assign(key, ask_python(ask, trace.streams.all())).first;
   }
   Assignment assignment{&found->second, {}};
   for (Following* following : ordered) assignment.followers.push_back(std::move(following->components));

@@ -18,6 +18,7 @@ struct Schedule {
   std::vector<const Reason*> reasons;  // per plan: why it runs as plain PyTorch, if it does
   Executable executable;
   std::vector<Scratch> scratch;  // per plan
+  bool is_provisional;
 };
 
 struct Assignment {

@@ -117,6 +117,7 @@ class Schedule(NamedTuple):
     failures: list[Reason | None]  # per plan: why its kernels could not be built
     steps: list[Step]
     scratch: list[Scratch]  # per plan
+    is_provisional: bool  # it holds for this flush only
 
 
 @report.timed("planning")
@@ -130,7 +131,8 @@ def schedule(entries: list[tuple[Plan, bool]]) -> Schedule:
                 fused[owner] = True
 
     groups = _groups(plans, [owner for owner, chosen in enumerate(fused) if chosen])
-    built = iter(kernels.obtain([group.request() for group in groups if group.body]))
+    obtained = kernels.obtain([group.request() for group in groups if group.body])
+    built = iter(obtained)
     chosen = [next(built) if group.body else None for group in groups]
     failures: list[Reason | None] = [None] * len(plans)
     for group, kernel in zip(groups, chosen, strict=True):
@@ -151,7 +153,7 @@ def schedule(entries: list[tuple[Plan, bool]]) -> Schedule:
         for own, plan in zip(slots, plans)
     ]
     _follow_lifetimes(steps, scratch)
-    return Schedule(fused, failures, steps, scratch)
+    return Schedule(fused, failures, steps, scratch, kernels.is_provisional(obtained))
 
 
 def _groups(plans: list[Plan], owners: Sequence[int]) -> list[Group[int]]:
