@@ -6,6 +6,7 @@
 
 #include "core/memory.h"
 #include "core/tensors.h"
+#include "launch/features.h"
 
 namespace fb {
 namespace {
@@ -161,7 +162,9 @@ bool describe_product(OpaqueCall& call) {
     return false;
   if (written == x.end()) call.add_contiguous_result(sizes);
   call.reason = reasons::kLargeProduct;
-  if (work <= backend_of(call.device).max_product_work) call.rule = run_products;
+  if (work > backend_of(call.device).max_product_work) return true;
+  call.reason = reasons::kUnprovenBatching;
+  if (has_feature("batching products", call.device)) call.rule = run_products;
   return true;
 }
 
