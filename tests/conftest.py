@@ -4,11 +4,13 @@ import pytest
 import torch
 from support import cuda_double, exactness
 from support.cuda_double import device as typed_device
+from support.cuda_double import trials
 
 from foreach_backend.diagnostics import report
 
 if typed_device.IS_ON:
     typed_device.install()
+trials.install()
 
 CUDA = pytest.param(
     "cuda", marks=[pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]

@@ -56,4 +56,6 @@ def test_builds_use_the_cores_whatever_torch_may(monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda pid: range(24))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     monkeypatch.setattr(kernels, "_find", lambda request: "a kernel" if asked else None)
+    monkeypatch.setattr(kernels, "_is_captured", lambda request: False)
+    monkeypatch.setattr(kernels, "_admit", lambda kernel: kernel)
     assert kernels.obtain(["a request"]) == ["a kernel"] and asked == [24]

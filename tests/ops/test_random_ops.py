@@ -205,6 +205,7 @@ def test_the_generator_moves_on_at_the_call(stream):
 
 def test_captured_calls_and_odd_ones_are_left_to_aten(way, stream, double):
     loop = lambda ps: [p.add_(torch.rand_like(p)) for p in ps]
+    check(way, lambda ps, xs: [p.add_(x) for p, x in zip(ps, xs)], lists(2))  # a capture loads no new kernel
     double.capturing = 1
     try:
         check(way, loop, lists(1), unfused=6)

@@ -162,8 +162,9 @@ def test_the_double_catches_an_access_out_of_bounds(double):
     patches = (
         mock.patch.object(cuda_double.HostTarget, "source", one_too_many),
         mock.patch.object(cuda_double, "HAS_NVRTC", False),
+        mock.patch.object(kernels, "Check", lambda *_: None),  # which would catch it first
     )
-    with patches[0], patches[1], pytest.raises(RuntimeError, match="illegal address"):
+    with patches[0], patches[1], patches[2], pytest.raises(RuntimeError, match="illegal address"):
         fb.fuse()(halve)(tensors([(8,), (8,)]))
 
 
