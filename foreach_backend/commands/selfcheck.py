@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from ..api import fuse
-from ..backends import all_devices
+from ..backends import all_devices, device_features
 from ..diagnostics.report import explain
 from ..frontends.compile import backend
 from .installation import describe_machine
 
 Tensors = list[torch.Tensor]
-_SHAPES = [(3,), (0,), (33, 7), (70001,)]
+Shapes = tuple[tuple[int, ...], ...]
+_RAGGED = ((3,), (0,), (33, 7), (70001,))
+_MATRICES = ((5, 3), (300, 72), (33, 7), (3, 2056))
+_EQUAL_MATRICES = ((16, 24),) * 6
+# An AdamW step over these takes the large table of a CUDA launch.
+_PARAMETERS = _RAGGED + ((9,),) * 100
 
 
 def _adam(ps: Tensors, gs: Tensors, vs: Tensors) -> None:
@@ -43,10 +49,31 @@ def _clipping(ps: Tensors, gs: Tensors, vs: Tensors) -> torch.Tensor:
     return total
 
 
+def _axes(ps: Tensors, gs: Tensors, vs: Tensors) -> list[Tensors]:
+    return [[p.sub_(p.amax(1, keepdim=True)), g.sum(0), v.mean(0), v.mean(1)] for p, g, v in zip(ps, gs, vs)]
+
+
+def _products(ps: Tensors, gs: Tensors, vs: Tensors) -> Tensors:
+    """Whole numbers give the same bits in any order of summation."""
+    return [p.round() @ g.round().T for p, g in zip(ps, gs)]
+
+
+def _indices(ps: Tensors, gs: Tensors, vs: Tensors) -> list[Tensors]:
+    indices = [v.abs().clamp(max=2) for v in vs]
+    return [[p.gather(1, index), g.scatter_(0, index, 99)] for p, g, index in zip(ps, gs, indices)]
+
+
+def _foreach_calls(ps: Tensors, gs: Tensors, vs: Tensors) -> Tensors:
+    torch._foreach_lerp_(vs, gs, 0.1)
+    torch._foreach_addcmul_(ps, vs, gs, value=-0.5)
+    return list(torch._foreach_norm(ps))
+
+
 class _Case(NamedTuple):
     loop: Callable[[Tensors, Tensors, Tensors], Any]
     dtype: torch.dtype
     exact: bool
+    shapes: Shapes = _RAGGED
 
 
 _CASES = [
@@ -56,6 +83,10 @@ _CASES = [
     _Case(_roundings, torch.float16, True),
     _Case(_functions, torch.float32, False),
     _Case(_clipping, torch.float64, False),
+    _Case(_axes, torch.float64, False, _MATRICES),
+    _Case(_products, torch.float32, True, _EQUAL_MATRICES),
+    _Case(_indices, torch.int64, True, _MATRICES),
+    _Case(_foreach_calls, torch.float64, False),
 ]
 
 
@@ -70,32 +101,59 @@ def check(chosen: torch.device | None) -> bool:
     describe_machine()
     failures = 0
     for device in [chosen] if chosen else all_devices():
-        for case in _CASES:
-            for way, wrap in (("fuse", fuse()), ("compile", torch.compile(backend=backend, dynamic=False))):
-                problem = _compare(case, wrap, device)
-                failures += bool(problem)
-                print(f"{device} {way} {case.loop.__name__.strip('_')} {case.dtype}: {problem or 'ok'}", flush=True)
+        for name, problem in _outcomes(device):
+            failures += bool(problem)
+            print(f"{device} {name}: {problem or 'ok'}", flush=True)
     print(f"{failures} checks FAILED" if failures else "all checks passed")
     return not failures
 
 
-def _inputs(dtype: torch.dtype, device: torch.device) -> list[Tensors]:
-    """Among them: an empty tensor, a transposed one, and a misaligned one."""
+def _outcomes(device: torch.device) -> Iterator[tuple[str, str | None]]:
+    for case in _CASES:
+        for way, wrap in (("fuse", fuse()), ("compile", torch.compile(backend=backend, dynamic=False))):
+            torch.compiler.reset()
+            runs = (partial(_run_loop, loop, case, device) for loop in (wrap(case.loop), case.loop))
+            yield f"{way} {case.loop.__name__.strip('_')} {case.dtype}", _compare(*runs, exact=case.exact)
+    for foreach in (False, True):
+        runs = (partial(_train, wrapper, foreach, device) for wrapper in (fuse, lambda optimizer: optimizer))
+        yield f"fuse(optimizer) AdamW foreach={foreach}", _compare(*runs, exact=False)
+    # The cases above have asked for each probe.
+    for name, reason in device_features.probed_on(device).items():
+        yield name, None if reason is None else f"FAILED\n{reason}"
+
+
+def _inputs(shapes: Shapes, dtype: torch.dtype, device: torch.device) -> list[Tensors]:
+    """Among them are a transposed tensor and a misaligned one."""
     generator = torch.Generator().manual_seed(0)
-    lists = [[(torch.randn(shape, generator=generator) * 4).to(device, dtype) for shape in _SHAPES] for _ in range(3)]
+    lists = [[(torch.randn(shape, generator=generator) * 4).to(device, dtype) for shape in shapes] for _ in range(3)]
     lists[1][2] = lists[1][2].t().contiguous().t()
-    lists[0][0] = torch.cat([lists[0][0]] * 2)[1:4]
+    first = lists[0][0]
+    lists[0][0] = torch.cat([first.new_zeros(1), first.flatten()])[1:].view_as(first)
     return lists
 
 
-def _compare(case: _Case, wrap: Callable[..., Any], device: torch.device) -> str | None:
-    got, want = _inputs(case.dtype, device), _inputs(case.dtype, device)
-    torch.compiler.reset()
+def _run_loop(loop: Callable[..., Any], case: _Case, device: torch.device) -> object:
+    inputs = _inputs(case.shapes, case.dtype, device)
+    return loop(*inputs), inputs
+
+
+def _train(wrap: Callable[..., Any], foreach: bool, device: torch.device) -> object:
+    """The first step makes the state, the second is recorded, and the third may use that record again."""
+    ps, _, gs = _inputs(_PARAMETERS, torch.float32, device)
+    for p, g in zip(ps, gs):
+        p.grad = g
+    optimizer = wrap(torch.optim.AdamW(ps, lr=0.1, foreach=foreach))
+    for _ in range(3):
+        optimizer.step()
+    return ps, optimizer.state_dict()["state"]
+
+
+def _compare(fused: Callable[[], object], plain: Callable[[], object], *, exact: bool) -> str | None:
     try:
         with explain() as report:
-            results = wrap(case.loop)(*got), case.loop(*want)
-        tolerance: dict[str, Any] = {"rtol": 0, "atol": 0} if case.exact else {}
-        torch.testing.assert_close((results[0], got), (results[1], want), **tolerance)
+            got = fused()
+        tolerance: dict[str, Any] = {"rtol": 0, "atol": 0} if exact else {}
+        torch.testing.assert_close(got, plain(), **tolerance)
     except (AssertionError, RuntimeError) as error:
         return f"FAILED\n{error}"
     return None if report.launches and not report.unfused_ops else f"FAILED to fuse\n{report}"
