@@ -53,6 +53,8 @@ class Batch {
   int64_t elements = 0;  // of all members
   // A trial is launched as a large batch would be, and with its numbers and layouts beyond a small table's end.
   bool acts_large = false;
+  // A trial gives its own grid for draws, since only a large tensor would fill the device's several times over.
+  int64_t drawing_threads = 0;
   // Layouts, and lists as a length and addresses.
   std::vector<Word> extra;
 

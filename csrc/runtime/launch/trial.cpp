@@ -9,7 +9,7 @@ namespace {
 using TrialOperand = std::tuple<Word, std::vector<int64_t>, std::vector<int64_t>, std::vector<Word>>;
 using TrialMember = std::tuple<std::vector<TrialOperand>, std::vector<int64_t>, std::vector<int64_t>, uint32_t>;
 
-void launch_trial(const Kernel& kernel, const std::vector<TrialMember>& members, bool acts_large) {
+void launch_trial(const Kernel& kernel, const std::vector<TrialMember>& members, bool acts_large, int drawing_threads) {
   Batch batch(kernel, members.size());
   for (const auto& [operands, numbers, shape, reduced] : members) {
     std::vector<BoundTensor> tensors;
@@ -20,6 +20,7 @@ void launch_trial(const Kernel& kernel, const std::vector<TrialMember>& members,
     }
     batch.add(tensors, std::vector<Word>(numbers.begin(), numbers.end()), {shape, reduced});
   }
+  batch.drawing_threads = drawing_threads;
   batch.acts_large = acts_large;
   if (acts_large) batch.elements = int64_t(1) << 40;  // chunks and bands grow with this
   kernel.launch(batch);

@@ -227,6 +227,11 @@ FAULTS = {
         "to[i] = words[table::kUploadWords + i]",
         "to[i] = words[table::kUploadWords + i - (FAULT && i == 9)]",
     ),
+    "neighbours swap the wrong draws": (
+        draws,
+        "is_upper = threadIdx.x & bit;",
+        "is_upper = (threadIdx.x & bit) && !FAULT;",
+    ),
     "Philox takes nine rounds": (draws, "turn < 10;", "turn < 10 - FAULT;"),
 }
 

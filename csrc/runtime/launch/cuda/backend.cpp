@@ -1,7 +1,6 @@
 // The CUDA back end.
 #include "core/backend.h"
 
-#include "core/python.h"
 #include "launch/cuda/code.h"
 #include "launch/cuda/driver.h"
 #include "launch/cuda/generators.h"
@@ -22,9 +21,6 @@ void* map_one_page(size_t bytes, c10::Device device) {
 void bind_cuda(pybind11::module_& module) {
   module.def("open_driver", &driver::open);
   module.def("load_cuda_kernel", &load_cuda_kernel);
-  module.def("drawing_threads", [](int64_t count, py::handle device) {
-    return driver::Context(to_device(device)).drawing_threads(count);
-  });
 }
 
 }  // namespace

@@ -80,8 +80,7 @@ class CudaLaunch {
     records_.push_back(count);
     std::memcpy(&records_.emplace_back(), &links, sizeof(links));
     for (size_t at = 0; at < kernel_.operands.size(); ++at) {
-      const Word word =
-          kernel_.operands[at].map == Map::Position ? context_.drawing_threads(count) : batch_.data(member)[at];
+      const Word word = kernel_.operands[at].map == Map::Position ? drawing_threads(count) : batch_.data(member)[at];
       records_.push_back(is_list(kernel_.operands[at]) ? append_list(batch_.extra.data() + word) : word);
     }
     if (table::kHeaderWords + records_.size() + extra_.size() > capacity_ || blocks > INT32_MAX) {
@@ -93,6 +92,10 @@ class CudaLaunch {
     scratch_words_ += scratch_words;
     ++members_;
     return true;
+  }
+
+  int64_t drawing_threads(int64_t count) const {
+    return batch_.drawing_threads ? batch_.drawing_threads : context_.drawing_threads(count);
   }
 
   unsigned short append(const Word* words, size_t count) {

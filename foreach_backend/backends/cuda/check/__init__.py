@@ -6,7 +6,6 @@ Each table has an entry point of its own, which is compiled by itself, so every 
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +13,7 @@ import torch
 
 from ....ir.body import Body, Map
 from ....jit import runtime
-from . import reference
+from . import philox, reference
 from .bounds import Bounded
 from .cases import cases_for
 from .instructions import in_register
@@ -30,12 +29,12 @@ def run(native: Any, body: Body, device: torch.device, before_launch: Callable[[
     small, large = ([case.members(body, half.data_ptr(), given.data_ptr()) for case in cases] for half in memory)
     before_launch(memory)
     for members in small:
-        runtime.load().launch_trial(native, members, False)
-    runtime.load().launch_trial(native, list(itertools.chain(*large)), True)
+        runtime.load().launch_trial(native, members, False, philox.THREADS)
+    runtime.load().launch_trial(native, list(itertools.chain(*large)), True, philox.THREADS)
     results = dict(zip(("a small launch", "a large launch"), memory.cpu()))
 
     for case in cases:
-        for at, wanted in _expected(body, case, given, device).items():
+        for at, wanted in _expected(body, case, given).items():
             for launch, result in results.items():
                 _compare(case.placements[at].read(result), wanted, f"x{at} of {case.case.name} in {launch}")
                 case.placements[at].copy(given, result)
@@ -45,14 +44,10 @@ def run(native: Any, body: Body, device: torch.device, before_launch: Callable[[
             raise AssertionError(f"{launch} wrote outside its results")
 
 
-def _expected(body: Body, operands: Operands, given: torch.Tensor, device: torch.device) -> dict[int, Bounded]:
-    case, loads, threads = operands.case, {}, 0
-    for at in body.loaded:
-        placement, is_position = operands.placements[at], body.operands[at].map is Map.POSITION
-        loads[at] = placement.places if is_position else placement.read(given)
-        if is_position:
-            threads = runtime.load().drawing_threads(math.prod(case.sizes), device)
-    return reference.evaluate(body, (case.members, *case.sizes), loads, operands.numbers, threads)
+def _expected(body: Body, operands: Operands, given: torch.Tensor) -> dict[int, Bounded]:
+    placements = ((at, operands.placements[at]) for at in body.loaded)
+    loads = {at: x.places if body.operands[at].map is Map.POSITION else x.read(given) for at, x in placements}
+    return reference.evaluate(body, (operands.case.members, *operands.case.sizes), loads, operands.numbers)
 
 
 def _compare(stored: torch.Tensor, wanted: Bounded, name: str) -> None:

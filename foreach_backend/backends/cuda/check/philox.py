@@ -9,17 +9,16 @@ import torch
 from ....ir.opcodes import Distribution
 from .bounds import Bounded
 
+THREADS = 256  # of the grid that a check draws on, which is the smallest that ATen has
 _WORD = 0xFFFFFFFF
 # A GPU's quick sine and cosine have an absolute error, of about 2^-21 within half a turn.
 _SINE_ERROR = 2**-17
 
 
-def draw(
-    distribution: Distribution, seed: torch.Tensor, offset: torch.Tensor, position: torch.Tensor, threads: int
-) -> Bounded:
-    passes = position // threads
+def draw(distribution: Distribution, seed: torch.Tensor, offset: torch.Tensor, position: torch.Tensor) -> Bounded:
+    passes = position // THREADS
     counter = (offset >> 2 & 2**62 - 1) + passes // 4
-    block = _philox([counter & _WORD, counter >> 32 & _WORD, position % threads, torch.zeros_like(counter)], seed)
+    block = _philox([counter & _WORD, counter >> 32 & _WORD, position % THREADS, torch.zeros_like(counter)], seed)
 
     def bits(of_pass: torch.Tensor) -> torch.Tensor:
         return block.gather(0, (of_pass % 4).expand(block[:1].shape))[0]

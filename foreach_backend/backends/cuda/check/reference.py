@@ -22,9 +22,9 @@ _DEVIATION_EPSILONS = 1024
 
 
 def evaluate(
-    body: Body, shape: tuple[int, ...], loads: Mapping[int, torch.Tensor], numbers: list[torch.Tensor], threads: int
+    body: Body, shape: tuple[int, ...], loads: Mapping[int, torch.Tensor], numbers: list[torch.Tensor]
 ) -> dict[int, Bounded]:
-    """What each stored operand must hold. A list's items lie along a fifth dimension. `threads` is of ATen's grid."""
+    """What each stored operand must hold. A list's items lie along a fifth dimension."""
     values: list[Bounded] = []
     for instr in body.instrs:
         args, kind = [values[arg] for arg in instr.args], in_register(instr.dtype)
@@ -44,7 +44,7 @@ def evaluate(
                 value = _accumulate(instr, *args)
             case Opcode.RANDOM:
                 seed, offset, position = (arg.value for arg in args)
-                value = philox.draw(instr.detail, seed, offset, position, threads)
+                value = philox.draw(instr.detail, seed, offset, position)
             case _:
                 value = compute(instr, args, body.instrs[instr.args[0]].dtype)
         values.append(value)
