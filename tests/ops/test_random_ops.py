@@ -205,7 +205,10 @@ def test_the_generator_moves_on_at_the_call(stream):
 
 def test_captured_calls_and_odd_ones_are_left_to_aten(way, stream, double):
     loop = lambda ps: [p.add_(torch.rand_like(p)) for p in ps]
-    check(way, lambda ps, xs: [p.add_(x) for p, x in zip(ps, xs)], lists(2))  # a capture loads no new kernel
+    # A capture loads no new kernel. A graph wants its own, and then runs in a block, which leaves the draws out.
+    fused(way, loop)(*lists(1)())
+    check("eager", lambda ps, xs: [p.add_(x) for p, x in zip(ps, xs)], lists(2))
+    offset = stream.get_offset()
     double.capturing = 1
     try:
         check(way, loop, lists(1), unfused=6)
@@ -213,7 +216,7 @@ def test_captured_calls_and_odd_ones_are_left_to_aten(way, stream, double):
         double.capturing = 0
     odd = lambda ps: [(p.t().uniform_().mul_(2), torch.randint(1 << 30, (3,)), p.bernoulli_(p * 0)) for p in ps]
     check(way, odd, lists(1, [(3, 4)] * 2), launches=None, unfused=None)
-    assert stream.get_offset() == 0
+    assert stream.get_offset() == offset
 
 
 @pytest.mark.skipif(not cuda_double.HAS_NVRTC, reason="only torch's CUDA builds bring NVRTC")
