@@ -5,6 +5,10 @@
 #include <c10/core/DefaultDtype.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <torch/library.h>
+#include <unistd.h>
+
+#include <mutex>
+#include <set>
 
 #include "device_draws.h"
 #include "settings.h"
@@ -18,6 +22,7 @@ const c10::Device kDevice(c10::kCUDA, 0);
 const c10::DispatchKeySet kOnDevice(DispatchKey::CUDA), kOnHost(DispatchKey::CPU);
 Settings* settings;
 c10::Allocator* allocator;
+bool (*spans_segments)(const void* begin, size_t bytes);
 
 void wait() {
   TORCH_CHECK(!settings->capturing, "the host cannot wait for a stream that is being captured");
@@ -88,6 +93,8 @@ class HostViews {
     return each_tensor(value, [&](const at::Tensor& tensor) {
       if (!tensor.is_cuda()) return others.emplace_back(tensor);
       const c10::Storage& own = tensor.storage();
+      // ATen copies with `cudaMemcpyAsync` where it can, which takes one allocation at a time.
+      TORCH_CHECK(!spans_segments(own.data(), own.nbytes()), "a tensor spans several of the allocator's segments");
       const auto known = std::ranges::find_if(pairs_, [&](const auto& pair) { return pair.first.is_alias_of(tensor); });
       c10::Storage storage =
           known != pairs_.end() ? known->second.storage()
@@ -148,6 +155,20 @@ bool waits(const c10::OperatorHandle& op, Values x) {
   return op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape);
 }
 
+// The calls that would reach cuBLAS, a line for each: the op, the thread, and the size of its first factor.
+struct BlasLog {
+  void add(const std::string& name, Values x) {
+    static const std::set<std::string> kCalls = {"aten::dot", "aten::vdot",  "aten::mm",     "aten::addmm",
+                                                 "aten::bmm", "aten::addmv", "aten::baddbmm"};
+    if (!kCalls.contains(name)) return;
+    const std::lock_guard lock(mutex);
+    lines += c10::str(name, ";", gettid(), ";", x[name.find("add") != std::string::npos].toTensor().sizes(), "\n");
+  }
+
+  std::mutex mutex;
+  std::string lines;
+} blas_log;
+
 // Those kernels never look at the device, or only call other ops.
 bool suits_any_device(const c10::OperatorHandle& op) {
   const std::string& name = op.operator_name().name;
@@ -187,6 +208,7 @@ void run(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   torch::jit::Stack own = torch::jit::pop(*stack, op.schema().arguments().size());
   if (makes) return stack->push_back(allocate(own, name == "aten::empty_strided"));
   if (waits(op, own)) wait();
+  blas_log.add(name, own);
   if (settings->dry && name.ends_with("_"))
     return void(stack->insert(stack->end(), op.schema().returns().size(), own[0]));
   HostViews views;
@@ -202,9 +224,16 @@ void run(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 }  // namespace
 
+extern "C" PyObject* device_take_blas_log() {
+  const std::lock_guard lock(blas_log.mutex);
+  return PyUnicode_FromString(std::exchange(blas_log.lines, {}).c_str());
+}
+
 // Replaces all that torch's own CUDA library has registered, if it has one. Gives the default generator.
-extern "C" PyObject* device_install(Settings* given_settings, c10::Allocator* given_allocator) {
+extern "C" PyObject* device_install(Settings* given_settings, c10::Allocator* given_allocator,
+                                    decltype(spans_segments) given_check) {
   settings = given_settings;
+  spans_segments = given_check;
   c10::SetAllocator(c10::kCUDA, allocator = given_allocator, 255);
   c10::impl::device_guard_impl_registry[int(c10::kCUDA)] = new Guard;
   // Torch has made its hooks by now and has no way to replace them. Neither class has any state.

@@ -18,6 +18,7 @@
 #include <vector>
 
 #include "abi.h"
+#include "caching_allocator.h"
 #include "settings.h"
 
 namespace {
@@ -25,6 +26,7 @@ namespace {
 enum Status {
   kOk = 0,
   kInvalidValue = 1,
+  kOutOfMemory = 2,
   kNotInitialised = 3,
   kInvalidImage = 200,
   kInvalidContext = 201,
@@ -45,6 +47,11 @@ int fault = kOk;
 // Every tensor is allocated here while the double is on, so that accesses can be checked against exact bounds.
 std::map<const char*, size_t> allocations;
 
+// The typed device's blocks lie as torch's would. CPU tensors never touch, so that an access past an end is noticed.
+BlockPlacer& placer = *new BlockPlacer;
+size_t block_padding = 0;
+bool refuses_pages = false;
+
 struct TrackingAllocator : c10::Allocator {
   explicit TrackingAllocator(c10::Device device) : device(device) {}
   c10::DataPtr allocate(size_t bytes) override {
@@ -52,8 +59,9 @@ struct TrackingAllocator : c10::Allocator {
     const int64_t held = settings.held_bytes + bytes;
     TORCH_CHECK_WITH(OutOfMemoryError, !settings.most_bytes || held <= settings.most_bytes,
                      "the double is out of memory");
+    char* const data = device.is_cpu() ? static_cast<char*>(std::aligned_alloc(256, bytes / 256 * 256 + 512))
+                                       : placer.take(bytes + block_padding);
     settings.peak_bytes = std::max(settings.peak_bytes, settings.held_bytes = held);
-    char* const data = static_cast<char*>(std::aligned_alloc(256, bytes / 256 * 256 + 512));
     std::memset(data, 0xa5, std::min<size_t>(bytes, settings.dry ? 0 : 1 << 20));
     allocations[data] = bytes;
     return {data, data, release, device};
@@ -61,7 +69,8 @@ struct TrackingAllocator : c10::Allocator {
   static void release(void* data) {
     const std::lock_guard lock(mutex);
     settings.held_bytes -= allocations.extract(static_cast<char*>(data)).mapped();
-    std::free(data);
+    char* const address = static_cast<char*>(data);
+    placer.segment_of(address) ? placer.give_back(address) : std::free(data);
   }
   c10::DeleterFnPtr raw_deleter() const override { return release; }
   void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
@@ -189,6 +198,17 @@ void double_track_allocations(bool on) { c10::SetCPUAllocator(on ? &tracking : c
 
 c10::Allocator* double_device_allocator() { return &on_device; }
 
+// With any padding, no two tensors of the typed device touch.
+void double_pad_blocks(int bytes) { block_padding = bytes; }
+
+bool double_spans_segments(const char* begin, size_t bytes) {
+  const std::lock_guard lock(mutex);
+  return bytes && placer.segment_of(begin) != placer.segment_of(begin + bytes - 1);
+}
+
+// As when torch's cache holds the whole card. Mapping a page takes memory too.
+void double_refuse_pages(bool on) { refuses_pages = on; }
+
 int cuInit(unsigned flags) { return flags ? kInvalidValue : (initialised = true, kOk); }
 
 int cuDriverGetVersion(int* version) { return *version = settings.version, kOk; }
@@ -237,6 +257,7 @@ int cuThreadExchangeStreamCaptureMode(int* mode) {
 int cuMemGetAllocationGranularity(size_t* bytes, const void*, int) { return *bytes = 2 << 20, kOk; }
 
 int cuMemCreate(uint64_t* memory, size_t bytes, const void*, uint64_t) {
+  if (refuses_pages) return kOutOfMemory;
   settings.placeholder_bytes += bytes;
   return ftruncate(*memory = memfd_create("placeholder", MFD_CLOEXEC), bytes) ? kInvalidValue : kOk;
 }
@@ -246,7 +267,12 @@ int cuMemAddressReserve(void** address, size_t bytes, size_t, uint64_t, uint64_t
   return *address == MAP_FAILED ? kInvalidValue : kOk;
 }
 
+int cuMemAddressFree(void* address, size_t bytes) { return munmap(address, bytes) ? kInvalidValue : kOk; }
+
+int cuMemUnmap(void* address, size_t bytes) { return mprotect(address, bytes, PROT_NONE) ? kInvalidValue : kOk; }
+
 int cuMemMap(void* address, size_t bytes, size_t offset, uint64_t memory, uint64_t) {
+  if (refuses_pages) return kOutOfMemory;
   return mmap(address, bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, memory, offset) == MAP_FAILED ? kInvalidValue : kOk;
 }
 
