@@ -65,6 +65,10 @@ NEEDS_GRAD = Reason("it needs gradients", "put the loop under `torch.no_grad()`,
 LARGE_PRODUCT = Reason(
     "batching gains nothing at this size", "nothing, as a product of this size keeps the device busy by itself"
 )
+FULL_PRECISION_PRODUCT = Reason(
+    "a batched product would ignore that reductions in half precision are switched off",
+    "nothing, while they are switched off",
+)
 RANDOM_IN_ORDER = Reason("the CPU draws random numbers in order", "nothing, as the work around them still batches")
 SHARED_MEMORY = Reason(
     "its memory may be shared with NumPy, DLPack or another process", "clone the tensor, or compile the loop"

@@ -23,6 +23,8 @@ struct Backend {
 
   // Addresses that may be read and written, and take up next to no memory. Null if there are none to be had.
   void* (*reserve_placeholder)(size_t bytes, c10::Device device);
+  // False while torch's batched products would ignore a setting that its single ones obey.
+  bool (*can_batch_products)(c10::ScalarType dtype) = [](c10::ScalarType) { return true; };
   // True while launches go into a graph, and do not run.
   bool (*is_capturing)(c10::Device device) = [](c10::Device) { return false; };
   // Moves one of its own generators on as ATen's kernel for `count` elements would. Gives nothing for any other.
