@@ -55,7 +55,7 @@ def count_nonzero(c: Context, self: Arg, *, dim: Dims = None) -> Value:
     return _sum(c, c.read(self, torch.bool).to(torch.int64))
 
 
-@op("dot", shape=ShapeRule.DOT)
+@op("dot", shape=ShapeRule.DOT, calls_blas=True)
 def dot(c: Context, self: Arg, tensor: Arg) -> Value:
     product = c(self) * c(tensor)
     return _sum(c, product.to(torch.int64) if c.integral else product)

@@ -68,6 +68,7 @@ class OpDef:
     complex: bool = False
     accumulation: Opcode | None = None  # the opcode for a running `total = op(total, item)`
     float8: bool = False
+    calls_blas: bool = False  # ATen's kernel does, so a device other than the host takes only floats
     subscript: bool = False  # of `x[index]`: the index comes in a list, for dimension 0, and may be negative
     selects: str | None = None  # an operand whose known values, such as 2 for a norm, get kernels of their own
     by_keyword: tuple[str, ...] = ()  # operands that stand among the options in a call

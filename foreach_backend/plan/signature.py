@@ -33,6 +33,7 @@ _NEUTRAL_OPTIONS: dict[str, tuple[object, ...]] = {
     "requires_grad": (False,),
     "non_blocking": (False, True),
 }
+_HOST = torch.device("cpu")
 
 
 class StrideInput(NamedTuple):
@@ -123,6 +124,8 @@ def describe(
             or (dtype in FLOAT8S and not op_def.float8)
         ):
             raise Unfusable(reasons.unsupported(f"{dtype} is not supported for this op"))
+    if op_def.calls_blas and device != _HOST and not all(arg.dtype.is_floating_point for arg in args):
+        raise Unfusable(reasons.unsupported("it takes only floats on this device"))
     try:
         expected = _run_probe(call, args, op_def, {})
     except Exception as error:
@@ -270,6 +273,8 @@ def _run_probe(
     """PyTorch itself is the judge of which calls are legal and what dtype they give."""
     with aten.plain_pytorch(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
+        if op_def.calls_blas:  # cuBLAS would give the planner's thread a handle and a workspace for good
+            args = [arg._replace(device=_HOST) for arg in args]
         count, ranks = len(op_def.operands), itertools.chain(op_def.ranks, itertools.repeat(1))
         values = [[_sample(arg)] if arg.kind is Kind.LIST else _sample(arg, rank) for arg, rank in zip(args, ranks)]
         values = [numbers.get(position, value) for position, value in enumerate(values)]
