@@ -56,6 +56,7 @@ class ProductCalls {
         if (is_written) bump_version(results[at] = tensor);
         row.operands.push_back(
             static_cast<char*>(is_written ? tensor.data_ptr() : const_cast<void*>(tensor.const_data_ptr())));
+        row.allocations.push_back(tensor.storage().data());
       });
     }
     try {

@@ -174,9 +174,9 @@ void run_calls(std::span<const CallRow> rows, int label, Delivery deliver) {
   std::vector<const CallRow*>* last = nullptr;
   for (const CallRow& row : rows) {
     const OpaqueCall& call = *row.call;
-    if (!call.rule) {
+    if (const Reason* const reason = call.why_alone()) {
       run_alone(row, deliver);
-      if (events::listening) events::left_unfused(call.name, call.reason, row.site, 1, bytes_in(call));
+      if (events::listening) events::left_unfused(call.name, reason, row.site, 1, bytes_in(call));
       continue;
     }
     if (!last || last->back()->call != &call || !have_equal_numbers(*last->back(), row)) {

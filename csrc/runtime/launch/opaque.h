@@ -48,6 +48,8 @@ struct OpaqueCall {
   // The arguments for tensors at these addresses, which they do not own.
   torch::jit::Stack bind(c10::ArrayRef<char*> addresses, const Number* numbers) const;
   void add_contiguous_result(IntArrayRef sizes);  // of the first operand's dtype
+  // Why it runs row by row under torch's present settings, if it does.
+  const Reason* why_alone() const { return !rule ? reason : obstacle ? obstacle(*this) : nullptr; }
 
   c10::OperatorHandle handle;
   const char* name;
@@ -59,8 +61,9 @@ struct OpaqueCall {
   std::vector<int> floats;             // the arguments that each row has numbers for
   std::vector<Result> results;         // the new tensors; none if it writes operands
   BatchingRule rule = nullptr;
-  Key batch_key = key;                      // equal for the calls that the rule can take together
-  const Reason* reason = reasons::kOpaque;  // why it runs row by row, if it has no rule
+  const Reason* (*obstacle)(const OpaqueCall&) = nullptr;  // to the rule, in a setting that may change between runs
+  Key batch_key = key;                                     // equal for the calls that the rule can take together
+  const Reason* reason = reasons::kOpaque;                 // why it runs row by row, if it has no rule
 };
 
 struct CallRow {
@@ -69,6 +72,8 @@ struct CallRow {
   c10::SmallVector<char*, 4> operands;  // the address of each one's first element
   bool needs_storage = false;           // its results outlive the other rows'
   events::Site site;
+  c10::SmallVector<const void*, 4>
+      allocations;  // for each operand, where the storage or the slab that it lies in begins
 };
 
 // The tensors among some values that are operands, which numbers in the form of tensors are not.

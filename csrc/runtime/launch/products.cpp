@@ -63,18 +63,22 @@ class Products {
 
   c10::ScalarType dtype() const { return call_.operands[0].dtype; }
   size_t bytes(size_t at) const { return element_count(matrices_[at].sizes) * c10::elementSize(dtype()); }
-  char* address(const CallRow* row, size_t at) const { return row->operands[at == result_ ? *written_ : at]; }
+  size_t operand(size_t at) const { return at == result_ ? *written_ : at; }
+  char* address(const CallRow* row, size_t at) const { return row->operands[operand(at)]; }
   at::Tensor on(char* address, Strided view) const { return tensor_at(address, dtype(), call_.device, view); }
 
-  // The stride from matrix to matrix, if all lie evenly in memory already.
+  // The stride from matrix to matrix, if all follow each other in one allocation. Separate allocations may touch too,
+  // but that is the allocator's choice. It must not decide how batches are cut, or replicas would get different bits.
   std::optional<int64_t> pitch(Rows rows, size_t at) const {
+    const auto allocation = [&](const CallRow* row) { return row->allocations[operand(at)]; };
+    if (std::ranges::any_of(rows, [&](const CallRow* row) { return allocation(row) != allocation(rows[0]); }))
+      return {};
     const Strided own = matrices_[at];
     const int64_t gap = address(rows[1], at) - address(rows[0], at),
                   each = gap / int64_t(c10::elementSize(dtype())) / own.sizes[0];
     for (size_t row = 2; row < rows.size(); ++row) {
       if (address(rows[row], at) - address(rows[row - 1], at) != gap) return {};
     }
-    // Whether scattered tensors happen to lie evenly must not decide which of torch's kernels runs.
     const bool packed = gap == int64_t(bytes(at)) && is_dense(own) && (own.sizes[0] == 1 || own.strides[0] == each);
     return packed && (at < result_ || is_contiguous(own)) ? std::optional(each) : std::nullopt;
   }
@@ -135,6 +139,10 @@ class Products {
 
 int64_t run_products(Products::Rows rows, Delivery deliver) { return Products(*rows[0], deliver).run(rows); }
 
+const Reason* why_not_batched(const OpaqueCall& call) {
+  return backend_of(call.device).can_batch_products(call.operands[0].dtype) ? nullptr : reasons::kFullPrecisionProduct;
+}
+
 }  // namespace
 
 bool describe_product(OpaqueCall& call) {
@@ -162,6 +170,7 @@ bool describe_product(OpaqueCall& call) {
     return false;
   if (written == x.end()) call.add_contiguous_result(sizes);
   call.reason = reasons::kLargeProduct;
+  call.obstacle = why_not_batched;
   if (work > backend_of(call.device).max_product_work) return true;
   call.reason = reasons::kUnprovenBatching;
   if (has_feature("batching products", call.device)) call.rule = run_products;

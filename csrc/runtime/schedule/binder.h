@@ -114,6 +114,8 @@ class TraceBinder {
       Slab& slab = slabs_[task->plan][slot];
       slab.rows.resize(rows(*task));
       slab.rows[member] = base;
+      slab.allocations.resize(rows(*task));
+      slab.allocations[member] = storage.data();
       if (slab.adopted.empty() || !same_storage(slab.adopted.back(), storage)) slab.adopted.push_back(storage);
     });
     free_slabs(step);
@@ -148,6 +150,9 @@ class TraceBinder {
     c10::DataPtr memory;
     std::vector<c10::Storage> adopted;
     std::vector<char*> rows;
+    std::vector<const void*> allocations;  // of each row, if the memory is adopted
+
+    const void* allocation_of(size_t row) const { return allocations.empty() ? memory.get() : allocations[row]; }
   };
 
   void free_slabs(const Step& step) {
@@ -165,6 +170,8 @@ class TraceBinder {
       const void* const address = slot == Task::kNoView ? bind_at(view, call.call->operands[at].is_written).data
                                                         : own_slabs_[slot].rows[member_] + trace_.views[view].begin;
       call.operands.push_back(static_cast<char*>(const_cast<void*>(address)));
+      call.allocations.push_back(slot == Task::kNoView ? trace_.cell(trace_.views[view], row_).storage.data()
+                                                       : own_slabs_[slot].allocation_of(member_));
     }
     call.needs_storage = task.operands.back().scratch == Task::kNoView;
     return call;
@@ -186,7 +193,7 @@ class TraceBinder {
     size_t total = 0, last = 0;
     for (const RowRange& range : wave_[plan].ranges) {
       const Buffer& buffer = buffer_in(plan, range, slot);
-      const bool aligns = reader != kNone && !trace_.call_of(trace_.ops[range.component->ops[reader]]).rule;
+      const bool aligns = reader != kNone && trace_.call_of(trace_.ops[range.component->ops[reader]]).why_alone();
       for (size_t row = range.first; row < range.end; ++row) {
         const size_t bytes = trace_.row_bytes(buffer, row);
         if (std::exchange(last, bytes) != bytes || aligns) total = (total + kAlignment - 1) / kAlignment * kAlignment;
