@@ -15,7 +15,6 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from .. import reasons
-from ..backends import BACKENDS
 from ..compat import aten, distributed
 from ..diagnostics import report
 from ..diagnostics.lines import Line
@@ -110,10 +109,6 @@ def why_impossible() -> Failure | None:
         _prepare_for_imports()
     if aten.dynamo_is_watching():
         return Failure(reasons.IN_COMPILED_CODE)
-    # A captured graph runs no Python in any case.
-    for backend in BACKENDS.values():
-        if backend.is_capturing():
-            return Failure(reasons.CAPTURING)
     return None
 
 

@@ -97,6 +97,8 @@ def why_not_batched(mapping: Any, vote: Vote | None) -> Reason | None:
     """For a record that is ready for its commit. If this gives None, it must be committed."""
     if not mapping.communicates():
         return None
+    if any(backend.is_capturing() for backend in BACKENDS.values()):  # the host would have to wait for the vote
+        return reasons.CAPTURING
     return vote.cast_for(mapping) if vote else reasons.UNPROMISED_COLLECTIVES
 
 

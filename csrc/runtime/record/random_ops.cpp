@@ -235,9 +235,9 @@ void record_draw(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
     speculation->fail(op.name, reasons::kRefused);
   }
   const std::optional<RandomCall> call = read_usual_call(op, arguments);
-  const bool in_a_kernel = call && is_exact({}, c10::kFloat, type.device) &&
-                           is_exact(call->random_op, type.dtype, type.device) &&
-                           reserve_random(generator.clone(), 1, type.device);
+  const bool in_a_kernel =
+      call && is_exact({}, c10::kFloat, type.device) && is_exact(call->random_op, type.dtype, type.device) &&
+      !backend_of(type.device).is_capturing(type.device) && reserve_random(generator.clone(), 1, type.device);
   at::Tensor values =
       tensor_on(unallocated_storage(draw.layout->span * target.itemsize(), type.device), type.dtype, *draw.layout);
   speculation->add_draw(std::move(draw), values);

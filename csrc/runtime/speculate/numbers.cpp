@@ -28,6 +28,8 @@ at::Tensor copy_as(const at::Tensor& element, c10::ScalarType dtype) {
   if (speculation->bundles) speculation->bundles->settle(element);
   const TraceLock lock;
   at::Tensor copy = record_scalar_copy(element, dtype);
+  // The plain read would raise. A graph must not freeze what the program means to work out on the host in each step.
+  if (backend_of(element.device()).is_capturing(element.device())) speculation->fail(reasons::kCapturing);
   if (speculation->resolve(speculation->find(copy)->owner) < kNone) speculation->fail(reasons::kBranchesOnDraw);
   return copy;
 }
