@@ -17,6 +17,7 @@ class Waves {
         return trace.views[own->views[*view]].layout->sizes;
       };
       if (view) std::ranges::stable_sort(followers_[plan], std::less<>(), shape);
+      for (const Component* component : followers_[plan]) release_placeholders(trace, component->ops);
     }
   }
 

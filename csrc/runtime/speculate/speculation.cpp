@@ -5,6 +5,7 @@
 #include "core/memory.h"
 #include "core/tensors.h"
 #include "speculate/totals.h"
+#include "trace/results.h"
 
 namespace fb {
 namespace {
@@ -174,6 +175,7 @@ void Speculation::add_collective(const std::string& group) {
 
 void Speculation::add_result(const at::Tensor& result) {
   const c10::Storage& storage = result.storage();
+  release_placeholder(storage);
   // What is everyone's has no column, and may outlive the speculation.
   owners.back() == everyone ? storage.set_data_ptr_noswap(allocate(storage.nbytes(), storage.device()))
                             : hide_memory(storage);

@@ -2,38 +2,96 @@
 
 #include <c10/core/DeviceGuard.h>
 
+#include <map>
+#include <mutex>
+
 #include "core/memory.h"
 #include "core/tensors.h"
 
 namespace fb {
 namespace {
 
-// Placeholder pages take address space only, and are never given back: older results may still point there.
-void* placeholder(size_t bytes, c10::Device device) {
-  struct Pages {
-    void* data = nullptr;
-    size_t bytes = 0;
-  };
-  static std::array<std::array<Pages, 129>, std::size(kDeviceTypes)> by_device;
-  Pages& pages = by_device[&device_type_of(device) - kDeviceTypes].at(1 + device.index());
-  if (pages.bytes < bytes) {
-    const size_t wanted = std::max({bytes, 4 * pages.bytes, size_t(1) << 24});
-    void* const data = backend_of(device).reserve_placeholder(wanted, device);
-    pages = {data, data ? wanted : SIZE_MAX};  // after a failure, results get memory of their own
+// The placeholder memory of one device.
+class Placeholders {
+ public:
+  static Placeholders& of(c10::Device device) {
+    static auto& by_device = *new std::array<std::array<Placeholders, 129>, std::size(kDeviceTypes)>;
+    return by_device[&device_type_of(device) - kDeviceTypes].at(1 + device.index());
   }
-  return pages.data;
-}
+
+  // Results share real memory while the device has no pages to give, as when torch's cache holds all of it. So what is
+  // recorded, and when it runs, does not depend on that. The device is asked again whenever no block will do.
+  c10::DataPtr take(size_t bytes, c10::Device device) {
+    if (bytes <= reserved_.load(std::memory_order_acquire)) return {pages_.load(std::memory_order_relaxed), device};
+    std::unique_lock lock(mutex_);
+    SharedBlock block = find_block(bytes);
+    if (!block) {
+      if (reserve(bytes, device)) return {pages_, device};
+      lock.unlock();  // the allocator takes the GIL if it records its history
+      const c10::DeviceGuard on_device(device);
+      block = std::make_shared<c10::DataPtr>(c10::GetAllocator(device.type())->allocate(bytes));
+      lock.lock();
+      blocks_[bytes] = block;
+    }
+    ++sharers_;
+    return {block->get(), new SharedBlock(block), release_block, device};
+  }
+
+  static bool is_shared_block(const c10::DataPtr& data) { return data.get_deleter() == release_block; }
+  static bool any_shared_block() { return sharers_ > 0; }
+
+ private:
+  using SharedBlock = std::shared_ptr<c10::DataPtr>;
+
+  static void release_block(void* block) {
+    delete static_cast<SharedBlock*>(block);
+    --sharers_;
+  }
+
+  SharedBlock find_block(size_t bytes) {
+    for (auto at = blocks_.lower_bound(bytes); at != blocks_.end(); at = blocks_.erase(at)) {
+      if (SharedBlock block = at->second.lock()) return block;
+    }
+    return nullptr;
+  }
+
+  // Pages take address space only, and are never given back: older results may still point there.
+  bool reserve(size_t bytes, c10::Device device) {
+    const size_t wanted = std::max({bytes, 4 * reserved_, size_t(1) << 24});
+    void* const pages = backend_of(device).reserve_placeholder(wanted, device);
+    if (!pages) return false;
+    pages_ = pages;
+    reserved_ = wanted;
+    return true;
+  }
+
+  static inline std::atomic<size_t> sharers_ = 0;
+  std::atomic<void*> pages_ = nullptr;
+  std::atomic<size_t> reserved_ = 0;
+  std::mutex mutex_;                                      // a speculation records without the trace's lock
+  std::map<size_t, std::weak_ptr<c10::DataPtr>> blocks_;  // by size
+};
+
+void drop_address(const c10::Storage& storage) { storage.set_data_ptr_noswap(c10::DataPtr(nullptr, storage.device())); }
 
 }  // namespace
 
 c10::Storage placeholder_storage(size_t bytes, c10::Device device) {
-  c10::Allocator* const allocator = c10::GetAllocator(device.type());
-  c10::DataPtr data(bytes ? placeholder(bytes, device) : nullptr, device);
-  if (bytes && !data) {
-    const c10::DeviceGuard on_device(device);
-    data = allocator->allocate(bytes);
+  c10::DataPtr data = bytes ? Placeholders::of(device).take(bytes, device) : c10::DataPtr(nullptr, device);
+  return storage_of(bytes, std::move(data), c10::GetAllocator(device.type()));
+}
+
+void release_placeholder(const c10::Storage& storage) {
+  // `data_ptr` would raise for a proxy's storage.
+  if (Placeholders::is_shared_block(storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks()))
+    drop_address(storage);
+}
+
+void release_placeholders(Trace& trace, c10::ArrayRef<int> ops) {
+  if (!Placeholders::any_shared_block()) return;
+  for (int op : ops) {
+    for (int view : trace.outputs(trace.ops[op])) trace.for_each_storage(trace.buffer_of(view), release_placeholder);
   }
-  return storage_of(bytes, std::move(data), allocator);
 }
 
 at::Tensor unallocated_tensor(const Layout& layout, c10::ScalarType dtype, c10::Device device) {
@@ -59,6 +117,7 @@ void give_memory(Trace& trace, Buffer& buffer) {
     }
   }
   trace.for_each_storage(buffer, [&](const c10::Storage& storage) {
+    release_placeholder(storage);
     if (!storage.data_ptr().get_context()) storage.set_data_ptr_noswap(allocate(storage.nbytes(), buffer.device));
     trace.retention.add(storage.nbytes());
   });
@@ -66,9 +125,7 @@ void give_memory(Trace& trace, Buffer& buffer) {
 }
 
 void take_memory(Trace& trace, Buffer& buffer) {
-  trace.for_each_storage(buffer, [](const c10::Storage& storage) {
-    storage.set_data_ptr_noswap(c10::DataPtr(nullptr, storage.device()));
-  });
+  trace.for_each_storage(buffer, drop_address);
   buffer.unallocated = true;
 }
 

@@ -9,6 +9,10 @@ namespace fb {
 c10::Storage placeholder_storage(size_t bytes, c10::Device device);
 at::Tensor unallocated_tensor(const Layout& layout, c10::ScalarType dtype, c10::Device device);
 
+// Where placeholders have to be real memory, a result lets go of it. Call these when its op is about to run.
+void release_placeholder(const c10::Storage& storage);
+void release_placeholders(Trace& trace, c10::ArrayRef<int> ops);
+
 // This storage has no address at all, so nothing may see it until its op has run.
 c10::Storage unallocated_storage(size_t bytes, c10::Device device);
 

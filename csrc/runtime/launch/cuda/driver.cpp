@@ -1,11 +1,13 @@
 #include "launch/cuda/driver.h"
 
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <c10/util/ScopeExit.h>
 #include <dlfcn.h>
 
 #include <array>
 #include <atomic>
 #include <mutex>
+#include <optional>
 
 namespace fb::driver {
 namespace {
@@ -73,7 +75,9 @@ struct Api {
   Call<size_t*, const AllocationProperties*, int> get_page_size{"cuMemGetAllocationGranularity"};
   Call<Word*, size_t, const AllocationProperties*, Word> create_memory{"cuMemCreate"};
   Call<Word*, size_t, size_t, Word, Word> reserve_addresses{"cuMemAddressReserve"};
+  Call<Word, size_t> free_addresses{"cuMemAddressFree"};
   Call<Word, size_t, size_t, Word, Word> map{"cuMemMap"};
+  Call<Word, size_t> unmap{"cuMemUnmap"};
   Call<Word, size_t, const AccessRights*, size_t> set_access{"cuMemSetAccess"};
   Call<void*, int*> get_capture_status{"cuStreamIsCapturing"};
   Call<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
@@ -116,6 +120,20 @@ class OutsideCapture {
  private:
   int mode_ = kRelaxedCapture;
 };
+
+// A device needs only one, so a larger reservation does not depend on memory being free by then.
+Word page_of(const AllocationProperties& properties, size_t bytes) {
+  static std::mutex mutex;
+  static std::array<std::optional<Word>, 128> pages;
+  const std::lock_guard lock(mutex);
+  std::optional<Word>& page = pages.at(properties.location.ordinal);
+  if (!page) {
+    Word created = 0;
+    api().create_memory(&created, bytes, &properties, 0);
+    page = created;
+  }
+  return *page;
+}
 
 }  // namespace
 
@@ -191,14 +209,19 @@ void* Context::reserve(size_t bytes) const {
   const Location here{.ordinal = std::max<int>(device_.index(), 0)};
   const AllocationProperties properties{.location = here};
   const AccessRights rights{here};
-  size_t page = 0;
-  Word memory = 0, address = 0;
+  size_t page = 0, mapped = 0;
+  Word address = 0;
   api().get_page_size(&page, &properties, 0);
   bytes = (bytes + page - 1) / page * page;
-  api().create_memory(&memory, page, &properties, 0);
+  const Word memory = page_of(properties, page);
   api().reserve_addresses(&address, bytes, 0, 0, 0);
-  for (size_t offset = 0; offset < bytes; offset += page) api().map(address + offset, page, 0, memory, 0);
+  auto undo = c10::make_scope_exit([&] {
+    for (size_t offset = 0; offset < mapped; offset += page) api().unmap.unchecked(address + offset, page);
+    api().free_addresses.unchecked(address, bytes);
+  });
+  for (; mapped < bytes; mapped += page) api().map(address + mapped, page, 0, memory, 0);
   api().set_access(address, bytes, &rights, 1);
+  undo.release();
   return reinterpret_cast<void*>(address);
 }
 
