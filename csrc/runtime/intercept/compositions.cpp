@@ -155,6 +155,23 @@ Results multiply_and_sum(Values x) {
   return {(is_row ? b : a).mul(vector).sum(is_row ? 1 : 2, /*keepdim=*/true).to(a.scalar_type())};
 }
 
+// A product with an inner size of 1 adds nothing up, so it is a broadcast multiplication, whose result needs no memory.
+// With other sizes of 1, or a batch in another order, the multiplication would give its result other strides.
+template <int64_t kRank>
+bool is_outer_product(Values x) {
+  const at::Tensor &a = x[0].toTensor(), &b = x[1].toTensor();
+  if (a.dim() != kRank || b.dim() != kRank || a.size(-1) != 1 || b.size(-2) != 1) return false;
+  const bool is_in_order =
+      kRank == 2 || (a.size(0) == b.size(0) && is_canonical(strided(a)) && is_canonical(strided(b)));
+  return is_in_order && a.size(-2) > 1 && b.size(-1) > 1 && a.is_floating_point() && a.itemsize() > 1 &&
+         a.dtype() == b.dtype() && a.device() == b.device();
+}
+
+Results multiply(Values x) { return {x[0].toTensor().mul(x[1].toTensor())}; }
+
+bool is_elementwise_bmm(Values x) { return is_outer_product<3>(x) || is_product_and_sum(x); }
+Results elementwise_bmm(Values x) { return is_outer_product<3>(x) ? multiply(x) : multiply_and_sum(x); }
+
 }  // namespace
 
 const Composition* composition_of(const c10::OperatorName& name) {
@@ -172,7 +189,8 @@ const Composition* composition_of(const c10::OperatorName& name) {
       {"aten::var_mean.dim", kVarMean},
       {"aten::var_mean.correction", kVarMean},
       {"aten::einsum", {[](Values) { return true; }, einsum}},
-      {"aten::bmm", {is_product_and_sum, multiply_and_sum}},
+      {"aten::mm", {is_outer_product<2>, multiply}},
+      {"aten::bmm", {is_elementwise_bmm, elementwise_bmm}},
   };
   const auto found = kKnown.find(c10::toString(name));
   return found == kKnown.end() ? nullptr : &found->second;

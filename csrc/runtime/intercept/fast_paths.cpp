@@ -5,6 +5,7 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "core/hooks.h"
+#include "intercept/compositions.h"
 #include "intercept/dispatch.h"
 #include "intercept/unfused.h"
 #include "record/opaque.h"
@@ -242,6 +243,7 @@ struct FastPath : Hook {
     c10::SmallVector<c10::IValue, 5> arguments;
     if (!read_arguments(opaque->handle.schema(), is_method ? call.self : nullptr, call, arguments))
       return proceed(call);
+    if (opaque->composition && opaque->composition->applies(arguments)) return proceed(call);
     if (speculation) {
       bool is_symbolic = false;
       for_each_tensor(arguments, [&](const at::Tensor& tensor) { is_symbolic |= speculation->is_symbolic(tensor); });
