@@ -97,6 +97,35 @@ def _spell_einsum(
     return writer.compute("to", total, dtype) if dtype.itemsize < 4 else total
 
 
+def find_outer_product(node: Node, values: Values) -> Spelling | None:
+    """A product with an inner size of 1 adds nothing up, so it is a broadcast multiplication."""
+    name = name_of(node)
+    if (
+        name not in ("matmul", "mm", "bmm")
+        or node.kwargs
+        or len(node.args) != 2
+        or not is_plain_array(values.get(node))
+    ):
+        return None
+    result, factors = values[node], [values.get(x) if isinstance(x, Node) else None for x in node.args]
+    if not all(x is not None and is_plain_array(x) and x.dim() > 1 and x.dtype == result.dtype for x in factors):
+        return None
+    first, second = (Window.of(x) for x in factors)  # type: ignore[arg-type]
+    is_outer = first.sizes[-1] == 1 and 1 not in (first.sizes[-2], second.sizes[-1])
+    # With other sizes of 1, or a batch in another order, the multiplication would give its result other strides.
+    is_in_order = result.dim() == 2 or (first.is_canonical() and second.is_canonical())
+    is_float = result.dtype.is_floating_point and result.itemsize > 1
+    return (
+        _spell_outer_product
+        if is_outer and is_in_order and is_float and first.sizes[:-2] == second.sizes[:-2]
+        else None
+    )
+
+
+def _spell_outer_product(writer: Writer) -> Node:
+    return writer.compute("mul", *(writer.copies[x] for x in writer.old.args))  # type: ignore[index]
+
+
 def find_summed_stack(node: Node, values: Values) -> Spelling | None:
     """A stack that is only summed or averaged is a running total, in a wider dtype."""
     if node.op != "call_function" or name_of(node) != "stack" or len(node.users) != 1 or "out" in node.kwargs:

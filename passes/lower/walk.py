@@ -15,7 +15,7 @@ from ...compat import fx
 from ...errors import Unfusable
 from . import effects
 from .calls import CASTS, name_of, read_calls
-from .compositions import find_einsum, find_pair, find_summed_stack
+from .compositions import find_einsum, find_outer_product, find_pair, find_summed_stack
 from .fusable_nodes import FusableNodes
 from .joins import find_join
 from .lowering import Lowering, NotStatic
@@ -29,7 +29,8 @@ from .respelling import respell
 def lower(module: GraphModule, example_inputs: Sequence[Any] | None) -> Lowering:
     values = fx.example_values(module, example_inputs)
     find_random = partial(find_random_op, surely_contiguous(module, values))
-    lowering = Lowering(*respell(module, values, find_join, find_random, find_pair, find_einsum, find_summed_stack))
+    finders = find_join, find_random, find_pair, find_einsum, find_outer_product, find_summed_stack
+    lowering = Lowering(*respell(module, values, *finders))
     lowering.original = module
     try:
         _walk(lowering, list(lowering.module.graph.nodes))

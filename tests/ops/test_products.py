@@ -76,6 +76,27 @@ def test_products_into_given_tensors_are_batched_in_a_block(device):
     check("eager", loop, whole_lists(2, [(6, 6)] * 4, device), exact=WHOLE_NUMBERS, launches=2)
 
 
+OUTER_PRODUCTS = {
+    "matrices": lambda x: x[:, :1] @ x[:1],
+    "transposes": lambda x: torch.mm(x[:1].T, x[:, :1].T),
+    "batches": lambda x: x.view(len(x), -1, 1) @ x.view(len(x), 1, -1),
+}
+
+
+@pytest.mark.parametrize("name", OUTER_PRODUCTS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_an_outer_product_is_part_of_a_kernel(way, device, name, dtype):
+    check(way, lambda xs: [OUTER_PRODUCTS[name](x).abs() for x in xs], lists(1, SHAPES, device, dtype))
+
+
+def test_products_with_other_sizes_of_one_keep_their_strides(way, device):
+    def loop(xs):
+        vectors = [(x[:1].T @ x[:1, :1], x[:1, :1] @ x[:, :1].T) for x in xs]
+        return vectors, [x.T[:, :, None] @ x.T[:, None] for x in xs]
+
+    check(way, loop, exact(1, SHAPES, device), launches=None)
+
+
 def newton_schulz(x):
     x = x / (x.norm() + 1e-7)
     for _ in range(3):

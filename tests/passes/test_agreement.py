@@ -52,6 +52,7 @@ CASES = {
     "shapes: a long slice": (each(lambda x: x / x.amax(1, keepdim=True)), of_shape(2, SHORT + 1)),
     "shapes: a small product": (each(lambda x: (x @ x).sign()), whole_matrices(64)),
     "shapes: a large product": (each(lambda x: (x @ x).sign()), whole_matrices(65)),
+    "shapes: a large outer product": (each(lambda x: (x @ x.T).sign()), of_shape(600, 1)),
     "shapes: an empty reduction": (each(lambda x: x.sum(0)), of_shape(0, 3)),
     "legality: a subscript": (each(lambda x: x[INDEX] * 2), of_shape(4, 6)),
     "legality: a strided subscript": (each(lambda x: x[INDEX] * 2), transposed),
