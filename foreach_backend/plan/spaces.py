@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from networkx.utils import UnionFind
@@ -25,12 +25,38 @@ def assign_spaces(program: Program) -> Program:
     looped = {families[op.operands[0][0]] for op in reductions}
     looped |= {families[op.output] for op in reductions if not op.reduces_into(op.output)}
     spaces = {families[op.output]: op.space for op in reversed(reductions) if families[op.output] not in looped}
-    for index, op in enumerate(ops):
-        if _is_array_work(op) and op.space is None and (space := spaces.get(families[op.output])):
-            arrays = [views[at] for at in (*op.inputs(), op.output) if not views[at].scalar]
-            if all(view.domain == op.domain and view.arrangement.contiguous for view in arrays):
-                ops[index] = replace(op, space=space, per_slice=True)
-    return Program(views, ops)
+    return Program(views, list(_with_per_slice_ops(ops, views, lambda op: spaces.get(families[op.output]))))
+
+
+def _with_per_slice_ops(ops: list[Op], views: list[View], space_for: Callable[[Op], Space | None]) -> Iterator[Op]:
+    """An op that waits for a reduction and then for an ordinary loop cannot join that reduction's kernel.
+
+    So it stays an ordinary loop too. That matters for a matrix of one row, which has the shape of its column totals.
+    """
+
+    def memories(found: Iterable[int]) -> set[int]:
+        return {at if (alias := views[at].alias) is None else alias for at in found}
+
+    derived: set[int] = set()  # the memories that depend on a reduction along axes
+    late: set[int] = set()  # those of them that an ordinary loop has written since the last such reduction
+    for op in ops:
+        inputs, outputs = memories(op.inputs()), memories(op.outputs())
+        reduces = bool(op.space and op.space.reduced)
+        if reduces:
+            late.clear()
+        if reduces or inputs & derived:
+            derived |= outputs
+        if _is_array_work(op) and op.space is None:
+            if (space := space_for(op)) and not inputs & late and _is_flat(op, views):
+                op = replace(op, space=space, per_slice=True)
+            else:
+                late |= outputs & derived
+        yield op
+
+
+def _is_flat(op: Op, views: list[View]) -> bool:
+    arrays = [views[at] for at in (*op.inputs(), op.output) if not views[at].scalar]
+    return all(view.domain == op.domain and view.arrangement.contiguous for view in arrays)
 
 
 def _is_array_work(op: Op) -> bool:
