@@ -73,6 +73,30 @@ def test_cuda_reads_columns_once_and_16_bytes_at_a_time(double, dims, dtype):
     assert double.wide_bytes == sum(x.nbytes for x in xs)
 
 
+@pytest.mark.parametrize("shape", [(600, 72), (9000, 3), (70, 1100)])
+def test_all_blocks_of_a_matrix_merge_its_columns(double, shape):
+    """A second launch of the same grid does so. With many bands, several threads share a column."""
+    check("eager", lambda xs: [(x.sum(0), x.sum(1)) for x in xs], lambda: [whole_numbers([shape, (5, 8)], "cpu")])
+    assert double.launches == 2 < double.last_grid
+
+
+def test_a_matrix_of_one_row_shares_the_kernels_of_factored_moments(way):
+    """It has the shape of its column totals, but the work on it is not work on those."""
+
+    def loop(xs, row_moments, column_moments):
+        for x, rows, columns in zip(xs, row_moments, column_moments):
+            squares = x * x
+            rows.lerp_(squares.mean(-1), 0.2), columns.lerp_(squares.mean(-2), 0.2)
+            update = x * (rows / rows.mean(-1, keepdim=True)).rsqrt().unsqueeze(-1) * columns.unsqueeze(-2).rsqrt()
+            x.sub_(update / update.norm())
+
+    def make():
+        xs = tensors([(6, 8), (1, 8)] * 2)
+        return xs, [torch.ones(len(x)) for x in xs], [torch.ones(8) for _ in xs]
+
+    check(way, loop, make, exact=False, launches=4)
+
+
 @pytest.mark.parametrize("reduces", [False, True])
 def test_broadcasts_along_long_rows(way, reduces):
     def loop(xs, rows, columns):

@@ -1,13 +1,15 @@
 // The table that a CUDA launch passes by value, shared by the kernel and by the runtime that packs it.
 //
-//   header    kMembers, kChunk, kScratch
+//   header    kMembers, kChunk or kStage, kScratch
 //   records   per tensor: its element count, its Links, one word per operand
 //   extra     runs of numbers, layouts and lists, which the records point into
 #pragma once
 
 namespace fb::table {
 
-enum Header { kMembers, kChunk, kScratch, kHeaderWords };
+enum Header { kMembers, kChunk, kStage = kChunk, kScratch, kHeaderWords };
+// A kernel with crossing reductions has no chunks. It is launched twice with one table, once for each of these.
+enum Stage { kReadsBands, kMergesColumns };
 enum Record { kCount, kLinks, kRecordWords };
 
 // The table of `foreach_upload`, which copies the words after this header to device memory.

@@ -12,7 +12,7 @@ class Team {
  public:
   static constexpr int kResults = N;
 
-  FB_INLINE Team(const Word* data, const Word* extra, const Word* words, u32 block, u32* scratch)
+  FB_INLINE Team(const Word* data, const Word* extra, const Word* words, u32 block, u32* scratch, table::Stage)
       : slices(*reinterpret_cast<const table::Slices*>(words)),
         data_(data),
         extra_(extra),

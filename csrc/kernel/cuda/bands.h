@@ -6,16 +6,18 @@
 
 namespace fb {
 
-// Scratch holds a zeroed counter, and then each band's totals for all columns.
+// Scratch holds each band's totals for all columns. A second launch of the same grid merges them, so that all of a
+// matrix's blocks share that work.
 template <class Body, int N>
 class Band {
  public:
-  FB_INLINE Band(const Word* data, const Word* extra, const Word* words, u32 block, u32* scratch)
+  FB_INLINE Band(const Word* data, const Word* extra, const Word* words, u32 block, u32* scratch, table::Stage stage)
       : slices(*reinterpret_cast<const table::Slices*>(words)),
         data_(data),
         extra_(extra),
         layout_(words + sizeof(table::Slices) / sizeof(Word)),
         scratch_(scratch),
+        stage_(stage),
         band_(block),
         first_(block * slices.length),
         height_(minimum(slices.length, slices.results - first_)) {}
@@ -24,26 +26,38 @@ class Band {
   // totals.
   template <class Slice, class Column, class Fetch, class FinishSlice, class FinishColumn>
   FB_INLINE void run(Fetch fetch, FinishSlice finish_slice, FinishColumn finish_column) const {
+    if (stage_ == table::kMergesColumns) return merge_columns<Column>(finish_column);
     __shared__ Packed<Slice> totals[kThreads];
     totals[threadIdx.x] = Packed<Slice>::of(Slice());
     __syncthreads();
 #pragma unroll 1
     for (i64 strip = 0; strip < slices.reduced; strip += slices.team * N) run_strip<Column>(fetch, strip, totals);
     if (int(threadIdx.x) < height_) finish_slice(first_ + threadIdx.x, totals[threadIdx.x].partial());
-    if (!arrives_last(scratch_, slices.segments)) return;
-#pragma unroll 1
-    for (i64 column = threadIdx.x; column < slices.reduced; column += kThreads) {
-      Column total;
-#pragma unroll 4
-      for (u32 band = 0; band < slices.segments; ++band)
-        total.merge(Packed<Column>::read(words_of<Column>(band, column)));
-      finish_column(column, total);
-    }
   }
 
   const table::Slices& slices;
 
  private:
+  // The blocks take runs of neighbouring columns in turn. With many bands, several threads share each column.
+  template <class Column, class FinishColumn>
+  FB_INLINE void merge_columns(FinishColumn finish_column) const {
+    constexpr u32 kLoadsInFlight = 4;
+    int sharers = 1;
+    while (sharers * kLoadsInFlight < slices.segments && sharers * slices.team < kThreads) sharers *= 2;
+    const int width = kThreads / sharers, rank = threadIdx.x / width;
+#pragma unroll 1
+    for (i64 run = i64(band_) * width; run < slices.reduced; run += i64(slices.segments) * width) {
+      const i64 column = run + threadIdx.x % width;
+      const u32 bands = column < slices.reduced ? slices.segments : 0;
+      Several<Column, 1> total;
+#pragma unroll 4
+      for (u32 band = rank; band < bands; band += sharers)
+        total[0].merge(Packed<Column>::read(words_of<Column>(band, column)));
+      if (sharers > 1) merge_across_team(total, rank, sharers, width);
+      if (rank == 0 && bands) finish_column(column, total[0]);
+    }
+  }
+
   // A thread past an edge loads the nearest elements and drops them, so that whole warps shuffle.
   template <class Column, class Fetch, class Slice>
   FB_INLINE void run_strip(Fetch fetch, i64 strip, Packed<Slice>* totals) const {
@@ -80,11 +94,12 @@ class Band {
 
   template <class Column>
   FB_INLINE u32* words_of(u32 band, i64 column) const {
-    return scratch_ + 1 + (band * slices.reduced + column) * Packed<Column>::kWords;
+    return scratch_ + (band * slices.reduced + column) * Packed<Column>::kWords;
   }
 
   const Word *const data_, *const extra_, *const layout_;
   u32* const scratch_;
+  const table::Stage stage_;
   const u32 band_;
   const i64 first_;
   const int height_;

@@ -111,16 +111,17 @@ FB_INLINE bool merge_tensor(Partial& partial, const Word* words, int member, u32
 
 template <class Body>
 FB_INLINE void run_slices(const Word* data, const Word* numbers, const Word* extra, const Word* words, u32 block,
-                          u32* scratch) {
+                          u32* scratch, table::Stage stage) {
   const auto& slices = *reinterpret_cast<const table::Slices*>(words);
   if constexpr (table::has_wide_columns(Body::kAccumulatorBytes, Body::kLanes)) {
     using Wide = typename Body::template Walker<Body::kLanes>;
     if (slices.wide && (Body::kCrosses || slices.inner > 1)) {
-      return Body::run(data, numbers, extra, slices.reduced, slices.results, Wide(data, extra, words, block, scratch));
+      return Body::run(data, numbers, extra, slices.reduced, slices.results,
+                       Wide(data, extra, words, block, scratch, stage));
     }
   }
   using Narrow = typename Body::template Walker<1>;
-  Body::run(data, numbers, extra, slices.reduced, slices.results, Narrow(data, extra, words, block, scratch));
+  Body::run(data, numbers, extra, slices.reduced, slices.results, Narrow(data, extra, words, block, scratch, stage));
 }
 
 template <class Body>
@@ -152,7 +153,8 @@ FB_INLINE void run_table(const Word* words) {
     const i64 count = records[member * kWidth + table::kCount], size = words[table::kChunk];
     if constexpr (Body::kSlices) {
       u32* const scratch = reinterpret_cast<u32*>(words[table::kScratch]) + count;
-      run_slices<Body>(data, numbers, extra, extra + links.layout, blockIdx.x - first_block, scratch);
+      const auto stage = table::Stage(words[table::kStage]);
+      run_slices<Body>(data, numbers, extra, extra + links.layout, blockIdx.x - first_block, scratch, stage);
     } else {
       typename Body::Partial partial;
       const Chunk<Body> chunk{data, extra, links.layout, (blockIdx.x - first_block) * size, size, count};

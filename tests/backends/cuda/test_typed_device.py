@@ -7,9 +7,9 @@ from unittest import mock
 
 import pytest
 import torch
-from support import ROOT, Each, assert_same, check, fell_back, independent, lists, tensors, with_gradients
+from support import ROOT, Each, assert_same, check, fell_back, independent, lists, python, tensors, with_gradients
 from support.cuda_double import device
-from torch.optim import SGD, Adam, AdamW, NAdam
+from torch.optim import SGD, Adafactor, Adam, AdamW, NAdam
 
 import foreach_backend as fb
 from foreach_backend.backends import random_ops
@@ -74,7 +74,7 @@ def test_stock_optimizers_match_and_wait_no_more(counts, name, wrap, scaled):
 
 @pytest.mark.parametrize("foreach", [False, True])
 def test_adafactor_never_waits(counts, foreach):
-    make = lambda: torch.optim.Adafactor(with_gradients(device="cuda"), foreach=foreach)
+    make = lambda: Adafactor(with_gradients(device="cuda"), foreach=foreach)
     (got, waits), (want, _) = train(independent(make()), counts), train(make(), counts)
     assert_same(got, want, exact=False)
     assert waits == [0] * 4
@@ -168,6 +168,10 @@ def test_pending_results_have_placeholder_memory(counts):
     assert_same(doubled, [x * 2 for x in xs])
 
 
+def test_a_driver_without_free_pages_costs_no_memory_and_no_launch():
+    python("import runpy; runpy.run_path('backends/cuda/without_free_pages.py')", cwd=ROOT / "tests")
+
+
 def test_draws_do_not_make_cudnn_seed_its_dropout_again(counts, way):
     def loop(ps):
         return [p.add_(torch.randn_like(p)) for p in ps], torch.rand(3, device="cuda")
@@ -221,13 +225,16 @@ LARGE_STEPS = {
     "AdamW, `independent=True`": lambda ps: independent(AdamW(ps)).step,
     "clipping and AdamW in one block": _clipped,
     "factored moments, `foreach_map`": _factored,
+    "Adafactor, `fuse(optimizer)`": lambda ps: fb.fuse(Adafactor(ps, foreach=False)).step,
+    "Adafactor with `foreach=True`": lambda ps: fb.fuse(Adafactor(ps, foreach=True)).step,
     "noise, in a block": lambda ps: fb.fuse(lambda: [p.add_(torch.randn_like(p), alpha=0.01) for p in ps]),
 }
 
 
 @pytest.mark.parametrize("name", LARGE_STEPS)
 def test_a_7b_model_takes_the_launches_and_the_memory_that_the_manual_states(counts, name):
-    assert random_ops.is_exact(random_ops.RandomOp.NORMAL, torch.float32, torch.device("cuda", 0))
+    if name.startswith("noise"):  # its probe needs values
+        fb.fuse(torch.randn)(3, device="cuda")
     counts.dry = 1
     ps = [torch.nn.Parameter(torch.empty(shape, device="cuda")) for shape in LLAMA_7B]
     for p in ps:

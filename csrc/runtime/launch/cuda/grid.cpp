@@ -59,7 +59,7 @@ SliceGrid in_bands(const Batch& batch, size_t member, int multiprocessors) {
   const int64_t bands = std::max<int64_t>(divided_up(results, height), 1);
   return {{results, reduced, inner, height, unsigned(bands), uint16_t(team), wide},
           bands,
-          1 + bands * reduced * std::max(kernel.column_bytes / 4, 1)};
+          bands * reduced * std::max(kernel.column_bytes / 4, 1)};
 }
 
 }  // namespace

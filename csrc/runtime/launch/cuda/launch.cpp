@@ -152,7 +152,8 @@ class CudaLaunch {
     if (members_ == 0) return;
     void* scratch = nullptr;
     if (scratch_words_) {
-      context_.zero(scratch = allocate(scratch_words_ * sizeof(unsigned)), scratch_words_);
+      scratch = allocate(scratch_words_ * sizeof(unsigned));
+      if (!kernel_.crosses) context_.zero(scratch, scratch_words_);  // bands have no counters
     } else if (!kernel_.passes && kernel_.partial_bytes && blocks_ > members_) {
       scratch = allocate(members_ * sizeof(unsigned) + blocks_ * kernel_.partial_bytes);
       context_.zero(scratch, members_);
@@ -160,11 +161,16 @@ class CudaLaunch {
     const bool small = table::kHeaderWords + records_.size() + extra_.size() <= table::kSmallWords;
     std::vector<Word> words(small ? table::kSmallWords : table::kLargeWords);
     words[table::kMembers] = members_;
-    words[table::kChunk] = chunk_;
+    words[table::kChunk] = kernel_.passes ? int64_t(table::kReadsBands) : chunk_;
     words[table::kScratch] = reinterpret_cast<Word>(scratch);
     std::copy(extra_.begin(), extra_.end(), std::copy(records_.begin(), records_.end(), &words[table::kHeaderWords]));
     const int64_t grid = kernel_.loops ? blocks_ : (members_ + table::kThreads - 1) / table::kThreads;
-    context_.launch(small ? functions_.small : functions_.large, grid, table::kThreads, words.data());
+    void* const function = small ? functions_.small : functions_.large;
+    context_.launch(function, grid, table::kThreads, words.data());
+    if (kernel_.crosses) {
+      words[table::kStage] = table::kMergesColumns;
+      context_.launch(function, grid, table::kThreads, words.data());
+    }
     ++launches_;
     records_.clear();
     extra_.clear();
