@@ -83,16 +83,16 @@ def test_all_blocks_of_a_matrix_merge_its_columns(double, shape):
 def test_a_matrix_of_one_row_shares_the_kernels_of_factored_moments(way):
     """It has the shape of its column totals, but the work on it is not work on those."""
 
-    def loop(xs, row_moments, column_moments):
-        for x, rows, columns in zip(xs, row_moments, column_moments):
+    def loop(ps, xs, row_moments, column_moments):
+        for p, x, rows, columns in zip(ps, xs, row_moments, column_moments):
             squares = x * x
             rows.lerp_(squares.mean(-1), 0.2), columns.lerp_(squares.mean(-2), 0.2)
             update = x * (rows / rows.mean(-1, keepdim=True)).rsqrt().unsqueeze(-1) * columns.unsqueeze(-2).rsqrt()
-            x.sub_(update / update.norm())
+            p.sub_(update / update.norm())
 
     def make():
-        xs = tensors([(6, 8), (1, 8)] * 2)
-        return xs, [torch.ones(len(x)) for x in xs], [torch.ones(8) for _ in xs]
+        ps, xs = (tensors([(6, 8), (1, 8)] * 2) for _ in range(2))
+        return ps, xs, [torch.ones(len(x)) for x in xs], [torch.ones(8) for _ in xs]
 
     check(way, loop, make, exact=False, launches=4)
 

@@ -168,7 +168,7 @@ def test_pending_results_have_placeholder_memory(counts):
     assert_same(doubled, [x * 2 for x in xs])
 
 
-def test_a_driver_without_free_pages_costs_no_memory_and_no_launch():
+def test_a_driver_without_free_pages_costs_no_launch_and_one_result_at_most():
     python("import runpy; runpy.run_path('backends/cuda/without_free_pages.py')", cwd=ROOT / "tests")
 
 

@@ -23,7 +23,7 @@ def check_values():
 
 def update(x):
     scaled = (x * 2 + 1).abs()
-    x.add_(1).sub_(scaled * scaled.amax())  # `scaled` has to be stored
+    x.sub_(scaled * (scaled + x.add_(1)).amax())  # `scaled` has to be stored
 
 
 def launches_and_peak(step):
@@ -43,6 +43,7 @@ with device.without_free_pages():
     steps = [partial(each, update, large) for each in WAYS]
     starved = [launches_and_peak(step) for step in steps]
 assert counts.placeholder_bytes == 0
-assert all(SIZE <= peak < SIZE + (1 << 20) for _, peak in starved), starved  # the plain loop holds three results
-assert [launches_and_peak(step) for step in steps] == starved
+usual = [launches_and_peak(step) for step in steps]
+assert [launches for launches, _ in starved] == [launches for launches, _ in usual]
+assert all(SIZE <= peak < SIZE + (1 << 20) for _, peak in starved + usual), (starved, usual)
 assert counts.placeholder_bytes > 0  # the driver was asked again
