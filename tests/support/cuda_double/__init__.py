@@ -2,10 +2,11 @@
 
 import ctypes
 import functools
+import os
 import sysconfig
 from collections import defaultdict
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
 
@@ -18,11 +19,14 @@ from foreach_backend.backends.cuda import codegen as cuda_source
 from foreach_backend.backends.cuda.target import CudaTarget
 from foreach_backend.jit import cache, runtime, toolchain
 
+from .ptx.translator import translate
+
 HERE = Path(__file__).parent
 HAS_NVRTC = torch.version.cuda is not None
+RUNS_PTX = os.environ.get("RUN_PTX") == "1"
 _ABI = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
 _TORCH_FLAGS = ["-isystem", toolchain.TORCH_HEADERS, "-L", toolchain.TORCH_LIBRARIES, "-lc10", _ABI]
-_OWN_SOURCES = [path.read_text() for path in sorted(HERE.iterdir()) if path.suffix in (".h", ".cpp")]
+_OWN_SOURCES = [path.read_text() for path in sorted(HERE.rglob("*")) if path.suffix in (".h", ".cpp")]
 
 
 class Settings(ctypes.Structure):
@@ -42,9 +46,40 @@ def build_library(name, source, *flags):
     return cache.fetch(f"{name}-{toolchain.kernel_key(source, *_OWN_SOURCES, *map(str, flags))}.so", build)
 
 
+@functools.cache
+def _ptx_machine():
+    flags = ["-O2", "-frounding-math", "-ffp-contract=off", "-fno-semantic-interposition"]
+    return build_library("double-machine", '#include "ptx/machine.cpp"', *flags)[0]
+
+
+def build_ptx(ptx):
+    """A module that the double can load, and whether this call built it."""
+    return build_library("double-ptx", translate(ptx), _ptx_machine(), "-Wl,--no-undefined")
+
+
 @dataclass(frozen=True)
 class HostTarget(CudaTarget):
+    """Runs NVRTC's PTX, or else the CUDA source as the host's compiler takes it."""
+
+    runs_ptx: bool = RUNS_PTX
+    failures: list[str] = field(default_factory=list, compare=False)
+
+    def options(self):
+        options, product = super().options()
+        return ([x.replace("=sm_", "=compute_") for x in options], "PTX") if self.runs_ptx else (options, product)
+
     def compile(self, source):
+        return self._compile_ptx(source) if self.runs_ptx else self._compile_source(source)
+
+    def _compile_ptx(self, source):
+        try:
+            return build_ptx(super().compile(source)[0].rstrip(b"\0").decode())
+        except Exception as error:
+            # After a `BuildError` the loop would run as plain PyTorch, and its values would pass.
+            self.failures.append(f"a kernel's PTX cannot run on the host: {error!r}")
+            pytest.fail(self.failures[-1])
+
+    def _compile_source(self, source):
         if HAS_NVRTC:
             super().compile(source)  # to a real cubin, which nothing here can run
         entries = ["DOUBLE_ENTRY(foreach_small)"]
@@ -109,8 +144,14 @@ def counting_allocator():
         library.double_track_allocations(False)
 
 
+def is_used_by(test):
+    """Some tests of the CUDA path install the double without a fixture."""
+    parameters = test.callspec.params if hasattr(test, "callspec") else {}
+    return "double" in test.fixturenames or parameters.get("any_device") == "double" or "test_cuda_path" in test.nodeid
+
+
 @contextmanager
-def installed(version=13000):
+def installed(version=13000, architecture=90, runs_ptx=RUNS_PTX):
     """Gives the double's settings and counters."""
     if torch.cuda.is_available():
         pytest.skip("a process has one driver, and this one has the real thing")
@@ -118,7 +159,7 @@ def installed(version=13000):
     settings = library.double_settings().contents
     settings.version = version
     settings.launches = settings.widest_access = settings.wide_bytes = settings.narrow_bytes = 0
-    target = HostTarget(90, large_tables=version >= 12010)
+    target = HostTarget(architecture, large_tables=version >= 12010, runs_ptx=runs_ptx)
     with fb.fuse():
         pass
     runtime.load().forget_schedules()
@@ -132,3 +173,5 @@ def installed(version=13000):
             yield settings
     finally:
         runtime.load().forget_schedules()
+    if target.failures:  # a speculation catches any exception, and so may a test
+        pytest.fail(target.failures[0])
