@@ -11,7 +11,7 @@ READY := $(VENV)/.ready
 TORCH_VERSIONS ?= 2.11.0 2.12.0 2.13.0 2.14.1
 WHEELS ?= wheels
 
-.PHONY: demo test test-recipes test-versions test-python3.10 test-python3.14 test-oldest test-asan lint bench bench-quick docs gpu-wheels gpu-check
+.PHONY: demo test test-ptx test-recipes test-versions test-python3.10 test-python3.14 test-oldest test-asan lint bench bench-quick docs gpu-wheels gpu-check
 
 demo: $(READY)
 	$(RUN) python examples/demo.py
@@ -20,6 +20,9 @@ test: $(READY)
 	$(RUN) python -m foreach_backend check --device cpu
 	$(RUN) python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 	$(RUN) TYPED_DEVICE=1 python -m pytest -m cuda --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+
+test-ptx: $(READY)
+	$(RUN) RUN_PTX=1 python -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
 
 test-recipes: $(READY)
 	$(RUN) python -m pip install --quiet --requirement examples/trainers/requirements.txt
