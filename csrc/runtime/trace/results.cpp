@@ -7,6 +7,7 @@
 
 #include "core/memory.h"
 #include "core/tensors.h"
+#include "launch/features.h"
 
 namespace fb {
 namespace {
@@ -26,8 +27,8 @@ class Placeholders {
     std::unique_lock lock(mutex_);
     SharedBlock block = find_block(bytes);
     if (!block) {
-      if (reserve(bytes, device)) return {pages_, device};
-      lock.unlock();  // the allocator takes the GIL if it records its history
+      lock.unlock();  // a probe takes the GIL, and so does an allocator that records its history
+      if (has_feature("placeholder memory", device) && reserve(bytes, device)) return {pages_, device};
       const c10::DeviceGuard on_device(device);
       block = std::make_shared<c10::DataPtr>(c10::GetAllocator(device.type())->allocate(bytes));
       lock.lock();
@@ -57,6 +58,7 @@ class Placeholders {
 
   // Pages take address space only, and are never given back: older results may still point there.
   bool reserve(size_t bytes, c10::Device device) {
+    const std::lock_guard lock(mutex_);
     const size_t wanted = std::max({bytes, 4 * reserved_, size_t(1) << 24});
     void* const pages = backend_of(device).reserve_placeholder(wanted, device);
     if (!pages) return false;

@@ -57,7 +57,6 @@ def train(optimizer, counts, scaler=None):
 
 @pytest.mark.parametrize("scaled", [False, True], ids=["unscaled", "GradScaler"])
 @pytest.mark.parametrize("wrap", WAYS)
-@pytest.mark.falls_back  # only with `fused`
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_stock_optimizers_match_and_wait_no_more(counts, name, wrap, scaled):
     def run(wrap):

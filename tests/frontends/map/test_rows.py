@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import os
 import random
+import tempfile
 import types
 
 import pytest
@@ -26,7 +27,7 @@ def compare(run, falls_back=False):
 
 def stepped(update, prepare=lambda ps: None, before=lambda step, ps: None, steps=6):
     """Compares the steps with plain ones, and gives the number of rows that Python saw in each."""
-    (readable, writable), visits = os.pipe(), []
+    visits, writable = [], (tally := tempfile.TemporaryFile()).fileno()
 
     def run(wrap):
         prepare(ps := with_gradients(SHAPES))
@@ -37,12 +38,13 @@ def stepped(update, prepare=lambda ps: None, before=lambda step, ps: None, steps
         for step in range(steps):
             before(step, ps)
             optimizer.step()
-            visits.append(len(os.read(readable, 4096)))
+            visits.append(os.lseek(writable, 0, os.SEEK_CUR))
+            os.lseek(writable, 0, os.SEEK_SET)
         return ps
 
     want = run(lambda optimizer: optimizer)
     assert_same(run(independent), want)
-    os.close(readable), os.close(writable)
+    tally.close()
     return visits
 
 

@@ -6,13 +6,11 @@
 #include "launch/cuda/code.h"
 #include "launch/cuda/driver.h"
 #include "launch/cuda/generators.h"
-#include "launch/features.h"
 
 namespace fb {
 namespace {
 
 void* map_one_page(size_t bytes, c10::Device device) {
-  if (!has_feature("placeholder memory", device)) return nullptr;
   try {
     return driver::Context(device).reserve(bytes);
   } catch (const c10::Error&) {
