@@ -94,7 +94,7 @@ def test_products_with_other_sizes_of_one_keep_their_strides(way, device):
         vectors = [(x[:1].T @ x[:1, :1], x[:1, :1] @ x[:, :1].T) for x in xs]
         return vectors, [x.T[:, :, None] @ x.T[:, None] for x in xs]
 
-    check(way, loop, exact(1, SHAPES, device), launches=None)
+    check(way, loop, whole_lists(1, SHAPES, device), exact=WHOLE_NUMBERS, launches=None)
 
 
 def newton_schulz(x):
