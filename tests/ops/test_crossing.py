@@ -76,7 +76,8 @@ def test_cuda_reads_columns_once_and_16_bytes_at_a_time(double, dims, dtype):
 @pytest.mark.parametrize("shape", [(600, 72), (9000, 3), (70, 1100)])
 def test_all_blocks_of_a_matrix_merge_its_columns(double, shape):
     """A second launch of the same grid does so. With many bands, several threads share a column."""
-    check("eager", lambda xs: [(x.sum(0), x.sum(1)) for x in xs], lambda: [whole_numbers([shape, (5, 8)], "cpu")])
+    make = lambda: [whole_numbers([shape, (5, 8)], "cpu")]
+    check("eager", lambda xs: [(x.sum(0), x.sum(1)) for x in xs], make, exact=WHOLE_NUMBERS)
     assert double.launches == 2 < double.last_grid
 
 

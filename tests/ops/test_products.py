@@ -9,6 +9,7 @@ from support.exactness import WHOLE_NUMBERS, Inexact
 
 import foreach_backend as fb
 from foreach_backend import reasons
+from foreach_backend.compat import registrations
 
 SHAPES = [(16, 40), (7, 7), (16, 40), (7, 7), (16, 40)]
 
@@ -147,7 +148,7 @@ def test_autocast_is_that_of_the_call(way, device):
 
 @pytest.mark.parametrize("each", [fb.fuse()(row_by_row), fb.foreach_map], ids=["block", "map"])
 @pytest.mark.parametrize("size", [32, 128])
-def test_a_product_keeps_the_precision_of_its_call(each, size):
+def test_a_product_keeps_the_precision_of_its_call(each, size, monkeypatch):
     matmul, seen = torch.backends.mkldnn.matmul, []
 
     def function(x):
@@ -160,6 +161,7 @@ def test_a_product_keeps_the_precision_of_its_call(each, size):
         """The settings are the process's, so a kernel that stands in for torch's can see them."""
         return lambda a, b, out=None: seen.append(matmul.fp32_precision) or op(a, b, out)
 
+    monkeypatch.setattr(registrations, "overridden_operators", tuple)  # or no product would be recorded
     xs = whole_numbers([(size, size)] * 4, "cpu")
     want = row_by_row(function, xs)
     product = lambda a, b, out: (

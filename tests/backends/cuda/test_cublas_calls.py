@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import assert_same, check, independent, row_by_row, tensors, whole_numbers, with_gradients
 from support.cuda_double import device
+from support.exactness import SAME_KERNELS, WHOLE_NUMBERS
 
 import foreach_backend as fb
 from foreach_backend import reasons
@@ -83,7 +84,7 @@ def test_the_batches_of_muon_are_the_same_under_any_placement(small_allowance, w
         held = leave_holes(seed) if seed else []
         steps, ps = train()
         assert steps == want[0], f"with {len(held)} blocks held"
-        assert_same(ps, want[1])
+        assert_same(ps, want[1], SAME_KERNELS)
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -99,7 +100,7 @@ def test_matrices_that_touch_are_batched_like_scattered_ones(small_allowance, wa
     assert not any(touching(scattered[0]))
     want, got = run(*scattered), run(*columns)
     assert got[0] == want[0] and "baddbmm" in dict(got[0])
-    assert_same(got[1:], want[1:])
+    assert_same(got[1:], want[1:], SAME_KERNELS)
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -109,7 +110,7 @@ def test_parts_of_one_tensor_are_a_batch_as_they_lie(small_allowance, way):
     batches()
     WAYS[way](lambda x, total: total.addmm_(x, x), xs, totals)
     assert batches() == [("baddbmm", [8, 64, 64])]
-    assert_same(totals, want)
+    assert_same(totals, want, WHOLE_NUMBERS)
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -120,7 +121,7 @@ def test_no_operand_spans_two_segments(way):
     product = lambda addend, x: torch.addmm(addend, x, x.T)
     want = row_by_row(product, addends, xs)
     batches()
-    assert_same(WAYS[way](product, addends, xs), want)
+    assert_same(WAYS[way](product, addends, xs), want, WHOLE_NUMBERS)
     assert {op for op, _ in batches()} == {"baddbmm"}
 
 
@@ -128,7 +129,7 @@ def test_no_operand_spans_two_segments(way):
 def test_dot_takes_no_handle_on_another_thread(dtype):
     xs = [x.sign() for x in tensors([(9,), (40,)] * 2, "cuda", dtype)]
     device.take_blas_calls()
-    check("eager", lambda xs: [torch.dot(x, x) for x in xs], lambda: [xs])
+    check("eager", lambda xs: [torch.dot(x, x) for x in xs], lambda: [xs], exact=WHOLE_NUMBERS)
     assert {call.thread for call in device.take_blas_calls()} == {threading.get_native_id()}
 
 
@@ -155,7 +156,7 @@ def test_products_that_must_reduce_in_full_precision_are_not_batched(way, dtype)
         want = [x @ x for x in xs]
         batches()
         with fb.explain() as report:
-            assert_same(WAYS[way](lambda x: x @ x, xs), want)
+            assert_same(WAYS[way](lambda x: x @ x, xs), want, WHOLE_NUMBERS)
         return [op for op, _ in batches()], first_reason(report)
 
     assert run(dtype) == (["bmm"], None)

@@ -25,6 +25,7 @@ from support import (
 )
 from support.cuda_double import device as typed_device
 from support.cuda_double import trials as counted
+from support.exactness import SAME_KERNELS, WHOLE_NUMBERS
 
 import foreach_backend as fb
 from foreach_backend import errors, reasons
@@ -107,7 +108,7 @@ def train(wrap, device):
 def test_a_skipped_lane_gives_one_warning_and_the_plain_run_s_weights(card, wrap):
     with skipping_a_lane(), pytest.warns(RuntimeWarning, match="failed its check.*please report") as caught:
         got = train(wrap, card)
-    assert_same(got, train(lambda optimizer: optimizer, card))
+    assert_same(got, train(lambda optimizer: optimizer, card), SAME_KERNELS)
     assert len(caught) == 1
 
 
@@ -307,8 +308,8 @@ def test_what_magnifies_a_rounding_raises_no_false_alarm(card, name):
     ps, ns = tensors([(4, 5)] * 2), [torch.full((4, 5), 6) for _ in range(2)]
     with fb.explain() as report, warnings.catch_warnings():
         warnings.simplefilter("error")
-        with cuda_double.rounding_as_on_cuda(), fb.fuse():
-            results = list(map(TOUCHY[name], ps, ns))
+        with cuda_double.rounding_as_on_cuda():
+            results = fused("compile", lambda ps, ns: [TOUCHY[name](p, n) for p, n in zip(ps, ns)])(ps, ns)
     assert results and report.launches and not report.unfused_ops and counted.costs
 
 
@@ -404,7 +405,7 @@ def what_works(way):
 
     def is_one_launch(loop, size=4):
         make = lambda: [whole_numbers([(size, size)] * 4, "cuda")]
-        return check(way, loop, make, launches=None, unfused=None).launches == 1
+        return check(way, loop, make, exact=WHOLE_NUMBERS, launches=None, unfused=None).launches == 1
 
     first = is_one_launch(halve)
     with torch.Stream("cuda"):

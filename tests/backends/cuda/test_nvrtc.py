@@ -20,7 +20,8 @@ ARCHITECTURES = [75, 80, 90, 120]
 # Only the path that a launch takes for aligned columns.
 WIDE_ENTRY = """
 extern "C" __global__ void wide(const __grid_constant__ fb::Table<64> table, fb::u32* scratch) {
-  const fb::Body::Walker<fb::Body::kLanes> walk(table.words, table.words, table.words + 8, blockIdx.x, scratch);
+  const fb::Body::Walker<fb::Body::kLanes> walk(table.words, table.words, table.words + 8, blockIdx.x, scratch,
+                                                fb::table::Stage(table.words[fb::table::kStage]));
   fb::Body::run(table.words, table.words, table.words, walk.slices.reduced, walk.slices.results, walk);
 }
 """

@@ -10,6 +10,7 @@ from support import Each, assert_same, check, cuda_double, fused, independent, l
 from support.cuda_draws import GRID, Model, drawing_as_on_cuda
 from support.cuda_lowering import as_on_cuda, broken_rules
 from support.cuda_rules import fma, lerp, number, rounded, wide
+from support.exactness import CUDA_RULES, WHOLE_NUMBERS
 
 import foreach_backend as fb
 from foreach_backend.backends.cuda.target import CudaTarget
@@ -86,7 +87,7 @@ def test_adamw_on_each_layout(gpu, layout, dtype, architecture):
     for x, value in zip(expected_parts, adamw_by_the_rules(*(x.flatten() for x in expected_parts))):
         x.copy_(value.view(x.shape))
     run_on_cuda(adamw, *([x] for x in parts))
-    assert_same(memory, expected)
+    assert_same(memory, expected, CUDA_RULES)
     assert least <= driver.wide_bytes / (driver.wide_bytes + driver.narrow_bytes) <= most
     assert driver.last_grid > 1 or "blocks" not in layout
 
@@ -112,7 +113,7 @@ def test_whole_reductions_of_one_block_and_of_several(gpu):
         xs = whole_numbers(shapes, "cpu")
         return [[*xs, xs[3].clone()[1:], xs[3].clone()[::2]]]
 
-    check_on_cuda(lambda xs: [(x.sum(), (x > 8).any(), x.count_nonzero()) for x in xs], make)
+    check_on_cuda(lambda xs: [(x.sum(), (x > 8).any(), x.count_nonzero()) for x in xs], make, exact=WHOLE_NUMBERS)
     assert driver.last_grid > len(shapes) + 2
 
 
@@ -143,14 +144,16 @@ def test_rows_are_reduced_and_used_again(gpu):
 )
 def test_columns_and_long_rows(gpu, dim, shape, is_wide, blocks):
     driver = gpu(90)
-    check_on_cuda(lambda xs: [x.sum(dim) for x in xs], lambda: [whole_numbers([shape] * 2, "cpu")])
+    check_on_cuda(lambda xs: [x.sum(dim) for x in xs], lambda: [whole_numbers([shape] * 2, "cpu")], exact=WHOLE_NUMBERS)
     assert (driver.widest_access == 16, driver.last_grid) == (is_wide, 2 * blocks)
 
 
 @pytest.mark.parametrize(("shape", "is_wide"), [((100, 260), True), ((300, 7), False)])
 def test_bands(gpu, shape, is_wide):
     driver = gpu(90)
-    check_on_cuda(lambda xs: [(x.sum(0), x.amax(1)) for x in xs], lambda: [whole_numbers([shape] * 2, "cpu")])
+    check_on_cuda(
+        lambda xs: [(x.sum(0), x.amax(1)) for x in xs], lambda: [whole_numbers([shape] * 2, "cpu")], exact=WHOLE_NUMBERS
+    )
     assert driver.last_grid > 2 and (driver.widest_access == 16) == is_wide
 
 
@@ -209,7 +212,6 @@ WAYS_IN = {
 }
 
 
-@pytest.mark.falls_back
 @pytest.mark.parametrize("way_in", WAYS_IN)
 def test_an_unknown_instruction_fails_the_test_even_if_the_error_is_caught(way_in):
     ptx = b".visible .entry foreach_small(.param .b64 table) { brkpt; }"

@@ -5,13 +5,13 @@ from unittest import mock
 
 import pytest
 import torch
-from support import Each, assert_same, independent, row_by_row, tensors, with_gradients
+from support import Each, assert_same, has_reason, independent, row_by_row, tensors, with_gradients
 from support.cuda_double import device
 from torch.optim import SGD, AdamW
 
 import foreach_backend as fb
 from foreach_backend import reasons
-from foreach_backend.diagnostics.report import first_reason, has_fallen_back
+from foreach_backend.diagnostics.report import has_fallen_back
 from foreach_backend.frontends import vote
 from foreach_backend.frontends.eager import planner
 
@@ -79,7 +79,7 @@ def test_a_captured_read_raises_as_the_plain_one_does(function):
     fb.foreach_map(function, xs := tensors([(5,)] * 4, "cuda"))
     with fb.explain() as report, capture(), pytest.raises(RuntimeError, match="cannot wait"):
         fb.foreach_map(function, xs)
-    assert first_reason(report).text.endswith(reasons.CAPTURING.text)
+    assert has_reason(report, reasons.CAPTURING)
 
 
 def test_captured_draws_are_aten_s():

@@ -129,7 +129,10 @@ def generator(seed):
 
 
 def rounding_as_on_cuda():
-    """CPU tensors are lowered by the rules of ATen's CUDA kernels."""
+    """CPU tensors are lowered by the rules of ATen's CUDA kernels.
+
+    It is only for graphs. The runtime keeps what a block has lowered, so later tests would round in that way too.
+    """
     return mock.patch.object(BACKENDS["cpu"], "rules", BACKENDS["cuda"].rules)
 
 
