@@ -46,6 +46,9 @@ class _Node:
     def is_int(self) -> bool:
         return type(self.number) is LazyInt
 
+    def maybe_as_int(self) -> None:
+        """Torch asks this of any whole symbol that it wraps, and means whether that is a constant."""
+
     def guard_float(self, *where: object) -> Any:
         return self.number._real()
 

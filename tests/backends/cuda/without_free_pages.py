@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 from support import assert_same, row_by_row, tensors
-from support.cuda_double import device
+from support.cuda_double import device, trials
 
 import foreach_backend as fb
 
@@ -35,6 +35,7 @@ def launches_and_peak(step):
 
 
 device.install()
+trials.install()
 counts = device.settings()
 with device.without_free_pages():
     check_values()

@@ -173,3 +173,32 @@ def test_a_number_that_does_not_fit_an_integer(fill, bound, odd):
         got = outcome(fb.foreach_map)
     assert_same(got, outcome(row_by_row))
     assert has_reason(report, reasons.NUMBER_WOULD_RAISE) == isinstance(got[0], str), str(report)
+
+
+USES_OF_AN_INT = {
+    "fill": lambda x, n: x.to(torch.int8).fill_(n),
+    "full_like": lambda x, n: torch.full_like(x, n),
+    "alpha": lambda x, n: x.add(x, alpha=n),
+    "exponent": lambda x, n: x.pow(n),
+    "clamp": lambda x, n: x.clamp(max=n),
+    "size": lambda x, n: torch.zeros(n),
+    "slice": lambda x, n: x[:n] * 2,
+    "index": lambda x, n: x[n] * 2,
+    "narrow": lambda x, n: x.narrow(0, n, 1) * 2,
+    "expand": lambda x, n: x[:1].expand(n) * 2,
+    "roll": lambda x, n: x.roll(n),
+    "top": lambda x, n: x.topk(n).values,
+}
+
+
+@pytest.mark.parametrize("last", [2, 300])
+@pytest.mark.parametrize("use", USES_OF_AN_INT)
+def test_a_lazy_int_that_is_given_to_an_op(use, last):
+    def outcome(each):
+        xs, counts = [torch.arange(4) + k for k in range(4)], list(torch.tensor([1, 3, 0, last]))
+        try:
+            return each(lambda x, count: USES_OF_AN_INT[use](x, count.item()), xs, counts)
+        except (RuntimeError, IndexError) as error:
+            return str(error)
+
+    assert_same(outcome(fb.foreach_map), outcome(row_by_row))

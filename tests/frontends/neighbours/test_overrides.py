@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from support import assert_same, check, has_reason, lists, op_cases, reduction_cases, with_gradients
+from support import assert_same, check, fell_back, has_reason, lists, op_cases, reduction_cases, with_gradients
 
 import foreach_backend as fb
 from foreach_backend import reasons
@@ -94,6 +94,14 @@ def test_a_stock_optimizer(name, is_reached):
     with registered(name, subtracts), fb.explain() as report:
         assert_same(train(fb.fuse), train(lambda optimizer: optimizer))
     assert has_reason(report, reasons.OVERRIDDEN) == is_reached and report.launches == (not is_reached)
+
+
+def test_numbers_stay_lazy_beside_an_unrelated_one():
+    """Every call then goes through the dispatcher, which wraps what `item` gives."""
+    function, xs = lambda x: (x.amax().item(), (x > 0).sum().item() + 1), lists(1, [(5,)] * 4)()[0]
+    with registered("sin", torch.clone), fb.explain() as report:
+        assert fb.foreach_map(function, xs) == list(map(function, xs))
+    assert report.launches and not fell_back(report)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
