@@ -25,7 +25,8 @@ NOT_ON_THE_TYPED_DEVICE = (
 
 def pytest_collection_modifyitems(items):
     if cuda_double.RUNS_PTX and not typed_device.IS_ON:
-        items[:] = filter(cuda_double.is_used_by, items)
+        # The interpreter would take hours over two billion elements.
+        items[:] = [item for item in items if cuda_double.is_used_by(item) and "two_billion" not in item.nodeid]
     for item in items if typed_device.IS_ON else ():
         if any(part in item.nodeid for part in NOT_ON_THE_TYPED_DEVICE):
             item.add_marker(pytest.mark.skip(reason="not on the typed device"))
