@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from enum import Enum
 
 import torch
@@ -27,16 +26,17 @@ _ENUMS: tuple[type[Enum], ...] = (Access, Axes, RandomOp, Escape, Kind, StrideRu
 _ENUMS += (Author, Contents, Handoff, Power, Role, Trigger)
 
 
-def text() -> str:
+def text(words: Container[str] | None = None) -> str:
+    """With `words`, it leaves out the enums, thresholds and reasons that are not among them."""
     kept = " || ".join(f"dtype == c10::k{_ATEN_NAMES[dtype]}" for dtype in C_TYPES if keeps_bits(dtype))
     known = "".join(f"value == {_double(x)} ? Kind::{_name(kind.name)} : " for kind, x in KNOWN_VALUES.items())
     lines = [
         "#pragma once",
         "#include <c10/core/ScalarType.h>",
         "namespace fb {",
-        *map(_enum, _ENUMS),
-        *_policy(),
-        *_reasons(),
+        "struct Reason { const char *text, *remedy; };",
+        "const Reason* reason_named(const char* name);",
+        *(line for name, line in _declarations() if words is None or name in words or name == "Kind"),
         f"constexpr int kMaxDims = {MAX_DIMS};",
         f"constexpr bool keeps_bits(c10::ScalarType dtype) {{ return {kept}; }}",
         f"constexpr Kind kind_of_value(double value) {{ return {known}Kind::Number; }}",
@@ -45,21 +45,16 @@ def text() -> str:
     return "\n".join(lines) + "\n"
 
 
-def _policy() -> Iterator[str]:
-    yield "namespace policy {"
-    yield from (f"constexpr auto k{_name(name)} = {value};" for name, value in vars(policy).items() if name.isupper())
-    yield "}"
-
-
-def _reasons() -> Iterator[str]:
-    known = {name: value for name, value in vars(reasons).items() if isinstance(value, Reason)}
-    yield "struct Reason { const char *text, *remedy; };"
-    yield "namespace reasons {"
-    yield "inline constexpr Reason kAll[] = {"
-    yield from (f"{{{json.dumps(text)}, {json.dumps(remedy)}}}," for text, remedy in known.values())
-    yield "};"
-    yield from (f"constexpr const Reason* k{_name(name)} = &kAll[{at}];" for at, name in enumerate(known))
-    yield "}"
+def _declarations() -> Iterator[tuple[str, str]]:
+    """A reason's text is read when the runtime is loaded, so rewording one rebuilds nothing."""
+    yield from ((kind.__name__, _enum(kind)) for kind in _ENUMS)
+    for name, value in vars(policy).items():
+        if name.isupper():
+            yield (own := f"k{_name(name)}"), f"namespace policy {{ constexpr auto {own} = {value}; }}"
+    for name, value in vars(reasons).items():
+        if isinstance(value, Reason):
+            own = f"k{_name(name)}"
+            yield own, f'namespace reasons {{ inline const Reason* const {own} = reason_named("{name}"); }}'
 
 
 def _enum(kind: type[Enum]) -> str:

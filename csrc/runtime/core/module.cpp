@@ -84,6 +84,7 @@ void bind(py::module_& module) {
     }
   });
   py::class_<Kernel, std::shared_ptr<Kernel>>(module, "Kernel", py::module_local()).def(py::init(&make_kernel));
+  module.def("read_reasons", &read_reasons);
   module.def("follow_environment", &follow_environment);
   module.def("can_allocate", [](size_t bytes, py::handle device) { return can_allocate(bytes, to_device(device)); });
   for (const DeviceType& known : kDeviceTypes) known.backend->bind(module);

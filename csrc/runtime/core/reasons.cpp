@@ -5,6 +5,24 @@
 #include <map>
 
 namespace fb {
+namespace {
+
+// shared.h fills this while the library is loaded, when no Python may run yet.
+std::map<std::string, Reason>& named_reasons() {
+  static auto& reasons = *new std::map<std::string, Reason>;
+  return reasons;
+}
+
+}  // namespace
+
+const Reason* reason_named(const char* name) { return &named_reasons()[name]; }
+
+void read_reasons(pybind11::handle module) {
+  for (auto& [name, reason] : named_reasons()) {
+    const pybind11::object given = module.attr(name.c_str());
+    reason = *keep_reason(pybind11::str(given.attr("text")), pybind11::str(given.attr("remedy")));
+  }
+}
 
 const Reason* keep_reason(const std::string& text, const std::string& remedy) {
   const pybind11::gil_scoped_acquire gil;

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <ATen/ThreadLocalState.h>
-#include <ATen/autocast_mode.h>
 
+#include "core/autocast.h"
 #include "core/backend.h"
 
 namespace fb {

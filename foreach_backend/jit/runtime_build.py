@@ -1,0 +1,98 @@
+"""Compiles the native runtime. Each unit is an entry of the cache, so an edit rebuilds only those that it touches."""
+
+from __future__ import annotations
+
+import re
+import shlex
+import sysconfig
+from pathlib import Path
+
+import ninja
+import torch
+
+from ..errors import BuildError
+from . import cache, shared_header, toolchain
+
+_ROOT = toolchain.SOURCES / "runtime"
+# A translation unit costs several seconds before its first line of ours, so neighbouring layers share one.
+_UNITS = (("speculate",), ("core", "launch", "graph"), ("ops", "trace", "schedule"), ("record", "watch", "intercept"))
+_LIBRARIES = ("-lc10", "-ltorch_cpu", "-ltorch_python", "-ldl")
+_FLAGS = (
+    *"-std=c++20 -O2 -DNDEBUG -fPIC -fno-plt -fvisibility=hidden -fvisibility-inlines-hidden".split(),
+    "-DAT_PER_OPERATOR_HEADERS",  # Without it, torch's headers declare every operator.
+    f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+)
+_INCLUDES = "-Icsrc/runtime -isystem torch/include -isystem torch/include/torch/csrc/api/include -isystem python"
+
+
+def entry_name() -> str:
+    table = "".join(path.read_text() for path in sorted(toolchain.SOURCES.glob("kernel/*/abi.h")))
+    return f"runtime-{_key(table, toolchain.sources_digest('runtime'), shared_header.text())}.so"
+
+
+def _key(*sources: str) -> str:
+    """The compiler is no part of it: there may be none where the entry is used."""
+    # A torch built from source can change its classes and keep its version.
+    headers = [toolchain.TORCH_HEADERS / "c10/core" / name for name in ("TensorImpl.h", "DispatchKey.h")]
+    if missing := [path for path in headers if not path.exists()]:
+        raise BuildError(f"torch's header {missing[0]} is missing; install a torch that has its headers")
+    torch_classes = cache.digest(map(Path.read_bytes, headers))
+    return toolchain.build_key(sysconfig.get_config_var("SOABI"), torch_classes, *sources, *_FLAGS)
+
+
+def build(folder: Path) -> Path:
+    version = toolchain.compiler_version(toolchain.compiler())
+    _link_inputs(folder)
+    compiler = ninja.escape(shlex.join([*toolchain.compiler(), *_FLAGS]))
+    stale: dict[str, str] = {}  # The object files that must be compiled, by the names of their cache entries.
+    with (folder / "build.ninja").open("w") as file:
+        writer = ninja.Writer(file)
+        writer.rule("precompile", f"{compiler} {_INCLUDES} -x c++-header $in -o $out")
+        writer.rule("compile", f"{compiler} {_INCLUDES} -I$unit -include torch.h -c $in -o $out")
+        writer.rule("link", f"{compiler} -shared $in -Ltorch/lib {shlex.join(_LIBRARIES)} -o $out")
+        writer.build("torch.h.gch", "precompile", "torch.h")
+        for layers in _UNITS:
+            unit = layers[0]
+            entry = f"unit-{_key(version, compiler, _write_unit(folder / unit, layers))}.o"
+            if found := cache.find(entry):
+                (folder / f"{unit}.o").write_bytes(found.read_bytes())
+                continue
+            stale[entry] = f"{unit}.o"
+            writer.build(f"{unit}.o", "compile", f"{unit}/unit.cpp", implicit="torch.h.gch", variables={"unit": unit})
+        writer.build("runtime.so", "link", [f"{layers[0]}.o" for layers in _UNITS])
+    toolchain.run([Path(ninja.BIN_DIR) / "ninja", "runtime.so"], folder)
+    for entry, name in stale.items():
+        cache.fetch_bytes(entry, (folder / name).read_bytes)
+    return folder / "runtime.so"
+
+
+def _link_inputs(folder: Path) -> None:
+    """Links keep every path of the user's out of the build file."""
+    python_headers = Path(sysconfig.get_path("include"))
+    if not (python_headers / "Python.h").exists():
+        raise BuildError(f"Python's headers are not in {python_headers}; install them (python3-dev on Debian)")
+    links = {"csrc": toolchain.SOURCES, "python": python_headers}
+    links |= {"torch/include": toolchain.TORCH_HEADERS, "torch/lib": toolchain.TORCH_LIBRARIES}
+    (folder / "torch").mkdir()
+    for name, target in links.items():
+        (folder / name).symlink_to(target)
+    # These headers take longer to parse than a unit takes to compile, so they are precompiled for all units.
+    sources = "".join(path.read_text() for path in _ROOT.rglob("*.*") if path.suffix in (".h", ".cpp"))
+    used = set(re.findall(r"#include <(?:ATen|c10|pybind11|torch)/.*>\n", sources))
+    (folder / "torch.h").write_text("".join(sorted(used)))
+
+
+def _write_unit(folder: Path, layers: tuple[str, ...]) -> str:
+    """Writes the unit's source and its shared.h. Gives all the text of ours that goes into its object file."""
+    files = [path for layer in layers for path in sorted((_ROOT / layer).rglob("*.cpp"))]
+    unit = "".join(f'#include "{path.relative_to(_ROOT)}"\n' for path in files)
+    text = unit
+    for path in files:  # The list grows by the headers that are found.
+        text += (own := path.read_text())
+        included = [_ROOT / name for name in re.findall(r'#include "(.+/.+)"', own)]
+        files += [header for header in included if header not in files]
+    shared = shared_header.text(set(re.findall(r"\w+", text)))
+    folder.mkdir()
+    (folder / "unit.cpp").write_text(unit)
+    (folder / "shared.h").write_text(shared)
+    return text + shared
