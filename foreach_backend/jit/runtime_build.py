@@ -15,7 +15,12 @@ from . import cache, shared_header, toolchain
 
 _ROOT = toolchain.SOURCES / "runtime"
 # A translation unit costs several seconds before its first line of ours, so neighbouring layers share one.
-_UNITS = (("speculate",), ("core", "launch", "graph"), ("ops", "trace", "schedule"), ("record", "watch", "intercept"))
+_UNITS = (
+    ("speculate",),
+    ("core", "launch", "graph", "module"),
+    ("ops", "trace", "schedule"),
+    ("record", "watch", "intercept"),
+)
 _LIBRARIES = ("-lc10", "-ltorch_cpu", "-ltorch_python", "-ldl")
 _FLAGS = (
     *"-std=c++20 -O2 -DNDEBUG -fPIC -fno-plt -fvisibility=hidden -fvisibility-inlines-hidden".split(),

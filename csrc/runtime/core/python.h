@@ -101,12 +101,4 @@ inline Number to_number(PyObject* value) {
   return Number::of_integer(integer);
 }
 
-void bind_graph_call(py::module_& module);
-void bind_product_calls(py::module_& module);
-void bind_input_check(py::module_& module);
-void bind_trials(py::module_& module);
-void bind_features(py::module_& module);
-void bind_eager(py::module_& module);
-void bind_map(py::module_& module);
-
 }  // namespace fb

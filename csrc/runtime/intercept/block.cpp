@@ -5,18 +5,18 @@
 
 #include <list>
 
+#include "core/planner.h"
+#include "intercept/escapes.h"
 #include "intercept/extensions.h"
 #include "intercept/fast_paths.h"
-#include "intercept/guards.h"
 #include "intercept/handoffs.h"
 #include "intercept/libraries.h"
 #include "intercept/overrides.h"
 #include "record/random_ops.h"
 #include "record/sharing.h"
 #include "schedule/flush.h"
-#include "schedule/planner.h"
 #include "schedule/schedule.h"
-#include "speculate/speculation.h"
+#include "trace/speculation.h"
 
 namespace fb {
 namespace {
@@ -41,7 +41,7 @@ void remove_entry(Blocks& blocks, size_t at) {
     c10::impl::tls_set_dispatch_key_excluded(kRecordKey, was_excluded);
   }
   restore_record_key();
-  if (--open_count == 0) disarm_guards();
+  if (--open_count == 0) disarm_escapes();
 }
 
 bool remove_newest(Blocks& blocks, const void* owner) {
@@ -96,7 +96,7 @@ void open_block(const void* owner, bool record) {
   if (speculation && !record) speculation->fail(reasons::kCallsUnrecorded);
   record ? guard_new_extensions() : flush_at_the_end();
   Blocks& blocks = blocks_of_this_thread();
-  if (open_count++ == 0) arm_guards();
+  if (open_count++ == 0) arm_escapes();
   blocks.predictor.forget();
   blocks.entries.push_back({owner, record, tls_is_dispatch_key_excluded(kRecordKey)});
   blocks.records = record;
@@ -126,18 +126,19 @@ void lock_and_flush_all() {
 }
 
 void bind_eager(py::module_& module) {
+  Trace::runner = run_ops;
   module.def("prepare_eager", [](py::object python_planner, py::handle guarded, py::handle dlpack_tables,
                                  py::handle fast_paths, py::handle grad, py::handle to_numpy, py::handle slice) {
     if (planner) return;
     watch_numpy(to_numpy, slice);  // before a guard is put on the same function
     for (py::handle entry : guarded) {
       const auto [function, kind] = entry.cast<std::pair<py::object, int>>();
-      add_guard(function.ptr(), Escape(kind));
+      add_escape(function.ptr(), Escape(kind));
     }
-    for (py::handle table : dlpack_tables) add_dlpack_guards(table.cast<py::capsule>().get_pointer());
+    for (py::handle table : dlpack_tables) add_dlpack_escapes(table.cast<py::capsule>().get_pointer());
     for (py::handle entry : fast_paths) add_fast_path(entry);
     add_grad_fast_path(grad);
-    if (open_count > 0) arm_guards();
+    if (open_count > 0) arm_escapes();
     register_kernels();
     planner = python_planner.release();
   });

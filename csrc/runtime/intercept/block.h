@@ -1,42 +1,9 @@
 // Opening and closing `fuse()` blocks.
 #pragma once
 
-#include <c10/core/impl/LocalDispatchKeySet.h>
-
-#include <atomic>
-#include <vector>
-
-#include "core/tensors.h"
-#include "record/predictor.h"
+#include "core/blocks.h"
 
 namespace fb {
-
-// PyTorch reserves no key for plugins. This one is unused outside its own tests, and lies above autograd.
-constexpr c10::DispatchKey kRecordKey = c10::DispatchKey::TESTING_ONLY_GenericMode;
-
-struct NotRecording : c10::impl::ExcludeDispatchKeyGuard {
-  NotRecording() : ExcludeDispatchKeyGuard(kRecordKey) {}
-};
-
-// The blocks that one thread has open. Generators may close them in any order, and from any thread.
-struct Blocks {
-  struct Entry {
-    const void* owner;
-    bool records, was_excluded;
-  };
-
-  std::vector<Entry> entries;        // guarded by the GIL
-  std::atomic<bool> records{false};  // the innermost one does
-  Predictor predictor;               // only the thread itself uses it
-};
-
-// Null in threads that have opened none, even if they inherit the dispatch keys of one that has.
-inline thread_local Blocks* own_blocks = nullptr;
-
-inline bool wants_recording() { return own_blocks && own_blocks->records.load(std::memory_order_relaxed); }
-
-// Call this after torch has put back a set of keys that it saved earlier, which may predate a block.
-inline void restore_record_key() { c10::impl::tls_set_dispatch_key_included(kRecordKey, wants_recording()); }
 
 // These need the GIL. Closing a block that is not open does nothing.
 void open_block(const void* owner, bool record);

@@ -2,13 +2,15 @@
 #include "intercept/dispatch.h"
 
 #include <ATen/SavedTensorHooks.h>
+#include <c10/util/ScopeExit.h>
 
-#include "intercept/compositions.h"
+#include "core/memory.h"
 #include "intercept/dtensor.h"
 #include "intercept/overrides.h"
-#include "intercept/routes.h"
 #include "intercept/unfused.h"
+#include "ops/compositions.h"
 #include "record/opaque.h"
+#include "record/random_ops.h"
 #include "record/record.h"
 #include "schedule/flush.h"
 
@@ -46,25 +48,23 @@ bool count_on_host(const Operator& op, c10::ArrayRef<Argument> args) {
   return true;
 }
 
-// Torch follows a functional collective with two ops that only wait for it.
-void count_foreign(const std::string& name, const BoxedCall& call) {
-  const bool is_functional = name.starts_with("_c10d_functional::");
-  const Role role = is_functional ? operator_of(call.handle).role : Role::Other;
-  const Reason* const reason = is_collective(role)                           ? reasons::kCollective
-                               : is_functional || name.starts_with("c10d::") ? reasons::kOtherCollective
-                                                                             : reasons::kNotAten;
-  if (role != Role::Waits) count_unfused(keep_text(name), reason, call.arguments());
+// A speculation batches the collectives that it can, so one that it leaves to this route is of the other kind.
+const Reason* why_foreign(const std::string& name, Role role) {
+  if (is_collective(role) && !speculation) return reasons::kCollective;
+  const bool communicates = name.starts_with("_c10d_functional::") || name.starts_with("c10d::");
+  return communicates ? reasons::kOtherCollective : reasons::kNotAten;
 }
 
 // A custom op or a collective may touch any memory.
 void run_foreign(BoxedCall& call) {
   const std::string& name = call.handle.operator_name().name;
   if (!name.starts_with("profiler::") && !name.starts_with("prim::")) {
-    if (speculation)
-      speculation->fail(name.c_str(), name.starts_with("c10d::") ? reasons::kOtherCollective : reasons::kNotAten);
     const TraceLock lock;
+    const Role role = name.starts_with("_c10d_functional::") ? operator_of(call.handle).role : Role::Other;
+    // Torch follows a functional collective with two ops that only wait for it. Reports leave those out.
+    if (speculation || (events::listening && role != Role::Waits))
+      count_unfused(keep_text(name), why_foreign(name, role), call.arguments());
     Trace::get().flush_all();
-    if (events::listening) count_foreign(name, call);
   }
   call.run_plainly();
 }
@@ -123,6 +123,19 @@ bool lacks_a_kernel(const Signature* signature, const Reason* reason) {
                    : reason == reasons::kUnsupportedStack || reason == reasons::kUnsupportedArgument;
 }
 
+// The memory that the call lacks may be held by pending work.
+void run_despite_shortage(BoxedCall& call) {
+  const c10::SmallVector<c10::IValue, 8> arguments(call.arguments().begin(), call.arguments().end());
+  try {
+    return call.run_plainly();
+  } catch (const c10::Error& error) {
+    if (!is_shortage(error)) throw;
+  }
+  lock_and_flush_all();
+  call.give_all(arguments);  // This puts them back on the stack.
+  call.run_plainly();
+}
+
 Operator& find_operator(const BoxedCall& call) {
   const TraceLock lock;
   return operator_of(call.handle);
@@ -135,12 +148,12 @@ void boxed_kernel(const c10::OperatorHandle& handle, DispatchKeySet keys, torch:
   if (!is_recording() || (dtensor_is_rehearsing() && !call.any_tensor(is_real_tensor))) return call.run_plainly();
   if (const std::string& name = handle.operator_name().name; !name.starts_with("aten::")) {
     const bool may_communicate = speculation && name.starts_with("_c10d_functional::") && !under_other_mode();
-    return may_communicate && record_collective(find_operator(call), call) ? void() : run_foreign(call);
+    return may_communicate && speculation->run_collective(find_operator(call), call) ? void() : run_foreign(call);
   }
   Operator& op = find_operator(call);
   if (may_have_overrides.load(std::memory_order_relaxed) && run_if_overridden(op, call)) return;
   if (under_other_mode() || keys.has(DispatchKey::Python)) return run_intercepted(op, call);
-  if (speculation && run_in_speculation(op, call)) return;
+  if (speculation && speculation->run(op, call)) return;
   // Both kinds of op dispatch again for whatever work they do.
   if ((op.access == Access::View && !keys.has_any(kCompound)) || ((op.python || op.is_opaque) && call.is_autocast()))
     return call.pass_on();
@@ -154,7 +167,7 @@ void boxed_kernel(const c10::OperatorHandle& handle, DispatchKeySet keys, torch:
     return;
   }
   const bool may_repeat = !Trace::idle() && !speculation && op.access <= Access::Read;
-  may_repeat ? call.run_plainly_despite_shortage() : call.run_plainly();
+  may_repeat ? run_despite_shortage(call) : call.run_plainly();
 }
 
 const Reason* record_opaque_call(Operator& op, BoxedCall& call) {
@@ -163,6 +176,18 @@ const Reason* record_opaque_call(Operator& op, BoxedCall& call) {
   if (const TraceLock lock; const Reason* reason = record_opaque(op, call.arguments(), reasons::kNoFusedForm, returns))
     return reason == reasons::kAlone && op.role != Role::Multiplies ? reasons::kNoFusedForm : reason;
   return call.give_all(returns), nullptr;
+}
+
+bool record_random_call(const Operator& op, BoxedCall& call) {
+  if (fills_a_new_tensor(op, call.arguments())) {
+    const auto restore = c10::make_scope_exit(
+        [outer = std::exchange(is_filling_a_new_tensor, true)] { is_filling_a_new_tensor = outer; });
+    call.pass_on();
+    return true;
+  }
+  if (op.role != Role::DrawsInPlace || !record_random_op(op, call.arguments())) return false;
+  call.give_argument(0);
+  return true;
 }
 
 bool is_direct(DispatchKeySet keys) {

@@ -4,7 +4,7 @@
 #include <Python.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
-#include "core/tensors.h"
+#include "ops/call.h"
 
 namespace fb {
 
@@ -28,5 +28,14 @@ inline bool is_rehearsal_tensor(const at::Tensor& tensor) {
 inline bool is_real_tensor(const at::Tensor& tensor) {
   return !is_rehearsal_tensor(tensor) && !tensor.unsafeGetTensorImpl()->is_wrapped_number();
 }
+
+// Hands the call to DTensor, so that its ops on the local shards are recorded. True if that has ended the call.
+bool run_on_dtensors(const Operator& op, BoxedCall& call);
+
+// Calls the handler as the dispatcher would, but with the recorder still on. The handler's Python is trusted.
+void call_dtensor_handler(const Operator& op, BoxedCall& call);
+
+// True if autograd makes the call as several others, which the recorder then sees.
+bool decomposes(const Operator& op, const BoxedCall& call);
 
 }  // namespace fb

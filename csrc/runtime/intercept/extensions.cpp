@@ -10,7 +10,7 @@
 #include "intercept/handoffs.h"
 #include "intercept/libraries.h"
 #include "intercept/overrides.h"
-#include "speculate/speculation.h"
+#include "trace/speculation.h"
 
 namespace fb {
 namespace {

@@ -5,14 +5,12 @@
 #include <torch/csrc/Exceptions.h>
 
 #include "core/hooks.h"
-#include "intercept/compositions.h"
 #include "intercept/dispatch.h"
 #include "intercept/unfused.h"
+#include "ops/compositions.h"
 #include "record/opaque.h"
 #include "record/plain.h"
 #include "record/record.h"
-#include "speculate/bundles.h"
-#include "speculate/numbers.h"
 
 namespace fb {
 namespace {
@@ -210,11 +208,13 @@ struct FastPath : Hook {
   Operator* opaque = nullptr;
 
   PyObject* enter(const Call& call) {
-    if (names.empty() && speculation)
+    if (names.empty() && speculation) {
+      const bool is_fast = is_unwatched();
+      const auto as_usual = [&] { return is_fast ? read_item(call) : proceed(call); };
       return with_python_errors(
-          [&] { return unwrap_symbol(owned(is_unwatched() ? read_item(call) : proceed(call))).release().ptr(); });
+          [&] { return speculation->item(is_fast ? exact_tensor(call.self) : nullptr, as_usual).release().ptr(); });
+    }
     if (!is_unwatched()) return proceed(call);
-    if (speculation && speculation->bundles && !speculation->bundles->empty()) return proceed(call);
     return with_python_errors([&] {
       return names.empty() ? read_item(call) : is_opaque ? record_opaque_call(call) : record_call(call);
     });
@@ -222,7 +222,6 @@ struct FastPath : Hook {
 
   PyObject* read_item(const Call& call) const {
     const at::Tensor* const tensor = exact_tensor(call.self);
-    if (speculation && tensor && can_read_lazily(*tensor)) return read_lazily(*tensor).release().ptr();
     if (!tensor || !tensor->is_cpu() || tensor->numel() != 1 || !fits_storage(*tensor, 1)) return proceed(call);
     const c10::ScalarType dtype = tensor->scalar_type();
     if (dtype != c10::kFloat && dtype != c10::kDouble) return proceed(call);
@@ -245,9 +244,9 @@ struct FastPath : Hook {
       return proceed(call);
     if (opaque->composition && opaque->composition->applies(arguments)) return proceed(call);
     if (speculation) {
-      bool is_symbolic = false;
-      for_each_tensor(arguments, [&](const at::Tensor& tensor) { is_symbolic |= speculation->is_symbolic(tensor); });
-      if (!is_symbolic || opaque->role == Role::Stacks) return proceed(call);
+      c10::SmallVector<Argument, 4> tensors;
+      for_each_tensor(arguments, [&](const at::Tensor& tensor) { tensors.emplace_back(tensor); });
+      if (opaque->role == Role::Stacks || speculation->must_see(tensors, nullptr)) return proceed(call);
     }
     Returns returns;
     if (const TraceLock lock;
@@ -314,11 +313,8 @@ struct FastPath : Hook {
 
   PyObject* record_single(const Call& call, const Overload& overload, const Matcher& matcher) const {
     const c10::ArrayRef<Argument> args = matcher.bound.args;
-    // A speculation has to see the results of what runs at once, and all that is done on a device.
     const int written = overload.op->destination;
-    if (speculation && (written < 0 || !args[written].tensor->is_cpu()) && !speculation->any_symbolic(args))
-      return proceed(call);
-    if (speculation && written >= 0 && !speculation->find(*args[written].tensor)) return proceed(call);
+    if (speculation && speculation->must_see(args, written < 0 ? nullptr : args[written].tensor)) return proceed(call);
     at::Tensor result;
     bool recorded, may_be_opaque = false;
     {

@@ -12,7 +12,7 @@
 #include "intercept/block.h"
 #include "intercept/dtensor.h"
 #include "record/plain.h"
-#include "speculate/speculation.h"
+#include "trace/speculation.h"
 #include "watch/frames.h"
 
 namespace fb {

@@ -2,7 +2,7 @@
 
 #include <c10/util/flat_hash_map.h>
 
-#include "schedule/planner.h"
+#include "core/planner.h"
 
 namespace fb {
 namespace {

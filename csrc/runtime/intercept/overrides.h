@@ -3,7 +3,7 @@
 
 #include <atomic>
 
-#include "record/operator.h"
+#include "ops/operator.h"
 
 namespace fb {
 

@@ -1,7 +1,7 @@
 // What must be done for a call that PyTorch will run itself. All of this needs the trace's lock, but for counting.
 #pragma once
 
-#include "intercept/call.h"
+#include "record/plain.h"
 
 namespace fb {
 

@@ -3,9 +3,9 @@
 #include <map>
 #include <mutex>
 
+#include "core/planner.h"
 #include "core/python.h"
 #include "launch/opaque.h"
-#include "schedule/planner.h"
 
 namespace fb {
 namespace {

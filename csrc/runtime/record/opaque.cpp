@@ -2,15 +2,15 @@
 
 #include <ATen/MethodOperators.h>
 
+#include "core/blocks.h"
 #include "core/memory.h"
 #include "core/tensors.h"
-#include "intercept/block.h"
 #include "launch/list_steps.h"
 #include "launch/products.h"
 #include "record/record.h"
 #include "record/sharing.h"
-#include "speculate/speculation.h"
 #include "trace/results.h"
+#include "trace/speculation.h"
 
 namespace fb {
 namespace {
@@ -142,8 +142,7 @@ class OpaqueRecorder {
     if (speculation) {
       Argument all;
       all.list = tensors_;
-      speculation->admit(all, nullptr);
-      for (const at::Tensor* tensor : written_) speculation->claim(*tensor);
+      speculation->admit(all, written_);
     }
     append(signature, returns);
     return nullptr;

@@ -1,7 +1,7 @@
 // Records a call that has no kernel. Needs the trace's lock.
 #pragma once
 
-#include "record/operator.h"
+#include "ops/operator.h"
 
 namespace fb {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/tensors.h"
-#include "speculate/speculation.h"
+#include "trace/speculation.h"
 
 namespace fb {
 
@@ -20,17 +20,6 @@ inline void flush_for_access(const at::Tensor& tensor, Access access) {
   } else {
     const bool writes = access != Access::Read;
     trace.flush_dependencies(tensor.storage(), writes ? kWholeStorage : byte_range(tensor), writes);
-  }
-}
-
-template <class Visit>
-void for_each_tensor(c10::ArrayRef<c10::IValue> values, Visit visit) {
-  for (const c10::IValue& value : values) {
-    if (value.isTensor()) {
-      if (value.toTensor().defined()) visit(value.toTensor());
-    } else if (value.isList()) {
-      for_each_tensor(value.toListRef(), visit);
-    }
   }
 }
 

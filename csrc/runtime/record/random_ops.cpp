@@ -4,10 +4,10 @@
 #include <ATen/ops/empty.h>
 #include <torch/csrc/Generator.h>
 
+#include "core/planner.h"
 #include "record/integers.h"
 #include "record/plain.h"
 #include "record/record.h"
-#include "schedule/planner.h"
 #include "trace/results.h"
 
 namespace fb {
@@ -134,13 +134,10 @@ void give_values(const at::Tensor& target, const at::Tensor& values) {
   bump_version(target);
 }
 
-constexpr const char* kNames[] = {"foreach_backend::random_uniform", "foreach_backend::random_normal",
-                                  "foreach_backend::random_bernoulli", "foreach_backend::random_integers"};
-
 Operator& operator_for(RandomOp random_op) {
   static std::array<Operator*, 4> known;
   Operator*& op = known[int(random_op)];
-  return *(op = op ? op : &operator_named(kNames[int(random_op)], ""));
+  return *(op = op ? op : &operator_named(kRandomOpNames[int(random_op)], ""));
 }
 
 // Needs the trace's lock.
@@ -151,31 +148,34 @@ const Reason* record_for_kernel(const RandomCall& call, const at::Tensor& like, 
   return signature ? record(*signature, args, values) : reason;
 }
 
-}  // namespace
-
-std::optional<RandomOp> random_op_of(const Operator& op) {
-  const auto found = std::ranges::find(kNames, op.handle.operator_name().name);
-  return found == std::end(kNames) ? std::nullopt : std::optional(RandomOp(found - kNames));
-}
-
-at::Tensor draw_by_aten(RandomOp random_op, const at::Tensor& like, const c10::Scalar& a, const c10::Scalar& b,
-                        PhiloxState state) {
-  at::Generator generator =
-      at::globalContext().getAcceleratorHooksInterface(like.device().type()).getNewGenerator(like.get_device());
-  generator.set_current_seed(state.seed);
-  generator.set_offset(state.offset);
-  const at::Tensor values = like.new_empty(like.sizes());
-  switch (random_op) {
-    case RandomOp::Uniform:
-      return values.uniform_(a.toDouble(), b.toDouble(), generator);
-    case RandomOp::Normal:
-      return values.normal_(a.toDouble(), b.toDouble(), generator);
-    case RandomOp::Bernoulli:
-      return values.bernoulli_(a.toDouble(), generator);
-    default:
-      return values.random_(a.toLong(), b.toLong(), generator);
+// In a speculation no generator may move, so the draw itself waits for the commit.
+void record_draw(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
+  const at::Tensor& target = arguments[0].toTensor();
+  ArgType type;
+  if (const Reason* reason = type_of(target, c10::GradMode::is_enabled(), type)) speculation->fail(op.name, reason);
+  const at::Generator generator = generator_of(arguments, type.device);
+  Draw draw{&op, arguments.vec(), speculation->trace.layouts.of(strided(target)), type.dtype, type.device};
+  draw.arguments[0] = {};
+  if (!generator.defined() || generator.device().type() != type.device.type() || !draw.layout->distinct ||
+      !is_accepted(op, draw.arguments, type.dtype)) {
+    speculation->fail(op.name, reasons::kRefused);
   }
+  const std::optional<RandomCall> call = read_usual_call(op, arguments);
+  draw.in_a_kernel =
+      call && is_exact({}, c10::kFloat, type.device) && is_exact(call->random_op, type.dtype, type.device) &&
+      !backend_of(type.device).is_capturing(type.device) && reserve_random(generator.clone(), 1, type.device);
+  at::Tensor values =
+      tensor_on(unallocated_storage(draw.layout->span * target.itemsize(), type.device), type.dtype, *draw.layout);
+  speculation->add_draw(draw, values);
+  if (draw.in_a_kernel) {
+    const TraceLock lock;
+    if (const Reason* reason = record_for_kernel(*call, at::Tensor(values), {}, values))
+      speculation->fail(op.name, reason);
+  }
+  give_values(target, values);
 }
+
+}  // namespace
 
 bool fills_a_new_tensor(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
   if (op.role != Role::FillsAtRandom) return false;
@@ -193,7 +193,10 @@ bool fills_a_new_tensor(const Operator& op, c10::ArrayRef<c10::IValue> arguments
 }
 
 bool record_random_op(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
-  if (op.role != Role::DrawsInPlace) return false;
+  if (speculation) {
+    record_draw(op, arguments);
+    return true;
+  }
   const at::Tensor& target = arguments[0].toTensor();
   ArgType type;
   if (type_of(target, c10::GradMode::is_enabled(), type) ||
@@ -221,33 +224,6 @@ bool record_random_op(const Operator& op, c10::ArrayRef<c10::IValue> arguments) 
     values = draw_by_aten(call->random_op, target, call->a, call->b, *state);
   }
   return give_values(target, values), true;
-}
-
-void record_draw(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
-  const at::Tensor& target = arguments[0].toTensor();
-  ArgType type;
-  if (const Reason* reason = type_of(target, c10::GradMode::is_enabled(), type)) speculation->fail(op.name, reason);
-  const at::Generator generator = generator_of(arguments, type.device);
-  Speculation::Draw draw{&op, arguments.vec(), speculation->trace.layouts.of(strided(target)), type.dtype, type.device};
-  draw.arguments[0] = {};
-  if (!generator.defined() || generator.device().type() != type.device.type() || !draw.layout->distinct ||
-      !is_accepted(op, draw.arguments, type.dtype)) {
-    speculation->fail(op.name, reasons::kRefused);
-  }
-  const std::optional<RandomCall> call = read_usual_call(op, arguments);
-  const bool in_a_kernel =
-      call && is_exact({}, c10::kFloat, type.device) && is_exact(call->random_op, type.dtype, type.device) &&
-      !backend_of(type.device).is_capturing(type.device) && reserve_random(generator.clone(), 1, type.device);
-  at::Tensor values =
-      tensor_on(unallocated_storage(draw.layout->span * target.itemsize(), type.device), type.dtype, *draw.layout);
-  speculation->add_draw(std::move(draw), values);
-  if (in_a_kernel) {
-    const TraceLock lock;
-    if (const Reason* reason = record_for_kernel(*call, at::Tensor(values), {}, values))
-      speculation->fail(op.name, reason);
-    speculation->draws.back().kernel_op = speculation->trace.ops.size() - 1;
-  }
-  give_values(target, values);
 }
 
 void fill_at_random(const Operator& op, torch::jit::Stack arguments) {

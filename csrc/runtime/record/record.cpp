@@ -3,13 +3,12 @@
 #include <ATen/Context.h>
 #include <c10/core/DefaultDtype.h>
 
+#include "core/blocks.h"
 #include "core/tensors.h"
-#include "intercept/block.h"
 #include "record/shapes.h"
 #include "record/sharing.h"
-#include "speculate/speculation.h"
-#include "speculate/totals.h"
 #include "trace/results.h"
+#include "trace/speculation.h"
 
 namespace fb {
 namespace {
@@ -25,9 +24,9 @@ const Reason* list_type(c10::ArrayRef<const at::Tensor*> list, bool grad_mode, A
   return nullptr;
 }
 
-class Recorder {
+class OpRecorder {
  public:
-  Recorder(const Signature& signature, c10::ArrayRef<Argument> args)
+  OpRecorder(const Signature& signature, c10::ArrayRef<Argument> args)
       : trace_(Trace::get()),
         signature_(signature),
         args_(args),
@@ -48,7 +47,7 @@ class Recorder {
       for (const at::Tensor* item : args_[at].list) trace_.prepare(*item, trace_.layouts.of({}), true);
     }
     trace_.prepare_to_append(running_total ? nullptr : destination_, signature_.device);
-    if (speculation_) speculation_->admit(args_, destination_);
+    if (speculation_) speculation_->admit(args_, {&destination_, destination_ ? 1u : 0u});
     for (const Slot& slot : signature_.lazy_slots) {
       const Argument& lazy = args_[slot.position];
       // The bounds of a lazy float say nothing of infinities and NaN, which no integer can hold.
@@ -252,9 +251,9 @@ const Signature* identify(Operator& op, c10::ArrayRef<Argument> args, c10::Array
 const Reason* record(const Signature& signature, c10::ArrayRef<Argument> args, at::Tensor& result) {
   const events::Stopwatch recording;
   if (signature.reason) return signature.reason;
-  const auto as_it_is = [&] { return Recorder(signature, args).record(result); };
-  const bool may_be_a_total = signature.op->accumulates && speculation && speculation->totals;
-  return may_be_a_total ? speculation->totals->record_step(signature, args, result, as_it_is) : as_it_is();
+  const auto as_it_is = [&] { return OpRecorder(signature, args).record(result); };
+  const bool may_be_a_total = signature.op->accumulates && speculation;
+  return may_be_a_total ? speculation->accumulate(signature, args, result, as_it_is) : as_it_is();
 }
 
 }  // namespace fb

@@ -1,7 +1,7 @@
 // Turns a call into a pending op, or says why it must run now. Needs the trace's lock.
 #pragma once
 
-#include "record/operator.h"
+#include "ops/operator.h"
 
 namespace fb {
 

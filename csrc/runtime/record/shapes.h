@@ -1,7 +1,7 @@
 // The sizes of the result of an op that is not elementwise.
 #pragma once
 
-#include "record/operator.h"
+#include "ops/operator.h"
 #include "trace/layouts.h"
 
 namespace fb {

@@ -2,9 +2,9 @@
 
 #include <c10/core/StreamGuard.h>
 
+#include "core/blocks.h"
 #include "core/memory.h"
 #include "core/tensors.h"
-#include "intercept/block.h"
 #include "schedule/phases.h"
 #include "schedule/replay.h"
 #include "schedule/rewrites.h"

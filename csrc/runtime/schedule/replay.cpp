@@ -4,7 +4,7 @@
 #include <ATen/ScalarOps.h>
 
 #include "core/tensors.h"
-#include "record/random_ops.h"
+#include "ops/random.h"
 #include "trace/results.h"
 
 namespace fb {

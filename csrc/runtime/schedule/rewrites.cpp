@@ -2,7 +2,7 @@
 
 #include <ranges>
 
-#include "record/own_ops.h"
+#include "ops/own_ops.h"
 
 namespace fb {
 namespace {

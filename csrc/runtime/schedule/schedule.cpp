@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "schedule/planner.h"
+#include "core/planner.h"
 #include "schedule/verifier.h"
 
 namespace fb {

@@ -1,10 +1,11 @@
-// What Python sees of speculations.
+// What Python sees of speculations. foreach_backend/jit/native.pyi has the types.
 #include "core/collector.h"
 #include "intercept/block.h"
-#include "speculate/coverage.h"
-#include "speculate/mapping.h"
-#include "speculate/numbers.h"
-#include "speculate/traps.h"
+#include "speculate/audit/coverage.h"
+#include "speculate/recorder/numbers.h"
+#include "speculate/recorder/proxies.h"
+#include "speculate/recorder/traps.h"
+#include "speculate/recording.h"
 #include "watch/frames.h"
 #include "watch/modes.h"
 #include "watch/signals.h"
@@ -12,7 +13,8 @@
 namespace fb {
 namespace {
 
-// The state of each parameter, or Ellipsis, and the entries that belong to no tensor. No tensor's `__hash__` is called.
+// Splits an optimizer's `state`. It gives the entry of each parameter, or Ellipsis where there is none, and then the
+// entries that belong to no tensor. It calls no tensor's `__hash__`, which is Python.
 py::tuple read_table(const py::dict& table, const py::list& parameters) {
   py::list states(parameters.size());
   py::dict others;
@@ -40,83 +42,111 @@ py::tuple read_table(const py::dict& table, const py::list& parameters) {
 }
 
 std::shared_ptr<Rows> read_rows(const py::list& columns, std::optional<std::vector<size_t>> groups,
-                                const py::tuple& tags, bool has_lazy_floats) {
-  if (!Trace::idle()) {  // counters are read here
+                                const py::tuple& tags, bool has_lazy_floats, bool runs_only_torch) {
+  if (!Trace::idle()) {  // Reading the rows looks at the values of counters.
     const py::gil_scoped_release released;
     lock_and_flush_all();
   }
   const events::Stopwatch recording;
   const CollectorPause pause;
-  return std::make_shared<Rows>(columns, std::move(groups), tags, has_lazy_floats);
+  return std::make_shared<Rows>(columns, std::move(groups), tags, has_lazy_floats, runs_only_torch);
 }
 
-// Gives None for a clean record. Otherwise: the reason if it has failed, its line, the changes and the code that ran.
-py::object findings_of(Mapping& mapping) {
-  if (!mapping.speculation.reason && !mapping.changes) return py::none();
-  const py::object changes = mapping.changes ? std::move(mapping.changes) : py::make_tuple(py::list(), py::list());
-  return py::make_tuple(to_python(mapping.speculation.reason), to_python(mapping.speculation.site)) + changes;
+std::unique_ptr<Recording> record_step(std::shared_ptr<Rows> rows, py::handle step, py::handle roots, py::list copies,
+                                       py::list originals, const Recording* audited) {
+  const auto body = [&](const py::list& representatives, auto) {
+    py::list groups;
+    for (const Cohort& cohort : recorder()->record.cohorts) groups.append(cohort.kind->group);
+    return py::list(step(representatives, groups));
+  };
+  return Recording::of({body, roots, copies, originals}, std::move(rows), audited ? audited->record() : nullptr);
 }
 
-py::object record_step(Mapping& mapping, py::handle body, py::handle roots, py::handle originals) {
-  mapping.record([&](const py::list& rows, auto) { return py::list(body(rows)); }, roots, originals);
-  mapping.check_guards();
-  return findings_of(mapping);
-}
-
-py::object record_function(Mapping& mapping, py::handle function, const py::dict& shared) {
+std::unique_ptr<Recording> record_function(std::shared_ptr<Rows> rows, py::handle function, const py::dict& shared) {
   py::list roots = owned(PyDict_Values(shared.ptr()));
   roots.append(function);
-  const auto call = [&](const py::list& rows, c10::function_ref<bool()> is_unchanged) {
+  const auto body = [&](const py::list& representatives, c10::function_ref<bool()> is_unchanged) {
     py::list results;
-    for (py::handle row : rows) {
-      if (!results.empty() && !is_unchanged()) break;  // the next row might change it back
-      mapping.speculation.running_row = results.size();
+    for (py::handle row : representatives) {
+      if (!results.empty() && !is_unchanged()) break;  // The next row might change it back, which would hide it.
+      recorder()->running_row = Owner::of(results.size());
       results.append(owned(PyObject_Call(function.ptr(), row.ptr(), shared.ptr())));
     }
     return results;
   };
-  mapping.record(call, roots, py::tuple());
-  mapping.check_guards();
-  return findings_of(mapping);
+  return Recording::of({body, roots, py::list(), py::list()}, std::move(rows), nullptr);
 }
 
-// For each class the distinct fingerprints of its rows, and then that of the kept tensors.
-std::vector<std::set<Word>> fingerprints(const Mapping& mapping) {
-  const std::vector<Fingerprint>& prints = mapping.fingerprinter->prints;
-  std::vector<std::set<Word>> by_class(mapping.rows->classes.size());
-  for (size_t cohort = 0; cohort < mapping.cohorts.size(); ++cohort) {
-    by_class[mapping.rows->class_of(mapping.cohorts[cohort].rows[0])].insert(prints[cohort].whole);
-  }
-  by_class.push_back({prints.back().whole});
-  return by_class;
-}
-
-bool treats_classes_alike(const Mapping& mapping) {
-  const std::vector<Fingerprint>& prints = mapping.fingerprinter->prints;
-  std::vector<std::optional<Word>> by_class(mapping.rows->classes.size());
-  for (size_t cohort = 0; cohort < mapping.cohorts.size(); ++cohort) {
-    std::optional<Word>& known = by_class[mapping.rows->class_of(mapping.cohorts[cohort].rows[0])];
-    if (std::exchange(known, prints[cohort].whole).value_or(prints[cohort].whole) != prints[cohort].whole) return false;
-  }
-  return true;
-}
-
-py::tuple coverage_for_python(Mapping& mapping) {
-  const Coverage coverage = coverage_of(mapping);
+py::tuple coverage_for_python(const Record& record) {
+  const Coverage coverage = coverage_of(record);
   py::dict counts;
   for (const auto& [what, count] : coverage.counts) counts[py::int_(what)] = count;
   return py::make_tuple(coverage.kind, counts, coverage.branches);
 }
 
-std::optional<Word> identify(const Mapping& mapping, py::handle given) {
+std::optional<Word> identify(Recording& recording, py::handle given) {
   const at::Tensor& tensor = THPVariable_Unpack(given.ptr());
-  return is_ordinary(tensor) ? std::optional(mapping.fingerprinter->identify(tensor.storage())) : std::nullopt;
+  return is_ordinary(tensor) ? std::optional(recording.names.identify(tensor.storage())) : std::nullopt;
 }
 
-// Runs a function for real. Gives why it was stopped, if it was, and the changes to what can be reached from `roots`.
+py::object or_none(const py::object& object) { return object ? object : py::none(); }
+
+void bind_records(py::module_& module) {
+  py::class_<Paths>(module, "Paths", py::module_local());
+  py::class_<Rows, std::shared_ptr<Rows>>(module, "Rows", py::module_local())
+      .def(py::init(&read_rows))
+      .def("regroup", &Rows::regroup)
+      .def("has_enough_alike", &Rows::has_enough_alike);
+  py::class_<CollectivePlan>(module, "Schedule", py::module_local())
+      .def_property_readonly("devices",
+                             [](const CollectivePlan& plan) {
+                               py::list devices;
+                               for (c10::Device device : plan.devices) devices.append(to_python(device));
+                               return devices;
+                             })
+      .def_readonly("digest", &CollectivePlan::digest)
+      .def_readonly("need_waves", &CollectivePlan::need_waves)
+      .def_readonly("shares", &CollectivePlan::shares);
+  py::class_<Record>(module, "Record", py::module_local())
+      .def("__str__", &to_text)
+      .def("verify", &verify)
+      .def("fingerprints", &fingerprints_by_class)
+      .def("treats_classes_alike", &treats_classes_alike)
+      .def("coverage", &coverage_for_python)
+      .def("order", &order_of)
+      .def("has_room_for_an_audit", &has_room_for_an_audit)
+      .def_readonly("process_groups", &Record::process_groups)
+      .def_readonly("schedule", &Record::collective_plan);
+  py::class_<Recording>(module, "Recording", py::module_local())
+      .def_property_readonly("record", &Recording::record)
+      .def_property_readonly("error", [](const Recording& x) { return or_none(x.error); })
+      .def_property_readonly("reason", [](const Recording& x) { return to_python(x.reason); })
+      .def_property_readonly("site", [](const Recording& x) { return to_python(x.site); })
+      .def_property_readonly("wanted_attribute", [](const Recording& x) { return or_none(x.wanted_attribute); })
+      .def_property_readonly("guessed_wrong", [](const Recording& x) { return x.checker.guessed_wrong; })
+      .def_property_readonly("paths",
+                             [](const Recording& x) {
+                               return x.checker.paths.outcomes.empty() ? py::none() : py::cast(Paths(x.checker.paths));
+                             })
+      .def_property_readonly("changes_counters", [](const Recording& x) { return x.counters.have_changed(); })
+      .def_readonly("changes", &Recording::changes)
+      .def_readonly("codes", &Recording::codes)
+      .def_readonly("lacks_room", &Recording::lacks_room)
+      .def_readonly("reached_an_original", &Recording::reached_an_original)
+      .def("swap_counters", [](Recording& x) { x.counters.swap(); })
+      .def("identify", &identify)
+      .def("commit", [](Recording& x, py::handle finish, std::vector<int64_t> shares, int label) {
+        return x.commit(finish, {std::move(shares), label});
+      });
+  module.def("record_step", &record_step);
+  module.def("record_function", &record_function);
+}
+
+// Runs a function for real, under a watcher. It gives why the watcher stopped it, if it did, and the changes to what
+// can be reached from `roots`.
 py::tuple run_watched(py::handle function, py::handle roots, py::handle on_instance) {
   Watcher watcher({}, [&](PyObject* object) { on_instance(py::handle(object)); });
-  const Modes modes;  // code that is stopped may not get to leave its own
+  const Modes modes;  // Code that is stopped may not get to leave the modes that it has entered.
   try {
     for (py::handle root : roots) watcher.add_root(root.ptr());
     const FrameWatch frames(watcher);
@@ -138,74 +168,10 @@ struct SignalHold {};
 
 }  // namespace
 
-void bind_map(py::module_& module) {
+void bind_speculation(py::module_& module) {
   find_library_types();
-  py::class_<Rows, std::shared_ptr<Rows>>(module, "Rows", py::module_local())
-      .def(py::init(&read_rows))
-      .def_readwrite("is_stock", &Rows::is_stock)
-      .def("regroup", &Rows::regroup)
-      .def("has_enough_alike", &Rows::has_enough_alike);
-  py::class_<Paths>(module, "Paths", py::module_local());
-  py::class_<Stages>(module, "Stages", py::module_local())
-      .def_property_readonly("devices",
-                             [](const Stages& stages) {
-                               py::list devices;
-                               for (c10::Device device : stages.devices) devices.append(to_python(device));
-                               return devices;
-                             })
-      .def_readonly("digest", &Stages::digest)
-      .def_readonly("need_waves", &Stages::need_waves)
-      .def_readwrite("shares", &Stages::shares)
-      .def_readwrite("label", &Stages::label);
+  bind_records(module);
   bind_numbers(module);
-  py::class_<Mapping>(module, "Mapping", py::module_local())
-      .def(py::init([](std::shared_ptr<Rows> rows) { return new Mapping(std::move(rows), nullptr); }))
-      .def("new_audit", [](const Mapping& mapping) { return std::make_unique<Mapping>(mapping.rows, &mapping); })
-      .def("record_step", &record_step)
-      .def("record_function", &record_function)
-      .def("swap_kept_values", &Mapping::swap_kept_values)
-      .def("commit", &Mapping::commit)
-      .def("findings", &findings_of)
-      .def("fingerprints", &fingerprints)
-      .def("treats_classes_alike", &treats_classes_alike)
-      .def("coverage", &coverage_for_python)
-      .def("check_guards", &Mapping::check_guards)
-      .def_property_readonly("guessed_wrong", [](const Mapping& mapping) { return mapping.evaluator.guessed_wrong; })
-      .def("paths",
-           [](const Mapping& mapping) {
-             return mapping.evaluator.paths.outcomes.empty() ? std::nullopt : std::optional(mapping.evaluator.paths);
-           })
-      .def("has_lazy_numbers", [](const Mapping& mapping) { return bool(mapping.speculation.number_mark); })
-      .def("order", &Mapping::order)
-      .def("communicates", [](const Mapping& mapping) { return mapping.stages.has_value(); })
-      .def("process_groups", [](const Mapping& mapping) { return mapping.speculation.groups; })
-      .def(
-          "stages", [](Mapping& mapping) { return &mapping.stages.value(); },
-          py::return_value_policy::reference_internal)
-      .def("wanted_attribute",
-           [](const Mapping& mapping) {
-             return mapping.speculation.wanted_attribute ? mapping.speculation.wanted_attribute : py::none();
-           })
-      .def("has_room_for_an_audit", &has_room_for_an_audit)
-      .def("identify", &identify)
-      .def("add_copies",
-           [](Mapping& mapping, const py::list& copies, const py::list& originals) {
-             for (size_t at = 0; at < copies.size(); ++at)
-               mapping.speculation.copies.emplace_back(copies[at].ptr(), originals[at].ptr());
-           })
-      .def("changes_kept_values",
-           [](const Mapping& mapping) {
-             return std::ranges::any_of(mapping.speculation.memories,
-                                        [](const Speculation::Memory& x) { return bool(x.other_value); });
-           })
-      .def("groups",
-           [](const Mapping& mapping) {
-             py::list groups;
-             for (const Cohort& cohort : mapping.cohorts) groups.append(cohort.kind->group);
-             return groups;
-           })
-      .def_readonly("lacks_room", &Mapping::lacks_room)
-      .def_readonly("reached_an_original", &Mapping::reached_an_original);
   module.def("run_watched", &run_watched);
   // A KeyboardInterrupt can strike at the start of any Python function, so `with` is given native ones.
   py::class_<SignalHold>(module, "SignalHold", py::module_local())
@@ -213,12 +179,14 @@ void bind_map(py::module_& module) {
       .def("__enter__", [](py::handle) { hold_signals(); })
       .def("__exit__", [](py::handle, py::handle, py::handle, py::handle) { release_signals(); });
   module.def("prepare_speculation", [](py::object facts, py::object dropped, py::object attribute_trap) {
-    fact_finder = facts.release(), dropped_speculation = dropped.release(),
+    fact_finder = facts.release();
+    dropped_speculation = dropped.release();
     trap_for_attribute = attribute_trap.release();
   });
   module.def("prepare_dtensors",
              [](py::object type, py::object name_of_field, py::object propagation, py::object masking) {
-               sharding_propagation = propagation.release(), mask_keeping = masking.release();
+               sharding_propagation = propagation.release();
+               mask_keeping = masking.release();
                prepare_dtensors(std::move(type), std::move(name_of_field));
              });
   module.def("add_power", [](py::handle function, int power) { add_power(function, Power(power)); });
@@ -238,7 +206,7 @@ void bind_map(py::module_& module) {
   module.attr("address") = owned(PyCFunction_New(&address, nullptr));
   module.def("in_speculation", [] { return speculation != nullptr; });
   module.def("want_attribute", [](py::object name) {
-    if (speculation && !speculation->reason) speculation->wanted_attribute = std::move(name);
+    if (speculation && !speculation->reason) recorder()->wanted_attribute = std::move(name);
   });
   module.def("fail_speculation", [](py::handle why) {
     if (speculation) speculation->fail(to_reason(why));

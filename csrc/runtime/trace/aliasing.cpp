@@ -1,6 +1,5 @@
 #include "trace/aliasing.h"
 
-#include "speculate/speculation.h"
 #include "trace/results.h"
 
 namespace fb {
@@ -23,20 +22,29 @@ int AliasedTrace::add_view(int buffer, int region, int64_t begin, int64_t end, c
   return views.size() - 1;
 }
 
-int AliasedTrace::view_at(const c10::Storage& storage, int64_t begin, const Layout* layout, c10::ScalarType dtype,
-                          bool unallocated) {
+int AliasedTrace::buffer_at(const c10::Storage& storage, bool unallocated) {
   const auto [entry, fresh] = buffer_index_.emplace(storage.unsafeGetStorageImpl(), int(buffers.size()));
   const int buffer = entry->second;
+  if (!fresh) return buffer;
+  buffers.push_back(
+      {.storage = storage, .bytes = storage.nbytes(), .device = storage.device(), .unallocated = unallocated});
+  if (!unallocated) retention.add(storage.nbytes());
+  if (buffer >= kLag && !is_speculative_) shed(buffers[buffer - kLag]);
+  return buffer;
+}
+
+int AliasedTrace::add_buffer(size_t bytes, c10::Device device, bool unallocated, Column column) {
+  const int index = column.width ? columns.size() : kNone;
+  buffers.push_back({.bytes = bytes, .device = device, .unallocated = unallocated, .column = index});
+  if (column.width) columns.push_back(std::move(column));
+  return buffers.size() - 1;
+}
+
+int AliasedTrace::view_in(int buffer, int64_t begin, const Layout* layout, c10::ScalarType dtype) {
   const int64_t end = begin + layout->span * c10::elementSize(dtype), reach = std::max(end, begin + 1);
-  if (fresh) {
-    buffers.push_back({.storage = storage,
-                       .bytes = storage.nbytes(),
-                       .device = storage.device(),
-                       .unallocated = unallocated,
-                       .region = int(regions.size())});
+  if (buffers[buffer].region == kNone) {
+    buffers[buffer].region = regions.size();
     regions.push_back({begin, reach});
-    if (!unallocated) retention.add(storage.nbytes());
-    if (buffer >= kLag && !is_speculative_) shed(buffers[buffer - kLag]);
     return add_view(buffer, regions.size() - 1, begin, end, layout, dtype);
   }
   int found = kNone;
@@ -92,14 +100,7 @@ void AliasedTrace::absorb(int index, int other) {
 
 int AliasedTrace::add_temporary(const Layout* layout, c10::ScalarType dtype, c10::Device device, int width) {
   const size_t bytes = layout->span * c10::elementSize(dtype);
-  buffers.push_back({.bytes = bytes,
-                     .device = device,
-                     .unallocated = true,
-                     .column = width ? int(columns.size()) : kNone,
-                     .region = int(regions.size())});
-  if (width) columns.push_back({size_t(width), {}, bytes});
-  regions.push_back({0, int64_t(bytes)});
-  return add_view(buffers.size() - 1, regions.size() - 1, 0, bytes, layout, dtype);
+  return view_in(add_buffer(bytes, device, /*unallocated=*/true, {size_t(width), {}, bytes}), 0, layout, dtype);
 }
 
 int AliasedTrace::add_part(int at, int64_t begin, const Layout* layout) {
@@ -178,13 +179,6 @@ void AliasedTrace::replace(const c10::Storage& storage, const c10::Storage& othe
   buffers[found].storage = other;
 }
 
-void AliasedTrace::widen(int index, Column column) {
-  buffer_index_.erase(buffers[index].storage.unsafeGetStorageImpl());
-  buffers[index].storage = {};
-  buffers[index].column = columns.size();
-  columns.push_back(std::move(column));
-}
-
 void AliasedTrace::for_each_buffer_under(const c10::Storage& storage, ByteRange bytes,
                                          c10::function_ref<void(int, ByteRange)> visit) {
   const auto address = [](const c10::Storage& of) { return reinterpret_cast<int64_t>(of.data()); };
@@ -225,7 +219,7 @@ void AliasedTrace::clear() {
 
 TraceData AliasedTrace::take_data() {
   for (Buffer& buffer : buffers) revive(buffer);
-  TraceData old;
+  TraceData old{layouts};
   const auto take = [&](auto... members) { ((this->*members).swap(old.*members), ...); };
   take(&TraceData::ops, &TraceData::views, &TraceData::regions, &TraceData::buffers, &TraceData::columns,
        &TraceData::lists, &TraceData::numbers, &TraceData::calls);

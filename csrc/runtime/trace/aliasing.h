@@ -12,15 +12,22 @@ namespace fb {
 // No step here takes time that grows with the number of a buffer's views.
 class AliasedTrace : public TraceData {
  public:
-  explicit AliasedTrace(bool is_speculative = false) : is_speculative_(is_speculative) {}
+  AliasedTrace(Layouts& layouts, bool is_speculative) : TraceData{layouts}, is_speculative_(is_speculative) {}
 
   int find_buffer(const c10::Storage& storage) const {
     const auto found = buffer_index_.find(storage.unsafeGetStorageImpl());
     return found == buffer_index_.end() ? kNone : found->second;
   }
 
+  int buffer_at(const c10::Storage& storage, bool unallocated);
+  // Adds a buffer that no storage leads to. It is a temporary, unless the column has rows.
+  int add_buffer(size_t bytes, c10::Device device, bool unallocated, Column column);
+
+  int view_in(int buffer, int64_t begin, const Layout* layout, c10::ScalarType dtype);
   int view_at(const c10::Storage& storage, int64_t begin, const Layout* layout, c10::ScalarType dtype,
-              bool unallocated);
+              bool unallocated) {
+    return view_in(buffer_at(storage, unallocated), begin, layout, dtype);
+  }
   int view_of(const at::TensorBase& tensor, const Layout* layout, bool unallocated = false) {
     return view_at(tensor.storage(), first_byte(tensor), layout, tensor.scalar_type(), unallocated);
   }
@@ -39,8 +46,6 @@ class AliasedTrace : public TraceData {
   c10::Storage freeze(const c10::Storage& storage);
   // The pending ops get another storage in place of this one.
   void replace(const c10::Storage& storage, const c10::Storage& other);
-  // For commits. The buffer becomes a column.
-  void widen(int buffer, Column column);
 
   template <class Visit>
   void for_each_region(int buffer, ByteRange bytes, Visit visit) {

@@ -3,9 +3,9 @@
 #pragma once
 
 #include "core/events.h"
+#include "core/predictor.h"
 #include "launch/opaque.h"
-#include "record/operator.h"
-#include "record/predictor.h"
+#include "ops/operator.h"
 #include "trace/layouts.h"
 
 namespace fb {
@@ -178,7 +178,9 @@ struct TraceData {
     return lists.size() - items.size() - 1;
   }
   Buffer& buffer_of(int view) { return buffers[views[view].buffer]; }
+  const Buffer& buffer_of(int view) const { return buffers[views[view].buffer]; }
 
+  Layouts& layouts;  // Traces that copy ops from each other share these, since layouts are compared by address.
   std::vector<Op> ops;
   std::vector<View> views;
   std::vector<Region> regions;
@@ -187,7 +189,6 @@ struct TraceData {
   std::vector<Number> numbers;
   std::vector<int> lists;  // a length, then views
   std::vector<std::shared_ptr<const RecordedCall>> calls;
-  Layouts layouts;
 };
 
 }  // namespace fb

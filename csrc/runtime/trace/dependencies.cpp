@@ -3,8 +3,7 @@
 
 #include <algorithm>
 
-#include "schedule/flush.h"
-#include "speculate/speculation.h"
+#include "trace/speculation.h"
 
 namespace fb {
 
@@ -113,7 +112,7 @@ void Trace::run(std::vector<int>& selected) {
   const auto tidy = c10::make_scope_exit([&] {
     if (pending_ == 0) clear();
   });
-  run_ops(*this, selected);
+  runner(*this, selected);
 }
 
 }  // namespace fb

@@ -1,5 +1,6 @@
 #include "trace/results.h"
 
+#include <ATen/MethodOperators.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <map>
@@ -159,6 +160,33 @@ void poison(Trace& trace, Buffer& buffer) {
     storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
         "This tensor has no value: foreach_backend dropped the op that would have computed it.");
   });
+}
+
+// Torch 2.11 has no way to clear it. An explicit instantiation may name a private member.
+bool& hidden_flag(c10::StorageImpl& storage);
+
+template <auto kField>
+struct StorageFields {
+  friend bool& hidden_flag(c10::StorageImpl& storage) { return storage.*kField; }
+};
+template struct StorageFields<&c10::StorageImpl::throw_on_immutable_data_ptr_>;
+
+void hide_memory(const c10::Storage& storage, std::optional<std::string> message) {
+  storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(message));
+}
+
+void show_memory(const c10::Storage& hidden, c10::DataPtr data) {
+  hidden_flag(*hidden.unsafeGetStorageImpl()) = false;
+  hidden.set_data_ptr_noswap(std::move(data));
+}
+
+at::Tensor bytes_of(const c10::Storage& storage) {
+  return tensor_on(storage, c10::kByte, contiguous({int64_t(storage.nbytes())}));
+}
+
+c10::Storage copy_of(const c10::Storage& storage) {
+  const BareDispatch bare;
+  return bytes_of(storage).clone().storage();
 }
 
 }  // namespace fb

@@ -31,4 +31,11 @@ void adopt(Trace& trace, int view, size_t row, const at::Tensor& computed);
 // Makes every later use of a result that could not be computed an error.
 void poison(Trace& trace, Buffer& buffer);
 
+// Makes raw access to the storage an error, until it is shown again.
+void hide_memory(const c10::Storage& storage, std::optional<std::string> message = {});
+void show_memory(const c10::Storage& hidden, c10::DataPtr data);
+
+at::Tensor bytes_of(const c10::Storage& storage);
+c10::Storage copy_of(const c10::Storage& storage);
+
 }  // namespace fb

@@ -1,11 +1,11 @@
 #include "trace/trace.h"
 
-#include "speculate/speculation.h"
+#include "trace/speculation.h"
 
 namespace fb {
 
 Trace& Trace::get() {
-  static Trace* const trace = new Trace;
+  static Trace* const trace = new Trace(*new Layouts, /*is_speculative=*/false);
   return speculation ? speculation->trace : *trace;
 }
 
@@ -133,18 +133,17 @@ void Trace::dissolve_columns() {
   pending_ = accumulation_steps = size_ = 0;
   takes_columns = false;
   for (const Op& wide : old.ops) {
-    for (size_t row = 0; wide.pending && row < wide.rows(); ++row) append_copy(old, wide, row);
+    for (size_t row = 0; wide.pending && row < wide.rows(); ++row) {
+      append_copy(old, wide, row, [&](int at) {
+        const View& view = old.views[at];
+        const Cell cell = old.cell(view, row);
+        return view_at(cell.storage, cell.begin, &cell.layout, view.dtype, old.buffers[view.buffer].unallocated);
+      });
+    }
   }
 }
 
-void Trace::append_copy(const TraceData& old, const Op& model, size_t row, c10::ArrayRef<c10::Storage> substitutes) {
-  const auto again = [&](int at) {
-    const View& view = old.views[at];
-    const Cell cell = old.cell(view, row);
-    if (!substitutes.empty() && substitutes[view.buffer])
-      return view_at(substitutes[view.buffer], cell.begin, &cell.layout, view.dtype, /*unallocated=*/true);
-    return view_at(cell.storage, cell.begin, &cell.layout, view.dtype, old.buffers[view.buffer].unallocated);
-  };
+void Trace::append_copy(const TraceData& old, const Op& model, size_t row, c10::function_ref<int(int)> again) {
   const auto list_again = [&](int index) {
     c10::SmallVector<int, 8> items;
     for (int item : old.list(index)) items.push_back(again(item));

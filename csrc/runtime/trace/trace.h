@@ -3,8 +3,8 @@
 
 #include <atomic>
 
+#include "core/lock.h"
 #include "trace/aliasing.h"
-#include "trace/lock.h"
 #include "trace/streams.h"
 
 namespace fb {
@@ -13,9 +13,29 @@ class Speculation;
 // The one that this thread is recording, if any.
 inline thread_local Speculation* speculation = nullptr;
 
+// Reports name the user's current line as the cause of a flush. While this lives, they name the given one.
+class ScopedCause {
+ public:
+  explicit ScopedCause(events::Site site) : outer_(std::exchange(given_, site)) {}
+  ScopedCause(const ScopedCause&) = delete;
+  ~ScopedCause() { given_ = outer_; }
+
+  static events::Site current() { return given_ ? *given_ : events::current_site(); }
+
+ private:
+  static inline thread_local std::optional<events::Site> given_;
+  const std::optional<events::Site> outer_;
+};
+
+// The cause of work that would have run now in any case.
+constexpr events::Site kEndOfBlock;
+
 class Trace : public AliasedTrace {
  public:
-  explicit Trace(bool is_speculative = false) : AliasedTrace(is_speculative) { newest_by_hash_.fill(kNone); }
+  Trace(Layouts& layouts, bool is_speculative) : AliasedTrace(layouts, is_speculative) { newest_by_hash_.fill(kNone); }
+
+  // A trace decides when ops must run, and this function of a higher layer runs them.
+  static inline void (*runner)(Trace& trace, std::vector<int>& selected);
 
   static Trace& get();
   static bool idle() { return !busy_ && !speculation; }  // needs no lock
@@ -27,8 +47,8 @@ class Trace : public AliasedTrace {
   void drop_if_unused(int view);
 
   void append(Op op);
-  // Of one row of another trace's op. By buffer of that trace, `substitutes` may have unallocated storages to use.
-  void append_copy(const TraceData& old, const Op& model, size_t row, c10::ArrayRef<c10::Storage> substitutes = {});
+  // Appends one row of another trace's op. `again` gives the view that stands here for each of that trace's views.
+  void append_copy(const TraceData& old, const Op& model, size_t row, c10::function_ref<int(int)> again);
   void retire(int op);
   void drop();  // all ops of a speculation
 

@@ -7,9 +7,9 @@
 #include <internal/pycore_frame.h>
 #endif
 
+#include "core/blocks.h"
 #include "core/hooks.h"
-#include "intercept/block.h"
-#include "speculate/speculation.h"
+#include "trace/speculation.h"
 
 namespace fb {
 namespace {

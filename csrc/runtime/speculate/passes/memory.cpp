@@ -1,0 +1,56 @@
+// Works out how much more memory a commit needs than the plain loop does.
+#include "core/memory.h"
+
+#include "speculate/passes/passes.h"
+
+namespace fb {
+namespace {
+
+// The plain loop holds one draw at a time in any case. A second sweep, or a total, needs those of all rows at once.
+double extra_bytes_of_draws(const Record& record, const std::vector<Event>& draws) {
+  const bool at_once = sweeps_of(draws).size() > 1 || record.has_uniform_ops();
+  const std::vector<int64_t> bytes = drawn_bytes(record);
+  std::vector<size_t> largest(bytes.size());
+  for (const auto [cohort, at] : draws)
+    largest[cohort] =
+        std::max(largest[cohort], record.values[record.instructions[at].as<Draw>()->result].storage.nbytes());
+  double extra = 0;
+  for (size_t cohort = 0; cohort < bytes.size(); ++cohort) {
+    const double own = bytes[cohort];
+    extra = at_once ? extra + own * record.cohorts[cohort].rows.size() : std::max(extra, own - largest[cohort]);
+  }
+  return extra;
+}
+
+}  // namespace
+
+std::vector<int64_t> drawn_bytes(const Record& record) {
+  std::vector<int64_t> bytes(record.cohorts.size());
+  for (const auto [cohort, at] : record.events<Draw>()) {
+    const Draw& draw = *record.instructions[at].as<Draw>();
+    const Value& drawn = record.values[draw.result];
+    if (!draw.in_a_kernel && !drawn.is_given) bytes[cohort] += drawn.storage.nbytes();
+  }
+  return bytes;
+}
+
+// A commit makes all rows' new tensors before it lets go of any old one, where a loop would take turns.
+bool memory_suffices(const Record& record) {
+  double given = 0, passing = 0, dropped = 0;
+  std::optional<c10::Device> device;  // That of the largest new tensor.
+  size_t largest = 0;
+  for (const Value& value : record.values) {
+    if (!is_made_for_each_row(value)) continue;
+    (value.is_given ? given : passing) += double(value.storage.nbytes()) * record.width(value.owner);
+    if (value.storage.nbytes() > largest) device = value.storage.device();
+    largest = std::max(largest, value.storage.nbytes());
+  }
+  for (size_t cohort = 0; cohort < record.cohorts.size(); ++cohort)
+    dropped += record.outcomes[cohort].dropped_bytes * record.cohorts[cohort].rows.size();
+  const std::vector<Event> draws = record.events<Draw>();
+  if (!draws.empty() && extra_bytes_of_draws(record, draws) > allowance_for(policy::kRetainedEighths)) return false;
+  const double extra = passing + std::min(given, dropped);
+  return !device || (extra <= allowance_for(policy::kWaveEighths) && can_allocate(extra, *device));
+}
+
+}  // namespace fb

@@ -1,0 +1,25 @@
+// The passes, each of which reads a record and works out something that running it needs.
+#pragma once
+
+#include "speculate/ir/record.h"
+#include "watch/watcher.h"
+
+namespace fb {
+
+// rounds.cpp: gives `Record::rounds`. Throws a Refusal if what a row's Python does may depend on the other rows.
+// `compares_identity` says that the step may have looked a tensor up by its identity.
+std::vector<int> find_rounds(const Record& record, const Watcher& watcher, bool compares_identity);
+
+// collectives.cpp: for a record that has collectives.
+CollectivePlan plan_collectives(const Record& record);
+
+// memory.cpp: false if a commit would need more memory than the allowance has.
+bool memory_suffices(const Record& record);
+// For each cohort, the bytes that one row's draws take up until its ops have run.
+std::vector<int64_t> drawn_bytes(const Record& record);
+// True if a commit must give each row a storage for the value before any op runs.
+inline bool is_made_for_each_row(const Value& value) {
+  return value.origin == Value::kMade && value.owner.is_cohort() && (value.is_given || value.has_contents);
+}
+
+}  // namespace fb

@@ -1,0 +1,114 @@
+// The recorder writes a Record while the user's code runs on proxies. It lives only for that time.
+#pragma once
+
+#include "speculate/audit/fingerprint.h"
+#include "speculate/recorder/counters.h"
+#include "speculate/recorder/stacks.h"
+#include "speculate/recorder/totals.h"
+#include "speculate/run/guards.h"
+
+namespace fb {
+
+class Recorder final : public Speculation {
+ public:
+  // What it writes to, all of which outlives it.
+  struct Targets {
+    Record& record;
+    Names& names;
+    Counters& counters;
+    GuardChecker& checker;
+  };
+
+  explicit Recorder(Targets targets);
+
+  // These are defined in calls.cpp, distributed.cpp and numbers.cpp.
+  bool run(Operator& op, BoxedCall& call) override;
+  bool run_collective(Operator& op, BoxedCall& call) override;
+  bool run_on_dtensors(const Operator& op, BoxedCall& call) override;
+  bool must_see(c10::ArrayRef<Argument> args, const at::Tensor* written) override;
+  py::object item(const at::Tensor* tensor, c10::function_ref<PyObject*()> as_usual) override;
+
+  bool is_symbolic(const at::TensorBase& tensor) override {
+    const Value* const value = find(tensor);
+    return value && value->is_symbolic;
+  }
+  const Reason* accumulate(const Signature& signature, c10::ArrayRef<Argument> args, at::Tensor& result,
+                           c10::function_ref<const Reason*()> as_it_is) override {
+    return takes_totals() ? totals.record_step(signature, args, result, as_it_is) : as_it_is();
+  }
+  void admit(c10::ArrayRef<Argument> args, c10::ArrayRef<const at::Tensor*> written) override;
+  void add_result(const at::Tensor& result) override;
+  void add_draw(Draw draw, const at::Tensor& values) override;
+  void require(const at::Tensor& number, Range range) override;
+  void touch(const at::Tensor& tensor, bool write) override;
+
+  // The rows of a map cannot see each other, and those of a step can.
+  bool takes_totals() const { return record.rows.of_optimizer; }
+
+  // A pointer to a value holds until the next one is added. It is null for memory that is not the speculation's.
+  Value* find(const c10::Storage& storage) {
+    const int index = record.find(storage);
+    return index == kNone ? nullptr : &record.values[index];
+  }
+  Value* find(const at::TensorBase& tensor) { return tensor.has_storage() ? find(tensor.storage()) : nullptr; }
+  int index_of(const Value& value) const { return &value - record.values.data(); }
+  int add(Value value);
+  void append(Instruction instruction);
+  Instruction& latest_op() { return record.instructions[latest_op_]; }
+
+  // Makes `owner` the owner of what depends on both. False if they are two different cohorts.
+  bool join(Owner& owner, Owner other);
+  bool knows_all_owners() const { return undecided_count_ == 0; }
+
+  // Call this before a value that is not symbolic changes. The recorded ops get a copy of what it holds now.
+  void freeze(const Value& value);
+  void allow_rebinding(const at::Tensor& tensor);
+
+  // Gives the outcome that Python is to assume for a 0-dim bool of a cohort's.
+  bool add_guard(const at::Tensor& truth);
+  // Checks the guards so far, and gives the value of a uniform number if one is given.
+  Number evaluate(const at::Tensor& total = {});
+
+  // Adds the ops so far to the fingerprints, and notes their order. All owners must be known.
+  void finish_ops();
+
+  Record& record;
+  Names& names;
+  Fingerprinter fingerprinter{record, names};
+  Totals totals{*this};
+  Stacks stacks{*this};
+
+  Owner running_row;       // The cohort, where the function is called for one at a time.
+  py::object number_mark;  // Each lazy number holds this object, so its reference count tells if one is still alive.
+  py::object wanted_attribute;       // The name of a tensor's attribute that the speculation failed for want of.
+  std::vector<const void*> proxies;  // The Python objects whose identity is not that of the row's.
+  std::vector<std::pair<const void*, const void*>> copies;  // Copies of an optimizer's parts, with their originals.
+  bool hashes_proxies = false;
+
+ private:
+  // What has an undecided owner, and must be told once that is decided.
+  struct Undecided {
+    std::vector<int> values, instructions;
+  };
+
+  void set_owner(Value& value, Owner owner);
+  void set_owner(size_t instruction, Owner owner);
+  void drop_older_ops();
+
+  Counters& counters_;
+  GuardChecker& checker_;
+  std::vector<size_t> guard_counts_;  // By cohort.
+  std::vector<Undecided> undecided_;
+  int undecided_count_ = 0;
+  bool has_draws_ = false;
+  size_t latest_op_ = 0;
+  Owner finished_owner_;  // That of the last op which `finish_ops` has seen.
+  // In an audit: the values that may soon die, how many of those have been looked at once, and the slots of dead ones.
+  std::vector<int> recent_, free_;
+  size_t older_ = 0;
+};
+
+// The one that this thread is recording with, if any.
+inline Recorder* recorder() { return static_cast<Recorder*>(speculation); }
+
+}  // namespace fb
