@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .api import fuse
-from .diagnostics.comparison import compare
+from .comparison import compare
 from .diagnostics.report import explain
 from .frontends.eager.block import flush
 from .frontends.map import foreach_map, tree_map

@@ -17,8 +17,8 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from ..comparison import compare
 from ..diagnostics import report
-from ..diagnostics.comparison import compare
 from ..frontends.optimizer import fuse_step
 from ..jit import runtime
 

@@ -23,8 +23,8 @@ from ..jit.features import Feature
 from ..reasons import Reason
 from ..watch import changes, facts, traps
 from ..watch.changes import Change
-from . import numbers, overrides
-from .eager import block
+from . import numbers
+from .eager import block, overrides
 
 FIRST_TAGS = (distributed.PARAMETER_MARK,)  # the attributes of tensors that are part of a row from the start
 NO_HOLD = contextlib.nullcontext()

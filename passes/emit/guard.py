@@ -15,7 +15,7 @@ from ...backends import kernels
 from ...diagnostics import report
 from ...diagnostics.report import Unfused
 from ...errors import BuildError, fall_back
-from ...frontends import overrides
+from ...frontends.eager import overrides
 from ...frontends.eager.block import new_block
 from ...jit import runtime
 from ...reasons import Reason

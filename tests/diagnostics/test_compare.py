@@ -14,7 +14,7 @@ from support import Each, assert_same, with_gradients
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import foreach_backend as fb
-from foreach_backend.diagnostics import comparison
+from foreach_backend import comparison
 
 BOTH = {"fuse": True, "independent": True}
 

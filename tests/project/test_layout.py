@@ -35,6 +35,27 @@ def test_no_import_cycle():
     assert_no_cycle({name: set(imports(path, package_of(name, path))) for name, path in MODULES.items()})
 
 
+def test_no_python_folder_imports_a_higher_one():
+    # From the lowest up. A compiled graph falls back on a block, so the recorder's half lies below the passes.
+    layers = """
+        config policy reasons errors compat ir ops watch jit diagnostics backends plan
+        frontends.eager passes frontends comparison api commands __main__
+    """.split()
+
+    def height(name):
+        inside = [x for x in layers if f"{name}.".startswith(f"foreach_backend.{x}.")]
+        assert inside or name == "foreach_backend", f"{name} is in no layer"
+        return layers.index(max(inside, key=len)) if inside else len(layers)
+
+    upward = [
+        (name, imported)
+        for name, path in MODULES.items()
+        for imported in imports(path, name if path.stem == "__init__" else name.rpartition(".")[0])
+        if imported.startswith("foreach_backend") and height(imported) > height(name)
+    ]
+    assert upward == []
+
+
 def test_no_include_cycle():
     name_of = lambda path: str(path.relative_to(ROOT / "csrc/runtime"))
     assert_no_cycle({name_of(path): re.findall(r'#include "(.*)"', path.read_text()) for path in RUNTIME})

@@ -19,7 +19,7 @@ from ...diagnostics.lines import Line
 from ...jit import runtime
 from ...jit.features import Feature
 from ...reasons import Reason
-from .. import overrides
+from . import overrides
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")

@@ -21,7 +21,7 @@ from ...plan.executable import Binding, Step, Task
 from ...plan.groups import Group, group_stages
 from ...plan.signature import Signature, describe, with_lazy_numbers
 from ...reasons import Reason
-from .. import overrides
+from . import overrides
 from .operators import Match, classify
 
 __all__ = ["classify", "describe_call", "overrides", "plan_component", "random_ops", "schedule", "why_unusable"]

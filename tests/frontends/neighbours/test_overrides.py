@@ -8,7 +8,7 @@ from support import assert_same, check, fell_back, has_reason, lists, op_cases, 
 
 import foreach_backend as fb
 from foreach_backend import reasons
-from foreach_backend.frontends import overrides
+from foreach_backend.frontends.eager import overrides
 from foreach_backend.ops import lookup
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")

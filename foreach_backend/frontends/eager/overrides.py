@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from pathlib import Path
 
-from .. import reasons
-from ..compat import extensions, registrations
-from ..errors import Unfusable
-from ..jit import runtime
-from ..ops import lookup
-from ..reasons import Reason
+from ... import reasons
+from ...compat import extensions, registrations
+from ...errors import Unfusable
+from ...jit import runtime
+from ...ops import lookup
+from ...reasons import Reason
 
 # ATen's kernels for the ops of our table call these, and otherwise only other forms of their own op.
 BUILDING_BLOCKS = """

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 
 from ..compat import distributed, optim
+from ..diagnostics import report
 from ..frontends import speculation
 from ..frontends.eager.block import plain_block
 from ..frontends.optimizer import fuse_step, is_optimizer
-from . import report
 from .copying import Copy
 from .rehearsal import Generators, rehearse
 
