@@ -46,7 +46,7 @@ class Generators:
             put_back(state)
 
 
-class _WriteGuard(aten.DispatchMode):
+class _WriteBarrier(aten.DispatchMode):
     """Stops the step before it writes a tensor that is neither the copy's nor new."""
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:
@@ -110,7 +110,7 @@ def _storage_keys(values: Any) -> Iterator[int]:
 def rehearse(copy: Copy, steps: int, generators: Generators) -> float:
     """Gives the epsilon of the coarsest dtype that the steps compute in. Raises ValueError, with nothing changed."""
     errors: list[BaseException] = []
-    name, guard, step = type(copy.optimizer).__name__, _WriteGuard(copy.tensors), copy.optimizer.step
+    name, barrier, step = type(copy.optimizer).__name__, _WriteBarrier(copy.tensors), copy.optimizer.step
     try:
         inspect.signature(step).bind()
     except TypeError:
@@ -130,13 +130,11 @@ def rehearse(copy: Copy, steps: int, generators: Generators) -> float:
     bindings = _Bindings()
     roots = [*copy.shared, getattr(step, "__func__", step)]
     with speculation.holding_signals():
-        with guard:
-            stopped_by, found, codes = runtime.loaded().run_watched(run, roots, see)
-        changed = changes.read(found)
-        if codes is not None and speculation.has_other_threads():
-            changed = changes.by_this_thread(changed, codes)
+        with barrier:
+            stopped_by, found, codes = runtime.load().run_watched(run, roots, see)
+        changed = speculation.read_changes(found, codes)
         changes.undo(changed)
-        writes = bindings.restore() or guard.has_stopped
+        writes = bindings.restore() or barrier.has_stopped
     if changed or writes:
         what = "writes a tensor" if writes else f"changes {changed[0]}"
         raise ValueError(f"compare() cannot step copies of {name}: its step {what} outside the optimizer")
@@ -146,4 +144,4 @@ def rehearse(copy: Copy, steps: int, generators: Generators) -> float:
         )
     if errors:
         raise errors[0]
-    return guard.epsilon
+    return barrier.epsilon

@@ -58,6 +58,11 @@ def local_parts(value: Any) -> tuple[Any, torch.Tensor] | None:
     return (value._spec, value._local_tensor) if is_dtensor else None
 
 
+def has_dtensor(values: Iterable[Any]) -> bool:
+    kind = getattr(sys.modules.get(DTENSOR_MODULE), "DTensor", None)
+    return kind is not None and kind in map(type, values)
+
+
 def is_dtensor_method(code: CodeType) -> bool:
     """Like DTensor's handler, these call none of the user's code, and change nothing but caches."""
     names = ("to_local", "from_local", "redistribute", "full_tensor", "distribute_tensor")

@@ -31,7 +31,7 @@ def overridden_operators() -> Iterator[str]:
             yield name.removeprefix("aten::").partition(".")[0]
 
 
-def watch(before: Callable[[], None], after: Callable[[], None]) -> None:
+def watch(before: Callable[[], None], after: Callable[[], object]) -> None:
     """Calls back before Python registers a kernel, and after it has registered or removed one."""
 
     def watched(method: Callable[..., Any], registers: bool) -> Callable[..., Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from .. import reasons
@@ -33,8 +33,6 @@ class Findings:
         return bool(self._found or self.notes)
 
     def add_unfused(self, op: str, reason: Reason, site: Line, cause: Line, count: int, size: int) -> None:
-        if not op:
-            return self.notes.setdefault((reason, site))
         self.unfused_ops += count
         finding = self._found[(reasons.FORCED_ALONE, cause) if cause.file else (reason, site)]
         finding.ops[op] += count
@@ -53,7 +51,7 @@ class Findings:
         unfused = (reason for (reason, _), finding in self._by_cost() if not finding.times)
         return next(iter(self.fallbacks), None) or next(unfused, None)
 
-    def lines(self) -> Iterator[str]:
+    def lines(self, more_notes: Iterable[tuple[Reason, Line]]) -> Iterator[str]:
         for (reason, line), finding in self._by_cost():
             ops = ", ".join(f"{op} x{count}" for op, count in finding.ops.most_common())
             yield f"{'early' if finding.times else 'unfused'}: {ops}: {reason} ({finding.size:,} bytes)"
@@ -63,7 +61,7 @@ class Findings:
             others = dict.fromkeys(str(site) for site in finding.recorded_at if site.file and site[:2] != line[:2])
             yield from (f"  recorded at {site}" for site in others)
             yield f"  change: {self._remedy(reason, line, is_forced)}"
-        for reason, line in self.notes:
+        for reason, line in (*self.notes, *more_notes):
             yield f"note: {reason}"
             yield from [f"  {line}"] * bool(line.file)
             yield f"  change: {self._remedy(reason, line, False)}"

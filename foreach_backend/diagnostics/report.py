@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from enum import Enum
 from typing import NamedTuple
 
 from .. import reasons
@@ -26,6 +27,14 @@ class Unfused(NamedTuple):
     file: str = ""
     line: int = 0
     size: int = 0  # the bytes of one call's operands
+
+
+class Mention(Enum):
+    """How a report tells of a call that fell back. `first_reason` knows of the call in any case."""
+
+    COUNTED = 0  # as an unfused op
+    NOTE = 1  # as a note, which counts nothing
+    SILENT = 2
 
 
 class Report:
@@ -73,10 +82,8 @@ class Report:
             f"launches: {self.launches}, fused ops: {self.fused_ops}, "
             f"unfused ops: {self.unfused_ops}, kernels built: {self.kernels_built}",
             "time: " + ", ".join(f"{name} {seconds * 1000:.1f} ms" for name, seconds in self._seconds.items()),
-            *self._findings.lines(),
+            *self._findings.lines(self._notes()),
         ]
-        for reason, line in self._notes():
-            text += [f"note: {reason}", *[f"  {line}"] * bool(line.file), f"  change: {reason.remedy}"]
         for kernel, launches in self._launches.items():
             text.append(f"fused: launches {launches}, tensors {self._tensors[kernel]}, ops {self._ops[kernel]}")
             text += textwrap.wrap(_kernel_labels[kernel], 100, initial_indent="  ", subsequent_indent="    ")
@@ -128,7 +135,7 @@ def connect() -> None:
 
 
 def _name_the_libraries() -> None:
-    runtime.loaded().set_library_folders(lines.LIBRARY_FOLDERS, lines.USERS_FOLDERS, lines.OPTIMIZER_FOLDER)
+    runtime.load().set_library_folders(lines.LIBRARY_FOLDERS, lines.USERS_FOLDERS, lines.OPTIMIZER_FOLDER)
 
 
 runtime.on_load += (_name_the_libraries, connect)
@@ -148,14 +155,17 @@ def note_unfused(counts: Mapping[Unfused, int]) -> None:
                     report._findings.add_unfused(op, reason, Line(file, line), Line(), count, count * size)
 
 
-def note_fallback(op: str | None, reason: Reason, line: Line) -> None:
-    """With an empty op it is a note, which counts nothing. With None it is not printed."""
+def note_fallback(op: str, reason: Reason, line: Line, mention: Mention = Mention.COUNTED) -> None:
+    """`op` names the call that fell back. If `line` is empty, the user's innermost line is taken."""
     if _open:
+        line = line if line.file else Line.current()
         with _lock:
             for report in _audience(threading.get_ident()):
                 report._findings.fallbacks.append(reason)
-                if op is not None:
-                    report._findings.add_unfused(op, reason, line if line.file else Line.current(), Line(), 1, 0)
+                if mention is Mention.COUNTED:
+                    report._findings.add_unfused(op, reason, line, Line(), 1, 0)
+                elif mention is Mention.NOTE:
+                    report._findings.notes[reason, line] = None
 
 
 def note_graph(graph: object) -> None:

@@ -1,20 +1,24 @@
-"""`foreach_map` and `tree_map`."""
+"""`foreach_map` and `tree_map`, which run a function once per shape over the user's lists."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from types import MethodDescriptorType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from .. import policy, reasons
+from .. import reasons
 from ..compat import aten
 from ..jit import runtime
-from . import speculation
-from .eager.block import new_block
-from .speculation import Failure, Speculation
-from .vote import Vote, new_vote, why_not_batched
+from . import driver, speculation
+from .driver import MAPPED, Hints, NoRoom, Program
+from .eager.block import Block, new_block
+from .speculation import CannotSpeculate, Failure, Speculation
+from .vote import Vote, new_vote
+
+if TYPE_CHECKING:
+    from ..jit.native import Rows
 
 Result = TypeVar("Result")
 
@@ -22,8 +26,9 @@ Result = TypeVar("Result")
 def foreach_map(function: Callable[..., Result], /, *lists: Iterable[Any], **shared: Any) -> list[Result]:
     """Has the results and effects of `[function(*row, **shared) for row in zip(*lists, strict=True)]`.
 
-    The function is called once for each class of like rows, and the rest are bound to that record. So output may
-    happen per class. Where that cannot be done it runs row by row, and `explain()` says why.
+    The function is called once for each class of like rows, and what it does there is repeated for the others. So
+    whatever it prints may appear only once for each class. Where that cannot be done the function is called for every
+    row, and `explain()` says why.
     """
     if not callable(function):
         raise TypeError(f"foreach_map() takes a function first, not an object of type {type(function).__name__}")
@@ -37,12 +42,20 @@ def foreach_map(function: Callable[..., Result], /, *lists: Iterable[Any], **sha
     if torch.compiler.is_dynamo_compiling() or not columns or not columns[0]:
         return [function(*row, **shared) for row in zip(*columns)]
     with new_vote() as vote:
-        outcome = _map(function, columns, shared, vote)
-        if isinstance(outcome, list):
-            return outcome
-        if outcome:
-            outcome.note("foreach_map", "it ran row by row")
-        return [function(*row, **shared) for row in zip(*columns)]
+        failure = speculation.why_impossible()
+        lacks_room = False
+        # Inside another speculation the plain loop runs, and is recorded as part of one row of that speculation.
+        if not failure and not runtime.load().in_speculation():
+            try:
+                return _map(function, columns, shared, vote)
+            except CannotSpeculate as refusal:
+                failure = refusal.failure
+                lacks_room = isinstance(refusal, NoRoom)
+        # The loop runs after the `except`, whose traceback would hold the tensors that the rows are about to replace.
+        if failure:
+            MAPPED.note(failure, "it ran row by row" + " in a block" * lacks_room)
+        with new_block() if lacks_room else Block():
+            return [function(*row, **shared) for row in zip(*columns)]
 
 
 def tree_map(function: Callable[..., Any], tree: Any, /, *rest: Any) -> Any:
@@ -53,44 +66,17 @@ def tree_map(function: Callable[..., Any], tree: Any, /, *rest: Any) -> Any:
 
 def _map(
     function: Callable[..., Any], columns: list[list[Any]], shared: dict[str, Any], vote: Vote | None
-) -> list[Any] | Failure | None:
-    if failure := speculation.why_impossible():
-        return failure
-    native = runtime.loaded()
-    if native.in_speculation():  # the outer speculation records these rows as part of one of its own
-        return None
+) -> list[Any]:
+    """Runs the function once per shape, or raises CannotSpeculate."""
+
+    def record(rows: Rows) -> Speculation:
+        made = speculation.examine(runtime.load().record_function(rows, function, shared))
+        if made.changes:  # the plain loop would make such a change once for each row
+            made.failure = Failure(reasons.CHANGES_VARIABLE.format(made.changes[0]))
+        return made
+
+    # A signal's handler can only run between bytecodes, and a native method such as `Tensor.mul_` has none.
     runs_python = type(function) is not MethodDescriptorType or shared or aten.has_function_modes()
     with speculation.holding_signals() if runs_python else speculation.NO_HOLD:
-        copies, tags = (
-            list(map(list.copy, columns)),
-            speculation.FIRST_TAGS,
-        )  # another thread may shorten the user's lists
-        rows, guesses = native.Rows(copies, None, tags, False), 0
-
-        def record() -> Speculation:
-            mapping = native.Mapping(rows)
-            return Speculation(mapping, mapping.record_function, function, shared)
-
-        while (attempt := record()).failure or attempt.changes:
-            failure = (
-                Failure(reasons.CHANGES_VARIABLE.format(attempt.changes[0])) if attempt.changes else attempt.failure
-            )
-            attempt.undo(record)
-            if attempt.mapping.guessed_wrong and (guesses := guesses + 1) < policy.MAX_GUESSES:
-                rows.regroup(attempt.mapping.paths())
-            elif (name := attempt.mapping.wanted_attribute()) is not None:
-                rows = native.Rows(copies, None, tags := (*tags, name), False)  # type: ignore[assignment]
-            else:
-                break
-        else:
-            if not (reason := why_not_batched(attempt.mapping, vote)):
-                results: list[Any] = attempt.mapping.commit(None)
-                return results
-            failure = Failure(reason)
-    assert failure
-    if not attempt.mapping.lacks_room:
-        return failure
-    failure.note("foreach_map", "it ran row by row in a block")
-    attempt = rows = copies = None  # type: ignore[assignment]  # they hold the tensors that the rows are about to replace
-    with new_block():
-        return [function(*row, **shared) for row in zip(*columns)]
+        copies = list(map(list.copy, columns))  # another thread may shorten the user's lists
+        return driver.run(Program(copies, None, record), MAPPED, Hints(), vote)

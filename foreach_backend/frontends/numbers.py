@@ -30,7 +30,7 @@ Bounds = tuple[float, float]
 
 
 def _fail() -> Any:
-    runtime.loaded().fail_speculation(reasons.NEEDS_REAL_NUMBER)
+    runtime.load().fail_speculation(reasons.NEEDS_REAL_NUMBER)
     raise RuntimeError("foreach_backend: a number of a dropped recording was used later")
 
 
@@ -90,7 +90,7 @@ class Lazy:
     def _require(self, low: float = -_MOST, high: float = _MOST, infinite: bool = True, zero: bool = True) -> None:
         is_proven = low <= self._low and self._high <= high and (zero or self._low > 0 or self._high < 0)
         if not is_proven or not (infinite or high == math.inf):
-            runtime.loaded().require(self._tensor, low, high, infinite, zero)
+            runtime.load().require(self._tensor, low, high, infinite, zero)
 
     def _derive(self, tensor: torch.Tensor, *corners: float) -> Lazy:
         low, high = (math.nan, math.nan) if math.isnan(sum(corners)) else (min(corners), max(corners))
@@ -164,7 +164,7 @@ def _arithmetic(function: Callable[[Any, Any], Any], own: Lazy, a: Any, b: Any) 
     corners += [-_TINY] * (function is operator.sub or left[0] < 0 or right[0] < 0)
     as_float = type(a) in _FLOATS or type(b) in _FLOATS
     result = own._derive(function(_operand(a, as_float), _operand(b, as_float)), *corners)
-    result._is_total = function is operator.add and runtime.loaded().is_everyones(result._tensor)
+    result._is_total = function is operator.add and runtime.load().is_uniform(result._tensor)
     return result
 
 

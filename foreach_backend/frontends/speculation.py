@@ -1,4 +1,7 @@
-"""Speculations: recordings of a function on proxies, which can be dropped."""
+"""A speculation is one run of the user's code on proxies, which can be undone. This file reads and undoes one.
+
+It also says whether a speculation can begin now, and sets the runtime up for the first one.
+"""
 
 from __future__ import annotations
 
@@ -7,16 +10,15 @@ import os
 import random
 import sys
 import threading
-import time
 import types
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, NoReturn
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import torch
 
 from .. import reasons
 from ..compat import aten, distributed
-from ..diagnostics import report
 from ..diagnostics.lines import Line
 from ..jit import runtime
 from ..jit.features import Feature
@@ -26,9 +28,10 @@ from ..watch.changes import Change
 from . import numbers
 from .eager import block, overrides
 
-FIRST_TAGS = (distributed.PARAMETER_MARK,)  # the attributes of tensors that are part of a row from the start
+if TYPE_CHECKING:
+    from ..jit.native import Record, Recording
+
 NO_HOLD = contextlib.nullcontext()
-_LONGEST_PAUSE = 0.2  # seconds
 
 
 class DroppedSpeculation(BaseException):
@@ -36,73 +39,83 @@ class DroppedSpeculation(BaseException):
 
 
 class Failure(NamedTuple):
+    """Why a call cannot run once per shape, and the user's line that is to blame, if there is one."""
+
     reason: Reason
     line: Line = Line()
 
-    def note(self, op: str | None, consequence: str) -> None:
-        report.note_fallback(op, self.reason.after(f"{consequence}, since "), self.line)
+
+class CannotSpeculate(Exception):
+    """The call must run on every row. Whoever raises this has undone all that was recorded."""
+
+    def __init__(self, failure: Failure | Reason) -> None:
+        self.failure = Failure(failure) if isinstance(failure, Reason) else failure
 
 
+@dataclass(slots=True)
 class Speculation:
-    """One recording. Until `undo`, what it has changed in Python's state stays changed."""
+    """A run that has ended. What it has changed in Python's state and in counters stays changed until `undo`."""
 
-    failure: Failure | None = None
-    changes: Sequence[Change] = ()
+    recording: Recording
+    failure: Failure | None
+    changes: Sequence[Change]
 
-    def __init__(self, mapping: Any, record: Callable[..., Any], *arguments: Any) -> None:
-        """An error of the user's is a failure too: running the code plainly raises it at the right place."""
-        self.mapping = mapping
-        self._start = time.perf_counter()
-        try:
-            findings = record(*arguments)
-        except KeyboardInterrupt:
-            self._read(mapping.findings())
-            mapping.swap_kept_values()
-            changes.undo(self.changes)
-            raise
-        except BaseException as error:
-            self.failure = Failure(reasons.RAISED.format(type(error).__name__, str(error).partition("\n")[0][:200]))
-            with contextlib.suppress(Exception):  # the error may come of a wrong guess; it has failed either way
-                mapping.check_guards()
-            findings = mapping.findings()
-        if findings:
-            self._read(findings)
+    @property
+    def record(self) -> Record:
+        """Only a speculation without a failure has a record."""
+        record = self.recording.record
+        assert record is not None
+        return record
 
-    def _read(self, findings: Any) -> None:
-        reason, line, found, codes = findings or (None, (), [], [])
-        if reason:
-            self.failure = Failure(Reason(*reason), Line.at(*line))
-        self.changes = changes.read(found)
-        if found and codes is not None and has_other_threads():
-            self.changes = changes.by_this_thread(self.changes, codes)
-
-    def undo(self, repeat: Callable[[], Speculation]) -> None:
-        """Puts back what the recorded code has changed, and leaves in `changes` only that.
-
-        Another thread may have written to a container meanwhile. A busy thread's writes go on while the code rests, and
-        a single write does not recur when the code is repeated.
-        """
-        is_in_doubt = bool(self.changes) and has_other_threads()
-        if is_in_doubt:
-            time.sleep(min(2 * (time.perf_counter() - self._start), _LONGEST_PAUSE))
-            self.changes = [x for x in self.changes if x.still_stands()]
-        self.mapping.swap_kept_values()
+    def undo(self) -> None:
+        self.recording.swap_counters()
         changes.undo(self.changes)
-        if not is_in_doubt or not self.changes:
-            return
-        second = repeat()
-        second.mapping.swap_kept_values()
-        recurring = {x.recurs_as for x in self.changes} & {x.recurs_as for x in second.changes}
-        changes.undo([x for x in second.changes if x.recurs_as in recurring])
-        changes.redo([x for x in self.changes if x.recurs_as not in recurring])
-        self.changes = [x for x in self.changes if x.recurs_as in recurring]
 
     def redo(self) -> None:
-        self.mapping.swap_kept_values()
+        self.recording.swap_counters()
         changes.redo(self.changes)
+
+    def commit(self, shares: list[int], label: int) -> Any:
+        """Runs the record on all rows, and gives the result of the user's call. `vote.agree_on` gives the arguments."""
+        return self.recording.commit(None, shares, label)
+
+
+def examine(recording: Recording) -> Speculation:
+    """Reads what the runtime has found. Every recording passes through here.
+
+    An error in the user's code is only a failure, because the plain run that follows raises it at the right row. A
+    KeyboardInterrupt would not come again, so it is raised here, after the undo.
+
+    The error's traceback holds our frames. If one of those held the recording, which holds the error, the cycle would
+    keep every row's tensors alive. So the caller must pass the recording without keeping it in a variable.
+    """
+    error = recording.error
+    found = recording.changes
+    made = Speculation(recording, None, read_changes(found, recording.codes) if found else ())
+    found.clear()  # `Shadow.has_escaped` would count the references in this list
+    if isinstance(error, KeyboardInterrupt):
+        try:
+            made.undo()
+            raise error
+        finally:
+            del recording, made, error
+    if reason := recording.reason:
+        made.failure = Failure(Reason(*reason), Line.at(*recording.site))
+    elif error is not None:
+        made.failure = Failure(reasons.RAISED.format(type(error).__name__, str(error).partition("\n")[0][:200]))
+    for link in ("__traceback__", "__context__", "__cause__") if error is not None else ():
+        object.__setattr__(error, link, None)  # the user's class may be frozen
+    return made
+
+
+def read_changes(found: list[Any], codes: list[types.CodeType] | None) -> list[Change]:
+    """Turns what the native watcher has found into the changes that the watched code has made."""
+    made = changes.read(found)
+    return changes.by_this_thread(made, codes) if codes is not None and has_other_threads() else made
 
 
 def why_impossible() -> Failure | None:
+    """Gives the reason why no speculation can begin now, if there is one. Otherwise the runtime is ready for one."""
     if reason := block.why_off() or SPECULATION.why_off():
         return Failure(reason)
     if not sys.modules.keys().isdisjoint(_unprepared):
@@ -113,8 +126,12 @@ def why_impossible() -> Failure | None:
 
 
 def holding_signals() -> contextlib.AbstractContextManager[Any]:
-    """Handlers, and Ctrl-C, wait until the end of the `with`. So they see whole steps, and their writes stay."""
-    return runtime.loaded().SignalHold() if threading.get_ident() == _main_thread else NO_HOLD
+    """Makes signal handlers and Ctrl-C wait until the end of the `with`.
+
+    A handler then never sees half a step, and an undo never takes back what a handler has written. Python runs
+    handlers only on the main thread, so other threads have nothing to hold.
+    """
+    return runtime.load().SignalHold() if threading.get_ident() == _main_thread else NO_HOLD
 
 
 def _note_main_thread() -> None:
@@ -127,7 +144,8 @@ os.register_at_fork(after_in_child=_note_main_thread)
 
 
 def fail(reason: Reason) -> NoReturn:
-    runtime.loaded().fail_speculation(reason)
+    """Drops the speculation that is running. If none is, the user's code has kept an object of an earlier one."""
+    runtime.load().fail_speculation(reason)
     raise RuntimeError(f"foreach_backend: an object of a dropped recording was used later ({reason})")
 
 
@@ -137,44 +155,49 @@ def has_other_threads() -> bool:
 
 
 class Trap:
-    """Any use of it fails the speculation."""
+    """Takes the place of a value that the user's code must not use. Any use of a trap fails the speculation."""
 
     __slots__ = ("attribute", "reason")
 
     def __init__(self, reason: Reason, attribute: str | None = None) -> None:
-        """With `attribute`, it stands for that attribute of a tensor, which the next speculation can take in."""
+        """`attribute` names the tensor attribute that the trap hides, so that a retry can make it part of each row."""
         object.__setattr__(self, "attribute", attribute)
         object.__setattr__(self, "reason", reason)
 
     def __getattribute__(self, *args: Any, **kwargs: Any) -> NoReturn:
         if (attribute := object.__getattribute__(self, "attribute")) is not None:
-            runtime.loaded().want_attribute(attribute)
+            runtime.load().want_attribute(attribute)
         fail(object.__getattribute__(self, "reason"))
 
 
-# Operators that are missing raise, which fails the speculation too. These would have an answer.
+# Python looks special methods up on the class, past `__getattribute__`. Most of them raise if they are missing, which
+# fails the speculation too. These have a default, or are commonly tried inside a `try`.
 for _name in "setattr bool eq ne hash repr str format len iter contains getitem setitem call".split():
     setattr(Trap, f"__{_name}__", Trap.__getattribute__)
 
 
 class _AttributeTrap(str):
-    """As a key of a proxy's `__dict__`, it has the hash of the real key, so a lookup has to compare with it."""
+    """A key in a proxy's `__dict__`, for an attribute that the real tensor has and the row does not include.
+
+    It has the hash of the attribute's name. So any lookup of that name calls `__eq__`, which fails the speculation.
+    """
 
     __hash__ = str.__hash__
 
     def __eq__(self, other: object) -> bool:
-        return runtime.loaded().in_speculation() and bool(self.value)
+        return runtime.load().in_speculation() and bool(self.value)
 
     @property
     def value(self) -> Trap:
         return Trap(reasons.USES_ATTRIBUTE.format(self), str(self))
 
 
-_unprepared = {"numpy.random", distributed.DTENSOR_MODULE}  # modules that a program may import later
+_unprepared = {"numpy.random", distributed.DTENSOR_MODULE}  # the program may import these after the first speculation
 
 
 def _prepare_for_imports() -> None:
-    native, modules = runtime.loaded(), sys.modules
+    native = runtime.load()
+    modules = sys.modules
     if "numpy.random" in _unprepared and hasattr(modules.get("numpy.random"), "Generator"):
         for trap in traps.of_numpy(modules["numpy.random"]):
             native.add_trap(*trap)
@@ -194,7 +217,7 @@ def _prepare() -> None:
         native.add_trap(*trap)
     native.prepare_numbers(numbers.LazyFloat, numbers.LazyInt)
     for replacement in numbers.replacements():
-        if isinstance(replacement[0], (type, types.BuiltinFunctionType)):  # not what a test helper has put there
+        if isinstance(replacement[0], (type, types.BuiltinFunctionType)):  # a mock may have taken its place
             native.add_replacement(*replacement)
     native.allow_tensor_hash(torch.Tensor.__hash__.__code__)
     for trap in traps.of_properties():
@@ -203,14 +226,14 @@ def _prepare() -> None:
 
 
 def _probe() -> None:
+    """Checks that the proxies, the traps and the watcher work on this build of torch."""
     overrides.require_building_blocks()
     native = runtime.load()
 
     def record(function: Callable[[torch.Tensor], Any]) -> Speculation:
         parameter = torch.nn.Parameter(torch.ones(2, device="cpu"))
         vars(parameter)["rate"] = 1
-        mapping = native.Mapping(native.Rows([[parameter]], None, (), False))
-        return Speculation(mapping, mapping.record_function, function, {})
+        return examine(native.record_function(native.Rows([[parameter]], None, (), False, False), function, {}))
 
     def probe() -> None:
         assert not (why := record(lambda p: p.detach().shape).failure), f"a proxy cannot be used: {why}"
@@ -218,12 +241,12 @@ def _probe() -> None:
             assert record(use).failure, "a speculation misses what it must notice"
         scaled = record(lambda p: torch.sub(x := p.detach(), x, alpha=float(x[0])) * x[1].item())
         assert not scaled.failure, f"a lazy number cannot be passed to an op: {scaled.failure}"
-        # A function in a string belongs to no library.
+        # The watcher trusts the globals of this package. Code that is compiled from a string counts as the user's.
         assert record(eval("lambda p: seen.append(0)", {"seen": []})).changes, (
             "a speculation misses a change to a global"
         )
 
-    native.side_by_side([probe], 1)
+    native.side_by_side([probe], 1)  # a new thread has none of the caller's modes
 
 
 SPECULATION = Feature("running Python once per shape", _prepare, _probe)

@@ -1,8 +1,9 @@
-"""Makes all ranks of a process group batch its collectives, or none.
+"""Lets the ranks of a process group agree to batch a call's collectives, since they would hang if only some did.
 
-A call votes once in each group that it communicates in. A rank with a record votes for that before its commit. Any
-other rank runs plainly, and votes against just before its first collective in the group. So a call without collectives
-adds none, and nothing here needs the runtime or an earlier step.
+A vote is one all-reduce, and a call votes once in each group that it communicates in. A rank that has a record votes
+for it before the commit. A rank without one runs the call plainly, and votes against just before its first collective
+in that group. So a call without collectives adds none, and a rank needs neither the runtime nor an earlier step to
+know when to vote.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -21,22 +22,27 @@ from .. import reasons
 from ..backends import BACKENDS
 from ..compat import distributed
 from ..jit import runtime
-from ..reasons import Reason
+from .speculation import CannotSpeculate
+
+if TYPE_CHECKING:
+    from ..jit.native import Record, Schedule
 
 NO_VOTE: Any = contextlib.nullcontext()
-_AGAINST = 1 << 62  # above any digest
+_AGAINST = 1 << 62  # larger than any digest, so the maximum shows whether any rank is against
 
 
 class _Open(threading.local):
-    votes: tuple[Vote, ...] = ()  # from the outermost call on
+    votes: tuple[Vote, ...] = ()  # of the calls that are running on this thread, the outermost first
 
 
 _open = _Open()
 
 
 class Vote:
+    """This rank's vote on one call. It is a context manager around the whole call, with any fallback."""
+
     def __init__(self) -> None:
-        self._cast: set[str] = set()  # the groups that it has been cast in
+        self._cast: set[str] = set()  # the names of the groups in which this rank has voted
         self._is_paused = False
 
     def __enter__(self) -> Vote:
@@ -49,11 +55,15 @@ class Vote:
         _open.votes = self._outer
 
     def paused_in(self, closure: Callable[..., Any]) -> Callable[..., Any]:
-        """A closure runs ahead of the step on some ranks and inside it on others, so its collectives do not count."""
+        """Wraps a step's closure so that its collectives cast no vote.
+
+        The closure runs ahead of the step on a rank that speculates, and inside the step on a rank that does not.
+        """
 
         @functools.wraps(closure)
         def paused(*args: Any, **kwargs: Any) -> Any:
-            was_paused, self._is_paused = self._is_paused, True
+            was_paused = self._is_paused
+            self._is_paused = True
             try:
                 return closure(*args, **kwargs)
             finally:
@@ -66,44 +76,51 @@ class Vote:
             self._cast.add(group)
             _maximum(torch.full((3,), _AGAINST, dtype=torch.int64, device=device), group)
 
-    def cast_for(self, mapping: Any) -> Reason | None:
-        """Gives why the record must be dropped, if it must. All ranks that it communicates with do the same."""
-        from ..backends.kernels import label_for
-
-        stages, names = mapping.stages(), mapping.process_groups()
+    def cast_for(self, schedule: Schedule, names: list[str]) -> list[int]:
+        """Votes in the named groups. Gives each row's share of a wave, or raises CannotSpeculate on all their ranks."""
         grid = _grid_of([dist.get_process_group_ranks(distributed.group_named(name)) for name in names])
         if grid is None:
-            return reasons.NO_GRID
-        digest, need_waves = hash((stages.digest, *grid)) % _AGAINST, int(stages.need_waves)
-        groups = list(zip(names, stages.devices, strict=True))
+            raise CannotSpeculate(reasons.NO_GRID)
+        digest = hash((schedule.digest, *grid)) % _AGAINST
+        need_waves = int(schedule.need_waves)
+        groups = list(zip(names, schedule.devices, strict=True))
         for name, device in groups:
-            for outer in self._outer:
+            for outer in self._outer:  # an enclosing call is running plainly, and this is a collective inside it
                 outer.cast_against(name, device)
             self._cast.add(name)
             highest, lowest, need_waves = _maxima([digest, -digest, need_waves], name, device)
             if highest != digest or -lowest != digest:
-                return reasons.LOST_VOTE if highest == _AGAINST else reasons.RANKS_DIFFER
-        for name, device in groups if need_waves else ():
-            stages.shares = _maxima(stages.shares, name, device)
-        stages.label = label_for("collectives")
-        return None
+                raise CannotSpeculate(reasons.LOST_VOTE if highest == _AGAINST else reasons.RANKS_DIFFER)
+        shares = schedule.shares
+        for name, device in groups if need_waves else ():  # all ranks must end each wave at the same row
+            shares = _maxima(shares, name, device)
+        return shares
 
 
 def new_vote() -> contextlib.AbstractContextManager[Vote | None]:
     return Vote() if dist.is_available() and dist.is_initialized() else NO_VOTE
 
 
-def why_not_batched(mapping: Any, vote: Vote | None) -> Reason | None:
-    """For a record that is ready for its commit. If this gives None, it must be committed."""
-    if not mapping.communicates():
-        return None
+def agree_on(record: Record, vote: Vote | None) -> tuple[list[int], int]:
+    """Gives what the commit needs for the record's collectives: the rows' shares of a wave, and a label for reports.
+
+    Raises CannotSpeculate if the collectives cannot be batched. Otherwise the record must be committed, since the other
+    ranks now wait for its collectives.
+    """
+    if (schedule := record.schedule) is None:
+        return [], 0
+    from ..backends.kernels import label_for
+
     if any(backend.is_capturing() for backend in BACKENDS.values()):  # the host would have to wait for the vote
-        return reasons.CAPTURING
-    return vote.cast_for(mapping) if vote else reasons.UNPROMISED_COLLECTIVES
+        raise CannotSpeculate(reasons.CAPTURING)
+    if not vote:
+        raise CannotSpeculate(reasons.UNPROMISED_COLLECTIVES)
+    return vote.cast_for(schedule, record.process_groups), label_for("collectives")
 
 
 @functools.cache
 def _watch_collectives() -> object:
+    """Installs the hook on collectives. It stays for as long as the result lives, and the cache holds that."""
     return distributed.before_each_collective(_before_collective, BACKENDS)
 
 
@@ -124,9 +141,10 @@ def _maxima(numbers: list[int], group: str, device: torch.device) -> list[int]:
 
 
 def _grid_of(groups: Sequence[Sequence[int]]) -> list[int] | None:
-    """The stride and the span of each group. None unless a vote in each, in turn, hears from all ranks involved.
+    """Gives the stride and the span of each group's ranks, or None if voting group by group could miss a rank.
 
-    That is so if all have the same ranks, or if each is a line of one grid, as the dimensions of a mesh are.
+    Votes in one group after another reach every rank that is involved in two cases: all groups have the same ranks, or
+    each group is a line of one grid, as the dimensions of a device mesh are.
     """
     lines = [sorted(ranks) for ranks in groups if len(ranks) > 1]
     if all(line == lines[0] for line in lines):

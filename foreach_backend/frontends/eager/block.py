@@ -149,7 +149,7 @@ def why_off() -> Reason | None:
 def follow_environment() -> bool:
     """Tells the runtime the allowance. False if the package is disabled."""
     if native := runtime.loaded():
-        return native.follow_environment(_allowance_unless_disabled)  # type: ignore[no-any-return]
+        return native.follow_environment(_allowance_unless_disabled)
     return not config.disabled() and (RECORDING.check() is not None or follow_environment())
 
 

@@ -31,7 +31,7 @@ def family_of(name: str) -> str:
 def current() -> frozenset[str]:
     """The families that have such a kernel now. Needs the runtime."""
     prepare()
-    return _families(runtime.loaded().registration_changes(False))
+    return _families(runtime.load().registration_changes(False))
 
 
 def why_plain(name: str, may_call_any: bool) -> Reason | None:

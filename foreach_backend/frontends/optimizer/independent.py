@@ -1,76 +1,83 @@
-"""Steps a few parameters in a speculation, and binds the rest to that record."""
+"""Decides, step by step, whether an optimizer runs once per shape or in a block, and remembers what went wrong."""
 
 from __future__ import annotations
 
 import inspect
+import math
 import warnings
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
-from ... import policy, reasons
+from ... import reasons
 from ...backends import BACKENDS
 from ...compat import aten, optim
 from ...jit import runtime
-from .. import speculation
+from ...policy import BACKOFF_FACTOR, MAX_BACKOFF_STEPS
+from .. import driver, speculation
+from ..driver import PROMISED, PROMISED_STOCK, Hints, Policy, Program
 from ..eager.block import new_block
-from ..speculation import Failure
-from ..vote import why_not_batched
-from .attempt import Attempt, ReachedClosure, Setup
+from ..speculation import CannotSpeculate, Failure
+from ..vote import NO_VOTE, Vote, new_vote
+from .attempt import ReachedClosure, Setup
 from .audit import Auditor, BrokenPromise
 from .call import ATOMS, Call
-from .shadow import Anatomy, CannotSpeculate
+from .shadow import Anatomy
 
+# A stock class that fails for one of these reasons can still run once per shape, if it is watched and audited.
 _NEED_AN_AUDIT = (reasons.NOT_STOCK, reasons.ROWS_OVERLAP)
 
 
-class LostVote(CannotSpeculate):
-    """No backoff follows, or the ranks would seldom be ready in the same step."""
+class _Backoff:
+    """A speculation that fails is wasted time. So after each failure in a row, more steps go by before the next try."""
+
+    failure: Failure  # the latest one, which each skipped step reports
+    steps_left: float = 0
+    next_length = 0  # a single failure, such as that of a first step, skips nothing
+
+    def begin(self, failure: Failure, is_for_good: bool) -> None:
+        self.failure = failure
+        self.steps_left = math.inf if is_for_good else self.next_length
+        self.next_length = min(max(BACKOFF_FACTOR * self.next_length, 1), MAX_BACKOFF_STEPS)
 
 
 class Stepper:
-    """Remembers what earlier speculations have shown, and how long to do without them."""
+    """Makes the steps of one optimizer. Its policy only ever moves from STOCK to PROMISED_STOCK to PROMISED."""
 
-    def __init__(self, is_stock: bool) -> None:
-        self.is_stock = is_stock
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self._hints = Hints()
         self._auditor = Auditor()
-        self._tags: tuple[str, ...] = (
-            speculation.FIRST_TAGS
-        )  # the attributes of parameters that the step is known to use
-        self._paths: Any = None  # the branches that each parameter took last
-        self._has_lazy_floats = False
-        self._failure: Failure | None = None
-        self._backoff = self._backoff_left = 0
-        self._is_trusted = True
+        self._backoff = _Backoff()
 
-    def step(self, call: Call) -> Any:
-        failure, was_trusted = speculation.why_impossible(), self._is_trusted
-        if not failure and runtime.loaded().in_speculation():
-            return call.run(call.optimizer)
-        if not failure and (self._backoff_left or not was_trusted):
-            self._backoff_left -= was_trusted
-            failure = self._failure
-        while not failure:
-            try:
-                return self._step_speculatively(call)
-            except LostVote as refusal:
-                failure = refusal.failure
-            except CannotSpeculate as refusal:
-                if call.is_promised and self.is_stock and refusal.failure.reason in _NEED_AN_AUDIT:
-                    self.is_stock = False
-                    continue
-                failure = self._failure = refusal.failure
-                self._is_trusted = not isinstance(refusal, BrokenPromise)
-                self._backoff_left = self._backoff
-                self._backoff = min(max(policy.BACKOFF_FACTOR * self._backoff, 1), policy.MAX_BACKOFF_STEPS)
-        # Without a promise this is only a note, and none where the user has nothing to change.
-        is_usual = failure.reason in (reasons.FEW_ALIKE, reasons.DISABLED)
-        failure.note(
-            "independent=True" if call.is_promised else None if is_usual else "", "the step ran on every parameter"
-        )
-        with new_block():
-            result = call.run(call.optimizer)
-        if was_trusted and not self._is_trusted and (unaudited := self._auditor.unaudited_steps):
+    def step(self, own: optim.Step, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        """`own` is the optimizer's own `step`, without the wrapper that runs its hooks."""
+        with new_vote() if self.policy.is_requested else NO_VOTE as vote:
+            call = Call(own, optimizer, args, kwargs, vote)
+            if failure := speculation.why_impossible():
+                return self._step_in_a_block(call, failure)
+            if runtime.load().in_speculation():  # this is an inner step, which the outer step's speculation records
+                return call.run(optimizer)
+            if self._backoff.steps_left:
+                self._backoff.steps_left -= 1
+                return self._step_in_a_block(call, self._backoff.failure)
+            return self._try_once_per_shape(call, vote)
+
+    def _try_once_per_shape(self, call: Call, vote: Vote | None) -> Any:
+        try:
+            return self._step_once_per_shape(call, vote)
+        except CannotSpeculate as refusal:
+            failure = refusal.failure
+            is_broken = isinstance(refusal, BrokenPromise)
+        if self.policy is PROMISED_STOCK and failure.reason in _NEED_AN_AUDIT:
+            self.policy = PROMISED
+            return self._try_once_per_shape(call, vote)
+        # If each rank backed off after a lost vote, the ranks would seldom be ready in the same step.
+        if failure.reason != reasons.LOST_VOTE:
+            self._backoff.begin(failure, is_for_good=is_broken)
+        result = self._step_in_a_block(call, failure)
+        if is_broken and (unaudited := self._auditor.unaudited_steps):
             warnings.warn(
                 f"foreach_backend: {type(call.optimizer).__name__} breaks the promise of independent=True, since "
                 f"{failure.reason}. Its steps now run on every parameter. {unaudited} earlier steps were "
@@ -80,67 +87,39 @@ class Stepper:
             )
         return result
 
-    def _step_speculatively(self, call: Call) -> Any:
+    def _step_once_per_shape(self, call: Call, vote: Vote | None) -> Any:
         if not call.has_plain_arguments:
             raise CannotSpeculate(reasons.ODD_ARGUMENTS)
         if call.closure and not call.has_run_closure:
-            _run_closure(call, self.is_stock)
+            _run_closure(call, self.policy)
         with speculation.holding_signals():
             anatomy = Anatomy(call.optimizer)
             if optim.has_global_hooks() and _may_run_hooks(anatomy):
                 raise CannotSpeculate(reasons.INNER_GLOBAL_HOOKS)
-            few = self._record(call, anatomy)
-            if not self.is_stock:
-                self._auditor.check(few)
-            if reason := why_not_batched(few.mapping, call.vote):
-                few.undo()
-                raise LostVote(reason) if reason is reasons.LOST_VOTE else CannotSpeculate(reason)
-            self._backoff = 0
-            return few.commit()
+            record = Setup(call, anatomy, self.policy).record
+            program = Program(anatomy.columns, anatomy.sizes, record, self._auditor.check)
+            result = driver.run(program, self.policy, self._hints, vote)
+            self._backoff.next_length = 0
+            return result
 
-    def _record(self, call: Call, anatomy: Anatomy) -> Attempt:
-        rows, guesses = self._read_rows(anatomy), 0
-        while True:
-            if self._paths:
-                rows.regroup(self._paths)
-            if not rows.has_enough_alike():
-                self._paths = None
-                raise CannotSpeculate(reasons.FEW_ALIKE)
-            few = Attempt.first(Setup(call, anatomy, rows))
-            self._paths = few.mapping.paths()
-            if not few.failure:
-                return few
-            few.undo()
-            if few.mapping.guessed_wrong and (guesses := guesses + 1) < policy.MAX_GUESSES:
-                continue
-            if (name := few.mapping.wanted_attribute()) is None:
-                raise CannotSpeculate(few.failure)
-            self._tags += (name,)
-            rows = self._read_rows(anatomy)
-
-    def _read_rows(self, anatomy: Anatomy) -> Any:
-        """Floats in the state are real numbers, unless that would leave each parameter in a class of its own."""
-        rows = _rows(anatomy.columns, anatomy.sizes, self._tags, self._has_lazy_floats, self.is_stock)
-        if self._has_lazy_floats or self.is_stock or rows.has_enough_alike():
-            return rows
-        rows = _rows(anatomy.columns, anatomy.sizes, self._tags, True, False)
-        self._has_lazy_floats = rows.has_enough_alike()
-        return rows
-
-
-def _rows(columns: list[Any], sizes: list[int], tags: tuple[str, ...], has_lazy_floats: bool, is_stock: bool) -> Any:
-    rows = runtime.loaded().Rows(columns, sizes, tags, has_lazy_floats)
-    rows.is_stock = is_stock
-    return rows
+    def _step_in_a_block(self, call: Call, failure: Failure) -> Any:
+        self.policy.note(failure, "the step ran on every parameter")
+        with new_block():
+            return call.run(call.optimizer)
 
 
 def _may_run_hooks(anatomy: Anatomy) -> bool:
+    """True if the step may call an inner optimizer's or a base class's, where hooks would see only representatives."""
     steps = (vars(base).get("step", len) for base in type(anatomy.optimizers[0]).__mro__[1:])
     return len(anatomy.optimizers) > 1 or any(optim.runs_hooks(inspect.unwrap(x, stop=optim.runs_hooks)) for x in steps)
 
 
-def _run_closure(call: Call, is_stock: bool) -> None:
-    """Runs it ahead of the step, if a speculation shows that the step does nothing before it."""
+def _run_closure(call: Call, policy: Policy) -> None:
+    """Runs the closure ahead of the step, since the rows cannot be read before it has made the gradients.
+
+    That is right only if the step does nothing before it calls the closure. A speculation that ends at the call shows
+    this, and also gives the closure's arguments and its grad mode.
+    """
     reached: list[tuple[tuple[Any, ...], dict[str, Any], bool]] = []
     modes = aten.dispatch_state(BACKENDS)
 
@@ -150,12 +129,14 @@ def _run_closure(call: Call, is_stock: bool) -> None:
         raise ReachedClosure
 
     with speculation.holding_signals():
-        begun = Attempt.first(Setup(call, Anatomy(call.optimizer), _rows([[]], [], (), False, is_stock), stop))
-        changes_counters = begun.mapping.changes_kept_values()
+        no_rows = runtime.load().Rows([[]], [], (), False, policy.runs_only_torch)
+        begun = Setup(call, Anatomy(call.optimizer), policy, stop).record(no_rows)
+        has_effects = begun.edits or begun.changes or begun.recording.changes_counters
         begun.undo()
-    if begun.failure or not reached or begun.changes or changes_counters:
+    if begun.failure or not reached or has_effects:
         raise CannotSpeculate(begun.failure or reasons.LATE_CLOSURE)
     args, kwargs, grad_enabled = reached[-1]
     with torch.set_grad_enabled(grad_enabled):
-        if not call.run_closure(args, kwargs):
-            raise CannotSpeculate(reasons.CLOSURE_RAISED)
+        call.run_closure(args, kwargs)
+    if call.error is not None:
+        raise CannotSpeculate(reasons.CLOSURE_RAISED)

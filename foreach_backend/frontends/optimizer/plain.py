@@ -1,4 +1,7 @@
-"""A closure is the user's whole model, and a hook can be anything. Both run as plain PyTorch in a fused step."""
+"""Makes the closure and the hooks of a fused step run as plain PyTorch.
+
+A closure is the user's whole model, and a hook can be anything, so neither belongs in the step's block.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ _OTHER_PROTOCOLS = ("__enter__", "__iter__", "__len__", "__getitem__")
 
 
 class _Plain:
-    """Stands for a callable, whose attributes a step may use too."""
+    """Wraps a callable so that nothing in it is recorded. A step may use its attributes too, so those pass through."""
 
     __slots__ = ("__weakref__", "__wrapped__")
     __wrapped__: Any
@@ -28,12 +31,12 @@ class _Plain:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         native = None if torch.compiler.is_dynamo_compiling() else runtime.loaded()
-        # An outer step's speculation gives an inner step a stand-in for a closure that has run already.
+        # In a speculation, an inner step's closure only replays the outer step's, so there is nothing to switch off.
         with plain_block() if native and native.is_recording() and not native.in_speculation() else _NOTHING_TO_DO:
             return self.__wrapped__(*args, **kwargs)
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # for `isinstance`
+    def __class__(self) -> type:  # so that `isinstance` takes this for the callable
         return self.__wrapped__.__class__  # type: ignore[no-any-return]
 
     def __getattr__(self, name: str) -> Any:
@@ -54,13 +57,15 @@ class _Plain:
 
 
 def run_step(step: Callable[..., Any], optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Gives `step(*args, **kwargs)`, during which the closures among those and the optimizer's hooks run plainly."""
+    """Gives `step(*args, **kwargs)`. Any closure among the arguments, and the optimizer's hooks, run plainly."""
     if torch.compiler.is_dynamo_compiling():
         return step(*args, **kwargs)
     if args or kwargs:
-        args, kwargs = tuple(map(_plain_if_closure, args)), {name: _plain_if_closure(x) for name, x in kwargs.items()}
-    tables = optim.step_hooks(optimizer)
-    with _plain_hooks(tables) if tables else _NOTHING_TO_DO:
+        args = tuple(map(_plain_if_closure, args))
+        kwargs = {name: _plain_if_closure(x) for name, x in kwargs.items()}
+    if not (tables := optim.step_hooks(optimizer)):
+        return step(*args, **kwargs)
+    with _plain_hooks(tables):
         return step(*args, **kwargs)
 
 
@@ -70,7 +75,7 @@ def step_in_a_block(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
 
 
 def _plain_if_closure(argument: Any) -> Any:
-    """A model, a class, a context manager or a container may be callable too, and a step does more with those."""
+    """Leaves a model, a class, a context manager or a container alone, since a step does more than call those."""
     kind = type(argument)
     is_more = issubclass(kind, (_Plain, type, torch.nn.Module)) or any(hasattr(kind, name) for name in _OTHER_PROTOCOLS)
     if not callable(argument) or is_more:
@@ -80,7 +85,7 @@ def _plain_if_closure(argument: Any) -> Any:
 
 @contextlib.contextmanager
 def _plain_hooks(tables: list[dict[int, Any]]) -> Iterator[None]:
-    """Torch calls hooks from a wrapper that may lie anywhere in the step, as around that of a base class."""
+    """Wraps each hook in its table, because torch may call it from anywhere in the step, such as a base class's."""
     own = [(table, key, _Plain(x)) for table in tables for key, x in list(table.items()) if type(x) is not _Plain]
     try:
         for table, key, hook in own:

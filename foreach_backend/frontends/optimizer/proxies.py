@@ -1,10 +1,13 @@
-"""What a step finds in a speculation in place of its `state`, its lists of parameters, and what it must not use."""
+"""What a shadow has in place of the optimizer's `state` and of each group's `params`.
+
+Both hold only the representatives. A use that would need the other parameters fails the speculation.
+"""
 
 from __future__ import annotations
 
 import dis
 import sys
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Iterator, MutableMapping
 from typing import Any, NoReturn
 
 import torch
@@ -13,37 +16,36 @@ from ... import reasons
 from ...jit import runtime
 from ..speculation import fail
 
-ABSENT: Any = ...
+ABSENT: Any = ...  # the entry of a parameter that has no state, as the runtime's `read_table` gives it
 _GET_ITER = dis.opmap["GET_ITER"]
 
 
 class Table(MutableMapping[Any, Any]):
-    """The state of the parameters that are shown, and the entries that belong to no parameter."""
+    """Stands for a `state`. It holds the representatives' entries, and those that belong to no parameter."""
+
+    written = False  # some parameter's entry has been added, replaced or removed
 
     def __init__(self, real: dict[Any, Any], others: dict[Any, Any]) -> None:
-        self.written = False
-        self._address = runtime.loaded().address  # `hash` and `id` would fail the speculation
+        self.address = runtime.load().address  # `hash` or `id` of a proxy would fail the speculation
         self._factory = getattr(real, "default_factory", None)
-        self._others, self._kind = others, type(real)
+        self._others = others
+        self._kind = type(real)
         self.states: dict[int, Any] = {}  # by the address of each parameter
         self._count = len(real) - len(others)
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # for `isinstance`
+    def __class__(self) -> type:  # so that `isinstance` takes this for the real table
         return self._kind
 
-    def show(self, parameters: Sequence[Any], states: Sequence[Any]) -> None:
-        self.states = dict(zip(map(self._address, parameters), states))
-
     def _peek(self, key: Any) -> Any:
-        if (address := self._address(key)) in self.states:
+        if (address := self.address(key)) in self.states:
             return self.states[address]
         if isinstance(key, torch.Tensor):
             fail(reasons.FOREIGN_STATE)
         return self._others.get(key, ABSENT)
 
     def __getitem__(self, key: Any) -> Any:
-        if (state := self.states.get(self._address(key), ABSENT)) is ABSENT and (state := self._peek(key)) is ABSENT:
+        if (state := self.states.get(self.address(key), ABSENT)) is ABSENT and (state := self._peek(key)) is ABSENT:
             if self._factory is None:
                 raise KeyError(key)
             state = self[key] = self._factory()
@@ -70,7 +72,7 @@ class Table(MutableMapping[Any, Any]):
     def __setitem__(self, key: Any, state: Any) -> None:
         self._peek(key)
         if isinstance(key, torch.Tensor):
-            self.states[self._address(key)] = state
+            self.states[self.address(key)] = state
             self.written = True
         else:
             self._others[key] = state
@@ -93,7 +95,7 @@ class Table(MutableMapping[Any, Any]):
 
 
 class Parameters(list[Any]):
-    """The few parameters of a group that are shown. Among them are its first and its last."""
+    """Stands for a group's `params`. It has the real length, but holds only representatives and both its ends."""
 
     def __init__(self, whole: int) -> None:
         self.whole = whole
@@ -107,11 +109,12 @@ class Parameters(list[Any]):
         return list.__getitem__(self, index)
 
     def __iter__(self) -> Iterator[Any]:
+        """Under `enumerate` or `zip` the representatives would get the wrong positions. A `for` asks for none."""
         caller = sys._getframe(1)
-        in_a_plain_loop = caller.f_code.co_code[caller.f_lasti] == _GET_ITER
-        counts = not in_a_plain_loop and not {"enumerate", "zip"}.isdisjoint(caller.f_code.co_names)
-        if counts and list.__len__(self) < self.whole:
-            fail(reasons.USES_POSITION)
+        code = caller.f_code
+        if code.co_code[caller.f_lasti] != _GET_ITER and list.__len__(self) < self.whole:
+            if "enumerate" in code.co_names or "zip" in code.co_names:
+                fail(reasons.USES_POSITION)
         return list.__iter__(self)
 
 

@@ -19,49 +19,46 @@ from torch.optim import Optimizer
 from ... import reasons
 from ...compat import optim
 from ...jit import runtime
+from ..driver import PROMISED, PROMISED_STOCK, STOCK
 from ..eager.block import new_block
 from ..speculation import Failure
 from ..vote import NO_VOTE, new_vote
 from . import plain
-from .call import Call
 from .independent import Stepper
 from .stock import is_one_call_already, is_stock
 
-# Is given the optimizer, a function that makes the step, and whether that has arguments. It gives the step's result.
+# An observer is called in place of each step. It gets the optimizer, a function that makes the step, and whether the
+# step has arguments, and it gives the step's result.
 Observer = Callable[[Optimizer, Callable[[], Any], bool], Any]
 
 
 class _Fusion:
-    """How one optimizer is stepped. It holds no reference to it."""
+    """How one optimizer is stepped. It holds no reference to the optimizer, which must be free to die."""
 
     def __init__(self, is_stock: bool) -> None:
-        self.wrapper: optim.Step | None = None  # the one that serves it; those of its base classes do not
-        self.independent: bool | None = None
-        self.stepper = Stepper(is_stock)
+        # The wrapper that fuses this optimizer's step. Those on its base classes pass it through.
+        self.wrapper: optim.Step | None = None
+        self.stepper = Stepper(STOCK if is_stock else PROMISED)
+        self.is_once_per_shape = is_stock  # until the user passes `independent`
         self.observer: Observer | None = None
 
     def run(self, own: optim.Step, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return plain.run_step(functools.partial(self._run, own, optimizer), optimizer, args, kwargs)
 
     def _run(self, own: optim.Step, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
-        if self.independent is None and self.stepper.is_stock and not is_one_call_already(optimizer):
-            # Pending work, such as clipping, would share the step's pass over memory.
-            is_once_per_shape = not ((native := runtime.loaded()) and native.has_pending_work())
-        else:
-            is_once_per_shape = bool(self.independent)
-        if not is_once_per_shape:
+        if not self.is_once_per_shape or (self.stepper.policy is STOCK and _is_faster_in_a_block(optimizer)):
             with new_block():
                 return own(optimizer, *args, **kwargs)
         if not optim.runs_hooks(own):
-            return self._step(own, optimizer, *args, **kwargs)
-        step = functools.partial(self._step, own.__wrapped__)  # type: ignore[attr-defined]
+            return self.stepper.step(own, optimizer, *args, **kwargs)
+        # Hooks must see the real optimizer, so torch's wrapper is taken off the step and put around the speculation.
+        step = functools.partial(self.stepper.step, own.__wrapped__)  # type: ignore[attr-defined]
         return (optim.with_hooks(step) if optim.needs_wrapper(optimizer) else step)(optimizer, *args, **kwargs)
 
-    def _step(self, own: optim.Step, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
-        if not self.independent:
-            return self.stepper.step(Call(own, optimizer, args, kwargs, False, None))
-        with new_vote() as vote:
-            return self.stepper.step(Call(own, optimizer, args, kwargs, True, vote))
+
+def _is_faster_in_a_block(optimizer: Optimizer) -> bool:
+    """In the user's own block, pending work such as clipping shares one pass over memory with the step."""
+    return is_one_call_already(optimizer) or bool((native := runtime.loaded()) and native.has_pending_work())
 
 
 _identity = object.__hash__  # `id` of a shadow would drop its speculation
@@ -75,7 +72,8 @@ def is_optimizer(target: object) -> bool:
 
 
 def fuse_step(optimizer: Any, independent: bool | None, observer: Observer | None = None) -> None:
-    # A trainer's wrapper has no state of its own. The promise is about the optimizer inside.
+    """Fuses the optimizer's step. A later call changes only the settings that are not None."""
+    # A trainer's wrapper has no state of its own, so the promise is about the optimizer inside it.
     attributes = getattr(optimizer, "__dict__", {})
     inner = [] if "state" in attributes else [x for x in attributes.values() if isinstance(x, Optimizer)]
     for each in inner:
@@ -89,7 +87,9 @@ def fuse_step(optimizer: Any, independent: bool | None, observer: Observer | Non
     _install(optimizer, fusion)
     fusion.observer = observer or fusion.observer
     if independent is not None:
-        fusion.independent = independent and not inner
+        fusion.is_once_per_shape = independent and not inner
+        if fusion.is_once_per_shape and fusion.stepper.policy is STOCK:
+            fusion.stepper.policy = PROMISED_STOCK
 
 
 def _can_wrap_on_class(kind: type) -> bool:
@@ -98,12 +98,13 @@ def _can_wrap_on_class(kind: type) -> bool:
 
 
 def _wrap_whatever_it_has(optimizer: Any, independent: bool) -> None:
+    """Puts a block around the `step` of an object whose class cannot take our wrapper."""
     name = type(optimizer).__name__
     if independent:
         raise TypeError(f"fuse() takes `independent=True` only where `step` is an ordinary method, unlike in {name}")
     if getattr(optimizer.step, "func", None) is not plain.step_in_a_block:
         try:
-            # Unlike a closure, a partial can be copied.
+            # A partial, unlike a closure, follows the optimizer through `deepcopy` and `pickle`.
             optimizer.step = functools.partial(plain.step_in_a_block, optimizer.step)
         except AttributeError:
             raise TypeError(f"fuse() cannot replace the step of a {name}; call `fuse(obj.step)()` instead") from None
@@ -115,7 +116,7 @@ def _install(optimizer: Optimizer, fusion: _Fusion) -> None:
         return
     if earlier is None or optim.only_tells_a_scheduler(earlier, type(optimizer).step):
         fusion.wrapper = _wrapper_on(next(base for base in type(optimizer).__mro__ if "step" in vars(base)))
-        if earlier:  # it would go on calling the step that it found
+        if earlier:  # a scheduler's wrapper would go on calling the unfused step, so ours takes over its job
             optim.mark_as_wrapped_by_scheduler(fusion.wrapper)
             del vars(optimizer)["step"]
     else:
@@ -123,6 +124,7 @@ def _install(optimizer: Optimizer, fusion: _Fusion) -> None:
 
 
 def _wrapper_on(owner: Any) -> optim.Step:
+    """Wraps the `step` of this class, unless that has been done, and gives the wrapper."""
     own: optim.Step = vars(owner)["step"]
     if getattr(own, "_fusing_wrapper", None) is own:
         return own
@@ -143,16 +145,19 @@ def _wrapper_on(owner: Any) -> optim.Step:
 
 
 def _wrap_on_instance(optimizer: Optimizer, fusion: _Fusion, earlier: Any) -> None:
-    """For a step that other code has put on the instance, and that may do anything."""
+    """Puts a block around a step that other code has set on the instance, and that may do anything."""
 
-    # A method, since a scheduler takes it apart and binds it again. A copy that brings it along steps plainly.
+    # The wrapper must be a bound method, because a scheduler takes it apart and binds it again. A copy of the
+    # optimizer may bring the wrapper along, and then steps plainly.
     @functools.wraps(getattr(earlier, "__func__", earlier))
     def step(self: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
         if self is not optimizer:
             return type(self).step(self, *args, **kwargs)
-        is_out_of_reach = fusion.independent and not fusion.wrapper and not torch.compiler.is_dynamo_compiling()
+        # Unless the earlier step calls our wrapper on the class, nothing can act on the user's promise.
+        is_promised = fusion.is_once_per_shape and fusion.stepper.policy.is_requested
+        is_out_of_reach = is_promised and not fusion.wrapper and not torch.compiler.is_dynamo_compiling()
         if is_out_of_reach:
-            Failure(reasons.WRAPPED_STEP).note("independent=True", "the step ran on every parameter")
+            PROMISED.note(Failure(reasons.WRAPPED_STEP), "the step ran on every parameter")
         with new_vote() if is_out_of_reach else NO_VOTE, new_block():
             return plain.run_step(earlier, optimizer, args, kwargs)
 

@@ -96,7 +96,8 @@ def test_captured_draws_are_aten_s():
 
 
 def test_ranks_do_not_vote_during_a_capture():
-    record, ballot = mock.Mock(communicates=lambda: True), mock.Mock()
-    with capture():
-        assert vote.why_not_batched(record, ballot) is reasons.CAPTURING
+    record, ballot = mock.Mock(), mock.Mock()
+    with capture(), pytest.raises(vote.CannotSpeculate) as refusal:
+        vote.agree_on(record, ballot)
+    assert refusal.value.failure.reason is reasons.CAPTURING
     assert not ballot.cast_for.called
