@@ -4,6 +4,6 @@ from setuptools import find_packages, setup
 
 setup(
     packages=find_packages(include=["foreach_backend*"]),
-    package_data={"foreach_backend": ["py.typed", "csrc/**/*.h", "csrc/**/*.cpp"]},
+    package_data={"foreach_backend": ["py.typed", "jit/native.pyi", "csrc/**/*.h", "csrc/**/*.cpp"]},
     include_package_data=False,
 )

@@ -5,22 +5,25 @@ from __future__ import annotations
 import functools
 import importlib.util
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import reasons
 from ..errors import BuildError
 from . import cache, progress, runtime_build
 
+if TYPE_CHECKING:
+    from .native import Runtime
+
 _module: Any = None
 on_load: list[Callable[[], None]] = []
 
 
-def loaded() -> Any:
+def loaded() -> Runtime | None:
     """The runtime, or None if nothing has needed it yet."""
     return _module
 
 
-def load() -> Any:
+def load() -> Runtime:
     """Raises BuildError, each time, if there is no runtime to be had."""
     if _module is None and (error := _try_to_load()):
         raise BuildError(error)

@@ -1,0 +1,152 @@
+"""The types of the native runtime, which `runtime.load()` gives. The C++ that binds each name documents it.
+
+That module is built on first use and has no importable name, so `Runtime` describes it, and this file has no source.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from types import CodeType
+from typing import Any
+
+from torch import Generator, Tensor, device, dtype
+
+from ..reasons import Reason
+
+_Site = tuple[CodeType | None, int, int, bool]  # the arguments of `Line.at`
+_Function = Callable[..., Any]
+
+class Event:
+    kind: str
+    thread: int
+    kernel: int
+    op: str
+    reason: tuple[str, str]
+    site: _Site
+    cause: _Site
+    calls: int
+    tensors: int
+    ops: int
+    bytes: int
+    nanoseconds: int
+
+class Paths: ...
+
+class Schedule:
+    devices: list[device]
+    digest: int
+    need_waves: bool
+    shares: list[int]
+
+class Record:
+    process_groups: list[str]
+    schedule: Schedule | None  # None if there are no collectives
+    def verify(self) -> None: ...
+    def fingerprints(self) -> list[set[int]]: ...
+    def treats_classes_alike(self) -> bool: ...
+    def coverage(self) -> tuple[int, dict[int, int], list[int]]: ...
+    def order(self) -> int: ...
+    def has_room_for_an_audit(self) -> bool: ...
+
+class Recording:
+    record: Record | None  # None if the user's code has raised, or the speculation has failed
+    error: BaseException | None
+    reason: tuple[str, str] | None
+    site: _Site
+    changes: list[Any]
+    codes: list[CodeType] | None
+    guessed_wrong: bool
+    paths: Paths | None
+    wanted_attribute: str | None
+    lacks_room: bool
+    reached_an_original: bool
+    changes_counters: bool
+    def swap_counters(self) -> None: ...
+    def identify(self, tensor: Tensor, /) -> int | None: ...
+    def commit(self, finish: _Function | None, shares: list[int], label: int, /) -> list[Any]: ...
+
+class Runtime:
+    __file__: str
+
+    # Running once per shape.
+    class Rows:
+        def __init__(
+            self, columns: list[Any], sizes: list[int] | None, tags: tuple[str, ...], lazy: bool, only_torch: bool, /
+        ) -> None: ...
+        def regroup(self, paths: Paths, /) -> None: ...
+        def has_enough_alike(self) -> bool: ...
+
+    class SignalHold:
+        def __enter__(self) -> None: ...
+        def __exit__(self, *exception: object) -> None: ...
+
+    record_function: Callable[[Rows, _Function, dict[str, Any]], Recording]
+    record_step: Callable[[Rows, _Function, list[Any], list[Any], list[Any], Recording | None], Recording]
+    run_watched: Callable[[_Function, list[Any], _Function], tuple[Any, ...]]
+    read_table: Callable[[dict[Any, Any], list[Any]], tuple[list[Any], dict[Any, Any]]]
+    address: Callable[[object], int]
+    in_speculation: Callable[[], bool]
+    fail_speculation: Callable[[Reason], None]
+    want_attribute: Callable[[str], None]
+    has_lazy_numbers: Callable[[], bool]
+    is_uniform: Callable[[Tensor], bool]
+    require: Callable[[Tensor, float, float, bool, bool], None]
+    prepare_speculation: Callable[[object, type, type], None]
+    prepare_numbers: Callable[[type, type], None]
+    prepare_dtensors: Callable[[type, _Function, CodeType, CodeType], None]
+    add_power: Callable[[object, int], None]
+    add_trap: Callable[[object, Reason, int], None]
+    add_property_trap: Callable[[object, Reason, int], None]
+    add_replacement: Callable[[object, _Function], None]
+    allow_tensor_hash: Callable[[CodeType], None]
+    forget_other_threads: Callable[[], None]
+
+    # Blocks.
+    prepare_eager: Callable[[object, list[Any], list[Any], list[Any], object, object, Tensor], None]
+    guard_handoffs: Callable[[list[Any], _Function], None]
+    guard_loader: Callable[[object], None]
+    guard_instances_of: Callable[[type], None]
+    describe_extensions: Callable[[Sequence[str], Sequence[str]], None]
+    registration_changes: Callable[[bool], int]
+    mark_exported: Callable[[Tensor, bool], None]
+    follow_environment: Callable[[Callable[[], int | None]], bool]
+    open_block: Callable[[object, bool], None]
+    close_block: Callable[..., None]
+    close_all_blocks: Callable[[], None]
+    open_blocks: Callable[[], int]
+    is_recording: Callable[[], bool]
+    has_pending_work: Callable[[], bool]
+    flush: Callable[[], None]
+    side_by_side: Callable[[list[Any], int], list[Any]]
+
+    # Reports.
+    set_library_folders: Callable[[list[str], list[str], str], None]
+    listen: Callable[[bool], None]
+    drain_events: Callable[[], Iterable[Event]]
+
+    # Compiled graphs. Each is a class whose instances are called.
+    GraphCall: Callable[[object, object, Sequence[int], int, int], _Function]
+    ProductCalls: Callable[[str, int], _Function]
+    InputCheck: Callable[[object], _Function]
+
+    # Kernels and devices.
+    class Kernel:
+        def __init__(self, number: int, name: str, device: device, /, *facts: object) -> None: ...
+
+    load_cpu_kernel: Callable[[Kernel, str], None]
+    load_cuda_kernel: Callable[[Kernel, bytes, int, bool], None]
+    launch_trial: Callable[[Kernel, list[Any], bool, int], None]
+    open_driver: Callable[[str], int]
+    can_allocate: Callable[[int, device], bool]
+    is_capturing: Callable[[device], bool]
+    placeholder_tensor: Callable[[int, device], Tensor]
+    try_features_on_this_thread: Callable[[], None]
+    trust_random_ops: Callable[[], None]
+    admits_random_op: Callable[[int, dtype, int, float, float], bool]
+    reserve_random: Callable[[int, device, Generator | None], tuple[int, int]]
+    draw_by_aten: Callable[[int, Tensor, float, float, int, int], Tensor]
+
+    # For tests.
+    forget_schedules: Callable[[], None]
+    forget_features: Callable[[], None]
+    forget_random_probes: Callable[[], None]
+
+Rows = Runtime.Rows
