@@ -18,7 +18,7 @@ from .copying import Copy
 
 
 class Generators:
-    """Puts the generators that it has been shown back to their first state."""
+    """Puts the generators that it has been given back to their first state."""
 
     def __init__(self, devices: set[torch.device]) -> None:
         self._saved: dict[object, tuple[Callable[[Any], object], Any]] = {}

@@ -78,7 +78,7 @@ def operator_types() -> tuple[type, ...]:
 
 
 def global_setters() -> list[Any]:
-    """The native functions that change one of torch's settings for good, unless a block guards them anyway."""
+    """The native functions that change one of torch's settings for good, unless a block hooks them anyway."""
     names = "set_num_threads set_anomaly_enabled _set_warnAlways _set_cudnn_enabled _set_cudnn_benchmark"
     names += " _set_cudnn_deterministic _set_cudnn_allow_tf32 _cuda_setStream _cuda_setDevice _accelerator_setStream"
     return [function for name in names.split() if inspect.isbuiltin(function := getattr(torch._C, name, None))]

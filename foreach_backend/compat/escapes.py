@@ -71,7 +71,7 @@ def _escapes() -> Iterator[tuple[Escape, str]]:
     release = TorchVersion(".".join(torch.__version__.split(".")[:2]))
     optional = {
         _WITH_CUDA: cuda,
-        "_CUDAGreenContext.*_context": cuda and release < "2.14",  # later ones record an event, which is guarded
+        "_CUDAGreenContext.*_context": cuda and release < "2.14",  # later ones record an event, which has a hook
         "_gds_*_storage": inspect.isbuiltin(getattr(torch._C, "_gds_register_buffer", None)),  # or it is a stub
         "_nccl_all_* _nccl_broadcast _nccl_reduce* _distributed_c10d._hash_tensors": nccl,
         "_acceleratorGraph.[!_]*": hasattr(torch.accelerator, "Graph"),
@@ -84,12 +84,12 @@ def _escapes() -> Iterator[tuple[Escape, str]]:
 _STORAGE_METADATA = {f"StorageBase.{x}" for x in "nbytes size element_size resizable is_shared _weak_ref".split()}
 
 
-def guarded_functions() -> Iterator[tuple[object, int]]:
-    for guard, patterns in _escapes():
+def hooked_functions() -> Iterator[tuple[object, int]]:
+    for kind, patterns in _escapes():
         for pattern in patterns.split():
             if not (paths := list(_matches(torch._C, pattern))):
                 raise LookupError(f"torch._C has no {pattern}")
-            yield from ((_native(path), guard) for path in paths if path not in _STORAGE_METADATA)
+            yield from ((_native(path), kind) for path in paths if path not in _STORAGE_METADATA)
 
 
 def to_numpy() -> object:

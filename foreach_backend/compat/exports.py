@@ -73,7 +73,7 @@ def _watch() -> None:
 
 
 def hand_over(listener: Listener) -> None:
-    """Tells the runtime of all exports so far, and of later ones. It guards the exchange tables itself."""
+    """Tells the runtime of all exports so far, and of later ones. It hooks the exchange tables itself."""
     global _listener
     if _failure:
         raise _failure

@@ -74,7 +74,7 @@ def storage_id(tensor: torch.Tensor) -> int:
 
 
 def symbolic(size: Any) -> Hashable:
-    """An int, or a symbol that can be compared without adding a guard."""
+    """An int, or a symbol that can be compared without adding one of Dynamo's guards."""
     if isinstance(size, int):
         return size
     return int(size.node.expr) if size.node.expr.is_number else size.node.expr

@@ -29,7 +29,7 @@ class Handoff(IntEnum):
     READS = 3
 
 
-# The locks of these modules guard only their own tables. Some are taken only the first time that a line runs, so a
+# The locks of these modules protect only their own tables. Some are taken only the first time that a line runs, so a
 # flush there would also make a block's bits depend on earlier blocks.
 _WITH_PRIVATE_LOCKS = """
     logging warnings _py_warnings functools importlib._bootstrap _frozen_importlib foreach_backend.diagnostics.report

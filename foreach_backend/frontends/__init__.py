@@ -1,1 +1,1 @@
-"""The ways in. Each turns a user's call into a program for the planner."""
+"""The front ends. Each turns one kind of user's call into ops for the planner."""

@@ -1,4 +1,4 @@
-"""The torch.compile backend."""
+"""The backend for `torch.compile`, which hands Dynamo's graph to our pass."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def backend(module: GraphModule, example_inputs: Sequence[Any], **settings: Any)
         return _fused(module, example_inputs) if rest == "eager" else _beside_inductor(module, example_inputs)
 
 
-# These two import private API, which the features have vouched for by then.
+# These two functions import torch's private API, so they do that only after the probes have passed.
 def _fused(module: GraphModule, example_inputs: Sequence[Any] | None) -> Callable[..., Any]:
     from ..passes.emit.packing import packed
     from ..passes.emit.rewrite import rewrite
@@ -84,6 +84,6 @@ WHOLE_OPS = Feature(
 )
 GRADIENTS = Feature("the fusion of gradients", _importing(".gradients"), probes.gradients)
 
-# Dynamo cannot trace a probe while it is calling the backend, so they run now.
+# Dynamo cannot trace a probe while it is calling the backend, so the probes run at import.
 for _feature in (GRAPHS, WHOLE_OPS, GRADIENTS):
     _feature.check()

@@ -1,8 +1,13 @@
-"""Lazy numbers: what a row's `item()` gives in a speculation.
+"""Defines lazy numbers, which a row's `item()` gives in a speculation, where the row has no values yet.
 
-One is a 0-dim float64 or int64 tensor, so arithmetic on it is recorded like any op. A comparison is a guard, and gives
-a real bool. Where Python might raise, the number is required to lie in a range, unless its bounds prove that it does.
-All else needs its value, which only a total has. Torch's parser takes one for a symbol, and the recorder for a number.
+A lazy number holds a 0-dim float64 or int64 tensor, so arithmetic on it is recorded like any op. A comparison gives a
+real bool, which is a guess, and records a guard that checks the guess before the commit. Where Python might raise, as
+for the root of a negative number, the record requires the operand to lie in a safe range, unless its bounds prove that.
+
+Any other use needs the number's value. A total over all rows is uniform, so the runtime can work its value out. A
+number of one row has no single value, so such a use of it fails the speculation.
+
+The classes derive from torch's symbolic numbers, so that torch's argument parser passes them on to the recorder.
 """
 
 from __future__ import annotations
@@ -21,10 +26,10 @@ from .. import reasons
 from ..jit import runtime
 
 _MOST = sys.float_info.max
-_TINY = sys.float_info.min  # a lower bound of its negative allows for -inf
-_EXACT = 2**53  # up to here an int and its float are equal
-_USUAL_COUNT = 2**36  # required of a tensor's int, so that a total of such ints stays exact
-_LARGEST_EXPONENT = 709.0
+_TINY = sys.float_info.min  # `-_TINY` as a lower bound says that the number may be -inf; see `Lazy`
+_EXACT = 2**53  # every int up to this size converts to a float exactly
+_USUAL_COUNT = 2**36  # an int from a tensor is required to be no larger, so that a total of such ints stays exact
+_LARGEST_EXPONENT = 709.0  # `math.exp` raises a little above this
 
 Bounds = tuple[float, float]
 
@@ -35,7 +40,7 @@ def _fail() -> Any:
 
 
 class _Node:
-    """What torch's C++ holds of a symbol. Anything but passing it on needs its value."""
+    """The object that torch's C++ holds for a symbolic number. Torch may pass it on, and other uses need the value."""
 
     def __init__(self, number: Lazy) -> None:
         self.number = number
@@ -47,7 +52,7 @@ class _Node:
         return type(self.number) is LazyInt
 
     def maybe_as_int(self) -> None:
-        """Torch asks this of any whole symbol that it wraps, and means whether that is a constant."""
+        """Torch asks each symbolic int that it wraps whether it is a constant. None means that it is not."""
 
     def guard_float(self, *where: object) -> Any:
         return self.number._real()
@@ -59,19 +64,25 @@ class _Node:
 
 
 class Lazy:
-    """Its bounds hold unless it is infinite or NaN. If the lower one is not negative, it is not -inf either."""
+    """A number with a lower and an upper bound, which save checks of its range.
+
+    The bounds hold for finite values only, so the number may also be infinite or NaN. The exception is that a number
+    whose lower bound is not negative is never -inf. All lazy numbers of a speculation hold the same `mark`, and the
+    runtime counts the references to it, to learn whether any of them outlives the speculation.
+    """
 
     _kind: type
     _is_total = False
     _value: Any = None  # of a total, once it has been asked for
 
     def __init__(self, tensor: torch.Tensor, low: float, high: float, mark: object) -> None:
-        self._tensor, self._mark = tensor, mark
+        self._tensor = tensor
+        self._mark = mark
         self._low = low if -_MOST <= low <= high else -_MOST
         self._high = high if low <= high <= _MOST else _MOST
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # for `isinstance`
+    def __class__(self) -> type:  # so that `isinstance` takes this for a float or an int
         return self._kind
 
     @property
@@ -79,7 +90,7 @@ class Lazy:
         return _Node(self)
 
     def __getattr__(self, name: str) -> Any:
-        getattr(self._kind, name)
+        getattr(self._kind, name)  # a name that real numbers lack raises here, without asking for the value
         return getattr(self._real(), name)
 
     def _real(self) -> Any:
@@ -88,11 +99,13 @@ class Lazy:
         return self._value
 
     def _require(self, low: float = -_MOST, high: float = _MOST, infinite: bool = True, zero: bool = True) -> None:
+        """Has the range checked before the commit. `infinite` and `zero` say whether those values are allowed."""
         is_proven = low <= self._low and self._high <= high and (zero or self._low > 0 or self._high < 0)
         if not is_proven or not (infinite or high == math.inf):
             runtime.load().require(self._tensor, low, high, infinite, zero)
 
     def _derive(self, tensor: torch.Tensor, *corners: float) -> Lazy:
+        """Wraps the result of an op on this number. The result lies between the least and the greatest corner."""
         low, high = (math.nan, math.nan) if math.isnan(sum(corners)) else (min(corners), max(corners))
         if tensor.dtype is torch.float64:
             return LazyFloat(tensor, low, high, self._mark)
@@ -138,6 +151,7 @@ def real_if_total(x: Any) -> Any:
 
 
 def _bounds(x: Any) -> Bounds:
+    """Also makes sure that an int is small enough for int64 and float64 to give Python's results."""
     if type(x) is LazyInt and not -_EXACT <= x._low <= x._high <= _EXACT:
         x._require(-_USUAL_COUNT, _USUAL_COUNT)
         x._low, x._high = -_USUAL_COUNT, _USUAL_COUNT
@@ -169,12 +183,12 @@ def _arithmetic(function: Callable[[Any, Any], Any], own: Lazy, a: Any, b: Any) 
 
 
 def _divide(function: object, own: Lazy, a: Any, b: Any) -> Any:
-    """A GPU would multiply by the reciprocal of a number, so both operands are tensors."""
+    """Makes both operands tensors, because a GPU divides by a number by multiplying with its rounded reciprocal."""
     numerators, (low, high) = _bounds(a), _bounds(b)
     if type(b) in _LAZY:
         b._require(zero=False)
     elif b == 0:
-        return 1 / b
+        return 1 / b  # which raises Python's own error
     corners = [x / y for x in numerators for y in (low, high)] if low > 0 or high < 0 else [-_MOST, _MOST]
     return own._derive(_as_tensor(a, own) / _as_tensor(b, own), -_TINY * (min(*numerators, low) < 0), *corners)
 
@@ -205,6 +219,7 @@ def _compare(function: Callable[[Any, Any], Any], own: Lazy, a: Any, b: Any) -> 
 
 
 def _binary(function: Callable[[Any, Any], Any], lazily: Callable[..., Any] | None, a: Any, b: Any) -> Any:
+    """Applies an operator. `lazily` records it if an operand belongs to a row; otherwise it runs on real values."""
     if lazily is None or type(a) not in _NUMBERS or type(b) not in _NUMBERS:
         other = b if type(a) in _LAZY else a
         is_foreign = other is None or isinstance(other, (str, torch.Tensor))
@@ -217,7 +232,7 @@ def _binary(function: Callable[[Any, Any], Any], lazily: Callable[..., Any] | No
 
 
 def _beside_a_row(x: Lazy, function: object) -> Any:
-    """A total stays lazy only while a row's number is added to it."""
+    """Gives the operand to use beside a row's number. A total stays lazy only while such numbers are added to it."""
     return x._real() if x._is_total and (function is not operator.add or x._value is not None) else x
 
 
@@ -238,7 +253,7 @@ for _name in "lt le gt ge eq ne".split():
     _define(_name, _compare, reflects=False)
 for _name in "float int index round trunc floor ceil invert hash repr str format reduce_ex getnewargs".split():
     setattr(Lazy, f"__{_name}__", lambda self, *args, name=_name: getattr(self._real(), f"__{name}__")(*args))
-for _name in ("is_integer", "as_integer_ratio", "conjugate", "hex", "bit_length"):  # a symbol has its own
+for _name in ("is_integer", "as_integer_ratio", "conjugate", "hex", "bit_length"):  # torch's symbols define these too
     setattr(Lazy, _name, property(operator.methodcaller("__getattr__", _name)))
 
 
@@ -275,7 +290,7 @@ def _math_pow(x: Any, y: Any) -> Any:
 
 
 def _extreme(is_max: bool, *items: Any) -> Any:
-    """Between floats it is a select, since such a branch may flip at every step."""
+    """Records `max` or `min` of floats as a select. A guard would often guess wrong, since the winner may change."""
     items = tuple(map(real_if_total, items))
     if len(items) < 2 or not all(type(x) in _FLOATS for x in items):
         return NotImplemented
@@ -294,7 +309,10 @@ def _extreme(is_max: bool, *items: Any) -> Any:
 
 
 def replacements() -> Iterator[tuple[Any, Callable[..., Any]]]:
-    """For functions that would ask a lazy number, or a row's tensor, for its value."""
+    """Gives each built-in function that would ask a lazy number or a row's tensor for its value, with its lazy form.
+
+    The runtime calls the lazy form in a speculation, and the built-in one if that gives NotImplemented.
+    """
     yield float, lambda *given: _float(*given) if len(given) == 1 else NotImplemented
     yield builtins.max, partial(_extreme, True)
     yield builtins.min, partial(_extreme, False)

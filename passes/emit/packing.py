@@ -9,8 +9,8 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule, Node
 
+from .admission import Bypass, admit
 from .fused_call import FusedCall, launch
-from .guard import Bypass, admit
 
 Values = tuple[Any, ...]
 
@@ -21,13 +21,13 @@ def packed(module: GraphModule) -> Callable[..., Any]:
     attributes = {node: operator.attrgetter(str(node.target))(module) for node in graph.nodes if node.op == "get_attr"}
     positions = {node: at for at, node in enumerate((*graph.find_nodes(op="placeholder"), *attributes))}
     ((holder, *checked),) = (node.args for node in graph.find_nodes(op="call_function", target=admit))
-    guard, pick = attributes[holder], _picker([positions[node] for node in checked])
+    admission, pick = attributes[holder], _picker([positions[node] for node in checked])
     forward, constants = _over_a_tuple(module, positions, attributes).forward, tuple(attributes.values())
 
     def run(*arguments: Any) -> Any:
         inputs = arguments + constants
         try:
-            guard.admit(pick(inputs))
+            admission.admit(pick(inputs))
         except Bypass as bypass:
             instead = bypass.run
         else:

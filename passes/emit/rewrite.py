@@ -18,8 +18,8 @@ from ...plan.groups import Group
 from ..lower.lowering import Fused, Lowering, Plain, Product, Ref
 from ..lower.memory import Anchor, Region, Window
 from ..partition.waves import Demand, schedule
+from .admission import Admission, Assumption, admit
 from .fused_call import FusedCall, Member, Number, ProductCalls, launch, multiply
-from .guard import Assumption, Guard, admit
 from .members import MemberWriter
 
 
@@ -44,23 +44,23 @@ class _Rewrite:
             self._copy(node)
         inputs = [*placeholders, *(node for node in attributes if node in lowering.inputs)]
         assumptions = list(_assumptions(lowering, inputs))
-        guard = Guard(
+        admission = Admission(
             lowering.original.forward, len(placeholders), assumptions, [], lowering.unfused, lowering.not_static, demand
         )
-        guard.drawn_on = {node.args[1] for node in nodes if node.target is random_ops.reserve}
-        admission = self.graph.call_function(admit, (self._attach("guard", guard), *map(self.copies.get, inputs)))
+        admission.drawn_on = {node.args[1] for node in nodes if node.target is random_ops.reserve}
+        check = self.graph.call_function(admit, (self._attach("admission", admission), *map(self.copies.get, inputs)))
         for node in nodes if lowering.not_static else ():
             if node.op.startswith("call_"):
                 self._copy(node)
         for group in groups:
             if group.body:
-                guard.calls.append(self._fuse(group))
+                admission.calls.append(self._fuse(group))
             elif group.members[0][1].opaque:
-                guard.products.append(self._multiply(group))
+                admission.products.append(self._multiply(group))
             else:
                 self._emit_plain(group.members[0][1])
         self._copy(nodes[-1])
-        self.graph.on_generate_code(lambda _: lambda lines: _catch_bypass(lines, admission.name))
+        self.graph.on_generate_code(lambda _: lambda lines: _catch_bypass(lines, check.name))
         return GraphModule(self.attributes, self.graph, "FusedGraph")
 
     def _attach(self, name: str, value: object) -> Node:

@@ -189,7 +189,7 @@ def surely_contiguous(module: GraphModule, values: dict[Node, Any]) -> set[Node]
 
 
 def anchor_inputs(tensors: Sequence[torch.Tensor]) -> list[Anchor]:
-    """Inputs share a region only if they overlap now. The guard checks that no others do, at each call."""
+    """Inputs share a region only if they overlap now. The graph's first node checks at each call that no others do."""
     by_storage: defaultdict[int, list[tuple[int, int, int]]] = defaultdict(list)
     for index, tensor in enumerate(tensors):
         sizes, strides = (tuple(map(hint, values)) for values in (tensor.shape, tensor.stride()))

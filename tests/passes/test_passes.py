@@ -13,8 +13,8 @@ import foreach_backend as fb
 from foreach_backend import reasons
 from foreach_backend.ir.body import Map
 from foreach_backend.passes import fuse_graph
+from foreach_backend.passes.emit.admission import admit
 from foreach_backend.passes.emit.fused_call import launch
-from foreach_backend.passes.emit.guard import admit
 
 
 def traced(loop, *inputs):

@@ -1,4 +1,4 @@
-"""Blocks, in which calls are recorded."""
+"""Opens and closes blocks. In a block, a thread's calls to torch are recorded, and run later as fused kernels."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 
 
 class Block:
-    """A block that records nothing."""
+    """A context manager and a decorator. This base class does nothing, and serves where nothing can be recorded."""
 
     def __enter__(self) -> None:
         pass
@@ -44,7 +44,10 @@ class Block:
 
 
 class _NativeExit:
-    """A KeyboardInterrupt can strike at the start of any Python function, so `with` is given a native one."""
+    """Gives `with` a native `__exit__`.
+
+    A KeyboardInterrupt can strike at the start of any Python function, and would then leave the block open.
+    """
 
     def __get__(self, block: object, owner: type) -> Any:
         native = runtime.loaded()
@@ -77,16 +80,18 @@ class _Recording(Block):
 
 
 def _prepare() -> None:
+    """Loads the runtime, and tells it which functions of torch and of Python it must hook."""
     from . import planner
     from .fast_paths import fast_paths
 
     with report.timed("building"):
         native = runtime.load()
-    guarded, grad = list(escapes.guarded_functions()), aten.tensor_property("grad")
+    hooked = list(escapes.hooked_functions())
+    grad = aten.tensor_property("grad")
     tables = escapes.dlpack_tables()
     exports.hand_over(native.mark_exported)
     overrides.prepare()
-    native.prepare_eager(planner, guarded, tables, list(fast_paths()), grad, escapes.to_numpy(), _storage_slice())
+    native.prepare_eager(planner, hooked, tables, list(fast_paths()), grad, escapes.to_numpy(), _storage_slice())
     native.guard_handoffs(list(threads.handoffs()), threads.is_private)
     native.guard_instances_of(extensions.FOREIGN_FUNCTION)
     for loader in extensions.LOADERS:
@@ -97,12 +102,14 @@ def _prepare() -> None:
 
 
 def _storage_slice() -> torch.Tensor:
+    """Gives a tensor on a slice of a storage, from which the runtime learns to recognise such storages."""
     with aten.plain_pytorch():
         whole = torch.zeros(2, dtype=torch.uint8, device="cpu")
         return whole.set_(whole.untyped_storage()[:1])
 
 
 def _unrecorded(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wraps code that Inductor has compiled. Its kernels bypass the dispatcher, so pending work must run first."""
     native = runtime.load()
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -116,6 +123,8 @@ def _unrecorded(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class _Forced(_Recording):
+    """A block that records or does not, as it is told, without asking whether the feature is on."""
+
     def __init__(self, record: bool) -> None:
         self.record = record
 
@@ -128,7 +137,7 @@ def _probe() -> None:
     native = runtime.load()
 
     def run() -> None:
-        with report.explain():  # or the user's reports would count its ops
+        with report.explain():  # otherwise the user's reports would count the probe's ops
             probes.recording(_Forced(record=True), native.is_recording)
 
     native.side_by_side([run], 1)  # a new thread has none of the caller's modes
@@ -147,7 +156,7 @@ def why_off() -> Reason | None:
 
 
 def follow_environment() -> bool:
-    """Tells the runtime the allowance. False if the package is disabled."""
+    """Passes the memory allowance from the environment to the runtime. Gives False if the package is disabled."""
     if native := runtime.loaded():
         return native.follow_environment(_allowance_unless_disabled)
     return not config.disabled() and (RECORDING.check() is not None or follow_environment())
@@ -162,7 +171,7 @@ def new_block() -> Block:
 
 
 def plain_block() -> Block:
-    """Nothing inside is recorded, even within a block."""
+    """Gives a block in which nothing is recorded, even if an outer block is open."""
     return _Forced(record=False) if runtime.loaded() and RECORDING.check() is None else Block()
 
 

@@ -1,4 +1,7 @@
-"""The Python functions that the recorder takes over while a block is open. See csrc/runtime/intercept/fast_paths.h."""
+"""Lists the common functions of torch that the recorder takes straight from Python, to save the dispatcher's cost.
+
+The other half is csrc/runtime/intercept/fast_paths.h.
+"""
 
 from __future__ import annotations
 
@@ -32,9 +35,9 @@ _COMPARISONS = "eq ne lt le gt ge".split()
 
 class FastPath(NamedTuple):
     function: Any
-    overloads: list[tuple[str, str]]  # none for `item`
+    overloads: list[tuple[str, str]]  # the ATen operators that the function may stand for; `item` has none
     wraps_numbers: bool = False
-    gives_first: bool = False  # a foreach op in place returns its list
+    gives_first: bool = False  # in some releases of torch, an in-place foreach op returns its first list
     is_opaque: bool = False
 
 
@@ -61,7 +64,7 @@ def fast_paths() -> Iterator[FastPath]:
 
 
 def _plain_overloads(name: str) -> list[tuple[str, str]]:
-    """Those that the types of the operands tell apart."""
+    """Gives the overloads of an op that the recorder can tell apart by the types of the operands alone."""
     found = []
     for overload in overloads(name):
         schema = aten.schema(overload)
@@ -70,7 +73,7 @@ def _plain_overloads(name: str) -> list[tuple[str, str]]:
         binding = classify(schema.name, schema.overload_name).binding
         if not binding or not binding.parameters[0].takes_tensor:
             continue
-        # Torch's parser may read a lone 0-dim tensor as a number.
+        # Where a foreach op takes one tensor beside its lists, torch's parser may read a 0-dim one as a number.
         lone = binding.foreach and any(x.takes_tensor and not x.per_item for x in binding.parameters)
         options = (schema.arguments[at] for at in binding.options)
         if not lone and all(option.has_default_value() or option.name == "dim" for option in options):

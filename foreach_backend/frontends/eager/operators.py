@@ -1,4 +1,4 @@
-"""Reads an ATen operator's schema: which definition covers it, and otherwise how it touches its tensors."""
+"""Reads an ATen operator's schema, to find our definition of it, or else how it touches its tensors."""
 
 from __future__ import annotations
 
@@ -15,11 +15,13 @@ from ...ops.table import REQUIRED
 
 
 class Parameter(NamedTuple):
+    """Where one operand of a definition lies among an operator's arguments."""
+
     position: int | None  # in the schema
     fallback: object = None  # the definition's default, where the schema lacks the operand
     takes_tensor: bool = False
-    per_item: bool = False  # a list of a foreach op
-    in_list: bool = False  # the one item of a list
+    per_item: bool = False  # the argument is a list of a foreach op, with one operand for each item
+    in_list: bool = False  # the argument is a list whose only item is the operand
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Match:
 
 
 class Facts(NamedTuple):
+    """All that the recorder needs to know of an operator. It asks once for each."""
+
     name: str
     access: Access
     role: Role
@@ -95,7 +99,7 @@ def _bind(name: str, overload: Any, schema: torch.FunctionSchema) -> Match | Non
             continue
         argument = schema.arguments[index]
         listed = isinstance(argument.type, torch.ListType)
-        if argument.name == "scalars" and not listed:  # one tensor that holds a number per item
+        if argument.name == "scalars" and not listed:  # the numbers of all the items come in one tensor
             return None
         if listed and not variant.foreach and variant.op_def.shape is not ShapeRule.STACK:
             return None

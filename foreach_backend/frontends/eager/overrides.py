@@ -1,4 +1,7 @@
-"""Which calls could reach a kernel that the user has registered over one of ATen's. PyTorch runs those itself."""
+"""Says which calls could reach a kernel that the user has registered over one of ATen's.
+
+A fused kernel would bypass the user's, so PyTorch runs those calls itself.
+"""
 
 from __future__ import annotations
 
@@ -23,13 +26,13 @@ BUILDING_BLOCKS = """
 
 
 def family_of(name: str) -> str:
-    """The same for the aliases of an op, and for its in-place and foreach forms."""
+    """Gives a name that an op shares with its aliases, and with its in-place and foreach forms."""
     variant = lookup(name)
     return variant.op_def.name if variant else name.removeprefix("_foreach_").removesuffix("_")
 
 
 def current() -> frozenset[str]:
-    """The families that have such a kernel now. Needs the runtime."""
+    """Gives the families that have a kernel of the user's now. It loads the runtime."""
     prepare()
     return _families(runtime.load().registration_changes(False))
 
@@ -40,20 +43,21 @@ def why_plain(name: str, may_call_any: bool) -> Reason | None:
 
 
 def require_building_blocks() -> None:
-    """A probe uses only those. While one has a user's kernel it could not pass, but nothing would fuse in any case."""
+    """Puts a probe off while a building block has a user's kernel. The probe could fail, and nothing fuses anyway."""
     if reason := why_plain(BUILDING_BLOCKS[0], may_call_any=False):
         raise Unfusable(reason)
 
 
 @functools.lru_cache(1)
 def _families(changes: int) -> frozenset[str]:
+    """`changes` counts the registrations so far, and is only the key of the cache."""
     return frozenset(map(family_of, registrations.overridden_operators()))
 
 
 @functools.cache
 def prepare() -> None:
     native = runtime.load()
-    # The runtime and our kernels link torch too. They lie in the folders that the cache has for its users.
+    # A library that links torch is taken for an extension. Ours link it too, so the cache's folders are exempt.
     own_folders = str(Path(native.__file__).resolve().parent.with_name("user-"))
     native.describe_extensions(extensions.SYMBOLS, [*extensions.folders_of_torch(), own_folders])
     registrations.watch(before=native.flush, after=functools.partial(native.registration_changes, True))

@@ -1,4 +1,4 @@
-"""What the recorder asks about an operator, a call or a structure that it sees for the first time."""
+"""Answers the recorder's questions about an operator, a call or a structure that it sees for the first time."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from .operators import Match, classify
 
 __all__ = ["classify", "describe_call", "overrides", "plan_component", "random_ops", "schedule", "why_unusable"]
 
-# The dispatcher passes these as integers.
+# The dispatcher passes these options as integers, which index the values here.
 _ENUMS: dict[str, Sequence[object]] = {
     "layout": (torch.strided,),
     "memory_format": (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d),
@@ -82,7 +82,11 @@ def plan_component(
     details: list[tuple[int, int, int, int | None, bool, bool]],
     ops: list[tuple[Signature | str, list[list[int]], int, bool]],
 ) -> Plan:
-    """There are no details unless the component has slices or views. An opaque op has a name, reads and writes."""
+    """Plans one component of a trace.
+
+    `details` is empty unless the component has slices or views. An opaque op has its name in place of a signature, and
+    its two lists of operands are the views that it reads and those that it writes.
+    """
     program = Program()
     made = {views[output][5] for _, _, output, _ in ops}.union(
         views[at][5] for name, operands, _, _ in ops if isinstance(name, str) for at in operands[1]
@@ -106,10 +110,10 @@ class Scratch(NamedTuple):
     """The temporaries that a plan stores."""
 
     views: list[int]
-    live_sets: list[list[int]]  # those that are held at once, at each step that adds one
-    cached: list[int]  # if waves are cut for the cache and several steps go over one array: the views of all arrays
-    readers: list[int]  # for each, an opaque op that reads it, or -1
-    sorted_by: int | None  # a view: rows in which its shape is equal should be neighbours
+    live_sets: list[list[int]]  # for each step that adds a temporary, all the temporaries that are then held
+    cached: list[int]  # the views that a wave must fit in the cache; empty unless several steps go over one array
+    readers: list[int]  # for each temporary, an opaque op that reads it, or -1
+    sorted_by: int | None  # rows in which this view has the same shape should be neighbours, to share a batch
 
 
 class Schedule(NamedTuple):
@@ -117,7 +121,7 @@ class Schedule(NamedTuple):
     failures: list[Reason | None]  # per plan: why its kernels could not be built
     steps: list[Step]
     scratch: list[Scratch]  # per plan
-    is_provisional: bool  # it holds for this flush only
+    is_provisional: bool  # some kernel may not run yet, so the schedule holds for this flush only
 
 
 @report.timed("planning")
@@ -141,7 +145,7 @@ def schedule(entries: list[tuple[Plan, bool]]) -> Schedule:
                 fused[owner], failures[owner] = False, kernel.reason
 
     steps = []
-    slots: list[dict[int, int]] = [{} for _ in plans]  # view: its number among the plan's temporaries
+    slots: list[dict[int, int]] = [{} for _ in plans]  # for each plan, the number of each temporary, by view
     for group, kernel in zip(groups, chosen, strict=True):
         if members := [(owner, stage) for owner, stage in group.members if fused[owner]]:
             assert not isinstance(kernel, BuildError)
@@ -204,7 +208,7 @@ def _first_factor(program: Program) -> int | None:
 
 
 def _follow_lifetimes(steps: list[Step], scratch: list[Scratch]) -> None:
-    """Gives each temporary to the last task that uses it to free, and notes which are held together."""
+    """Has the last task that uses a temporary free it, and notes which temporaries are held together."""
     uses = [
         [(task.plan, x.scratch) for task in step.tasks for x in task.operands if x.scratch is not None]
         for step in steps

@@ -1,7 +1,8 @@
 """Fuses a graph that needs gradients, in forward and in backward.
 
 The forward kernels also produce the tensors that eager autograd would save, and nothing else is held. The usual
-backward pass is a fused graph over those. Any other is autograd's own, on the same saved tensors.
+backward pass is a fused graph over those tensors. An unusual one, such as one of higher order, is run by autograd
+itself, on the same saved tensors.
 """
 
 from .function import differentiate

@@ -1,4 +1,4 @@
-"""The autograd node that stands for a fused graph."""
+"""Defines the autograd node that stands for a whole fused graph."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ class _Compiled(NamedTuple):
 
 
 class _TensorMeta(NamedTuple):
-    """A tensor without its elements."""
+    """Describes an input without holding its elements, which eager autograd would not hold either."""
 
     shape: torch.Size
     strides: tuple[int, ...]
@@ -57,7 +57,7 @@ def differentiate(
 
 
 class _Ports(torch.autograd.Function):
-    """Tensors that hold no input, but whose gradients go to the inputs."""
+    """Gives a port for each input: a tensor of one element that passes its gradient on to that input."""
 
     @staticmethod
     def forward(context: Any, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -70,7 +70,10 @@ class _Ports(torch.autograd.Function):
 
 
 class _Phantom(torch.autograd.Function):
-    """A placeholder for an input, whose gradient goes to its port. One node for all would run every branch."""
+    """Makes a placeholder for one input, whose gradient goes to that input's port.
+
+    Each input has a node of its own. With one node for all, autograd would compute gradients that nobody has asked for.
+    """
 
     @staticmethod
     def forward(context: Any, phantom: list[torch.Tensor], port: torch.Tensor) -> torch.Tensor:
@@ -86,7 +89,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, graphs: _Compiled, ports: Sequence[torch.Tensor], *inputs: Any) -> tuple[Any, ...]:
         results, kept, context.numbers = graphs.forward(*inputs)
-        # A result will point to this node, which must not point back.
+        # A saved tensor may be a result, which will point to this node. It is detached, so that there is no cycle.
         made, hooks = (x.detach() for x in kept), autograd.saved_tensor_hooks()
         context.saved = [Saved(next(made) if at is None else inputs[at], hooks) for at in graphs.halves.saved]
         context.graphs, context.ports = graphs, ports

@@ -30,12 +30,12 @@ def needs_grad(value: object) -> bool:
 
 
 def reads_input_number(node: Node) -> bool:
-    """Dynamo passes a float that changes as a 0-dim tensor."""
+    """True for an `item()` of an input. Dynamo passes a float that changes between calls as a 0-dim tensor."""
     return name_of(node) == "item" and all(source.op == "placeholder" for source in node.all_input_nodes)
 
 
 def worth_fusing(lowering: Lowering) -> bool:
-    """Tracing is slow, so only loops get it. Their autograd history must follow from sizes alone."""
+    """Tracing is slow, so only a graph with a loop is traced. Its autograd history must follow from sizes alone."""
     repeats = Counter(entry.op for entry in lowering.unfused.elements() if entry.reason == reasons.NEEDS_GRAD)
     if max(repeats.values(), default=0) < 2 or lowering.barrier is not None:
         return False
@@ -63,7 +63,7 @@ def worth_fusing(lowering: Lowering) -> bool:
 
 
 def split(lowering: Lowering) -> Halves | None:
-    """None if the graph overwrites a tensor that it has saved, for which autograd's own error must come."""
+    """Gives None if the graph cannot be split, as when it overwrites a saved tensor, where autograd must raise."""
     module = lowering.module
     differentiable: list[bool] = []
     origins: list[int | None] = []
@@ -102,7 +102,7 @@ def split(lowering: Lowering) -> Halves | None:
     first = earlier | {node for node in nodes if _is_forward_number(node, earlier)}
     second = set(nodes) - first - {*placeholders, *seeds}
     crossing = [node for node in nodes if node in first and not second.isdisjoint(node.users)]
-    if not all(_is_forward_number(node, earlier) for node in crossing):  # a derivative holds a tensor past the hooks
+    if not all(_is_forward_number(node, earlier) for node in crossing):  # a derivative has bypassed the hooks
         return None
     kept = [node for node, origin in zip(saved, origins) if origin is None]
     return Halves(
@@ -115,7 +115,7 @@ def split(lowering: Lowering) -> Halves | None:
 
 
 def _is_forward_number(node: Node, earlier: set[Node]) -> bool:
-    """A size or a float that is known once forward has run."""
+    """True for a size or a float that is known once forward has run."""
     if not isinstance(node.meta.get("val"), (torch.SymInt, torch.SymFloat, torch.SymBool)):
         return False
     return node in earlier or all(x in earlier or _is_forward_number(x, earlier) for x in node.all_input_nodes)

@@ -1,4 +1,4 @@
-"""A tensor that is kept for a backward pass, under autograd's rules."""
+"""Holds a tensor for a backward pass, with the checks that autograd makes on a saved tensor."""
 
 from __future__ import annotations
 
@@ -10,8 +10,10 @@ from ...compat import aten, autograd
 
 
 class Saved:
-    """A node's own saved tensors are all freed by its first backward pass. Eager's graph frees only those that the
-    pass used, so that `first.backward()` may be followed by `second.backward()`."""
+    """Takes the place of `save_for_backward`, which frees all of a node's tensors in its first backward pass.
+
+    Eager's graph frees only those that the pass has used, so `first.backward()` may be followed by `second.backward()`.
+    """
 
     __slots__ = ("_packed", "_unpack", "_version")
 

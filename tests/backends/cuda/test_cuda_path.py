@@ -177,7 +177,7 @@ def test_cuda_numerics_with_a_host_scalar_that_changes(double):
     with FakeTensorMode():
         for index, node in enumerate(nodes):
             node.meta["val"] = torch.empty(()) if index == 2 else torch.empty(999, device="cuda:0")
-    (call,) = fuse_graph(torch.fx.GraphModule({}, graph)).guard_0.calls
+    (call,) = fuse_graph(torch.fx.GraphModule({}, graph)).admission_0.calls
     call.bind(*kernels.obtain([call.request._replace(device=torch.device("cpu"))]))
     a, b = tensors([(999,)] * 2)
     for value in (3.0, 7.0):

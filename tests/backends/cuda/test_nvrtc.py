@@ -33,8 +33,8 @@ def cuda_sources(loop, *inputs):
 
     def backend(module, example_inputs):
         with cuda_double.rounding_as_on_cuda():
-            guard = fuse_graph(module).guard_0
-        found.extend(codegen.source(call.request.body.storing(call.request.stores)[0]) for call in guard.calls)
+            admission = fuse_graph(module).admission_0
+        found.extend(codegen.source(call.request.body.storing(call.request.stores)[0]) for call in admission.calls)
         return module
 
     backend.__wrapped__ = fb.backend

@@ -222,7 +222,7 @@ def test_a_process_group_s_backend_called_directly(monkeypatch):
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="this torch has no CUDA bindings")
-def test_cuda_s_bindings_are_guarded():
-    names = {function.__name__ for function, _ in escapes.guarded_functions()}
+def test_cuda_s_bindings_are_hooked():
+    names = {function.__name__ for function, _ in escapes.hooked_functions()}
     assert {name for name in dir(torch._C._CUDAGraph) if "capture" in name} <= names
     assert {"_cuda_jiterator_compile_and_launch_kernel", "_nccl_all_reduce", "boxed_run"} <= names

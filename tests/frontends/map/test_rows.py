@@ -180,7 +180,7 @@ def test_a_growing_deque_needs_few_audits():
 
 @pytest.mark.falls_back
 @pytest.mark.filterwarnings("ignore:.*breaks the promise")
-def test_a_count_of_rows_is_audited_once_some_are_not_shown():
+def test_a_count_of_rows_is_audited_once_some_are_not_representatives():
     def run(wrap):
         ps = with_gradients(SHAPES)
         count = lambda self: setattr(self, "idle", sum(p.grad is None for p in self.param_groups[0]["params"]))

@@ -99,7 +99,7 @@ def test_a_function_that_an_extension_makes_later(case, load):
     check("eager", lambda ps: around(LATER[case](module))(ps), lists(1), launches=2)
 
 
-def test_a_guarded_function_keeps_its_hash(tmp_path):
+def test_a_hooked_function_keeps_its_hash(tmp_path):
     table = dict.fromkeys([extensions.load("by_c_api", tmp_path).scale, torch.add, torch.to_dlpack])
     with fb.fuse():
         assert all(function in table for function in list(table))

@@ -46,9 +46,9 @@ class Bypass(RuntimeError):
 
 
 @dataclass(eq=False, repr=False)
-class Guard:
+class Admission:
     original: Callable[..., Any]
-    arity: int  # of the graph. The guard is given its attributes too.
+    arity: int  # of the graph. The admission is given its attributes too.
     assumptions: list[Assumption]
     calls: list[FusedCall]
     unfused: Counter[Unfused]
@@ -60,7 +60,7 @@ class Guard:
     _failure: Reason | None = field(default=None, init=False)
     _is_provisional: bool = field(default=False, init=False)
 
-    def __deepcopy__(self, memo: object) -> Guard:
+    def __deepcopy__(self, memo: object) -> Admission:
         return self
 
     def admit(self, inputs: tuple[object, ...]) -> None:
@@ -119,5 +119,5 @@ def _overrides() -> str | None:
 
 
 @has_side_effect
-def admit(guard: Guard, *inputs: object) -> None:
-    guard.admit(inputs)
+def admit(admission: Admission, *inputs: object) -> None:
+    admission.admit(inputs)
