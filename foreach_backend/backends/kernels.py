@@ -93,7 +93,7 @@ def _is_captured(request: Request) -> bool:
         backend_of(request.device).prepare()
     except BuildError:  # the build will meet it too
         return False
-    return bool(runtime.load().is_capturing(request.device))
+    return runtime.load().is_capturing(request.device)
 
 
 def _admit(kernel: Kernel) -> Kernel | BuildError:

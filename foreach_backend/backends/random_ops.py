@@ -29,8 +29,7 @@ DTYPES = {
 def _by_pytorch(random_op: RandomOp, like: torch.Tensor, a: Any, b: Any, seed: int, offset: int) -> torch.Tensor:
     if offset % 4:  # a sample, whose numbers are all 1, and of which only the type is asked
         return like.new_empty(like.shape)
-    values: torch.Tensor = runtime.load().draw_by_aten(random_op, like, a, b, seed, offset)
-    return values
+    return runtime.load().draw_by_aten(random_op, like, a, b, seed, offset)
 
 
 _LIBRARY = torch.library.Library("foreach_backend", "FRAGMENT")
@@ -44,7 +43,7 @@ for _random_op in RandomOp:
 def admits(random_op: RandomOp, like: torch.Tensor, a: float, b: float) -> bool:
     """False for what PyTorch refuses, warns of, or draws in another way."""
     exact = is_exact(random_op, like.dtype, like.device)
-    return exact and bool(runtime.load().admits_random_op(random_op, like.dtype, like.numel(), a, b))
+    return exact and runtime.load().admits_random_op(random_op, like.dtype, like.numel(), a, b)
 
 
 def reserve(count: int, device: torch.device) -> tuple[int, int]:

@@ -90,9 +90,10 @@ def examine(recording: Recording) -> Speculation:
     keep every row's tensors alive. So the caller must pass the recording without keeping it in a variable.
     """
     error = recording.error
-    found = recording.changes
-    made = Speculation(recording, None, read_changes(found, recording.codes) if found else ())
-    found.clear()  # `Shadow.has_escaped` would count the references in this list
+    made = Speculation(recording, None, ())
+    if found := recording.changes:
+        made.changes = tuple(read_changes(found, recording.codes))
+        found.clear()  # `Shadow.has_escaped` would count the references in this list
     if isinstance(error, KeyboardInterrupt):
         try:
             made.undo()

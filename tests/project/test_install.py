@@ -42,6 +42,7 @@ def test_an_install_runs_outside_the_checkout(source, tmp_path):
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, target)
     shutil.rmtree(copy)
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"foreach_backend"}
+    assert (site / "foreach_backend/jit/native.pyi").exists()
     assert python(USE, cwd=tmp_path, PYTHONPATH=str(site)).stdout.split() == [
         str(site / "foreach_backend/__init__.py"),
         "1",

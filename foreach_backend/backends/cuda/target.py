@@ -25,7 +25,7 @@ _TEGRA = (72, 87, 88, 101, 110)
 @functools.cache
 def driver_version() -> int:
     try:
-        return int(runtime.load().open_driver("libcuda.so.1"))
+        return runtime.load().open_driver("libcuda.so.1")
     except RuntimeError as error:
         raise BuildError(f"the CUDA driver cannot be used: {error}") from None
 
