@@ -1,3 +1,4 @@
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -7,6 +8,7 @@ from support.cuda_double import device as typed_device
 from support.cuda_double import trials
 
 from foreach_backend.diagnostics import report
+from foreach_backend.frontends import speculation
 
 if typed_device.IS_ON:
     typed_device.install()
@@ -51,6 +53,29 @@ def fresh_state():
     torch.compiler.reset()
     with torch.no_grad(), exactness.watching():
         yield
+
+
+@pytest.fixture(autouse=True)
+def records():
+    """Verifies each record that the test makes. If the test sets `texts` to a list, it is given what each prints."""
+    seen = SimpleNamespace(texts=None, faults=[])
+    examine = speculation.examine
+
+    def verified(*held):
+        held = list(held)
+        if record := held[0].record:
+            try:
+                record.verify()
+            except RuntimeError as fault:  # the product could take it for a reason to fall back
+                seen.faults.append(str(fault))
+            if seen.texts is not None:
+                seen.texts.append(str(record))
+        del record
+        return examine(held.pop())
+
+    with mock.patch.object(speculation, "examine", verified):
+        yield seen
+    assert not seen.faults
 
 
 @pytest.fixture(params=["compile", "eager"])

@@ -65,6 +65,7 @@ class Recording:
 
 class Runtime:
     __file__: str
+    read_reasons: Callable[[object], None]
 
     # Running once per shape.
     class Rows:

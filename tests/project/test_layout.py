@@ -87,3 +87,24 @@ def test_the_architecture_page_names_files_that_exist():
     files = [str(path) for path in (*MODULES.values(), *ROOT.glob("csrc/**/*.*"), *ROOT.glob("tests/**/*.*"))]
     named = re.findall(r"`([\w/]+\.(?:py|h|cpp))`", (ROOT / "docs/architecture.md").read_text())
     assert named and [name for name in named if not any(file.endswith(f"/{name}") for file in files)] == []
+
+
+def test_no_runtime_folder_includes_a_higher_one():
+    layers = """
+        core launch graph ops trace schedule record watch intercept
+        speculate/rows speculate/ir speculate/passes speculate/audit speculate/run speculate/recorder speculate module
+    """.split()
+    height = lambda name: max((len(x), layers.index(x)) for x in layers if name.startswith(f"{x}/"))[1]
+    upward = [
+        (name, included)
+        for path in RUNTIME
+        for included in re.findall(r'#include "(\w+/.*)"', path.read_text())
+        if height(included) > height(name := str(path.relative_to(ROOT / "csrc/runtime")))
+    ]
+    assert upward == []
+
+
+@pytest.mark.parametrize("folder", ["speculate", "watch", "frontends"])
+def test_each_file_says_what_it_is_for(folder):
+    files = [path for path in (*RUNTIME, *MODULES.values()) if folder in path.relative_to(ROOT).parts]
+    assert files and [path.name for path in files if not path.read_text().startswith(("// ", '"""'))] == []
