@@ -6,7 +6,7 @@
 namespace fb {
 namespace {
 
-// Read from Assumption in passes/emit/guard.py.
+// Read from Assumption in passes/emit/admission.py.
 struct Assumption {
   int argument;
   c10::ScalarType dtype;

@@ -94,7 +94,7 @@ void flush_this_thread() {
 void open_block(const void* owner, bool record) {
   using namespace c10::impl;
   if (speculation && !record) speculation->fail(reasons::kCallsUnrecorded);
-  record ? guard_new_extensions() : flush_at_the_end();
+  record ? hook_new_extensions() : flush_at_the_end();
   Blocks& blocks = blocks_of_this_thread();
   if (open_count++ == 0) arm_escapes();
   blocks.predictor.forget();
@@ -127,11 +127,11 @@ void lock_and_flush_all() {
 
 void bind_eager(py::module_& module) {
   Trace::runner = run_ops;
-  module.def("prepare_eager", [](py::object python_planner, py::handle guarded, py::handle dlpack_tables,
+  module.def("prepare_eager", [](py::object python_planner, py::handle hooked, py::handle dlpack_tables,
                                  py::handle fast_paths, py::handle grad, py::handle to_numpy, py::handle slice) {
     if (planner) return;
-    watch_numpy(to_numpy, slice);  // before a guard is put on the same function
-    for (py::handle entry : guarded) {
+    watch_numpy(to_numpy, slice);  // before a hook is put on the same function
+    for (py::handle entry : hooked) {
       const auto [function, kind] = entry.cast<std::pair<py::object, int>>();
       add_escape(function.ptr(), Escape(kind));
     }
@@ -142,9 +142,9 @@ void bind_eager(py::module_& module) {
     register_kernels();
     planner = python_planner.release();
   });
-  module.def("guard_handoffs", &guard_handoffs);
-  module.def("guard_loader", &guard_loader);
-  module.def("guard_instances_of", &guard_instances_of);
+  module.def("hook_handoffs", &hook_handoffs);
+  module.def("hook_loader", &hook_loader);
+  module.def("hook_instances_of", &hook_instances_of);
   module.def("describe_extensions", &extensions::describe);
   module.def("registration_changes", [](bool are_expected) {
     extensions::count();

@@ -25,7 +25,7 @@ struct EscapeHook : Hook {
 using EscapeHooks = Hooks<EscapeHook, 384>;
 
 // Dynamo makes this call on its way into a compiled function, and again from the same frame on its way out.
-// In between, kernels read raw memory and the guards of compiled code look at the dispatch keys.
+// In between, kernels read raw memory and the checks of compiled code look at the dispatch keys.
 void cross_compiled_boundary() {
   const PyFrameObject* const frame = PyEval_GetFrame();
   if (!own_blocks || own_blocks->entries.empty()) return;
@@ -112,7 +112,7 @@ int export_by_dlpack(void* given, Export make) {
 }
 
 template <size_t kTable>
-void guard_table(DLPackExchangeAPI& live) {
+void hook_table(DLPackExchangeAPI& live) {
   original_tables.push_back(live);
   live.managed_tensor_from_py_object_no_sync = [](void* given, DLManagedTensorVersioned** result) {
     return export_by_dlpack(given, [&](PyObject* object) {
@@ -140,11 +140,11 @@ void add_dlpack_escapes(void* table) {
   auto* const live = static_cast<DLPackExchangeAPI*>(table);
   TORCH_CHECK(live->header.version.major == DLPACK_MAJOR_VERSION && original_tables.size() < 2,
               "unknown DLPack tables");
-  original_tables.empty() ? guard_table<0>(*live) : guard_table<1>(*live);
+  original_tables.empty() ? hook_table<0>(*live) : hook_table<1>(*live);
 }
 
 void add_escape(PyObject* function, Escape kind) {
-  if (EscapeHook* const guard = EscapeHooks::add(function)) guard->kind = kind;
+  if (EscapeHook* const hook = EscapeHooks::add(function)) hook->kind = kind;
 }
 
 void arm_escapes() {

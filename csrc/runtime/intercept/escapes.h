@@ -10,7 +10,7 @@ namespace fb {
 
 void add_escape(PyObject* function, Escape kind);
 
-// The same for the table of functions behind `__dlpack_c_exchange_api__`. Its guards stay for good.
+// The same for the table of functions behind `__dlpack_c_exchange_api__`. Its hooks stay for good.
 void add_dlpack_escapes(void* table);
 
 // These need the GIL.

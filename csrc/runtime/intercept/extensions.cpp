@@ -32,9 +32,9 @@ struct NativeFunction {
 // Pybind11 and nanobind need a few for a whole library, and Cython one for each function.
 using NativeFunctions = Thunks<NativeFunction, policy::kMaxNativeFunctions>;
 
-// By the function that they stand in for. A thunk stands for itself, so that none is guarded twice.
+// By the function that they stand in for. A thunk stands for itself, so that none is hooked twice.
 ska::flat_hash_map<void*, void*>& thunk_of = *new ska::flat_hash_map<void*, void*>;
-size_t guarded_extensions = 0;
+size_t hooked_extensions = 0;
 
 template <class Function>
 void redirect(Function& slot, Gives gives, Purpose purpose = Purpose::kAny) {
@@ -50,33 +50,33 @@ void redirect(Function& slot, Gives gives, Purpose purpose = Purpose::kAny) {
 }
 
 template <class Function>
-void guard_slot(Function& slot, Gives gives = Gives::kObject) {
+void hook_slot(Function& slot, Gives gives = Gives::kObject) {
   if (extensions::contain(reinterpret_cast<void*>(slot))) redirect(slot, gives);
 }
 
 template <class... Functions>
-void guard_each(Gives gives, Functions&... slots) {
-  (guard_slot(slots, gives), ...);
+void hook_each(Gives gives, Functions&... slots) {
+  (hook_slot(slots, gives), ...);
 }
 
 // The slots that free and traverse an instance are left alone, since the collector calls them at any time.
-void guard_slots(PyTypeObject& type) {
-  guard_each(Gives::kObject, type.tp_new, type.tp_call, type.tp_vectorcall, type.tp_getattro, type.tp_descr_get,
-             type.tp_richcompare, type.tp_iter, type.tp_iternext, type.tp_repr, type.tp_str);
-  guard_each(Gives::kStatus, type.tp_init, type.tp_setattro, type.tp_descr_set);
-  if (type.tp_as_buffer) guard_each(Gives::kStatus, type.tp_as_buffer->bf_getbuffer);
+void hook_slots(PyTypeObject& type) {
+  hook_each(Gives::kObject, type.tp_new, type.tp_call, type.tp_vectorcall, type.tp_getattro, type.tp_descr_get,
+            type.tp_richcompare, type.tp_iter, type.tp_iternext, type.tp_repr, type.tp_str);
+  hook_each(Gives::kStatus, type.tp_init, type.tp_setattro, type.tp_descr_set);
+  if (type.tp_as_buffer) hook_each(Gives::kStatus, type.tp_as_buffer->bf_getbuffer);
   if (PyMappingMethods* const mapping = type.tp_as_mapping) {
-    guard_each(Gives::kObject, mapping->mp_subscript);
-    guard_each(Gives::kStatus, mapping->mp_length, mapping->mp_ass_subscript);
+    hook_each(Gives::kObject, mapping->mp_subscript);
+    hook_each(Gives::kStatus, mapping->mp_length, mapping->mp_ass_subscript);
   }
   if (PySequenceMethods* const sequence = type.tp_as_sequence) {
-    guard_each(Gives::kObject, sequence->sq_item, sequence->sq_concat, sequence->sq_inplace_concat, sequence->sq_repeat,
-               sequence->sq_inplace_repeat);
-    guard_each(Gives::kStatus, sequence->sq_length, sequence->sq_ass_item, sequence->sq_contains);
+    hook_each(Gives::kObject, sequence->sq_item, sequence->sq_concat, sequence->sq_inplace_concat, sequence->sq_repeat,
+              sequence->sq_inplace_repeat);
+    hook_each(Gives::kStatus, sequence->sq_length, sequence->sq_ass_item, sequence->sq_contains);
   }
   if (PyNumberMethods* const number = type.tp_as_number) {
     for (void*& slot : std::span(reinterpret_cast<void**>(number), sizeof(PyNumberMethods) / sizeof(void*)))
-      guard_slot(slot, &slot == reinterpret_cast<void**>(&number->nb_bool) ? Gives::kStatus : Gives::kObject);
+      hook_slot(slot, &slot == reinterpret_cast<void**>(&number->nb_bool) ? Gives::kStatus : Gives::kObject);
   }
 }
 
@@ -88,14 +88,14 @@ bool has_items_in_an_extension(PyObject* object) {
   return std::ranges::any_of(std::span(reinterpret_cast<void**>(object), bytes / sizeof(void*)), extensions::contain);
 }
 
-void guard_object(PyObject* object) {
+void hook_object(PyObject* object) {
   const PyTypeObject& type = *Py_TYPE(object);
-  if (PyMethodDef* const definition = find_definition(object)) return guard_slot(definition->ml_meth);
-  if (PyType_Check(object)) return guard_slots(*reinterpret_cast<PyTypeObject*>(object));
+  if (PyMethodDef* const definition = find_definition(object)) return hook_slot(definition->ml_meth);
+  if (PyType_Check(object)) return hook_slots(*reinterpret_cast<PyTypeObject*>(object));
   if (&type == &PyGetSetDescr_Type) {
     PyGetSetDef& property = *reinterpret_cast<PyGetSetDescrObject*>(object)->d_getset;
-    guard_slot(property.get);
-    guard_slot(property.set, Gives::kStatus);
+    hook_slot(property.get);
+    hook_slot(property.set, Gives::kStatus);
   } else if (type.tp_flags & Py_TPFLAGS_HAVE_VECTORCALL) {
     void*& slot = *reinterpret_cast<void**>(reinterpret_cast<char*>(object) + type.tp_vectorcall_offset);
     if (slot && (extensions::contain(slot) || has_items_in_an_extension(object))) redirect(slot, Gives::kObject);
@@ -103,24 +103,24 @@ void guard_object(PyObject* object) {
 }
 
 // A method such as `__call__` has its own copy of a slot, and a new subclass takes the slot from there.
-void guard_slot_wrapper(PyObject* object) {
+void hook_slot_wrapper(PyObject* object) {
   if (!Py_IS_TYPE(object, &PyWrapperDescr_Type)) return;
   void*& wrapped = reinterpret_cast<PyWrapperDescrObject*>(object)->d_wrapped;
   if (const auto found = thunk_of.find(wrapped); found != thunk_of.end()) wrapped = found->second;
 }
 
-// A function or a class that an extension has just made was not there when its others were guarded.
-void guard_result(PyObject* result, int depth = 2) {
-  if (Py_TYPE(result)->tp_call) guard_object(result);
+// A function or a class that an extension has just made was not there when its others were hooked.
+void hook_result(PyObject* result, int depth = 2) {
+  if (Py_TYPE(result)->tp_call) hook_object(result);
   if (depth == 0) return;
   if (PyTuple_Check(result) || PyList_Check(result)) {
     for (PyObject* item : std::span(PySequence_Fast_ITEMS(result), PySequence_Fast_GET_SIZE(result)))
-      guard_result(item, depth - 1);
+      hook_result(item, depth - 1);
   }
   PyObject* const table = PyType_Check(result) ? reinterpret_cast<PyTypeObject*>(result)->tp_dict : result;
   if (!table || !PyDict_Check(table)) return;
   PyObject* value;
-  for (Py_ssize_t at = 0; PyDict_Next(table, &at, nullptr, &value);) guard_result(value, depth - 1);
+  for (Py_ssize_t at = 0; PyDict_Next(table, &at, nullptr, &value);) hook_result(value, depth - 1);
 }
 
 py::list subclasses_of(py::handle type) {
@@ -155,11 +155,11 @@ std::vector<PyObject*> all_objects() {
   return std::move(walk.found);
 }
 
-void guard_all_objects() {
+void hook_all_objects() {
   const CollectorPause pause;
   const std::vector<PyObject*> objects = all_objects();
-  std::ranges::for_each(objects, guard_object);
-  std::ranges::for_each(objects, guard_slot_wrapper);
+  std::ranges::for_each(objects, hook_object);
+  std::ranges::for_each(objects, hook_slot_wrapper);
   // Pybind11 and the C API make all their later functions by one of these.
   for (void* maker : {reinterpret_cast<void*>(PyCMethod_New), reinterpret_cast<void*>(PyCFunction_NewEx)}) {
     for (void** slot : extensions::imports_of(maker)) redirect(*slot, Gives::kObject, Purpose::kMakesFunction);
@@ -168,8 +168,8 @@ void guard_all_objects() {
 
 // A module makes its functions only as it is executed, which comes after its library is loaded.
 void note_loading(PyObject* executed) {
-  if (executed && PyModule_Check(executed) && extensions::contain(PyModule_GetDef(executed))) guarded_extensions = 0;
-  if (any_block_is_open()) guard_new_extensions();
+  if (executed && PyModule_Check(executed) && extensions::contain(PyModule_GetDef(executed))) hooked_extensions = 0;
+  if (any_block_is_open()) hook_new_extensions();
 }
 
 PyObject* call_unrecorded(Call::Entry function, const Call& call) {
@@ -189,7 +189,7 @@ PyObject* NativeFunction::enter(const Call& call) const {
     if (purpose == Purpose::kAny) wait_for_handoff();
     PyObject* const given = purpose == Purpose::kMakesFunction ? call.make(original) : call_unrecorded(original, call);
     expect_registrations();
-    if (gives == Gives::kObject && given) guard_result(given);
+    if (gives == Gives::kObject && given) hook_result(given);
     if (purpose == Purpose::kLoadsLibrary && given) note_loading(nullptr);
     if (purpose == Purpose::kExecutesModule && given) note_loading(static_cast<PyObject*>(call.a));
     return result = given;
@@ -199,21 +199,21 @@ PyObject* NativeFunction::enter(const Call& call) const {
 
 }  // namespace
 
-void guard_new_extensions() {
+void hook_new_extensions() {
   const size_t count = extensions::count();
-  if (count == guarded_extensions) return;
-  guard_all_objects();
-  guarded_extensions = count;
+  if (count == hooked_extensions) return;
+  hook_all_objects();
+  hooked_extensions = count;
 }
 
-void guard_loader(py::handle function) {
+void hook_loader(py::handle function) {
   PyMethodDef& definition = *definition_of(function.ptr());
   // Only the one that executes a module takes a single argument.
   redirect(definition.ml_meth, Gives::kObject,
            definition.ml_flags & METH_O ? Purpose::kExecutesModule : Purpose::kLoadsLibrary);
 }
 
-void guard_instances_of(py::handle type) {
+void hook_instances_of(py::handle type) {
   const ternaryfunc call = reinterpret_cast<PyTypeObject*>(type.ptr())->tp_call;
   for (std::vector<py::handle> types{type}; !types.empty();) {
     PyTypeObject& each = *reinterpret_cast<PyTypeObject*>(types.back().ptr());
@@ -221,7 +221,7 @@ void guard_instances_of(py::handle type) {
     if (each.tp_call == call) redirect(each.tp_call, Gives::kObject);
     for (py::handle subclass : subclasses_of(reinterpret_cast<PyObject*>(&each))) types.push_back(subclass);
   }
-  guard_slot_wrapper(type.attr("__call__").ptr());
+  hook_slot_wrapper(type.attr("__call__").ptr());
 }
 
 }  // namespace fb

@@ -79,7 +79,7 @@ void flush_for_other_threads() {
   trace.flush_thread();
 }
 
-struct HandoffGuard : Hook {
+struct HandoffHook : Hook {
   Handoff kind;
 
   bool may_hand_off(const Call& call) const {
@@ -106,7 +106,7 @@ struct HandoffGuard : Hook {
   }
 };
 
-using HandoffGuards = Hooks<HandoffGuard, 128>;
+using HandoffHooks = Hooks<HandoffHook, 128>;
 
 }  // namespace
 
@@ -114,13 +114,13 @@ void wait_for_handoff() {
   if (is_handing_off.load(std::memory_order_relaxed) && !TraceLock::held()) const TraceLock lock;
 }
 
-void guard_handoffs(py::handle functions, py::object exempts) {
+void hook_handoffs(py::handle functions, py::object exempts) {
   is_private = exempts.release();
   for (py::handle entry : functions) {
     const auto [function, kind] = entry.cast<std::pair<py::object, int>>();
-    if (HandoffGuard* const guard = HandoffGuards::add(function.ptr())) guard->kind = Handoff(kind);
+    if (HandoffHook* const hook = HandoffHooks::add(function.ptr())) hook->kind = Handoff(kind);
   }
-  HandoffGuards::arm();
+  HandoffHooks::arm();
 }
 
 }  // namespace fb

@@ -6,8 +6,8 @@
 
 namespace fb {
 
-// Takes `handoffs()` and `is_private` of foreach_backend/compat/threads.py. The guards stay for good. Needs the GIL.
-void guard_handoffs(py::handle functions, py::object exempts);
+// Takes `handoffs()` and `is_private` of foreach_backend/compat/threads.py. The hooks stay for good. Needs the GIL.
+void hook_handoffs(py::handle functions, py::object exempts);
 
 // Returns once no other thread is running its work for a handoff.
 void wait_for_handoff();

@@ -92,10 +92,10 @@ def _prepare() -> None:
     exports.hand_over(native.mark_exported)
     overrides.prepare()
     native.prepare_eager(planner, hooked, tables, list(fast_paths()), grad, escapes.to_numpy(), _storage_slice())
-    native.guard_handoffs(list(threads.handoffs()), threads.is_private)
-    native.guard_instances_of(extensions.FOREIGN_FUNCTION)
+    native.hook_handoffs(list(threads.handoffs()), threads.is_private)
+    native.hook_instances_of(extensions.FOREIGN_FUNCTION)
     for loader in extensions.LOADERS:
-        native.guard_loader(loader)
+        native.hook_loader(loader)
     inductor.wrap_compiled_calls(_unrecorded)
     os.register_at_fork(before=native.flush)
     atexit.register(native.close_all_blocks)
