@@ -4,7 +4,7 @@
 #include "core/memory.h"
 #include "core/python.h"
 #include "core/tensors.h"
-#include "launch/products.h"
+#include "launch/opaque.h"
 
 namespace fb {
 namespace {

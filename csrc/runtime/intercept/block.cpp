@@ -6,10 +6,7 @@
 #include <list>
 
 #include "core/planner.h"
-#include "intercept/escapes.h"
-#include "intercept/extensions.h"
-#include "intercept/fast_paths.h"
-#include "intercept/handoffs.h"
+#include "intercept/hooked.h"
 #include "intercept/libraries.h"
 #include "intercept/overrides.h"
 #include "record/random_ops.h"

@@ -7,8 +7,6 @@
 #include "core/memory.h"
 #include "intercept/dtensor.h"
 #include "intercept/overrides.h"
-#include "intercept/unfused.h"
-#include "ops/compositions.h"
 #include "record/opaque.h"
 #include "record/random_ops.h"
 #include "record/record.h"

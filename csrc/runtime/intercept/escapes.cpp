@@ -1,5 +1,5 @@
-#include "intercept/escapes.h"
-
+// Some of torch's Python functions reach memory without the dispatcher. While a block is open, each of them
+// first runs the work that it would miss.
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/dlpack.h>
 #include <torch/csrc/Exceptions.h>
@@ -9,7 +9,7 @@
 #include "core/python.h"
 #include "intercept/block.h"
 #include "intercept/dtensor.h"
-#include "intercept/fast_paths.h"
+#include "intercept/hooked.h"
 #include "record/plain.h"
 #include "record/sharing.h"
 #include "trace/trace.h"

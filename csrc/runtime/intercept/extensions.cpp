@@ -1,5 +1,5 @@
-#include "intercept/extensions.h"
-
+// An extension reads and writes tensor memory without the dispatcher. So each of its functions that Python can call is
+// given a hook: pending work runs first, nothing is recorded inside, and a speculation is dropped.
 #include <c10/util/flat_hash_map.h>
 
 #include <span>
@@ -7,7 +7,7 @@
 #include "core/collector.h"
 #include "core/hooks.h"
 #include "intercept/block.h"
-#include "intercept/handoffs.h"
+#include "intercept/hooked.h"
 #include "intercept/libraries.h"
 #include "intercept/overrides.h"
 #include "trace/speculation.h"

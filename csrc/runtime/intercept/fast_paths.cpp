@@ -1,13 +1,12 @@
-#include "intercept/fast_paths.h"
-
+// The commonest calls are recorded straight from Python. Torch's argument parser and dispatcher cost twice as much
+// as recording does. Any call that is not of the plainest kind takes the long way.
 #include <ATen/PythonTorchFunctionTLS.h>
 #include <ATen/record_function.h>
 #include <torch/csrc/Exceptions.h>
 
 #include "core/hooks.h"
 #include "intercept/dispatch.h"
-#include "intercept/unfused.h"
-#include "ops/compositions.h"
+#include "intercept/hooked.h"
 #include "record/opaque.h"
 #include "record/plain.h"
 #include "record/record.h"

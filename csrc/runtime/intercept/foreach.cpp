@@ -1,6 +1,5 @@
 // A foreach call is recorded as one op if its items are alike, and otherwise as an op for each. An odd item runs alone.
 #include "intercept/dispatch.h"
-#include "intercept/unfused.h"
 #include "record/record.h"
 
 namespace fb {

@@ -1,5 +1,5 @@
-#include "intercept/handoffs.h"
-
+// A program without a race tells another thread when that may touch a tensor: by a lock, a queue or a pipe, or by
+// starting it or waiting for it. At each such call the thread's pending work runs first, and a speculation is dropped.
 #include <ATen/Parallel.h>
 #include <ATen/record_function.h>
 #include <c10/util/ScopeExit.h>
@@ -11,6 +11,7 @@
 #include "core/hooks.h"
 #include "intercept/block.h"
 #include "intercept/dtensor.h"
+#include "intercept/hooked.h"
 #include "record/plain.h"
 #include "trace/speculation.h"
 #include "watch/frames.h"

@@ -1,4 +1,5 @@
-#include "launch/list_steps.h"
+// The batching rule of torch's fused optimizer steps: the rows' tensors are joined into lists, for one call.
+#include "launch/opaque.h"
 
 namespace fb {
 namespace {

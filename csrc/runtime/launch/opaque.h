@@ -96,4 +96,11 @@ at::Tensor tensor_at(char* address, c10::ScalarType dtype, c10::Device device, S
 void run_alone(const CallRow& row, Delivery deliver);
 void run_calls(std::span<const CallRow> rows, int label, Delivery deliver);
 
+// For `mm`, `bmm`, `addmm` and `baddbmm`. Gives the call its result and, if it is small, its rule. False, with the call
+// as it was, unless it is a product of floats that PyTorch surely accepts.
+bool describe_product(OpaqueCall& call);
+
+// For a fused optimizer step with at most one tensor in each list. Gives it its rule, if PyTorch surely accepts it.
+bool describe_list_step(OpaqueCall& call);
+
 }  // namespace fb

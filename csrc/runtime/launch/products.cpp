@@ -1,5 +1,4 @@
-#include "launch/products.h"
-
+// The batching rule of matrix products: those of one shape run as one of torch's batched calls.
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/baddbmm.h>
 #include <ATen/ops/bmm.h>
@@ -7,6 +6,7 @@
 #include "core/memory.h"
 #include "core/tensors.h"
 #include "launch/features.h"
+#include "launch/opaque.h"
 
 namespace fb {
 namespace {

@@ -1,5 +1,4 @@
-#include "ops/compositions.h"
-
+// Ops that are recorded as several others, or as another one.
 #include <ATen/MethodOperators.h>
 #include <ATen/ops/einsum_compositeimplicitautograd_dispatch.h>
 #include <ATen/ops/empty.h>
@@ -10,6 +9,7 @@
 #include <map>
 
 #include "core/tensors.h"
+#include "ops/operator.h"
 
 namespace fb {
 namespace {

@@ -8,7 +8,6 @@
 #include <unordered_set>
 
 #include "core/planner.h"
-#include "ops/compositions.h"
 
 namespace fb {
 namespace {

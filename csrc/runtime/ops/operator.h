@@ -58,6 +58,15 @@ struct Signature {
   const Signature* step_signature = nullptr;      // in an accumulation, the call that it repeats
 };
 
+// How an op is recorded as several others, or as another one. Its tensors are ordinary, and need no gradients. It does
+// not apply to what PyTorch might refuse.
+struct Composition {
+  bool (*applies)(c10::ArrayRef<c10::IValue> arguments);
+  c10::SmallVector<c10::IValue, 2> (*run)(c10::ArrayRef<c10::IValue> arguments);
+};
+
+const Composition* composition_of(const c10::OperatorName& name);
+
 struct Operator {
   struct Parameter {
     int index;  // in the schema, or -1 if it has none and `fallback` stands in
@@ -75,7 +84,7 @@ struct Operator {
   bool random;
   bool is_opaque;  // it may be recorded where it has no kernel
 
-  const struct Composition* composition = nullptr;
+  const Composition* composition = nullptr;
 
   // The rest is set if a definition in the op table covers it.
   void* python = nullptr;

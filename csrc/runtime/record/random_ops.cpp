@@ -1,11 +1,12 @@
 #include "record/random_ops.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/ops/empty.h>
 #include <torch/csrc/Generator.h>
 
 #include "core/planner.h"
-#include "record/integers.h"
+#include "core/tensors.h"
 #include "record/plain.h"
 #include "record/record.h"
 #include "trace/results.h"
@@ -72,6 +73,40 @@ std::optional<RandomCall> read_call(const c10::OperatorName& name, c10::ArrayRef
   if (name.name == "aten::bernoulli_" && x[1].isDouble()) return RandomCall{RandomOp::Bernoulli, x[1].toDouble(), 0.0};
   if (name.name != "aten::random_" || x.size() < 3 || !x[x.size() - 2].isInt()) return {};
   return RandomCall{RandomOp::Integers, x.size() == 3 ? 0 : x[1].toInt(), x[x.size() - 2].toInt()};
+}
+
+// Below this many, copying the generator's state costs more than is saved.
+constexpr int64_t kLeastQuickIntegers = 4096;
+
+// Random integers on the CPU: ATen's stream and values, without its cost for each element.
+// `target` is a contiguous int32 or int64 tensor, and the range fits 28 bits. ATen divides in 64.
+void fill_with_integers(const at::Tensor& target, int64_t low, uint32_t range, at::CPUGeneratorImpl& generator) {
+  const std::lock_guard lock(generator.mutex_);
+  at::mt19937 engine = generator.engine();
+  const auto fill = [&, count = target.numel()](auto* values) {
+    if (std::has_single_bit(range)) {
+      for (int64_t i = 0; i < count; ++i) values[i] = low + (engine() & (range - 1));
+    } else {
+      for (int64_t i = 0; i < count; ++i) values[i] = low + engine() % range;
+    }
+  };
+  target.scalar_type() == c10::kInt ? fill(target.mutable_data_ptr<int32_t>())
+                                    : fill(target.mutable_data_ptr<int64_t>());
+  generator.set_engine(engine);
+}
+
+// False if this torch draws in another way.
+bool integers_are_atens() {
+  static const bool agree = [] {
+    const BareDispatch bare;
+    at::Generator ours = at::make_generator<at::CPUGeneratorImpl>(7), theirs = ours.clone();
+    const at::Tensor got = at::empty({kLeastQuickIntegers}, c10::kLong),
+                     want = at::empty({kLeastQuickIntegers}, c10::kLong);
+    constexpr int64_t kLow = -5, kRange = (1 << 28) - 1;
+    fill_with_integers(got, kLow, kRange, *ours.get<at::CPUGeneratorImpl>());
+    return got.equal(want.random_(kLow, kLow + kRange, theirs)) && ours.get_state().equal(theirs.get_state());
+  }();
+  return agree;
 }
 
 bool has_quick_integers(const at::Tensor& tensor) {

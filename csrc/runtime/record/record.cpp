@@ -5,7 +5,6 @@
 
 #include "core/blocks.h"
 #include "core/tensors.h"
-#include "record/shapes.h"
 #include "record/sharing.h"
 #include "trace/results.h"
 #include "trace/speculation.h"

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/operator.h"
+#include "trace/layouts.h"
 
 namespace fb {
 
@@ -19,5 +20,15 @@ bool record_list(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::
 
 // Gives the reason if kernels cannot take the tensor.
 const Reason* type_of(const at::Tensor& tensor, bool grad_mode, ArgType& type);
+
+struct ResultShape {
+  const Reason* reason = nullptr;  // set if PyTorch might refuse the sizes, or the op is better left to it
+  DimVector sizes;
+  bool is_short = false;
+};
+
+// For an op that is not elementwise.
+ResultShape result_shape_of(const Signature& signature, c10::ArrayRef<Argument> args,
+                            c10::ArrayRef<const Layout*> layouts);
 
 }  // namespace fb

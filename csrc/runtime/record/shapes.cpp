@@ -1,6 +1,6 @@
-#include "record/shapes.h"
-
+// The sizes of the result of an op that is not elementwise.
 #include "core/backend.h"
+#include "record/record.h"
 
 namespace fb {
 namespace {

@@ -5,10 +5,7 @@
 #include "core/blocks.h"
 #include "core/memory.h"
 #include "core/tensors.h"
-#include "schedule/phases.h"
-#include "schedule/replay.h"
-#include "schedule/rewrites.h"
-#include "schedule/waves.h"
+#include "schedule/schedule.h"
 #include "trace/results.h"
 
 namespace fb {

@@ -1,8 +1,8 @@
-#include "schedule/phases.h"
-
+// Cuts a flush where the iterations of a loop meet, so that no plan depends on how many there are.
 #include <algorithm>
 
 #include "core/memory.h"
+#include "schedule/flush.h"
 
 namespace fb {
 namespace {

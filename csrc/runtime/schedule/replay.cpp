@@ -1,10 +1,10 @@
-#include "schedule/replay.h"
-
+// Runs a recorded op as the PyTorch call that it was.
 #include <ATen/MethodOperators.h>
 #include <ATen/ScalarOps.h>
 
 #include "core/tensors.h"
 #include "ops/random.h"
+#include "schedule/flush.h"
 #include "trace/results.h"
 
 namespace fb {

@@ -1,8 +1,8 @@
-#include "schedule/rewrites.h"
-
+// What a flush does with opaque ops once it knows who uses their results.
 #include <ranges>
 
 #include "ops/own_ops.h"
+#include "schedule/flush.h"
 
 namespace fb {
 namespace {

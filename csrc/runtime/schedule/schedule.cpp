@@ -3,7 +3,6 @@
 #include <string_view>
 
 #include "core/planner.h"
-#include "schedule/verifier.h"
 
 namespace fb {
 namespace {

@@ -30,4 +30,10 @@ Assignment schedule_for(const Trace& trace, const std::vector<Component>& compon
 
 void forget_schedules();
 
+// True if the schedule's tasks for this plan do each op of the component once, on operands that the component has.
+bool plan_fits(const Trace& trace, const Component& component, const Schedule& schedule, int plan);
+
+// Runs the plans that are fused, and retires their ops. Throws Shortage if even one tensor's work does not fit.
+void run_in_waves(Trace& trace, Assignment& assignment);
+
 }  // namespace fb

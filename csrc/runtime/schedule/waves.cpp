@@ -1,8 +1,8 @@
-#include "schedule/waves.h"
-
+// Runs a schedule over the trace, for as many tensors at a time as its temporaries allow.
 #include <ATen/Parallel.h>
 
 #include "schedule/binder.h"
+#include "schedule/schedule.h"
 
 namespace fb {
 namespace {

@@ -29,4 +29,7 @@ inline const CpuCode& cpu_code(const Kernel& kernel) { return *static_cast<const
 // Throws if the library cannot be loaded. It is never unloaded.
 void load_cpu_kernel(Kernel& kernel, const std::string& path);
 
+// Runs a batch with slices.
+int64_t launch_cpu_slices(const Batch& batch);
+
 }  // namespace fb

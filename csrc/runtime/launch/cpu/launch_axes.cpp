@@ -1,7 +1,6 @@
 // Threads divide a tensor by results. Few results with many elements are cut into segments, which the shape alone
 // decides, and those are merged in order. A kernel with crossing reductions cuts the slices into bands, which are also
 // merged in order.
-#include "launch/cpu/launch_axes.h"
 
 #include "../kernel/cpu/abi.h"
 #include "launch/cpu/code.h"
