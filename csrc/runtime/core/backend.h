@@ -3,6 +3,7 @@
 
 #include <ATen/core/Generator.h>
 #include <c10/core/DispatchKeySet.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <pybind11/pybind11.h>
 
 #include <optional>
@@ -72,6 +73,10 @@ inline const Backend& backend_of(c10::Device device) { return *device_type_of(de
 inline bool has_streams(c10::Device device) {
   const DeviceType* const known = find_device_type(device);
   return known && known->backend->has_streams;
+}
+
+inline c10::Stream current_stream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }
 
 }  // namespace fb

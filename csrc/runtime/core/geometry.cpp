@@ -44,7 +44,7 @@ DimVector row_major(size_t ndim) {
 }
 
 Geometry preserved(Strided view) {
-  if (is_dense(view)) return {DimVector(view.sizes), DimVector(view.strides)};
+  if (is_dense(view)) return geometry_of(view);
   return {DimVector(view.sizes), DimVector(IntArrayRef(at::infer_dense_strides(view.sizes, view.strides)))};
 }
 
@@ -144,7 +144,7 @@ Geometry result_geometry(StrideRule stride_rule, IntArrayRef sizes, c10::ArrayRe
   c10::SmallVector<Geometry, 4> seen;
   for (const StrideInput& input : inputs) {
     const Strided view = operands[input.position];
-    seen.push_back(input.converted ? preserved(view) : Geometry{DimVector(view.sizes), DimVector(view.strides)});
+    seen.push_back(input.converted ? preserved(view) : geometry_of(view));
   }
   return iterated(sizes, seen);
 }

@@ -22,6 +22,8 @@ struct Geometry {
   operator Strided() const { return {sizes, strides}; }
 };
 
+inline Geometry geometry_of(Strided view) { return {DimVector(view.sizes), DimVector(view.strides)}; }
+
 struct ByteRange {
   int64_t begin, end;
 

@@ -29,6 +29,8 @@ inline Word hash_of(c10::ArrayRef<Word> words) {
   return mixed(hash, 0);
 }
 
+inline int64_t divided_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
 struct Slot {
   int position;
   Part part;

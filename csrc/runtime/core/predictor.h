@@ -17,9 +17,10 @@ class Predictor {
 
   Context advance(int signature) { return context_ = context_ << 16 | uint16_t(signature + 1); }
 
-  // True if the call should run now. Each guess spends credit, so the loop is tried again from time to time.
-  bool expects_alone(Context context, int64_t elements) {
-    const Entry& known = entry(context);
+  // True if the call last given to `advance` should run now. Each guess spends credit, so the loop is tried again from
+  // time to time.
+  bool expects_alone(int64_t elements) {
+    const Entry& known = entry(context_);
     if (elements > policy::kMaxPredictedElements || known.alone < policy::kMinRunsAlone || known.alone < known.recorded)
       return false;
     if (--credit_ <= 0) ++epoch_;

@@ -27,10 +27,6 @@ inline c10::Device to_device(py::handle device) {
   return reinterpret_cast<THPDevice*>(device.ptr())->device;
 }
 
-inline py::object to_python(c10::ScalarType dtype) {
-  return py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(torch::getTHPDtype(dtype)));
-}
-
 inline py::object to_python(c10::Device device) { return py::reinterpret_steal<py::object>(THPDevice_New(device)); }
 
 inline py::object owned(PyObject* made) {
@@ -39,6 +35,10 @@ inline py::object owned(PyObject* made) {
 }
 
 inline py::object borrowed(PyObject* object) { return py::reinterpret_borrow<py::object>(object); }
+
+inline py::object to_python(c10::ScalarType dtype) {
+  return borrowed(reinterpret_cast<PyObject*>(torch::getTHPDtype(dtype)));
+}
 
 inline py::object to_python(at::Tensor&& tensor) { return owned(THPVariable_Wrap(std::move(tensor))); }
 
@@ -69,6 +69,9 @@ inline const Reason* to_reason(py::handle reason) {
 }
 
 inline int to_int(py::handle value) { return value.cast<int>(); }
+
+// Gives -1 for None.
+inline int to_position(py::handle value) { return value.is_none() ? -1 : to_int(value); }
 
 template <class Convert>
 auto to_vector(py::handle items, Convert convert) {

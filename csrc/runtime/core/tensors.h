@@ -18,6 +18,14 @@ inline bool is_ordinary(const at::TensorBase& tensor) {
   return kOrdinary.isSupersetOf(tensor.key_set()) && tensor.unsafeGetTensorImpl()->unsafe_storage();
 }
 
+// Of 16 bits or more.
+inline bool is_usual_float(c10::ScalarType dtype) { return c10::isFloatingType(dtype) && c10::elementSize(dtype) > 1; }
+
+// PyTorch writes an inference tensor only in inference mode.
+inline bool refuses_writes(const at::TensorBase& tensor) {
+  return tensor.is_inference() && !c10::InferenceMode::is_enabled();
+}
+
 inline bool has_tangent(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->autograd_meta() && tensor._fw_grad(0).defined();
 }

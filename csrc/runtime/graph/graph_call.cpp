@@ -38,8 +38,8 @@ GraphMember to_member(py::handle member) {
   };
   const auto to_graph_number = [](py::handle number) {
     const Slot slot = to_slot(number.attr("slot"));
-    return GraphNumber{to_number(number.attr("constant").ptr()).word(slot.part),
-                       number.attr("argument").cast<std::optional<int>>().value_or(-1), slot, number.attr("judge")};
+    return GraphNumber{to_number(number.attr("constant").ptr()).word(slot.part), to_position(number.attr("argument")),
+                       slot, number.attr("judge")};
   };
   return {to_vector(member.attr("derivations"), to_derivation), to_vector(member.attr("numbers"), to_graph_number)};
 }

@@ -96,7 +96,7 @@ void flush_by_access(const Operator& op, const BoxedCall& call, const Reason* re
   } else if (op.access != Access::Metadata) {
     for_each_tensor(call.arguments(), [&](const at::Tensor& tensor) { flush_for_access(tensor, op.access); });
   }
-  if (!Trace::idle()) Trace::get().make_room();
+  Trace::make_room();
   if (op.counted) count_unfused(op.name, reason, call.arguments());
   flush_if_it_waits(op, call);
 }
@@ -209,7 +209,7 @@ bool record_or_flush(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c
   std::optional<ScopedCause> cause;
   if (reason == reasons::kAlone && own_blocks->predictor.cause().code) cause.emplace(own_blocks->predictor.cause());
   flush_for_arguments(op, args);
-  if (!Trace::idle() && op.destination < 0) Trace::get().make_room();
+  if (op.destination < 0) Trace::make_room();
   return false;
 }
 

@@ -12,8 +12,7 @@ namespace {
 void bump_written(const Operator& op, const BoxedCall& call) {
   const c10::FunctionSchema& schema = call.handle.schema();
   for (size_t at = 0; op.role != Role::StepsLists && at < call.arguments().size(); ++at) {
-    const c10::AliasInfo* const alias = schema.arguments()[at].alias_info();
-    if (alias && alias->isWrite()) for_each_tensor(call.arguments()[at], bump_version);
+    if (is_destination(schema.arguments()[at])) for_each_tensor(call.arguments()[at], bump_version);
   }
 }
 

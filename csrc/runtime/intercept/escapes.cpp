@@ -56,7 +56,8 @@ void prepare(Escape kind, const at::Tensor* tensor) {
 PyObject* EscapeHook::enter(const Call& call) const {
   if (TraceLock::held()) return proceed(call);
   try {
-    if (kind == Escape::RestoresKeys) {
+    if (kind == Escape::RestoresKeys || kind == Escape::ListsKeys) {
+      if (kind == Escape::ListsKeys) c10::impl::tls_set_dispatch_key_included(kRecordKey, false);
       PyObject* const result = proceed(call);
       restore_record_key();
       return result;
@@ -68,12 +69,6 @@ PyObject* EscapeHook::enter(const Call& call) const {
     if (kind == Escape::CompiledCall) {
       cross_compiled_boundary();
       return proceed(call);
-    }
-    if (kind == Escape::ListsKeys) {
-      c10::impl::tls_set_dispatch_key_included(kRecordKey, false);
-      PyObject* const result = proceed(call);
-      restore_record_key();
-      return result;
     }
     if (kind == Escape::Tensor || kind == Escape::Export) {
       PyObject* const object = subject(*this, call);

@@ -56,6 +56,12 @@ Number exact_number(PyObject* object) {
   return overflow ? Number() : Number::of_integer(integer);
 }
 
+// Empty for anything but a list or a tuple.
+c10::ArrayRef<PyObject*> exact_items(PyObject* object) {
+  if (!object || !(PyList_CheckExact(object) || PyTuple_CheckExact(object))) return {};
+  return {PySequence_Fast_ITEMS(object), size_t(PySequence_Fast_GET_SIZE(object))};
+}
+
 // The arguments of a call from Python, matched to one overload.
 class Matcher {
  public:
@@ -106,9 +112,7 @@ class Matcher {
       const Number number = exact_number(object);
       return number.defined() && (value = number.scalar(), true);
     }
-    const bool listed = PyTuple_CheckExact(object) || PyList_CheckExact(object);
-    const c10::ArrayRef<PyObject*> items(listed ? PySequence_Fast_ITEMS(object) : &object,
-                                         listed ? PySequence_Fast_GET_SIZE(object) : 1);
+    const c10::ArrayRef<PyObject*> items = PyLong_CheckExact(object) ? c10::ArrayRef(object) : exact_items(object);
     if (type != Overload::Option::kDims || items.empty() || items.size() > 7) return false;
     uint64_t key = 1;
     for (PyObject* item : items) {
@@ -135,8 +139,7 @@ class Matcher {
   }
 
   bool read_list(PyObject* object, bool of_tensors, size_t at, Argument& arg) {
-    if (!PyList_CheckExact(object) && !PyTuple_CheckExact(object)) return false;
-    const c10::ArrayRef<PyObject*> items(PySequence_Fast_ITEMS(object), PySequence_Fast_GET_SIZE(object));
+    const c10::ArrayRef<PyObject*> items = exact_items(object);
     if (items.empty() || (width && items.size() != width)) return false;
     width = items.size();
     if (!of_tensors) {
@@ -185,15 +188,15 @@ bool read_arguments(const c10::FunctionSchema& schema, PyObject* self, const Cal
       if (!matrix || matrix->dim() != 2) return false;
       values.emplace_back(*matrix);
     } else {
-      if (!given || !(PyList_CheckExact(given) || PyTuple_CheckExact(given))) return false;
+      const c10::ArrayRef<PyObject*> items = exact_items(given);
+      if (items.empty()) return false;
       c10::List<at::Tensor> list;
-      list.reserve(PySequence_Fast_GET_SIZE(given));
-      for (PyObject* item : c10::ArrayRef(PySequence_Fast_ITEMS(given), PySequence_Fast_GET_SIZE(given))) {
+      list.reserve(items.size());
+      for (PyObject* item : items) {
         const at::Tensor* const array = exact_tensor(item);
         if (!array || array->dim() == 0) return false;
         list.push_back(*array);
       }
-      if (list.empty()) return false;
       values.emplace_back(std::move(list));
     }
   }
@@ -252,7 +255,7 @@ struct FastPath : Hook {
         const Reason* reason = record_opaque(*opaque, arguments, reasons::kNoFusedForm, returns)) {
       count_unfused(opaque->name, reason, c10::ArrayRef<c10::IValue>(arguments));
       for_each_tensor(arguments, [](const at::Tensor& tensor) { flush_for_access(tensor, Access::Read); });
-      if (!Trace::idle()) Trace::get().make_room();
+      Trace::make_room();
     }
     if (!returns.empty()) return THPVariable_Wrap(std::move(returns[0]).toTensor());
     const NotRecording plain;
@@ -327,8 +330,7 @@ struct FastPath : Hook {
       const NotRecording plain;
       return proceed(call);
     }
-    if (overload.op->destination < 0) return THPVariable_Wrap(std::move(result));
-    return Py_NewRef(call.self);
+    return written < 0 ? THPVariable_Wrap(std::move(result)) : Py_NewRef(call.self);
   }
 
   PyObject* record_foreach(const Call& call, const Overload& overload, const Matcher& matcher) const {

@@ -32,7 +32,7 @@ bool has_feature(const char* name, c10::Device device) {
     const py::module_ features = py::module_::import("foreach_backend.backends.device_features");
     return features.attr("verdict")(name, to_python(device)).cast<std::optional<bool>>();
   };
-  const std::optional<bool> verdict = ask_python(ask, c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+  const std::optional<bool> verdict = ask_python(ask, current_stream(device));
   if (!verdict) return false;
   const std::lock_guard lock(feature_mutex);
   return feature_verdicts[key] = *verdict;

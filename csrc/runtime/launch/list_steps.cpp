@@ -1,4 +1,5 @@
 // The batching rule of torch's fused optimizer steps: the rows' tensors are joined into lists, for one call.
+#include "core/tensors.h"
 #include "launch/opaque.h"
 
 namespace fb {
@@ -37,8 +38,7 @@ int64_t run_list_steps(std::span<const CallRow* const> rows, Delivery) {
 
 bool describe_list_step(OpaqueCall& call) {
   const OpaqueCall::Operand& first = call.operands[0];
-  if (!c10::isFloatingType(first.dtype) || c10::elementSize(first.dtype) == 1 || !is_dense(first.geometry))
-    return false;
+  if (!is_usual_float(first.dtype) || !is_dense(first.geometry)) return false;
   OpaqueCall::Key key{word_of(&call.handle.operator_name())};
   for (const OpaqueCall::Operand& x : call.operands) {
     const std::string& name = call.handle.schema().arguments()[x.argument].name();

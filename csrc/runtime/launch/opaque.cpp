@@ -18,7 +18,7 @@ bool is_free_float(const c10::IValue& value, const c10::OperatorHandle& handle, 
   if (!value.isDouble() || !(std::abs(value.toDouble()) < 6e4)) return false;
   const std::optional<int> dtype = handle.schema().argumentIndexWithName("dtype");
   bool fits = !dtype || arguments[*dtype].isNone();
-  for_each_operand(arguments, [&](const at::Tensor& x, size_t) { fits &= x.is_floating_point() && x.itemsize() > 1; });
+  for_each_operand(arguments, [&](const at::Tensor& x, size_t) { fits &= is_usual_float(x.scalar_type()); });
   return fits;
 }
 
@@ -111,12 +111,8 @@ OpaqueCall::OpaqueCall(const c10::OperatorHandle& handle, const char* name, c10:
     arguments.push_back(is_free ? c10::IValue() : value.isList() ? c10::IValue(value.toList().copy()) : value);
   }
   for_each_operand(given, [&](const at::Tensor& tensor, size_t at) {
-    const c10::AliasInfo* const alias = handle.schema().arguments()[at].alias_info();
-    operands.push_back({int(at),
-                        tensor.scalar_type(),
-                        tensor.device(),
-                        {DimVector(tensor.sizes()), DimVector(tensor.strides())},
-                        alias && alias->isWrite()});
+    operands.push_back({int(at), tensor.scalar_type(), tensor.device(), geometry_of(strided(tensor)),
+                        is_destination(handle.schema().arguments()[at])});
     arguments[at] = given[at].isList() ? c10::IValue(c10::List<at::Tensor>()) : c10::IValue();
     if (!tensor.is_cpu()) device = tensor.device();
   });

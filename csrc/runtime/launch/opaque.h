@@ -76,6 +76,8 @@ struct CallRow {
       allocations;  // for each operand, where the storage or the slab that it lies in begins
 };
 
+inline bool is_destination(const c10::Argument& x) { return x.alias_info() && x.alias_info()->isWrite(); }
+
 // The tensors among some values that are operands, which numbers in the form of tensors are not.
 template <class Visit>
 void for_each_operand(c10::ArrayRef<c10::IValue> values, Visit visit) {

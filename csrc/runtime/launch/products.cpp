@@ -156,7 +156,7 @@ bool describe_product(OpaqueCall& call) {
   };
   if (call.handle.operator_name().overload_name.starts_with("dtype") || x.size() < inputs ||
       !std::ranges::all_of(x, is_alike) || !std::ranges::all_of(call.arguments, is_factor) ||
-      !c10::isFloatingType(x[0].dtype) || c10::elementSize(x[0].dtype) == 1) {
+      !is_usual_float(x[0].dtype)) {
     return false;
   }
   const DimVector &a = x[inputs - 2].geometry.sizes, &b = x[inputs - 1].geometry.sizes;

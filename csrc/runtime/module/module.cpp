@@ -25,17 +25,11 @@ std::shared_ptr<Kernel> make_kernel(int id, std::string name, py::handle device,
   auto kernel = std::make_shared<Kernel>(Kernel{
       id, std::move(name), to_device(device), {}, numbers, partial_bytes, passes, slice_bytes, column_bytes, crosses});
   for (py::handle given : operands) {
-    const auto position = [&](const char* field) { return given.attr(field).cast<std::optional<int>>().value_or(-1); };
-    const Kernel::Operand operand{to_dtype(given.attr("dtype")),
-                                  Axes(to_int(given.attr("axes"))),
-                                  Map(to_int(given.attr("map"))),
-                                  loaded.contains(kernel->operands.size()),
-                                  position("result") >= 0,
-                                  position("indices"),
-                                  position("dim"),
-                                  given.attr("by_vector").cast<bool>(),
-                                  given.attr("wraps").cast<bool>(),
-                                  given.attr("splat").cast<bool>()};
+    const Kernel::Operand operand{to_dtype(given.attr("dtype")),          Axes(to_int(given.attr("axes"))),
+                                  Map(to_int(given.attr("map"))),         loaded.contains(kernel->operands.size()),
+                                  to_position(given.attr("result")) >= 0, to_position(given.attr("indices")),
+                                  to_position(given.attr("dim")),         given.attr("by_vector").cast<bool>(),
+                                  given.attr("wraps").cast<bool>(),       given.attr("splat").cast<bool>()};
     kernel->loops |= operand.axes != Axes::None;
     kernel->indexes |= operand.map == Map::Indexed;
     kernel->operands.push_back(operand);

@@ -78,7 +78,7 @@ struct Reduction {
   // 0 if PyTorch might refuse the call, or a kernel its tensor.
   int64_t slice_length() const {
     const c10::ScalarType dtype = self.scalar_type();
-    const bool is_real = c10::isIntegralType(dtype, false) || (c10::isFloatingType(dtype) && self.itemsize() > 1);
+    const bool is_real = c10::isIntegralType(dtype, false) || is_usual_float(dtype);
     if (!is_real || c10::isBarebonesUnsignedType(dtype) || self.numel() == 0 || self.dim() > kMaxDims) return 0;
     int64_t length = dims.empty() ? self.numel() : 1, seen = 0;
     for (int64_t dim : dims) {
@@ -142,10 +142,13 @@ Results einsum(Values x) {
                                                 x[2].isNone() ? at::OptionalIntArrayRef() : IntArrayRef(path))};
 }
 
+bool are_like_floats(const at::Tensor& a, const at::Tensor& b) {
+  return is_usual_float(a.scalar_type()) && a.dtype() == b.dtype() && a.device() == b.device();
+}
+
 bool is_product_and_sum(Values x) {
   const at::Tensor &a = x[0].toTensor(), &b = x[1].toTensor();
-  return is_in_einsum && a.is_floating_point() && a.itemsize() > 1 && a.dtype() == b.dtype() &&
-         a.device() == b.device() && a.numel() && b.numel() && (a.size(1) == 1 || b.size(2) == 1);
+  return is_in_einsum && are_like_floats(a, b) && a.numel() && b.numel() && (a.size(1) == 1 || b.size(2) == 1);
 }
 
 Results multiply_and_sum(Values x) {
@@ -163,8 +166,7 @@ bool is_outer_product(Values x) {
   if (a.dim() != kRank || b.dim() != kRank || a.size(-1) != 1 || b.size(-2) != 1) return false;
   const bool is_in_order =
       kRank == 2 || (a.size(0) == b.size(0) && is_canonical(strided(a)) && is_canonical(strided(b)));
-  return is_in_order && a.size(-2) > 1 && b.size(-1) > 1 && a.is_floating_point() && a.itemsize() > 1 &&
-         a.dtype() == b.dtype() && a.device() == b.device();
+  return is_in_order && a.size(-2) > 1 && b.size(-1) > 1 && are_like_floats(a, b);
 }
 
 Results multiply(Values x) { return {x[0].toTensor().mul(x[1].toTensor())}; }

@@ -24,26 +24,24 @@ py::object option_to_python(const c10::IValue& value, const std::string& name) {
   return py::ellipsis();
 }
 
-int position_or_none(py::handle position) { return position.is_none() ? -1 : to_int(position); }
-
 void read_binding(Operator& op, py::object binding) {
   op.parameters = to_vector(binding.attr("parameters"), [](py::handle parameter) {
     const py::object fallback = parameter.attr("fallback");
-    return Operator::Parameter{position_or_none(parameter.attr("position")),
+    return Operator::Parameter{to_position(parameter.attr("position")),
                                fallback.is_none() ? Number() : to_number(fallback.ptr()),
                                parameter.attr("takes_tensor").cast<bool>(), parameter.attr("per_item").cast<bool>(),
                                parameter.attr("in_list").cast<bool>()};
   });
   TORCH_INTERNAL_ASSERT(op.parameters.size() <= kMaxArguments);
   op.options = to_vector(binding.attr("options"), to_int);
-  op.destination = position_or_none(binding.attr("destination"));
-  op.unit = position_or_none(binding.attr("unit"));
-  op.selector = position_or_none(binding.attr("selector"));
-  op.subscript = binding.attr("op_def").attr("subscript").cast<bool>();
+  op.destination = to_position(binding.attr("destination"));
+  op.unit = to_position(binding.attr("unit"));
+  op.selector = to_position(binding.attr("selector"));
+  const py::object op_def = binding.attr("op_def");
+  op.subscript = op_def.attr("subscript").cast<bool>();
   op.foreach = binding.attr("foreach").cast<bool>();
-  op.is_elementwise = ShapeRule(to_int(binding.attr("op_def").attr("shape"))) == ShapeRule::Broadcast;
-  if (!binding.attr("op_def").attr("accumulation").is_none())
-    op.accumulates = keep_text(binding.attr("op_def").attr("name").cast<std::string>());
+  op.is_elementwise = ShapeRule(to_int(op_def.attr("shape"))) == ShapeRule::Broadcast;
+  if (!op_def.attr("accumulation").is_none()) op.accumulates = keep_text(op_def.attr("name").cast<std::string>());
   op.python = binding.release().ptr();
 }
 
@@ -61,8 +59,8 @@ int id_for(const Signature& signature) {
 
 void read_signature(Signature& signature, py::object found) {
   signature.id = id_for(signature);
-  signature.destination = position_or_none(found.attr("destination"));
-  signature.divisor = position_or_none(found.attr("divisor"));
+  signature.destination = to_position(found.attr("destination"));
+  signature.divisor = to_position(found.attr("divisor"));
   signature.dtype = to_dtype(found.attr("dtype"));
   signature.device = to_device(found.attr("device"));
   signature.slots = to_vector(found.attr("slots"), to_slot);
@@ -222,8 +220,7 @@ const Signature& signature_of(Operator& op, const CallType& type, c10::ArrayRef<
   // Python makes the call on tiny tensors. That must happen on this thread's streams, which a graph may be capturing.
   std::vector<c10::Stream> streams;
   for (const ArgType& arg : type.args) {
-    if (has_streams(arg.device))
-      streams.push_back(c10::impl::VirtualGuardImpl(arg.device.type()).getStream(arg.device));
+    if (has_streams(arg.device)) streams.push_back(current_stream(arg.device));
   }
   const auto ask = [&] {
     py::list args, values;

@@ -77,8 +77,7 @@ bool run_probe(RecordedCall& call, const Number* numbers) {
     fits &= Layouts::equal(strided(tensor), call.operands[next++].geometry);
   });
   if (call.handle.schema().is_mutable()) {
-    const auto is_operand = [](const c10::Argument& x) { return x.alias_info() && x.alias_info()->isWrite(); };
-    return fits && std::ranges::all_of(call.handle.schema().returns(), is_operand) &&
+    return fits && std::ranges::all_of(call.handle.schema().returns(), is_destination) &&
            size_t(std::ranges::count(call.operands, true, &OpaqueCall::Operand::is_written)) == returned.size();
   }
   call.results.clear();
@@ -86,8 +85,7 @@ bool run_probe(RecordedCall& call, const Number* numbers) {
     fits = fits && is_ordinary(x) && x.device() == call.device && x.use_count() == 1 && x.storage().unique() &&
            x.storage().resizable() && has_distinct_elements(strided(x));
     if (!fits) return;
-    call.results.push_back(
-        {x.scalar_type(), {DimVector(x.sizes()), DimVector(x.strides())}, first_byte(x), x.storage().nbytes()});
+    call.results.push_back({x.scalar_type(), geometry_of(strided(x)), first_byte(x), x.storage().nbytes()});
   });
   const bool is_list = returned.size() == 1 && returned[0].isTensorList();
   return fits && !call.results.empty() && (is_list || call.results.size() == returned.size());
@@ -128,7 +126,7 @@ class OpaqueRecorder {
     if (signature.reason) return signature.reason;
     if (!speculation && own_blocks) {
       context_ = own_blocks->predictor.advance(signature.id);
-      if (own_blocks->predictor.expects_alone(context_, tensors_[0]->numel())) return reasons::kAlone;
+      if (own_blocks->predictor.expects_alone(tensors_[0]->numel())) return reasons::kAlone;
     }
     if (Trace::idle()) trace_.layouts.trim();
     if (!(call_ = find_call())) return why_no_kernel_;
@@ -157,8 +155,7 @@ class OpaqueRecorder {
       ArgType type;
       if (const Reason* reason = type_of(*tensor, grad_mode, type)) return reason;
       if (type.device != device_ && !(type.kind == Kind::Scalar && tensor->is_cpu())) return reasons::kMovesData;
-      if (!fits_storage(*tensor, span(strided(*tensor)))) return reasons::kSmallStorage;
-      if (is_shared(tensor->storage())) return reasons::kSharedMemory;
+      if (const Reason* reason = check_storage(*tensor, span(strided(*tensor)))) return reason;
     }
     const auto names_another = [&](const c10::IValue& x) { return x.isDevice() && x.toDevice() != device_; };
     if (tensors_.empty() || std::ranges::any_of(arguments_, names_another)) return why_no_kernel_;
@@ -174,11 +171,10 @@ class OpaqueRecorder {
     };
     static auto& known = *new ska::flat_hash_map<Word, Known>;
     size_t written_bytes = 0;  // the probe needs real memory for those
-    for_each_operand(op_.handle.schema().is_mutable() ? arguments_ : c10::ArrayRef<c10::IValue>(),
-                     [&](const at::Tensor& tensor, size_t at) {
-                       written_bytes +=
-                           op_.handle.schema().is_mutable({c10::SchemaArgType::input, at}) * tensor.nbytes();
-                     });
+    const auto count = [&](const at::Tensor& tensor, size_t at) {
+      if (is_destination(op_.handle.schema().arguments()[at])) written_bytes += tensor.nbytes();
+    };
+    if (op_.handle.schema().is_mutable()) for_each_operand(arguments_, count);
     if (written_bytes > allowance_for(policy::kWaveEighths) && op_.role != Role::Multiplies && can_probe())
       return nullptr;
     OpaqueCall::Key key = OpaqueCall::key_of(op_.handle, arguments_);
@@ -225,7 +221,7 @@ class OpaqueRecorder {
       const at::Tensor& own = *written_.emplace_back(tensors_[at]);
       if (own.device() != device_) return reasons::kMovesData;
       if (!has_distinct_elements(strided(own))) return reasons::kOverlapsItself;
-      if (own.is_inference() && !c10::InferenceMode::is_enabled()) return reasons::kInferenceTensor;
+      if (refuses_writes(own)) return reasons::kInferenceTensor;
       for (size_t other = 0; other < tensors_.size(); ++other) {
         const at::Tensor& x = *tensors_[other];
         if (other != at && same_storage(x.storage(), own.storage()) && byte_range(x).overlaps(byte_range(own)))
@@ -262,7 +258,6 @@ class OpaqueRecorder {
     std::ranges::copy(floats_of(*call_), std::back_inserter(trace_.numbers));
     trace_.calls.push_back(std::move(call_));
     trace_.append(op);
-    if (context_) own_blocks->predictor.recorded(context_);
     if (returns.empty() || op_.handle.schema().returns()[0].type()->kind() != c10::TypeKind::ListType) return;
     c10::List<at::Tensor> list;
     for (c10::IValue& item : returns) list.push_back(std::move(item).toTensor());

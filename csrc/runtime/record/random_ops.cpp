@@ -143,7 +143,7 @@ bool draw_on_cpu(const Operator& op, const RandomCall& call, const at::Tensor& t
   {
     const TraceLock lock;
     flush_for_access(target, Access::ReadWrite);
-    if (!Trace::idle()) Trace::get().make_room();
+    Trace::make_room();
   }
   fill_quickly(call, target, generator);
   bump_version(target);
@@ -234,8 +234,8 @@ bool record_random_op(const Operator& op, c10::ArrayRef<c10::IValue> arguments) 
   }
   const at::Tensor& target = arguments[0].toTensor();
   ArgType type;
-  if (type_of(target, c10::GradMode::is_enabled(), type) ||
-      (target.is_inference() && !c10::InferenceMode::is_enabled()) || !fits_storage(target, target.numel())) {
+  if (type_of(target, c10::GradMode::is_enabled(), type) || refuses_writes(target) ||
+      !fits_storage(target, target.numel())) {
     return false;
   }
   const std::optional<RandomCall> call = read_usual_call(op, arguments);

@@ -67,23 +67,17 @@ class OpRecorder {
  private:
   bool is_expected_alone() {
     context_ = own_blocks->predictor.advance(signature_.id);
-    return !signature_.op->foreach && args_[0].tensor &&
-           own_blocks->predictor.expects_alone(context_, args_[0].tensor->numel());
-  }
-
-  const Reason* check_memory(const at::Tensor& tensor, int64_t span) const {
-    if (!fits_storage(tensor, span)) return reasons::kSmallStorage;
-    return is_shared(tensor.storage()) ? reasons::kSharedMemory : nullptr;
+    return !signature_.op->foreach && args_[0].tensor && own_blocks->predictor.expects_alone(args_[0].tensor->numel());
   }
 
   const Reason* check_memory() {
     for (size_t at = 0; at < args_.size(); ++at) {
       if (const at::Tensor* tensor = args_[at].tensor) {
         layouts_[at] = trace_.layouts.of(strided(*tensor));
-        if (const Reason* reason = check_memory(*tensor, layouts_[at]->span)) return reason;
+        if (const Reason* reason = check_storage(*tensor, layouts_[at]->span)) return reason;
       }
       for (const at::Tensor* item : args_[at].list) {
-        if (const Reason* reason = check_memory(*item, 1)) return reason;
+        if (const Reason* reason = check_storage(*item, 1)) return reason;
       }
     }
     return nullptr;
@@ -135,7 +129,7 @@ class OpRecorder {
     const Layout* const layout = layouts_[signature_.destination];
     if (layout->shape != result_->shape) return reasons::kDestinationOfOtherSize;
     if (!layout->distinct) return reasons::kOverlapsItself;
-    if (destination_->is_inference() && !c10::InferenceMode::is_enabled()) return reasons::kInferenceTensor;
+    if (refuses_writes(*destination_)) return reasons::kInferenceTensor;
     for (size_t at = 0; at < args_.size(); ++at) {
       const at::Tensor* const other = args_[at].tensor;
       if (!other || int(at) == signature_.destination || !same_storage(other->storage(), destination_->storage()))
@@ -177,7 +171,6 @@ class OpRecorder {
 
   void append(const at::Tensor& result) {
     Op op{.signature = &signature_, .site = events::current_site(), .context = context_, .is_short = is_short_};
-    if (context_) own_blocks->predictor.recorded(context_);
     for (size_t at = 0; at < args_.size(); ++at) {
       const Argument& arg = args_[at];
       if (arg.tensor) {

@@ -72,7 +72,7 @@ class ListRecorder {
   bool prepare_scalars() const {
     for (const Argument& arg : args_) {
       if (!arg.tensor) continue;
-      if (arg.tensor->dim() > 0 || !fits_storage(*arg.tensor, 1) || is_shared(arg.tensor->storage())) return false;
+      if (arg.tensor->dim() > 0 || check_storage(*arg.tensor, 1)) return false;
       trace_.prepare(*arg.tensor, trace_.layouts.of({}), false);
     }
     return true;
@@ -122,7 +122,7 @@ class ListRecorder {
       if (!is_like_the_first(*tensor, position)) return kNone;
       const Layout* layout = guide ? guide[column.rows.size()].layout : nullptr;
       if (!layout || !Layouts::equal(strided(*tensor), *layout)) layout = trace_.layouts.of(strided(*tensor));
-      if (!fits_storage(*tensor, layout->span) || is_shared(tensor->storage())) return kNone;
+      if (check_storage(*tensor, layout->span)) return kNone;
       add_row(column, *tensor, layout);
     }
     const Layout* const shape = shape_of(column);
@@ -131,12 +131,8 @@ class ListRecorder {
 
   const Layout* shape_of(const Column& column) const {
     if (column.rows[0].layout->sizes.empty()) return trace_.layouts.of({});
-    const auto same_shape = [](const Column::Row& a, const Column::Row& b) {
-      return a.layout->shape == b.layout->shape;
-    };
     const auto suits = [&](int view) {
-      return trace_.buffer_of(view).column != kNone &&
-             std::ranges::equal(column_at(view).rows, column.rows, same_shape);
+      return trace_.buffer_of(view).column != kNone && column_at(view).has_sizes_of(column);
     };
     for (int view : found_) {
       if (suits(view)) return trace_.views[view].layout;

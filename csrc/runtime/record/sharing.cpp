@@ -12,50 +12,37 @@ namespace fb {
 namespace {
 
 using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
-// A weak reference keeps a new storage from taking the address of one that is in the set.
+// A storage is in the set while one of its holders lives. So a new storage at an old one's address is not.
+template <class WeakHolder>
 class StorageSet {
- public:
-  bool contains(const c10::Storage& storage) const { return members_.contains(storage.unsafeGetStorageImpl()); }
-  void clear() { members_.clear(); }
-  bool empty() const { return members_.empty(); }
-
-  void add(const c10::Storage& storage) {
-    if (members_.size() >= next_sweep_) {
-      std::erase_if(members_, [](const auto& member) { return member.second.expired(); });
-      next_sweep_ = 2 * members_.size() + 64;
-    }
-    members_.try_emplace(storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl());
-  }
-
- private:
-  std::unordered_map<const c10::StorageImpl*, WeakStorage> members_;
-  size_t next_sweep_ = 0;
-};
-
-// The tensors that DLPack's consumers hold, by their storages.
-class Loans {
  public:
   bool contains(const c10::Storage& storage) const {
     const auto [first, last] = holders_.equal_range(storage.unsafeGetStorageImpl());
-    return std::any_of(first, last, [](const auto& loan) { return !loan.second.expired(); });
+    return std::any_of(first, last, [](const auto& entry) { return !entry.second.expired(); });
   }
-  bool empty() const { return holders_.empty(); }
 
-  void add(const at::Tensor& holder) {
+  bool empty() const { return holders_.empty(); }
+  void clear() { holders_.clear(); }
+
+  void add(const c10::Storage& storage, WeakHolder holder) {
     if (holders_.size() >= next_sweep_) sweep();
-    holders_.emplace(holder.storage().unsafeGetStorageImpl(), holder.getIntrusivePtr());
+    holders_.emplace(storage.unsafeGetStorageImpl(), std::move(holder));
+  }
+
+  // For as long as it lives itself.
+  void add(const c10::Storage& storage) {
+    if (!contains(storage)) add(storage, storage.getWeakStorageImpl());
   }
 
   void sweep() {
-    std::erase_if(holders_, [](const auto& loan) { return loan.second.expired(); });
+    std::erase_if(holders_, [](const auto& entry) { return entry.second.expired(); });
     next_sweep_ = 2 * holders_.size() + 64;
   }
 
  private:
-  using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-
-  std::unordered_multimap<const c10::StorageImpl*, WeakTensor> holders_;
+  std::unordered_multimap<const c10::StorageImpl*, WeakHolder> holders_;
   size_t next_sweep_ = 0;
 };
 
@@ -66,8 +53,8 @@ struct Claim {
 
 struct Sharing {
   std::mutex mutex;
-  StorageSet addressed, exported_for_good, seen_by_numpy;
-  Loans loans;
+  StorageSet<WeakStorage> addressed, exported_for_good, seen_by_numpy;
+  StorageSet<WeakTensor> loans;         // held by DLPack's consumers
   std::map<const char*, Claim> claims;  // on mapped files, by where they end
   bool numpy_may_see_any = false;
   c10::DeleterFnPtr slice_deleter = nullptr;
@@ -169,7 +156,9 @@ void forget_taken_addresses() {
 void mark_exported(const at::Tensor& tensor, bool ends_with_it) {
   if (!tensor.has_storage()) return;
   const std::lock_guard lock(sharing.mutex);
-  ends_with_it ? sharing.loans.add(tensor) : sharing.exported_for_good.add(tensor.storage());
+  const c10::Storage& storage = tensor.storage();
+  ends_with_it ? sharing.loans.add(storage, WeakTensor(tensor.getIntrusivePtr()))
+               : sharing.exported_for_good.add(storage);
   has_exports = true;
 }
 

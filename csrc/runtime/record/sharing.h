@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/python.h"
+#include "core/tensors.h"
 
 namespace fb {
 
@@ -14,6 +15,12 @@ inline bool is_shared(const c10::Storage& storage) {
   // `share_memory_` leaves a storage resizable, but takes its allocator away.
   const bool usual = storage.resizable() && storage.allocator();
   return (!usual || has_exports.load(std::memory_order_relaxed)) && is_shared_slowly(storage);
+}
+
+// Gives the reason if no op on this tensor's memory may be deferred.
+inline const Reason* check_storage(const at::TensorBase& tensor, int64_t span) {
+  if (!fits_storage(tensor, span)) return reasons::kSmallStorage;
+  return is_shared(tensor.storage()) ? reasons::kSharedMemory : nullptr;
 }
 
 // For a storage whose address has been handed out in a block. It counts as shared until the last block closes.

@@ -115,9 +115,7 @@ const Layout* AliasedTrace::list_shape() {
 }
 
 bool AliasedTrace::join_list_shapes(int view, int other) {
-  const auto same_shape = [](const Column::Row& a, const Column::Row& b) { return a.layout->shape == b.layout->shape; };
-  const auto rows = [&](int at) -> auto& { return columns[buffer_of(at).column].rows; };
-  if (!std::ranges::equal(rows(view), rows(other), same_shape)) return false;
+  if (!columns[buffer_of(view).column].has_sizes_of(columns[buffer_of(other).column])) return false;
   const Layout *const old = views[view].layout, *const kept = views[other].layout;
   for (View& any : views) {
     if (any.layout == old) any.layout = kept;
@@ -135,11 +133,9 @@ int AliasedTrace::add_column(Column column, const Layout* layout, c10::ScalarTyp
     return kNone;
   }
   if (!unallocated) retention.add(column.elements * c10::elementSize(dtype));
-  buffers.push_back({.device = column.rows[0].storage.device(),
-                     .unallocated = unallocated,
-                     .column = int(columns.size()),
-                     .region = int(regions.size())});
-  columns.push_back(std::move(column));
+  const c10::Device device = column.rows[0].storage.device();
+  add_buffer(0, device, unallocated, std::move(column));
+  buffers[buffer].region = regions.size();
   regions.push_back({0, 1});
   return add_view(buffer, regions.size() - 1, 0, 1, layout, dtype);
 }

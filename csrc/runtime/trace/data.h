@@ -20,6 +20,11 @@ struct Column {
     const Layout* layout;  // null if it is the view's
   };
 
+  bool has_sizes_of(const Column& other) const {
+    return std::ranges::equal(rows, other.rows,
+                              [](const Row& a, const Row& b) { return a.layout->shape == b.layout->shape; });
+  }
+
   size_t width;
   std::vector<Row> rows;  // empty for a temporary that nothing holds
   size_t row_bytes = 0;   // the size of each row of such a temporary

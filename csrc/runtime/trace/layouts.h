@@ -55,13 +55,8 @@ class Layouts {
   const Layout* add(Strided view, uint64_t hash) {
     const Geometry plain = fb::contiguous(view.sizes);
     const Layout* const shape = equal(plain, view) ? nullptr : of(plain);
-    Layout& layout = layouts_.emplace_back(Layout{{DimVector(view.sizes), DimVector(view.strides)},
-                                                  shape,
-                                                  element_count(view.sizes),
-                                                  span(view),
-                                                  is_canonical(view),
-                                                  has_distinct_elements(view),
-                                                  index_[hash]});
+    Layout& layout = layouts_.emplace_back(Layout{geometry_of(view), shape, element_count(view.sizes), span(view),
+                                                  is_canonical(view), has_distinct_elements(view), index_[hash]});
     if (!shape) layout.shape = &layout;
     index_[hash] = &layout;
     layout.contiguous = is_contiguous(view);

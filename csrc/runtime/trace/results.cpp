@@ -157,8 +157,7 @@ void adopt(Trace& trace, int at, size_t row, const at::Tensor& computed) {
 void poison(Trace& trace, Buffer& buffer) {
   if (!buffer.unallocated) return;
   trace.for_each_storage(buffer, [](const c10::Storage& storage) {
-    storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
-        "This tensor has no value: foreach_backend dropped the op that would have computed it.");
+    hide_memory(storage, "This tensor has no value: foreach_backend dropped the op that would have computed it.");
   });
 }
 

@@ -6,13 +6,15 @@
 #include <algorithm>
 #include <vector>
 
+#include "core/backend.h"
+
 namespace fb {
 
 class Streams {
  public:
   // Adds the device's current stream. False if another of its streams is there.
   bool add_current(c10::Device device) {
-    const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+    const c10::Stream stream = current_stream(device);
     const auto known = std::ranges::find(streams_, device, &c10::Stream::device);
     if (known != streams_.end()) return *known == stream;
     streams_.push_back(stream);

@@ -40,6 +40,7 @@ void Trace::append(Op given) {
   for (int view : outputs(op)) use(index, view, true);
   op.previous_alike = std::exchange(newest_with_hash(op.structural_hash), index);
   if (!op.thread) op.thread = TraceLock::thread();
+  if (op.context) own_blocks->predictor.recorded(op.context);
   size_ += op.rows();
   accumulation_steps += bool(op.signature->accumulation);
   has_joins |= op.takes_list();
@@ -85,7 +86,9 @@ void Trace::drop() {
 }
 
 void Trace::make_room() {
-  if (!is_speculative_ && retention.is_over_budget(*this)) flush_at_a_limit();
+  if (idle()) return;
+  Trace& trace = get();
+  if (!trace.is_speculative_ && trace.retention.is_over_budget(trace)) trace.flush_at_a_limit();
 }
 
 void Trace::prepare_to_append(const at::TensorBase* stepped, c10::Device device) {

@@ -66,7 +66,7 @@ class Trace : public AliasedTrace {
   void prepare_to_append(const at::TensorBase* stepped, c10::Device device);
 
   // Call this before PyTorch allocates. It flushes if pending ops keep too much dropped memory alive.
-  void make_room();
+  static void make_room();
 
   int64_t bytes_in(const Op& op) const;  // of all its operands
 

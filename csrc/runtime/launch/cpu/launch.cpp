@@ -11,7 +11,7 @@ namespace {
 
 constexpr size_t kAhead = 2;
 
-int64_t chunks_in(int64_t count) { return (count + kPiece - 1) / kPiece; }
+int64_t chunks_in(int64_t count) { return divided_up(count, kPiece); }
 
 // With fewer elements for each position, sorting the positions costs more than gathering ahead.
 constexpr int64_t kLeastSlice = 64;

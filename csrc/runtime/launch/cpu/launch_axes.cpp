@@ -27,7 +27,7 @@ class Columns {
  public:
   Columns() = default;
   Columns(const Kernel& kernel, int64_t count)
-      : count_(count), each_(lines_of(cpu_code(kernel).columns)), lines_((count + kResults - 1) / kResults * each_) {}
+      : count_(count), each_(lines_of(cpu_code(kernel).columns)), lines_(divided_up(count, kResults) * each_) {}
 
   void* at(int64_t column) { return lines_.empty() ? nullptr : &lines_[column / kResults * each_]; }
 
@@ -135,14 +135,14 @@ class SliceLaunch {
       if (kernel_.crosses) {
         const int64_t least = std::max({kLeastBand, kSegmentWork / (reduced + 1), results / kMostSegments});
         split.units = std::max<int64_t>(results / least, 1);
-        split.width = std::max<int64_t>((results + split.units - 1) / split.units, 1);
+        split.width = std::max<int64_t>(divided_up(results, split.units), 1);
         split.bands.resize(split.units);
       } else if (kernel_.passes == 1 && few && results * reduced >= 2 * kSegmentWork &&
                  (inner > 1 || reduced > policy::kMaxShortSlice)) {
-        split.length = std::max(kSegmentWork / results, (reduced + kMostSegments - 1) / kMostSegments);
-        split.units = (reduced + split.length - 1) / split.length;
+        split.length = std::max(kSegmentWork / results, divided_up(reduced, kMostSegments));
+        split.units = divided_up(reduced, split.length);
       } else {
-        split.units = (results + split.width - 1) / split.width;
+        split.units = divided_up(results, split.width);
       }
       split.unit_work = split.length ? split.length * results : split.width * (reduced + 1);
       split.states.resize(split.length ? split.units * lines() : 0);
@@ -197,7 +197,7 @@ class SliceLaunch {
       WorkSplit& split = splits_[member];
       const auto [results, reduced, inner] = batch_.slices[member];
       const auto unit_at = [&](int64_t work) {
-        return std::clamp<int64_t>((work - split.start + split.unit_work - 1) / split.unit_work, 0, split.units);
+        return std::clamp<int64_t>(divided_up(work - split.start, split.unit_work), 0, split.units);
       };
       if (kernel_.crosses) {
         for (int64_t unit = unit_at(begin); unit < unit_at(end); ++unit) run_band(worker, member, unit);

@@ -9,6 +9,8 @@
 #include <cstdio>
 #include <fstream>
 
+#include "core/number.h"
+
 namespace fb {
 
 constexpr int64_t kMemberCost = 64;        // of starting on a tensor, in elements
@@ -42,7 +44,7 @@ template <class Make, class Run>
 void run_in_parallel(int64_t work, Make make, Run run) {
   const int64_t threads = std::clamp<int64_t>(work / kThreadWork, 1, forked ? 1 : at::get_num_threads());
   const int64_t portions = threads == 1 ? 1 : threads * (work / threads / kPortionWork + 1),
-                size = (work + portions - 1) / portions;
+                size = divided_up(work, portions);
   std::atomic<int64_t> next{threads};
   on_threads(threads, [&](int64_t first, int64_t end) {
     auto worker = make();

@@ -50,7 +50,7 @@ std::optional<PhiloxState> advance_cuda_generator(at::Generator generator, int64
   if (context.is_capturing()) return {};  // ATen's captured kernels read the offset afresh in each replay
   const int64_t round = 4 * context.drawing_threads(count);
   const std::lock_guard lock(generator.mutex());
-  const auto [seed, offset] = known.second(own, 4 * ((count + round - 1) / round));
+  const auto [seed, offset] = known.second(own, 4 * divided_up(count, round));
   return PhiloxState{int64_t(seed), int64_t(offset)};
 }
 

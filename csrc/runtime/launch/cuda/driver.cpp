@@ -9,6 +9,8 @@
 #include <mutex>
 #include <optional>
 
+#include "core/backend.h"
+
 namespace fb::driver {
 namespace {
 
@@ -184,7 +186,7 @@ int Context::multiprocessors() const { return state_of(device_).multiprocessors;
 int64_t Context::drawing_threads(int64_t count) const {
   constexpr int64_t kBlock = 256;
   const DeviceState state = state_of(device_);
-  return kBlock * std::min(state.multiprocessors * (state.resident_threads / kBlock), (count + kBlock - 1) / kBlock);
+  return kBlock * std::min(state.multiprocessors * (state.resident_threads / kBlock), divided_up(count, kBlock));
 }
 
 bool Context::is_capturing() const {
@@ -192,9 +194,7 @@ bool Context::is_capturing() const {
   return api().get_capture_status.unchecked(stream(), &status) != 0 || status != 0;
 }
 
-void* Context::stream() const {
-  return device_.is_cuda() ? c10::impl::VirtualGuardImpl(device_.type()).getStream(device_).native_handle() : nullptr;
-}
+void* Context::stream() const { return device_.is_cuda() ? current_stream(device_).native_handle() : nullptr; }
 
 void Context::launch(void* function, unsigned blocks, unsigned threads, void* parameter) const {
   api().launch(function, blocks, 1, 1, threads, 1, 1, /*shared bytes=*/0, stream(), &parameter, nullptr);

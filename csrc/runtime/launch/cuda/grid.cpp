@@ -11,7 +11,6 @@ namespace {
 
 constexpr int64_t kWarp = 32, kBlocksPerMultiprocessor = 8;
 
-int64_t divided_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 int64_t power_above(int64_t count) { return std::bit_ceil<uint64_t>(count); }
 
 // True if whole accesses fit its lines of memory, which have this length.

@@ -64,7 +64,7 @@ class CudaLaunch {
  private:
   bool try_append(size_t member) {
     const size_t records = records_.size(), extra = extra_.size();
-    int64_t count = batch_.members[member].count, blocks = std::max<int64_t>((count + chunk_ - 1) / chunk_, 1);
+    int64_t count = batch_.members[member].count, blocks = std::max<int64_t>(divided_up(count, chunk_), 1);
     int64_t scratch_words = 0;
     std::vector<Word> layout;
     if (kernel_.passes) {
@@ -164,7 +164,7 @@ class CudaLaunch {
     words[table::kChunk] = kernel_.passes ? int64_t(table::kReadsBands) : chunk_;
     words[table::kScratch] = reinterpret_cast<Word>(scratch);
     std::copy(extra_.begin(), extra_.end(), std::copy(records_.begin(), records_.end(), &words[table::kHeaderWords]));
-    const int64_t grid = kernel_.loops ? blocks_ : (members_ + table::kThreads - 1) / table::kThreads;
+    const int64_t grid = kernel_.loops ? blocks_ : divided_up(members_, table::kThreads);
     void* const function = small ? functions_.small : functions_.large;
     context_.launch(function, grid, table::kThreads, words.data());
     if (kernel_.crosses) {
