@@ -14,7 +14,7 @@ DimVector by_stride(Strided view) {
   for (size_t dim = 0; dim < view.sizes.size(); ++dim) {
     if (view.sizes[dim] > 1) dims.push_back(dim);
   }
-  std::sort(dims.begin(), dims.end(), [&](int64_t a, int64_t b) { return view.strides[a] < view.strides[b]; });
+  std::ranges::sort(dims, {}, [&](int64_t dim) { return view.strides[dim]; });
   return dims;
 }
 
@@ -61,7 +61,7 @@ int preference(c10::ArrayRef<Geometry> inputs, IntArrayRef sizes, int64_t inner,
 
 // What TensorIterator gives an output that it allocates.
 Geometry iterated(IntArrayRef sizes, c10::ArrayRef<Geometry> inputs) {
-  const auto all = [&](auto test) { return std::all_of(inputs.begin(), inputs.end(), test); };
+  const auto all = [&](auto test) { return std::ranges::all_of(inputs, test); };
   if (all([&](Strided input) { return same(input.sizes, sizes); })) {
     static constexpr int64_t kChannelsLast[] = {1, 3, 2, 0};
     if (all(is_contiguous)) return contiguous(sizes);

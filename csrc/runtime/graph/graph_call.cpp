@@ -97,20 +97,20 @@ class ArgumentBinder {
   }
 
   C10_ALWAYS_INLINE BoundTensor bind(int view, const Kernel::Operand& operand, bool stored) {
-    if (view < 0) return allocate(~view, operand.dtype);
+    if (view < 0) return allocate(geometry(view), operand.dtype);
     const at::Tensor& given = tensor(view);
     const c10::Device device = operand.map == Map::Host ? c10::Device(c10::kCPU) : call_.device;
     TORCH_CHECK(is_ordinary(given) && given.scalar_type() == operand.dtype && given.device() == device,
                 "foreach_backend: this graph was rewritten for a dense ", operand.dtype, " tensor on ", device,
                 ", but got ", given.toString(), " on ", given.device());
-    const Strided geometry = strided(given);
-    const bool canonical = is_canonical(geometry);
-    TORCH_CHECK(fits_storage(given, canonical ? given.numel() : span(geometry)),
+    const Strided own = strided(given);
+    const bool canonical = is_canonical(own);
+    TORCH_CHECK(fits_storage(given, canonical ? given.numel() : span(own)),
                 "foreach_backend: a tensor is larger than its storage");
-    TORCH_CHECK(!stored || canonical || has_distinct_elements(geometry),
+    TORCH_CHECK(!stored || canonical || has_distinct_elements(own),
                 "unsupported operation: more than one element of the written-to tensor refers to a single memory "
                 "location");
-    return {stored ? given.mutable_data_ptr() : given.const_data_ptr(), geometry, canonical};
+    return {stored ? given.mutable_data_ptr() : given.const_data_ptr(), own, canonical};
   }
 
   void addresses(c10::ArrayRef<int> views, const Kernel::Operand& operand, std::vector<Word>& items) {
@@ -167,9 +167,7 @@ class ArgumentBinder {
     }
   }
 
-  BoundTensor allocate(int derivation, c10::ScalarType dtype) {
-    if (geometries_.empty()) derive();
-    const Geometry& geometry = geometries_[derivation];
+  BoundTensor allocate(Strided geometry, c10::ScalarType dtype) {
     c10::Allocator* const allocator = c10::GetAllocator(call_.device.type());
     const size_t bytes = span(geometry) * c10::elementSize(dtype);
     const at::Tensor& result =

@@ -15,17 +15,12 @@
 namespace fb {
 namespace {
 
-template <class Op>
-const c10::OperatorHandle& handle_of() {
-  static const c10::OperatorHandle handle = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
-  return handle;
-}
-
 // Hands any unusual call to the boxed kernel.
 template <class Op, class... Args>
 decltype(auto) call_boxed(c10::DispatchKeySet keys, Args&&... args) {
+  static const c10::OperatorHandle handle = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
   return c10::impl::BoxedKernelWrapper<typename Op::schema>::call(c10::BoxedKernel::makeFromFunction<boxed_kernel>(),
-                                                                  handle_of<Op>(), keys, std::forward<Args>(args)...);
+                                                                  handle, keys, std::forward<Args>(args)...);
 }
 
 enum class Work {
@@ -50,21 +45,12 @@ struct PassThrough<Op, kWork, Result(Args...)> {
   }
 };
 
-template <class Op>
-using ViewKernel = PassThrough<Op, Work::kNone>;
-template <class Op>
-using CompositeKernel = PassThrough<Op, Work::kRecorded>;
-template <class Op>
-using ReadKernel = PassThrough<Op, Work::kRead>;
-template <class Op>
-using UnrecordedKernel = PassThrough<Op, Work::kUnrecorded>;
-
-template <template <class> class Kernel, class... Ops>
+template <Work kWork, class... Ops>
 void register_unboxed(torch::Library& library) {
-  const auto name = [](std::string base, const std::string& overload) {
-    return overload.empty() ? base : base + "." + overload;
+  const auto name = [](const char* base, const char* overload) {
+    return c10::toString(c10::OperatorName(base, overload));
   };
-  (library.impl(name(Ops::name, Ops::overload_name).c_str(), TORCH_FN(Kernel<Ops>::kernel)), ...);
+  (library.impl(name(Ops::name, Ops::overload_name).c_str(), TORCH_FN((PassThrough<Ops, kWork>::kernel))), ...);
 }
 
 }  // namespace
@@ -77,12 +63,12 @@ void register_kernels() {
   };
   library("_")->fallback(torch::CppFunction::makeFromBoxedFunction<boxed_kernel>());
   torch::Library& aten = *library("aten");
-  register_unboxed<ViewKernel, view, t, transpose_int, permute, select_int, slice_Tensor, unsqueeze, detach, expand,
+  register_unboxed<Work::kNone, view, t, transpose_int, permute, select_int, slice_Tensor, unsqueeze, detach, expand,
                    view_as, numpy_T, view_dtype>(aten);
-  register_unboxed<ReadKernel, item, at::_ops::is_nonzero>(aten);
-  register_unboxed<CompositeKernel, reshape, at::_ops::to_device, at::_ops::to_dtype, to_dtype_layout,
+  register_unboxed<Work::kRead, item, at::_ops::is_nonzero>(aten);
+  register_unboxed<Work::kRecorded, reshape, at::_ops::to_device, at::_ops::to_dtype, to_dtype_layout,
                    flatten_using_ints, matmul>(aten);
-  register_unboxed<UnrecordedKernel, linear, conv2d, layer_norm, batch_norm, dropout>(aten);
+  register_unboxed<Work::kUnrecorded, linear, conv2d, layer_norm, batch_norm, dropout>(aten);
 }
 
 }  // namespace fb

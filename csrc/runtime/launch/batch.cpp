@@ -124,7 +124,7 @@ void Batch::add(c10::ArrayRef<BoundTensor> operands, c10::ArrayRef<Word> numbers
       extra.insert(extra.end(), tensor.items.begin(), tensor.items.end());
     } else if (operand.axes == Axes::None) {
       TORCH_CHECK(tensor.geometry.sizes.empty(), "foreach_backend: this kernel was made for a 0-dim operand");
-      if (operand.map == Map::Host) std::memcpy(&(word = 0), tensor.data, operand.itemsize());
+      if (operand.map == Map::Host) std::memcpy(&(word = 0), tensor.data, operand.itemsize);
     }
     words_.push_back(word);
   }
@@ -174,7 +174,7 @@ Batch::Member Batch::lay_out_indexed(c10::ArrayRef<BoundTensor> given, c10::Arra
     }
     // The recorder has checked them too, but a graph has not, and a stray index would write to any memory.
     if (backend_of(kernel.device).reads_indices_on_host) {
-      check_indices(given[operand.index], kernel.operands[operand.index].itemsize(), dim, own.sizes[dim], operand);
+      check_indices(given[operand.index], kernel.operands[operand.index].itemsize, dim, own.sizes[dim], operand);
     }
   }
   const Arrays arrays(kernel, operands);

@@ -36,7 +36,7 @@ class Batch {
     int64_t results, reduced, inner;
   };
 
-  explicit Batch(const Kernel& kernel, size_t expected_members = 0);
+  Batch(const Kernel& kernel, size_t expected_members);
 
   // Members must be independent of one another.
   void add(c10::ArrayRef<BoundTensor> operands, c10::ArrayRef<Word> numbers, SliceShape shape);

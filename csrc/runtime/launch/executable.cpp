@@ -54,7 +54,7 @@ Executable::Executable(py::handle steps)
       })) {}
 
 bool are_apart(std::vector<Extent>& extents) {
-  std::sort(extents.begin(), extents.end(), [](const Extent& a, const Extent& b) { return a.begin < b.begin; });
+  std::ranges::sort(extents, {}, &Extent::begin);
   Reach any, written;
   for (const Extent& extent : extents) {
     if (extent.begin == extent.end) continue;

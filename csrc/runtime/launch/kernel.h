@@ -25,9 +25,8 @@ struct Kernel {
     bool by_vector, wraps, splat;
     bool holds_positions = false;  // it is another's `index`
 
-    int64_t bytes = c10::elementSize(dtype);
+    int64_t itemsize = c10::elementSize(dtype);
 
-    int64_t itemsize() const { return bytes; }
     bool is_array() const { return axes == Axes::All && map != Map::Listed; }
   };
 

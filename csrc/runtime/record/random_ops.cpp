@@ -295,12 +295,11 @@ void bind_random_ops(py::module_& module) {
     const PhiloxState state = reserve_random(own, count, device).value();
     return std::pair(state.seed, state.offset);
   });
-  module.def("draw_by_aten", [](int random_op, py::handle like, py::handle a, py::handle b, int64_t seed,
-                                int64_t offset) {
-    const at::Tensor values = draw_by_aten(RandomOp(random_op), THPVariable_Unpack(like.ptr()),
-                                           to_number(a.ptr()).scalar(), to_number(b.ptr()).scalar(), {seed, offset});
-    return owned(THPVariable_Wrap(values));
-  });
+  module.def("draw_by_aten",
+             [](int random_op, py::handle like, py::handle a, py::handle b, int64_t seed, int64_t offset) {
+               return to_python(draw_by_aten(RandomOp(random_op), THPVariable_Unpack(like.ptr()),
+                                             to_number(a.ptr()).scalar(), to_number(b.ptr()).scalar(), {seed, offset}));
+             });
 }
 
 }  // namespace fb

@@ -80,10 +80,8 @@ class Splitter {
     const auto alone = [&](int at) {
       return buffer_of(at).views == 1 || !buffer_of(at).written || all[at].begin == all[at].end;
     };
-    touched_.erase(std::remove_if(touched_.begin(), touched_.end(), alone), touched_.end());
-    std::sort(touched_.begin(), touched_.end(), [&](int a, int b) {
-      return std::tie(all[a].buffer, all[a].begin) < std::tie(all[b].buffer, all[b].begin);
-    });
+    std::erase_if(touched_, alone);
+    std::ranges::sort(touched_, {}, [&](int at) { return std::pair(all[at].buffer, all[at].begin); });
     std::vector<int64_t> cuts;
     for (auto first = touched_.begin(), end = first; first != touched_.end(); first = end) {
       cuts.clear();
@@ -92,11 +90,9 @@ class Splitter {
         reach = std::max(reach, all[*end].end);
         cuts.insert(cuts.end(), {all[*end].begin, all[*end].end});
       }
-      std::sort(cuts.begin(), cuts.end());
+      std::ranges::sort(cuts);
       cuts.erase(std::unique(cuts.begin(), cuts.end()), cuts.end());
-      const auto segment = [&](int64_t byte) {
-        return int(std::lower_bound(cuts.begin(), cuts.end(), byte) - cuts.begin());
-      };
+      const auto segment = [&](int64_t byte) { return int(std::ranges::lower_bound(cuts, byte) - cuts.begin()); };
       for (auto at = first; at != end; ++at) {
         views_[*at].cluster = *first;
         views_[*first].written |= views_[*at].written;

@@ -25,8 +25,8 @@ bool repeats_a_step(const Trace& trace, const std::vector<int>& selected) {
       if (op.width > 0 || op.signature->step_signature) return true;
       hashes.push_back(op.structural_hash);
     }
-    std::sort(hashes.begin(), hashes.end());
-    if (std::adjacent_find(hashes.begin(), hashes.end()) != hashes.end()) return true;
+    std::ranges::sort(hashes);
+    if (std::ranges::adjacent_find(hashes) != hashes.end()) return true;
     if (hashes.size() == selected.size()) return false;
   }
 }

@@ -39,7 +39,7 @@ class PlanVerifier {
     if (!is_tensor_or_absent(given.first) || !is_tensor_or_absent(given.like)) return false;
     if (given.scratch != Task::kNoView && !has_slot(given.scratch)) return false;
     if (given.first == Task::kNoView) return !wanted.loaded || wanted.map == Map::Position;
-    return int64_t(c10::elementSize(trace_.views[component_.views[given.first]].dtype)) == wanted.itemsize();
+    return int64_t(c10::elementSize(trace_.views[component_.views[given.first]].dtype)) == wanted.itemsize;
   }
 
   bool admits_number(const Task::NumberRef& number) const {

@@ -41,7 +41,7 @@ class Trace::Selection {
       add_later_iterations(index);
     }
     for (int op : ops_) trace_.ops[op].pending = true;
-    std::sort(ops_.begin(), ops_.end());
+    std::ranges::sort(ops_);
     trace_.run(ops_);
   }
 
@@ -83,7 +83,7 @@ void Trace::flush_dependencies(const c10::Storage& storage, ByteRange bytes, boo
 
 void Trace::flush_thread() {
   const auto foreign = [](const Op& op) { return op.pending && op.thread != TraceLock::thread(); };
-  if (std::none_of(ops.begin(), ops.end(), foreign)) return flush_all();
+  if (std::ranges::none_of(ops, foreign)) return flush_all();
   Selection selection(*this);
   for (size_t op = 0; op < ops.size(); ++op) {
     if (!foreign(ops[op])) selection.add(op);

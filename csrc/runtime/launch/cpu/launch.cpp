@@ -98,8 +98,7 @@ class CpuLaunch {
 
   // Runs the chunks that start within this range of the batch's work.
   void run_portion(Stager& stager, int64_t begin, int64_t end) {
-    const auto before = [](int64_t work, const Start& start) { return work < start.work; };
-    size_t member = std::upper_bound(starts_.begin(), starts_.end(), begin, before) - starts_.begin() - 1;
+    size_t member = std::ranges::upper_bound(starts_, begin, {}, &Start::work) - starts_.begin() - 1;
     for (; member < batch_.members.size() && starts_[member].work < end; ++member) {
       const auto element = [&](int64_t work) {
         const int64_t inside = std::max<int64_t>(work - starts_[member].work, 0), count = batch_.members[member].count;

@@ -63,7 +63,7 @@ template <bool kGather>
 void Stager::copy(size_t at) const {
   const Kernel::Operand& operand = kernel_.operands[at];
   const Walk walk(layout_, at);
-  with_item_of(operand.itemsize(), [&](auto item) {
+  with_item_of(operand.itemsize, [&](auto item) {
     using T = decltype(item);
     T *buffer = reinterpret_cast<T*>(words_[at]), *const memory = reinterpret_cast<T*>(data_[at]);
     const int64_t stride = walk.strides[0];
@@ -91,7 +91,7 @@ void Stager::copy(size_t at) const {
 Word Stager::repeated_slice(size_t at, size_t member) {
   char* const start = reinterpret_cast<char*>(buffer(at));
   if (std::exchange(repeated_for_[at], member) != member) {
-    const int64_t itemsize = kernel_.operands[at].itemsize(), slice = layout_[1] * itemsize;
+    const int64_t itemsize = kernel_.operands[at].itemsize, slice = layout_[1] * itemsize;
     const int64_t bytes = std::min(kPiece * itemsize + slice, batch_.members[member].count * itemsize);
     std::memcpy(start, reinterpret_cast<const void*>(data_[at]), slice);
     for (int64_t done = slice; done < bytes; done *= 2) std::memcpy(start + done, start, std::min(done, bytes - done));
@@ -116,7 +116,7 @@ const Word* Stager::fetch(size_t member, int64_t begin, int64_t count, int64_t f
   seek(member, begin, count);
   for (size_t at = 0; at < words_.size(); ++at) {
     const Kernel::Operand& operand = kernel_.operands[at];
-    const int64_t itemsize = operand.itemsize();
+    const int64_t itemsize = operand.itemsize;
     Word& word = words_[at] = data_[at];
     if (operand.axes == Axes::None || operand.holds_positions || in_place_[at]) continue;
     if (operand.map == Map::Listed) {
@@ -182,7 +182,7 @@ Runs Stager::fetch_runs(size_t member, int64_t begin, int64_t count) {
         const Positions positions(kernel_, data_, layout_, at);
         offset += positions[positions.walk.offset(position)] * positions.step;
       }
-      *words++ = words_[at] + offset * operand.itemsize();
+      *words++ = words_[at] + offset * operand.itemsize;
     }
     run_lengths_.push_back(length);
     done += length;
@@ -204,7 +204,7 @@ void Stager::gather_ahead(size_t member) {
       is_written |= kernel_.operands[other].stored && data_[other] == data_[at];
     gathered_[at].clear();
     if (operand.map != Map::Indexed || !operand.loaded || !is_written) continue;
-    gathered_[at].resize(count * operand.itemsize() + 64);
+    gathered_[at].resize(count * operand.itemsize + 64);
     words_[at] = reinterpret_cast<Word>(gathered_[at].data());
     copy<true>(at);
   }

@@ -58,7 +58,7 @@ struct Positions {
   Positions(const Kernel& kernel, const Word* data, const Word* layout, size_t indexed)
       : walk(layout, kernel.operands[indexed].index),
         base(data[kernel.operands[indexed].index]),
-        is_long(kernel.operands[kernel.operands[indexed].index].itemsize() == 8),
+        is_long(kernel.operands[kernel.operands[indexed].index].itemsize == 8),
         step(along_index(layout, kernel.operands.size(), indexed)[0]),
         bound(along_index(layout, kernel.operands.size(), indexed)[1]) {}
 

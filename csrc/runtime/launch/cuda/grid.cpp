@@ -16,9 +16,9 @@ int64_t power_above(int64_t count) { return std::bit_ceil<uint64_t>(count); }
 // True if whole accesses fit its lines of memory, which have this length.
 bool is_wide(const Batch& batch, size_t member, int64_t line, bool across_columns) {
   const Kernel& kernel = batch.kernel;
-  return (!across_columns ||
-          table::has_wide_columns(kernel.slice_bytes + kernel.column_bytes, cuda_code(kernel).lanes)) &&
-         line % cuda_code(kernel).lanes == 0 && batch.members[member].layout == Batch::kDense &&
+  const int lanes = cuda_code(kernel).lanes;
+  return (!across_columns || table::has_wide_columns(kernel.slice_bytes + kernel.column_bytes, lanes)) &&
+         line % lanes == 0 && batch.members[member].layout == Batch::kDense &&
          dense_layout(kernel, batch.data(member)) == table::kDense;
 }
 
@@ -29,8 +29,7 @@ SliceGrid in_teams(const Batch& batch, size_t member, int multiprocessors) {
   const Kernel& kernel = batch.kernel;
   const auto [results, reduced, inner] = batch.slices[member];
   const bool down = inner > 1, wide = is_wide(batch, member, down ? inner : reduced, down);
-  const int64_t across = wide && down ? cuda_code(kernel).lanes : 1,
-                along = wide && !down ? cuda_code(kernel).lanes : 1;
+  const int64_t lanes = wide ? cuda_code(kernel).lanes : 1, across = down ? lanes : 1, along = down ? 1 : lanes;
   const int64_t teams = results / across, steps = reduced / along;
   const int64_t team =
       down             ? std::min(table::kThreads / std::min(wide ? 8 : kWarp, power_above(teams)), power_above(steps))
@@ -83,8 +82,8 @@ unsigned short dense_layout(const Kernel& kernel, const Word* data) {
     for (size_t at = 0; at < kernel.operands.size(); ++at) {
       const Kernel::Operand& operand = kernel.operands[at];
       if (!operand.is_array() || !data[at]) continue;
-      const Word alignment = std::min<int64_t>(operand.itemsize() * cuda_code(kernel).lanes, 16);
-      if ((data[at] + head * operand.itemsize()) % alignment) cost += 1 + 2 * operand.stored;
+      const Word alignment = std::min<int64_t>(operand.itemsize * cuda_code(kernel).lanes, 16);
+      if ((data[at] + head * operand.itemsize) % alignment) cost += 1 + 2 * operand.stored;
     }
     if (cost < least) best_head = head, least = cost;
   }

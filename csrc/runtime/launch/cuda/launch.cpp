@@ -28,7 +28,7 @@ CudaCode::Functions functions_in(const driver::Context& context, const Kernel& k
     if (known.context == context.id()) return known;
   }
   void* const module = context.load_module(cuda_code(kernel).image);
-  const bool uploads = std::any_of(kernel.operands.begin(), kernel.operands.end(), is_list);
+  const bool uploads = std::ranges::any_of(kernel.operands, is_list);
   return cuda_code(kernel).loaded.emplace_back(
       CudaCode::Functions{context.id(), context.function(module, "foreach_small"),
                           cuda_code(kernel).large_table ? context.function(module, "foreach_large") : nullptr,
