@@ -3,6 +3,7 @@
 
 #include <c10/util/ArrayRef.h>
 #include <c10/util/DimVector.h>
+#include <c10/util/accumulate.h>
 
 #include <optional>
 
@@ -47,11 +48,7 @@ inline bool same(IntArrayRef a, IntArrayRef b) {
   return true;
 }
 
-inline int64_t element_count(IntArrayRef sizes) {
-  int64_t count = 1;
-  for (int64_t size : sizes) count *= size;
-  return count;
-}
+inline int64_t element_count(IntArrayRef sizes) { return c10::multiply_integers(sizes); }
 
 // Elements from the first to just past the last.
 inline int64_t span(Strided view) {

@@ -1,6 +1,6 @@
 """Lists the common functions of torch that the recorder takes straight from Python, to save the dispatcher's cost.
 
-The other half is csrc/runtime/intercept/fast_paths.h.
+The other half is csrc/runtime/intercept/fast_paths.cpp.
 """
 
 from __future__ import annotations
