@@ -61,17 +61,15 @@ def records():
     seen = SimpleNamespace(texts=None, faults=[])
     examine = speculation.examine
 
-    def verified(*held):
-        held = list(held)
-        if record := held[0].record:
+    def verified(recording):
+        if record := recording.record:
             try:
                 record.verify()
             except RuntimeError as fault:  # the product could take it for a reason to fall back
                 seen.faults.append(str(fault))
             if seen.texts is not None:
                 seen.texts.append(str(record))
-        del record
-        return examine(held.pop())
+        return examine(recording)
 
     with mock.patch.object(speculation, "examine", verified):
         yield seen

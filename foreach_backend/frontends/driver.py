@@ -31,7 +31,6 @@ class Policy(NamedTuple):
     needs_alike_rows: bool = True  # unless many rows are alike, the call is better off in a block
     runs_only_torch: bool = False  # any code of the user's fails the speculation, so the watcher has little to follow
     is_audited: bool = False  # the code is trusted only as far as an audit has checked it
-    tries_lazy_floats: bool = False  # floats that differ from row to row may become lazy numbers
 
     def note(self, failure: Failure, consequence: str) -> None:
         """Tells the open reports that a call has fallen back."""
@@ -47,7 +46,7 @@ MAPPED = Policy("foreach_map", needs_alike_rows=False)
 STOCK = Policy("fuse(optimizer)", is_requested=False, runs_only_torch=True)
 PROMISED_STOCK = Policy("independent=True", runs_only_torch=True)
 # Any other optimizer with `independent=True`.
-PROMISED = Policy("independent=True", is_audited=True, tries_lazy_floats=True)
+PROMISED = Policy("independent=True", is_audited=True)
 
 
 class Program(NamedTuple):
@@ -110,10 +109,13 @@ def _record(program: Program, policy: Policy, hints: Hints) -> Speculation:
 
 
 def _read_rows(program: Program, policy: Policy, hints: Hints) -> Rows:
-    """Rows with different floats are in different classes. If that leaves too few alike, the floats are made lazy."""
+    """Rows with different floats are in different classes. If that leaves too few alike, the floats are made lazy.
+
+    Only a step that is audited can have such floats: the classes of `torch.optim` keep their state in tensors.
+    """
     read = runtime.load().Rows
     rows = read(program.columns, program.group_sizes, hints.tags, hints.has_lazy_floats, policy.runs_only_torch)
-    if policy.tries_lazy_floats and not hints.has_lazy_floats and not rows.has_enough_alike():
+    if policy.is_audited and not hints.has_lazy_floats and not rows.has_enough_alike():
         rows = read(program.columns, program.group_sizes, hints.tags, True, policy.runs_only_torch)
         hints.has_lazy_floats = rows.has_enough_alike()
     return rows

@@ -85,11 +85,8 @@ def examine(recording: Recording) -> Speculation:
 
     An error in the user's code is only a failure, because the plain run that follows raises it at the right row. A
     KeyboardInterrupt would not come again, so it is raised here, after the undo.
-
-    The error's traceback holds our frames. If one of those held the recording, which holds the error, the cycle would
-    keep every row's tensors alive. So the caller must pass the recording without keeping it in a variable.
     """
-    error = recording.error
+    error = recording.take_error()
     made = Speculation(recording, None, ())
     if found := recording.changes:
         made.changes = tuple(read_changes(found, recording.codes))
@@ -99,13 +96,14 @@ def examine(recording: Recording) -> Speculation:
             made.undo()
             raise error
         finally:
-            del recording, made, error
+            del error  # Its traceback holds this frame, which would make a cycle.
     if reason := recording.reason:
         made.failure = Failure(Reason(*reason), Line.at(*recording.site))
     elif error is not None:
-        made.failure = Failure(reasons.RAISED.format(type(error).__name__, str(error).partition("\n")[0][:200]))
-    for link in ("__traceback__", "__context__", "__cause__") if error is not None else ():
-        object.__setattr__(error, link, None)  # the user's class may be frozen
+        message = ""
+        with contextlib.suppress(Exception):  # The message may hold a proxy, which cannot be printed.
+            message = str(error).partition("\n")[0][:200]
+        made.failure = Failure(reasons.RAISED.format(type(error).__name__, message))
     return made
 
 

@@ -25,7 +25,7 @@ from ..jit import runtime
 from .speculation import CannotSpeculate
 
 if TYPE_CHECKING:
-    from ..jit.native import Record, Schedule
+    from ..jit.native import Record, CollectivePlan
 
 NO_VOTE: Any = contextlib.nullcontext()
 _AGAINST = 1 << 62  # larger than any digest, so the maximum shows whether any rank is against
@@ -76,14 +76,14 @@ class Vote:
             self._cast.add(group)
             _maximum(torch.full((3,), _AGAINST, dtype=torch.int64, device=device), group)
 
-    def cast_for(self, schedule: Schedule, names: list[str]) -> list[int]:
+    def cast_for(self, plan: CollectivePlan, names: list[str]) -> list[int]:
         """Votes in the named groups. Gives each row's share of a wave, or raises CannotSpeculate on all their ranks."""
         grid = _grid_of([dist.get_process_group_ranks(distributed.group_named(name)) for name in names])
         if grid is None:
             raise CannotSpeculate(reasons.NO_GRID)
-        digest = hash((schedule.digest, *grid)) % _AGAINST
-        need_waves = int(schedule.need_waves)
-        groups = list(zip(names, schedule.devices, strict=True))
+        digest = hash((plan.digest, *grid)) % _AGAINST
+        need_waves = int(plan.need_waves)
+        groups = list(zip(names, plan.devices, strict=True))
         for name, device in groups:
             for outer in self._outer:  # an enclosing call is running plainly, and this is a collective inside it
                 outer.cast_against(name, device)
@@ -91,7 +91,7 @@ class Vote:
             highest, lowest, need_waves = _maxima([digest, -digest, need_waves], name, device)
             if highest != digest or -lowest != digest:
                 raise CannotSpeculate(reasons.LOST_VOTE if highest == _AGAINST else reasons.RANKS_DIFFER)
-        shares = schedule.shares
+        shares = plan.shares
         for name, device in groups if need_waves else ():  # all ranks must end each wave at the same row
             shares = _maxima(shares, name, device)
         return shares
@@ -107,7 +107,7 @@ def agree_on(record: Record, vote: Vote | None) -> tuple[list[int], int]:
     Raises CannotSpeculate if the collectives cannot be batched. Otherwise the record must be committed, since the other
     ranks now wait for its collectives.
     """
-    if (schedule := record.schedule) is None:
+    if (plan := record.collective_plan) is None:
         return [], 0
     from ..backends.kernels import label_for
 
@@ -115,7 +115,7 @@ def agree_on(record: Record, vote: Vote | None) -> tuple[list[int], int]:
         raise CannotSpeculate(reasons.CAPTURING)
     if not vote:
         raise CannotSpeculate(reasons.UNPROMISED_COLLECTIVES)
-    return vote.cast_for(schedule, record.process_groups), label_for("collectives")
+    return vote.cast_for(plan, record.process_groups), label_for("collectives")
 
 
 @functools.cache

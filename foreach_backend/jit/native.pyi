@@ -30,7 +30,7 @@ class Event:
 
 class Paths: ...
 
-class Schedule:
+class CollectivePlan:
     devices: list[device]
     digest: int
     need_waves: bool
@@ -38,7 +38,7 @@ class Schedule:
 
 class Record:
     process_groups: list[str]
-    schedule: Schedule | None  # None if there are no collectives
+    collective_plan: CollectivePlan | None  # None if there are no collectives
     def verify(self) -> None: ...
     def fingerprints(self) -> list[set[int]]: ...
     def treats_classes_alike(self) -> bool: ...
@@ -48,7 +48,6 @@ class Record:
 
 class Recording:
     record: Record | None  # None if the user's code has raised, or the speculation has failed
-    error: BaseException | None
     reason: tuple[str, str] | None
     site: _Site
     changes: list[Any]
@@ -59,6 +58,7 @@ class Recording:
     lacks_room: bool
     reached_an_original: bool
     changes_counters: bool
+    def take_error(self) -> BaseException | None: ...
     def swap_counters(self) -> None: ...
     def identify(self, tensor: Tensor, /) -> int | None: ...
     def commit(self, finish: _Function | None, shares: list[int], label: int, /) -> list[Any]: ...

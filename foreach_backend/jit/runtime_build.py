@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import shlex
+import shutil
 import sysconfig
 from pathlib import Path
 
@@ -13,7 +14,6 @@ import torch
 from ..errors import BuildError
 from . import cache, shared_header, toolchain
 
-_ROOT = toolchain.SOURCES / "runtime"
 # A translation unit costs several seconds before its first line of ours, so neighbouring layers share one.
 _UNITS = (
     ("speculate",),
@@ -48,14 +48,17 @@ def _key(*sources: str) -> str:
 def build(folder: Path) -> Path:
     version = toolchain.compiler_version(toolchain.compiler())
     _link_inputs(folder)
+    # A copy, or an edit during the build would be stored under the name of the text from before it.
+    shutil.copytree(toolchain.SOURCES, folder / "csrc", copy_function=shutil.copyfile)
+    shutil.copyfile(folder / "csrc/runtime/core/precompiled.h", folder / "precompiled.h")
     compiler = ninja.escape(shlex.join([*toolchain.compiler(), *_FLAGS]))
     stale: dict[str, str] = {}  # The object files that must be compiled, by the names of their cache entries.
     with (folder / "build.ninja").open("w") as file:
         writer = ninja.Writer(file)
         writer.rule("precompile", f"{compiler} {_INCLUDES} -x c++-header $in -o $out")
-        writer.rule("compile", f"{compiler} {_INCLUDES} -I$unit -include torch.h -c $in -o $out")
+        writer.rule("compile", f"{compiler} {_INCLUDES} -I$unit -include precompiled.h -c $in -o $out")
         writer.rule("link", f"{compiler} -shared $in -Ltorch/lib {shlex.join(_LIBRARIES)} -o $out")
-        writer.build("torch.h.gch", "precompile", "torch.h")
+        writer.build("precompiled.h.gch", "precompile", "precompiled.h")
         for layers in _UNITS:
             unit = layers[0]
             entry = f"unit-{_key(version, compiler, _write_unit(folder / unit, layers))}.o"
@@ -63,7 +66,7 @@ def build(folder: Path) -> Path:
                 (folder / f"{unit}.o").write_bytes(found.read_bytes())
                 continue
             stale[entry] = f"{unit}.o"
-            writer.build(f"{unit}.o", "compile", f"{unit}/unit.cpp", implicit="torch.h.gch", variables={"unit": unit})
+            writer.build(f"{unit}.o", "compile", f"{unit}/unit.cpp", implicit="precompiled.h.gch", variables={"unit": unit})
         writer.build("runtime.so", "link", [f"{layers[0]}.o" for layers in _UNITS])
     toolchain.run([Path(ninja.BIN_DIR) / "ninja", "runtime.so"], folder)
     for entry, name in stale.items():
@@ -76,25 +79,21 @@ def _link_inputs(folder: Path) -> None:
     python_headers = Path(sysconfig.get_path("include"))
     if not (python_headers / "Python.h").exists():
         raise BuildError(f"Python's headers are not in {python_headers}; install them (python3-dev on Debian)")
-    links = {"csrc": toolchain.SOURCES, "python": python_headers}
-    links |= {"torch/include": toolchain.TORCH_HEADERS, "torch/lib": toolchain.TORCH_LIBRARIES}
+    links = {"python": python_headers, "torch/include": toolchain.TORCH_HEADERS, "torch/lib": toolchain.TORCH_LIBRARIES}
     (folder / "torch").mkdir()
     for name, target in links.items():
         (folder / name).symlink_to(target)
-    # These headers take longer to parse than a unit takes to compile, so they are precompiled for all units.
-    sources = "".join(path.read_text() for path in _ROOT.rglob("*.*") if path.suffix in (".h", ".cpp"))
-    used = set(re.findall(r"#include <(?:ATen|c10|pybind11|torch)/.*>\n", sources))
-    (folder / "torch.h").write_text("".join(sorted(used)))
 
 
 def _write_unit(folder: Path, layers: tuple[str, ...]) -> str:
     """Writes the unit's source and its shared.h. Gives all the text of ours that goes into its object file."""
-    files = [path for layer in layers for path in sorted((_ROOT / layer).rglob("*.cpp"))]
-    unit = "".join(f'#include "{path.relative_to(_ROOT)}"\n' for path in files)
-    text = unit
+    root = folder.parent / "csrc/runtime"
+    files = [path for layer in layers for path in sorted((root / layer).rglob("*.cpp"))]
+    unit = "".join(f'#include "{path.relative_to(root)}"\n' for path in files)
+    text = unit + (folder.parent / "precompiled.h").read_text()
     for path in files:  # The list grows by the headers that are found.
         text += (own := path.read_text())
-        included = [_ROOT / name for name in re.findall(r'#include "(.+/.+)"', own)]
+        included = [root / name for name in re.findall(r'#include "(.+/.+)"', own)]
         files += [header for header in included if header not in files]
     shared = shared_header.text(set(re.findall(r"\w+", text)))
     folder.mkdir()

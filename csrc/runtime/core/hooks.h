@@ -63,7 +63,7 @@ inline PyMethodDef* find_definition(PyObject* function) {
 
 inline PyMethodDef* definition_of(PyObject* function) {
   PyMethodDef* const definition = find_definition(function);
-  TORCH_CHECK_TYPE(definition, "only a native function can be guarded");
+  TORCH_CHECK_TYPE(definition, "only a native function can be hooked");
   return definition;
 }
 

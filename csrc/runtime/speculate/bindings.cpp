@@ -97,7 +97,7 @@ void bind_records(py::module_& module) {
       .def(py::init(&read_rows))
       .def("regroup", &Rows::regroup)
       .def("has_enough_alike", &Rows::has_enough_alike);
-  py::class_<CollectivePlan>(module, "Schedule", py::module_local())
+  py::class_<CollectivePlan>(module, "CollectivePlan", py::module_local())
       .def_property_readonly("devices",
                              [](const CollectivePlan& plan) {
                                py::list devices;
@@ -116,10 +116,11 @@ void bind_records(py::module_& module) {
       .def("order", &order_of)
       .def("has_room_for_an_audit", &has_room_for_an_audit)
       .def_readonly("process_groups", &Record::process_groups)
-      .def_readonly("schedule", &Record::collective_plan);
+      .def_readonly("collective_plan", &Record::collective_plan);
   py::class_<Recording>(module, "Recording", py::module_local())
       .def_property_readonly("record", &Recording::record)
-      .def_property_readonly("error", [](const Recording& x) { return or_none(x.error); })
+      // The error leads to frames that hold the recording, and the collector could not see that cycle.
+      .def("take_error", [](Recording& x) { return or_none(std::exchange(x.error, {})); })
       .def_property_readonly("reason", [](const Recording& x) { return to_python(x.reason); })
       .def_property_readonly("site", [](const Recording& x) { return to_python(x.site); })
       .def_property_readonly("wanted_attribute", [](const Recording& x) { return or_none(x.wanted_attribute); })

@@ -52,14 +52,14 @@ void prepare_for_commit(Record& record, const Watcher& watcher, bool compares_id
 }
 
 // Keeps what the work raises as the recording's error. An interruption takes the place of an earlier error.
-void catch_error(py::object& error, c10::function_ref<void()> work) {
+void catch_error(Recording& recording, c10::function_ref<void()> work) {
   try {
     work();
   } catch (const std::exception&) {
     torch::translate_exception_to_python(std::current_exception());
     const py::error_already_set raised;
     if (raised.trace()) PyException_SetTraceback(raised.value().ptr(), raised.trace().ptr());
-    if (!error || raised.matches(PyExc_KeyboardInterrupt)) error = raised.value();
+    if (!std::exchange(recording.has_raised, true) || raised.matches(PyExc_KeyboardInterrupt)) recording.error = raised.value();
   }
 }
 
@@ -231,7 +231,7 @@ class Recording::Run {
   const Borrowing may_borrow_;
   const events::Stopwatch stopwatch_;
   const CollectorPause pause_;  // A finalizer that ran now would be recorded as if it were part of the step.
-  Recorder recorder_{{record_, recording_.names, recording_.counters, recording_.checker}};
+  Recorder recorder_{record_, recording_.names, recording_.counters, recording_.checker};
   Watcher watcher_{record_.rows.group_sizes, [this](PyObject* object) { adopt_if_counter(object); }};
   std::vector<RowProxies> proxies_;
 };
@@ -245,11 +245,11 @@ std::unique_ptr<Recording> Recording::of(const Subject& subject, std::shared_ptr
     record->known_totals = audited->known_totals;
     record->rounds = audited->rounds;
   }
-  catch_error(made->error, [&] { Run(*made, *record, subject, audited ? borrowing_for(*audited) : nullptr).run(); });
+  catch_error(*made, [&] { Run(*made, *record, subject, audited ? borrowing_for(*audited) : nullptr).run(); });
   // The guards are checked even after a failure, which may have happened in a branch that no row really takes.
   const bool is_interrupted = made->error && PyErr_GivenExceptionMatches(made->error.ptr(), PyExc_KeyboardInterrupt);
   if (audited || is_interrupted || (!made->record() && !record->has<Guard>())) return made;
-  catch_error(made->error, [&] {
+  catch_error(*made, [&] {
     try {
       made->checker.check();
     } catch (const Refusal& why) {

@@ -27,7 +27,7 @@ class Recording {
   ~Recording();
 
   // Null if the speculation has failed.
-  const Record* record() const { return reason || error ? nullptr : record_.get(); }
+  const Record* record() const { return reason || has_raised ? nullptr : record_.get(); }
   py::list commit(py::handle finish, const Agreement& agreement);
 
  private:
@@ -49,11 +49,11 @@ class Recording {
 
   const Reason* reason = nullptr;  // Why the speculation has failed, and at which of the user's lines.
   events::Site site;
-  py::object error;               // What the user's code has raised.
+  py::object error;               // What the user's code has raised, until Python takes it.
   py::object wanted_attribute;    // If it failed for want of a tensor's attribute: its name.
   py::list changes;               // What the watcher has found changed,
   py::object codes = py::list();  // and then also the code that ran.
-  bool lacks_room = false, reached_an_original = false;
+  bool has_raised = false, lacks_room = false, reached_an_original = false;
 };
 
 // An audit has proxies for all rows, and this says whether those fit the allowance.

@@ -57,9 +57,11 @@ class Speculation {
   // For an op that could be a step of a running total. `as_it_is` records it like any other op.
   virtual const Reason* accumulate(const Signature& signature, c10::ArrayRef<Argument> args, at::Tensor& result,
                                    c10::function_ref<const Reason*()> as_it_is) = 0;
-  // Announces the op that is about to be appended to the trace.
+  // These three are called for each op, in this order. The trace calls the last one once it has the op, which it may
+  // never get: allocating a result can raise, and the user's code can catch that and go on.
   virtual void admit(c10::ArrayRef<Argument> args, c10::ArrayRef<const at::Tensor*> written) = 0;
   virtual void add_result(const at::Tensor& result) = 0;
+  virtual void add_op(int op) = 0;
   virtual void add_draw(Draw draw, const at::Tensor& values) = 0;
   virtual void require(const at::Tensor& number, Range range) = 0;
   // Announces that a call which runs at once uses the tensor.

@@ -45,6 +45,7 @@ void Trace::append(Op given) {
   accumulation_steps += bool(op.signature->accumulation);
   has_joins |= op.takes_list();
   if (pending_++ == 0 && !is_speculative_) busy_ = true;
+  if (is_speculative_ && speculation) speculation->add_op(index);
 }
 
 void Trace::retire(int index) {

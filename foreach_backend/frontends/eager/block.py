@@ -60,7 +60,7 @@ def _close(block: object, *exception: object) -> None:
         native.close_block(block)
 
 
-class _Recording(Block):
+class _RecordingBlock(Block):
     def __enter__(self) -> None:
         if sys.is_finalizing():
             return
@@ -122,7 +122,7 @@ def _unrecorded(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-class _Forced(_Recording):
+class _Forced(_RecordingBlock):
     """A block that records or does not, as it is told, without asking whether the feature is on."""
 
     def __init__(self, record: bool) -> None:
@@ -167,7 +167,7 @@ def _allowance_unless_disabled() -> int | None:
 
 
 def new_block() -> Block:
-    return Block() if torch.compiler.is_dynamo_compiling() else _Recording()
+    return Block() if torch.compiler.is_dynamo_compiling() else _RecordingBlock()
 
 
 def plain_block() -> Block:

@@ -1,5 +1,5 @@
 // A record says all that one run of the user's code did to the representatives, in a form that can be run for all rows.
-// Only the recorder writes one. Everything else is given it as a constant.
+// It is written while `Recording::of` runs, by the recorder and then with the results of the passes, and never after.
 #pragma once
 
 #include "speculate/ir/collective_plan.h"

@@ -55,7 +55,7 @@ bool Recorder::run_collective(Operator& op, BoxedCall& call) {
   std::vector<std::string>& groups = record.process_groups;
   const size_t group = std::ranges::find(groups, arguments.back().toStringRef()) - groups.begin();
   if (group == groups.size()) groups.push_back(arguments.back().toStringRef());
-  latest_op().what = Collective{int(group)};
+  record.instructions.back().what = Collective{int(group)};
   call.give_all(returns);
   return true;
 }

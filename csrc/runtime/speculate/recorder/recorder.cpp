@@ -12,12 +12,8 @@ constexpr size_t kUsualSize = 256;        // Few steps have more values or instr
 
 }  // namespace
 
-Recorder::Recorder(Targets targets)
-    : Speculation(targets.record.workspace->recorded),
-      record(targets.record),
-      names(targets.names),
-      counters_(targets.counters),
-      checker_(targets.checker) {
+Recorder::Recorder(Record& record, Names& names, Counters& counters, GuardChecker& checker)
+    : Speculation(record.workspace->recorded), record(record), names(names), counters_(counters), checker_(checker) {
   const size_t size =
       record.is_audit ? record.rows.all_nodes().size() : std::min(kUsualSize, 24 * record.cohorts.size());
   record.values.reserve(size);
@@ -90,20 +86,19 @@ void Recorder::admit(c10::ArrayRef<Argument> args, c10::ArrayRef<const at::Tenso
     totals.forget(index_of(*value));
     if (value->owner != owner) set_owner(*value, owner);
   }
-  latest_op_ = record.instructions.size();
-  append({owner, int(trace.ops.size()), Compute{}});
+  admitted_ = owner;
 }
 
 void Recorder::add_result(const at::Tensor& result) {
   const c10::Storage& storage = result.storage();
   release_placeholder(storage);
-  if (latest_op().owner.is_uniform()) {
+  if (admitted_.is_uniform()) {
     // A uniform value has no column, so it is computed in its own storage, and may outlive the speculation there.
     storage.set_data_ptr_noswap(allocate(storage.nbytes(), storage.device()));
   } else {
     hide_memory(storage);
   }
-  add({storage, Value::kMade, latest_op().owner, /*is_symbolic=*/true});
+  add({storage, Value::kMade, admitted_, /*is_symbolic=*/true});
 }
 
 void Recorder::add_draw(Draw draw, const at::Tensor& values) {

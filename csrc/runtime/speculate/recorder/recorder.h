@@ -11,15 +11,8 @@ namespace fb {
 
 class Recorder final : public Speculation {
  public:
-  // What it writes to, all of which outlives it.
-  struct Targets {
-    Record& record;
-    Names& names;
-    Counters& counters;
-    GuardChecker& checker;
-  };
-
-  explicit Recorder(Targets targets);
+  // All of these outlive it.
+  Recorder(Record& record, Names& names, Counters& counters, GuardChecker& checker);
 
   // These are defined in calls.cpp, distributed.cpp and numbers.cpp.
   bool run(Operator& op, BoxedCall& call) override;
@@ -38,6 +31,7 @@ class Recorder final : public Speculation {
   }
   void admit(c10::ArrayRef<Argument> args, c10::ArrayRef<const at::Tensor*> written) override;
   void add_result(const at::Tensor& result) override;
+  void add_op(int op) override { append({admitted_, op, Compute{}}); }
   void add_draw(Draw draw, const at::Tensor& values) override;
   void require(const at::Tensor& number, Range range) override;
   void touch(const at::Tensor& tensor, bool write) override;
@@ -54,7 +48,6 @@ class Recorder final : public Speculation {
   int index_of(const Value& value) const { return &value - record.values.data(); }
   int add(Value value);
   void append(Instruction instruction);
-  Instruction& latest_op() { return record.instructions[latest_op_]; }
 
   // Makes `owner` the owner of what depends on both. False if they are two different cohorts.
   bool join(Owner& owner, Owner other);
@@ -101,7 +94,7 @@ class Recorder final : public Speculation {
   std::vector<Undecided> undecided_;
   int undecided_count_ = 0;
   bool has_draws_ = false;
-  size_t latest_op_ = 0;
+  Owner admitted_;  // The owner of the op that is being recorded.
   Owner finished_owner_;  // That of the last op which `finish_ops` has seen.
   // In an audit: the values that may soon die, how many of those have been looked at once, and the slots of dead ones.
   std::vector<int> recent_, free_;

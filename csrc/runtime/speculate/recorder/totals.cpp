@@ -132,7 +132,7 @@ const Reason* Totals::record_step(const Signature& signature, c10::ArrayRef<Argu
 
   if (!spans_rows) {
     if (const Reason* reason = as_it_is()) return reason;
-    recorder_.latest_op().what = Compute{.may_repeat = true};
+    recorder_.record.instructions.back().what = Compute{.may_repeat = true};
     set_running((in_place ? *args[0].tensor : result).storage(), {step});
     return nullptr;
   }

@@ -2,6 +2,7 @@
 #include "speculate/run/executor.h"
 
 #include "ops/own_ops.h"
+#include "ops/random.h"
 #include "schedule/flush.h"
 
 namespace fb {
@@ -18,7 +19,7 @@ class Executor {
     std::vector<size_t> ends;  // A gather is complete only once all ops before it have run.
     for (int at : instructions) {
       const Instruction& instruction = record_.instructions[at];
-      if (instruction.as<Gather>() && !options_.wanted) ends.push_back(trace_.ops.size());
+      if (instruction.as<Gather>() && !options_.dry_run_for) ends.push_back(trace_.ops.size());
       if (instruction.op != kNone && (instruction.owner.is_uniform() || rows_.width(instruction.owner))) add(at);
     }
     ends.push_back(trace_.ops.size());
@@ -41,18 +42,19 @@ class Executor {
     trace_.append_copy(model_, op, 0, [&](int view) { return view_for(view); });
     trace_.ops.back().width = rows_.width(instruction.owner);
     const Draw* const draw = at > 0 ? record_.instructions[at - 1].as<Draw>() : nullptr;
-    if (draw && draw->in_a_kernel) bind_random_states(trace_.ops.back(), instruction.owner, placement_[draw->result]);
+    if (draw && random_op_of(*op.signature->op)) bind_random_states(trace_.ops.back(), instruction.owner, placement_[draw->result]);
   }
 
+  // This is what keeps a dry run from the user's memory: it sends each write to a value that it keeps, or to scratch.
   void prepare_to_write(int buffer, size_t writer) {
     if (std::exchange(bindings_[buffer].is_written, true)) return;
     const Buffer& model = model_.buffers[buffer];
     const bool creates = model.unallocated && model.first_write == writer;
     const int index = record_.find(model.storage);
     const Value& value = record_.values[index];
-    if (options_.wanted && creates && value.writes == 0 && ((*options_.wanted)[index] || reduces(model_.ops[writer]))) {
+    if (options_.dry_run_for && creates && value.writes == 0 && ((*options_.dry_run_for)[index] || reduces(model_.ops[writer]))) {
       placement_.place_apart(kept_.emplace_back(index));
-    } else if (options_.wanted) {
+    } else if (options_.dry_run_for) {
       const int scratch =
           trace_.add_buffer(model.bytes, model.device, true, {rows_.width(value.owner), {}, model.bytes});
       if (!creates) copy_into(scratch, buffer, value.owner);
@@ -98,7 +100,7 @@ class Executor {
     const int index = record_.find(model.storage);
     const Value* const value = index == kNone ? nullptr : &record_.values[index];
     // A dry run never writes the value itself, so one that starts alike in all rows needs no column.
-    if (!value || !value->is_symbolic || value->owner.is_uniform() || (options_.wanted && value->has_contents))
+    if (!value || !value->is_symbolic || value->owner.is_uniform() || (options_.dry_run_for && value->has_contents))
       return bound = trace_.buffer_at(model.storage, is_created);
     return bound =
                trace_.add_buffer(model.bytes, model.device, is_created && !placement_[index].cells, column_for(index));

@@ -28,7 +28,7 @@ struct RunOptions {
   // No later run needs these rows. So this one takes over their storages, and frees each after its last use.
   bool is_last = false;
   // This makes it a dry run, which writes none of the user's memory. It keeps the marked values, and drops most others.
-  const std::vector<bool>* wanted = nullptr;
+  const std::vector<bool>* dry_run_for = nullptr;
 };
 
 // Needs the GIL. Gives the exception if planning was interrupted, after which the ops have run all the same.

@@ -86,7 +86,7 @@ void GuardChecker::run_dry(const std::vector<bool>& wanted) {
         record_.has<Guard>())
       throw Refusal{reasons::kIndexesOnAGuess};
   }
-  if (const std::exception_ptr interrupted = execute(placement_, needed, RowSet(record_), {.wanted = &wanted}))
+  if (const std::exception_ptr interrupted = execute(placement_, needed, RowSet(record_), {.dry_run_for = &wanted}))
     std::rethrow_exception(interrupted);
 }
 
