@@ -6,7 +6,7 @@ from .chains import find_chains
 from .dependencies import analyse
 from .program import Arrangement, Op, Program, Stage, View
 from .spaces import assign_spaces
-from .stages import build_stages
+from .stages import Stages
 
 __all__ = ["Arrangement", "Op", "Program", "Stage", "View", "plan"]
 
@@ -16,4 +16,4 @@ def plan(program: Program) -> list[Stage]:
     program = assign_spaces(align_views(program))
     links = analyse(program)
     cut_array_accumulations(program, links)
-    return build_stages(program, links, find_chains(program, links))
+    return Stages(program, links, find_chains(program, links)).build()

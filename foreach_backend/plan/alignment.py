@@ -24,7 +24,7 @@ def align_views(program: Program) -> Program:
         ops = _Aligner(views, ops).run()
     used = {at for op in ops for at in (*op.inputs(), *op.outputs())}
     counts = Counter(views[at].fresh for at in used)
-    needed = {at for op in ops if op.signature and op.signature.shape.is_indexed for at in op.in_memory}
+    needed = {at for op in ops if op.is_indexed for at in op.in_memory}
     needed.update(at for op in ops if op.opaque for at in (*op.reads, *op.writes))
     for at in used:
         views[at].temporary = views[at].fresh is not None and counts[views[at].fresh] == 1 and at not in needed
@@ -130,16 +130,14 @@ class _Aligner:
     def _seen_like(self, at: int, like: int) -> int:
         memory, model = self.memories[at], self.views[like]
         order = model.arrangement.order
-        if (order is None and not model.arrangement.expanded) or self._alike(at, like, memory):
-            return at if order is None else memory
+        is_alone = at == like == memory  # nothing else has that memory
+        if order is None and (is_alone or not model.arrangement.expanded):
+            return at
+        if order is not None and self.views[memory].arrangement.order == order:  # the memory's first view will do
+            return memory
         key = memory, ("as", like) if order is None else order
         if key not in self.made:
             self.made[key] = len(self.views)
             seen = replace(self.views[memory], domain=model.domain, arrangement=model.arrangement)
             self.views.append(replace(seen, source=Source(memory, like)))
         return self.made[key]
-
-    def _alike(self, at: int, like: int, memory: int) -> bool:
-        """The memory's first view will do, or nothing else has that memory."""
-        order = self.views[like].arrangement.order
-        return at == like == memory if order is None else self.views[memory].arrangement.order == order

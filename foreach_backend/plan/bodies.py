@@ -30,13 +30,8 @@ def write_body(
 
 class _Key(NamedTuple):
     views: tuple[int, ...]
-    axes: Axes
-    map: Map = Map.STRIDED
+    operand: Operand  # without its result, which is known last
     owner: Hashable = None  # of an operand that no other use may share
-    indices: int | None = None
-    dim: int | None = None
-    by_vector: bool = False
-    wraps: bool = False
 
 
 class _BodyWriter(Builder):
@@ -92,14 +87,9 @@ class _BodyWriter(Builder):
             op = self.ops[index]
             axes = self._result_axis(op) if self.space and op.slices_at(view) else Axes.ALL
             axes = Axes.NONE if views[view].scalar else axes
-            key = self.targets.get(index) or _Key((view,), axes)
+            key = self.targets.get(index) or self._key((view,), axes)
             results[self._operand(key)] = self.results[index].view(views[view].dtype).index
-        operands = (
-            Operand(
-                self._dtype(key), key.axes, key.map, results.get(at), key.indices, key.dim, key.by_vector, key.wraps
-            )
-            for key, at in self.operands.items()
-        )
+        operands = (key.operand._replace(result=results.get(at)) for key, at in self.operands.items())
         stage.body = Body(tuple(operands), tuple(self.instrs))
         stage.operands = [tuple(map(self._source, key.views)) for key in self.operands]
         stage.stores = [at in results and key.views[0] in stored for key, at in self.operands.items()]
@@ -115,8 +105,8 @@ class _BodyWriter(Builder):
     def _source(self, view: int) -> Source:
         return self.views[view].source or Source(view)
 
-    def _dtype(self, key: _Key) -> torch.dtype:
-        return torch.int64 if key.map is Map.POSITION else self.views[key.views[0]].dtype
+    def _key(self, views: tuple[int, ...], axes: Axes, map: Map = Map.STRIDED) -> _Key:
+        return _Key(views, Operand(self.views[views[0]].dtype, axes, map))
 
     def _operand(self, key: _Key) -> int:
         return self.operands.setdefault(key, len(self.operands))
@@ -124,18 +114,19 @@ class _BodyWriter(Builder):
     def _load(self, key: _Key) -> Value:
         operand = self._operand(key)
         if operand not in self.loads:
-            self.loads[operand] = self.emit(Opcode.LOAD, self._dtype(key), detail=operand)
+            self.loads[operand] = self.emit(Opcode.LOAD, key.operand.dtype, detail=operand)
         return self.loads[operand]
 
     def _positions(self, op: Op) -> Value:
-        return self._load(_Key((op.output,), Axes.ALL, Map.POSITION))
+        return self._load(_Key((op.output,), Operand(torch.int64, Axes.ALL, Map.POSITION)))
 
     def _indexed_inputs(self, index: int, dim: int) -> dict[int, Value]:
         op = self.ops[index]
         assert op.signature is not None
-        positions = self._operand(_Key(op.operands[2], Axes.ALL, owner=index))
+        positions = self._operand(self._key(op.operands[2], Axes.ALL)._replace(owner=index))
         rules = op.signature.shape.takes_vector, op.signature.op_def.subscript
-        key = _Key(op.operands[0], Axes.ALL, Map.INDEXED, index, positions, dim, *rules)
+        dtype = self.views[op.operands[0][0]].dtype
+        key = _Key(op.operands[0], Operand(dtype, Axes.ALL, Map.INDEXED, None, positions, dim, *rules), index)
         if op.signature.destination is None:
             return {0: self._load(key).view(op.signature.args[0].dtype)}
         self.targets[index] = key
@@ -147,17 +138,17 @@ class _BodyWriter(Builder):
         arg, views = op.signature.args[position], op.operands[position]
         source = sources[views[0]]
         if arg.kind is Kind.LIST:
-            key = _Key(views, Axes.ALL if op.signature.shape is ShapeRule.STACK else Axes.NONE, Map.LISTED)
+            key = self._key(views, Axes.ALL if op.signature.shape is ShapeRule.STACK else Axes.NONE, Map.LISTED)
         elif op.reduces_scalar:
-            key = _Key(views, Axes.ALL)
+            key = self._key(views, Axes.ALL)
         elif source in self.results and (source in self.own or arg.kind is Kind.SCALAR or not op.per_slice):
             return self.results[source].view(arg.dtype)
         elif arg.kind is Kind.SCALAR:
-            key = _Key(views, Axes.NONE, Map.STRIDED if arg.device == op.signature.device else Map.HOST)
+            key = self._key(views, Axes.NONE, Map.STRIDED if arg.device == op.signature.device else Map.HOST)
         else:
             view, space = self.views[views[0]], self.space
             spreads = space and not self.crosses and view.domain != space.domain and space.aligns(view)
-            key = _Key(views, self._result_axis(op) if space and (op.per_slice or spreads) else Axes.ALL)
+            key = self._key(views, self._result_axis(op) if space and (op.per_slice or spreads) else Axes.ALL)
             if not space and self._seems_a_column(view, op):
                 self.stage.splats |= {self._operand(key)}
         self.loaded_sources.update(sources[view] for view in views)

@@ -139,13 +139,9 @@ def _are_iterations(program: Program, shared: int, chains: Iterable[list[int]]) 
     seen: Counter[tuple[object, ...]] = Counter()
     for chain in chains:
         ops = [program.ops[index] for index in chain]
-        if {view for op in ops for view in op.inputs()} - {op.output for op in ops if _creates(op)} - {shared}:
+        if {view for op in ops for view in op.inputs()} - {op.output for op in ops if op.creates} - {shared}:
             seen[tuple(op.signature for op in ops)] += 1
     return any(count > 1 for count in seen.values())
-
-
-def _creates(op: Op) -> bool:
-    return op.signature is not None and op.signature.destination is None
 
 
 def _append_epilogues(program: Program, links: list[Links], chains: list[Chain]) -> list[Chain]:

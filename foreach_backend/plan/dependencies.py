@@ -25,19 +25,17 @@ def analyse(program: Program) -> list[Links]:
     writers: dict[int, tuple[int, int]] = {}  # segment: (op, view)
     readers: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
 
-    for index, op in enumerate(ops):
-        link = links[index]
+    def wait(index: int, earlier: int, shared: int | None, reads: bool = False) -> None:
+        """`shared` is the one view through which they meet, if there is one. `reads` is of the earlier op."""
+        if earlier != index:
+            fusable = shared not in in_memory[earlier] and shared not in in_memory[index]
+            fusable = fusable or (reads and _scatters_what_was_gathered(ops[earlier], ops[index], shared))
+            fusable = fusable and shared is not None and _same_loop(ops[earlier], ops[index], shared, views, reads)
+            links[index].waits[earlier] = links[index].waits.get(earlier, True) and fusable
 
-        def wait(earlier: int, shared: int | None, reads: bool = False, link: Links = link, index: int = index) -> None:
-            """`shared` is the one view through which they meet, if there is one. `reads` is of the earlier op."""
-            if earlier != index:
-                fusable = shared not in in_memory[earlier] and shared not in in_memory[index]
-                fusable = fusable or (reads and _scatters_what_was_gathered(ops[earlier], ops[index], shared))
-                fusable = fusable and shared is not None and _same_loop(ops[earlier], ops[index], shared, views, reads)
-                link.waits[earlier] = link.waits.get(earlier, True) and fusable
-
+    for index, (op, link) in enumerate(zip(ops, links)):
         for earlier in op.after:
-            wait(earlier, None)
+            wait(index, earlier, None)
         for view in dict.fromkeys(op.inputs()):
             found = {writers.get(segment) for segment in views[view].segments}
             link.sources[view] = None
@@ -45,16 +43,16 @@ def analyse(program: Program) -> list[Links]:
                 direct = written == view and len(found) == 1 and ops[writer].signature is not None
                 if direct:
                     link.sources[view] = writer
-                wait(writer, view if direct else None)
+                wait(index, writer, view if direct else None)
             for segment in views[view].segments:
                 readers[segment].append((index, view))
         for view in op.outputs():
             for segment in views[view].segments:
                 if segment in writers:
-                    wait(writers[segment][0], view if writers[segment][1] == view else None)
+                    wait(index, writers[segment][0], view if writers[segment][1] == view else None)
                 for reader, read in readers.pop(segment, ()):
                     links[reader].overwriters.setdefault(read, []).append(index)
-                    wait(reader, view if read == view else None, reads=True)
+                    wait(index, reader, view if read == view else None, reads=True)
                 writers[segment] = index, view
 
     _detach_shared_values(links)
@@ -63,9 +61,7 @@ def analyse(program: Program) -> list[Links]:
 
 def _scatters_what_was_gathered(earlier: Op, later: Op, shared: int | None) -> bool:
     """One kernel can do both only where the host can see whether an index repeats."""
-    if not all(
-        op.signature and op.signature.shape.is_indexed and op.operands[0] == (shared,) for op in (earlier, later)
-    ):
+    if not all(op.is_indexed and op.operands[0] == (shared,) for op in (earlier, later)):
         return False
     assert later.signature is not None
     device, is_index = later.signature.device, (shared,) in (earlier.operands[2], later.operands[2])

@@ -47,11 +47,7 @@ def group_stages(stages: Iterable[tuple[Owner, Stage]]) -> list[Group[Owner]]:
             fused.setdefault(key, Group(stage.time, stage.body)).members.append((owner, stage))
     # A 0-dim parameter joins the kernel of its larger fellows, as an array of one.
     for (time, device, body), group in list(fused.items()):
-        if (
-            body.has_loop
-            and not body.has_slices
-            and (on_scalars := body.on_scalars()) != body
-            and (guests := fused.pop((time, device, on_scalars), None))
-        ):
-            group.members += guests.members
+        if body.has_loop and not body.has_slices and (on_scalars := body.on_scalars()) != body:
+            if guests := fused.pop((time, device, on_scalars), None):
+                group.members += guests.members
     return sorted([*plain, *opaque.values(), *fused.values()], key=lambda group: group.time)

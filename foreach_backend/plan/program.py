@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -93,12 +94,18 @@ class Op:
 
     @property
     def is_elementwise(self) -> bool:
-        signature = self.signature
-        return (
-            signature is not None
-            and signature.shape is ShapeRule.BROADCAST
-            and not (self.in_memory or signature.is_random)
-        )
+        if self.signature is None:
+            return False
+        return self.signature.shape is ShapeRule.BROADCAST and not (self.in_memory or self.signature.is_random)
+
+    @property
+    def is_indexed(self) -> bool:
+        return self.signature is not None and self.signature.shape.is_indexed
+
+    @property
+    def creates(self) -> bool:
+        """It is fusable, and its result is new."""
+        return self.signature is not None and self.signature.destination is None
 
     @property
     def reduces_scalar(self) -> bool:
@@ -123,9 +130,7 @@ class Op:
         return self.space if self.per_slice or has_results else None
 
     def inputs(self) -> Iterator[int]:
-        yield from self.reads
-        for views in self.operands:
-            yield from views
+        return itertools.chain(self.reads, *self.operands)
 
     def outputs(self) -> tuple[int, ...]:
         return self.writes if self.signature is None else (self.output,)

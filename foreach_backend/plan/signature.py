@@ -84,11 +84,8 @@ class Signature:
         total, item, *rest = self.args
         uniform = total == item and total.kind is Kind.SCALAR and total.dtype == self.dtype
         uniform &= not self.op_def.name.startswith("logical") or self.dtype == torch.bool
-        return (
-            _accumulation(self.op_def, item, self.destination)
-            if uniform and all(x.kind is Kind.ONE for x in rest)
-            else None
-        )
+        uniform &= all(x.kind is Kind.ONE for x in rest)
+        return _accumulation(self.op_def, item, self.destination) if uniform else None
 
     def judge_number(self, position: int, number: complex) -> None:
         """Raise what PyTorch raises, if anything, for a number outside its slot's range."""
@@ -102,15 +99,13 @@ def describe(
     """Raises Unfusable with the reason if the call must stay in PyTorch."""
     operands = args[: len(op_def.operands)]
     device = _device(args, destination)
+    chosen, dim = dict(options), options.get("dim")
     # Samples have one dimension.
-    chosen = (
-        {**options, "dim": [0]}
-        if op_def.shape is ShapeRule.REDUCE and options.get("dim") is not None
-        else dict(options)
-    )
-    if isinstance(options.get("dim"), int) and op_def.shape in (ShapeRule.REDUCE, ShapeRule.SLICEWISE):
+    if isinstance(dim, int) and op_def.shape in (ShapeRule.REDUCE, ShapeRule.SLICEWISE):
         chosen["dim"] = 0
-    if op_def.name in ("any", "all") and options.get("dim") in ([], ()):
+    elif dim is not None and op_def.shape is ShapeRule.REDUCE:
+        chosen["dim"] = [0]
+    if op_def.name in ("any", "all") and dim in ([], ()):
         raise Unfusable(reasons.unsupported("it reduces over no dimension"))
     options = _own_options(op_def, options, device)
 
@@ -118,11 +113,8 @@ def describe(
         return probe(values, out, chosen)
 
     for dtype in (*(arg.dtype for arg in args), options.get("dtype") or torch.bool):
-        if (
-            dtype not in C_TYPES
-            or (dtype.is_complex and not op_def.complex)
-            or (dtype in FLOAT8S and not op_def.float8)
-        ):
+        is_barred = (dtype.is_complex and not op_def.complex) or (dtype in FLOAT8S and not op_def.float8)
+        if dtype not in C_TYPES or is_barred:
             raise Unfusable(reasons.unsupported(f"{dtype} is not supported for this op"))
     if op_def.calls_blas and device != _HOST and not all(arg.dtype.is_floating_point for arg in args):
         raise Unfusable(reasons.unsupported("it takes only floats on this device"))
@@ -173,7 +165,7 @@ def with_lazy_numbers(signature: Signature, lazy: Mapping[int, ArgType]) -> Sign
     fixed = signature.op_def.selector, signature.divisor
     if signature.shape is not ShapeRule.BROADCAST or any(position in fixed for position in lazy):
         raise Unfusable(reasons.NEEDS_REAL_NUMBER)
-    if any(arg.device not in (signature.device, torch.device("cpu")) for arg in lazy.values()):
+    if any(arg.device not in (signature.device, _HOST) for arg in lazy.values()):
         raise Unfusable(reasons.MOVES_DATA)
     slots = [slot for slot in signature.slots if slot.position not in lazy]
     builder, values = Builder(), list[Value]()
@@ -214,7 +206,7 @@ def _device(args: Sequence[ArgType], destination: int | None) -> torch.device:
     }
     if len(binding) > 1:
         raise Unfusable(reasons.unsupported("its tensors are on different devices"))
-    device = binding.pop() if binding else torch.device("cpu")
+    device = binding.pop() if binding else _HOST
     if reason := backend_of(device).why_unsupported():
         raise Unfusable(reason)
     if any(arg.device != device and arg.dtype == torch.complex128 for _, arg in tensors):
@@ -242,19 +234,15 @@ def _promote(op_def: OpDef, operands: Sequence[ArgType]) -> torch.dtype:
         return operands[0].dtype
     voters = [arg for name, arg in zip(op_def.operands, operands) if name not in op_def.unpromoted and arg.kind]
     with aten.plain_pytorch():
-        dtype = aten.promoted_dtype([_sample(arg._replace(device=torch.device("cpu"))) for arg in voters])
+        dtype = aten.promoted_dtype([_sample(arg._replace(device=_HOST)) for arg in voters])
     return torch.get_default_dtype() if op_def.promotion is Promotion.FLOAT and is_integral(dtype) else dtype
 
 
 def _stride_inputs(op_def: OpDef, operands: Sequence[ArgType], c: Context) -> tuple[StrideInput, ...]:
-    names = list(op_def.operands)
-    order = c.stride_order or [at for at, arg in enumerate(operands) if arg.kind and names[at] not in op_def.unpromoted]
-    return tuple(
-        StrideInput(
-            at, c.rules.converts_inputs_first and operands[at].dtype != c.dtype and names[at] not in op_def.unpromoted
-        )
-        for at in order
-    )
+    promoted = [name not in op_def.unpromoted for name in op_def.operands]
+    order = c.stride_order or [at for at, arg in enumerate(operands) if arg.kind and promoted[at]]
+    converts = c.rules.converts_inputs_first
+    return tuple(StrideInput(at, converts and operands[at].dtype != c.dtype and promoted[at]) for at in order)
 
 
 def _sample(arg: ArgType, rank: int = 1) -> Any:
@@ -263,7 +251,7 @@ def _sample(arg: ArgType, rank: int = 1) -> Any:
     if arg.is_number:
         return torch.ones((), dtype=arg.dtype, device="cpu").item()
     # A graph of fake CUDA tensors can be rewritten on a machine that has no GPU.
-    device = arg.device if backend_of(arg.device).devices() else torch.device("cpu")
+    device = arg.device if backend_of(arg.device).devices() else _HOST
     return torch.ones(() if arg.kind in (Kind.SCALAR, Kind.LIST) else (2,) * rank, dtype=arg.dtype, device=device)
 
 

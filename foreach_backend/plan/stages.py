@@ -7,18 +7,14 @@ from .alignment import is_cheap
 from .bodies import write_body
 from .chains import Chain
 from .dependencies import Links
-from .program import Program, Stage, Time
+from .program import Program, Stage
 
 
-def build_stages(program: Program, links: list[Links], chains: list[Chain]) -> list[Stage]:
-    return _Stages(program, links, chains).build()
-
-
-class _Stages:
+class Stages:
     def __init__(self, program: Program, links: list[Links], chains: list[Chain]) -> None:
         self.program = program
         self.ops, self.views, self.links, self.chains = program.ops, program.views, links, chains
-        self.times: dict[int, Time] = {index: chain.time for chain in chains for index in chain.ops}
+        self.times = {index: chain.time for chain in chains for index in chain.ops}
         # Ops whose result PyTorch reads. Unlike liveness, this is the same for every iteration.
         self.exposed = {
             source for op, link in zip(self.ops, links) if op.signature is None for source in link.sources.values()
