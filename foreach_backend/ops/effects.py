@@ -35,6 +35,7 @@ ALLOCATIONS = frozenset(
 _RANDOM_LIKE = frozenset(("rand_like", "randn_like", "randint_like"))
 HOST_READS = frozenset(("_local_scalar_dense", "equal", "allclose"))
 BOOKKEEPING = frozenset(("set_", "resize_", "resize_as_", "record_stream"))
+_NOT_COUNTED = ALLOCATIONS | HOST_READS | BOOKKEEPING | {"item", "tensor", "lift_fresh_copy", "shallow_copy_data_"}
 SIZE_QUERIES = frozenset(("size", "shape", "numel", "nelement", "dim", "ndim", "sym_size", "sym_numel"))
 STRIDE_QUERIES = frozenset(("stride", "sym_stride", "storage_offset", "sym_storage_offset", "is_contiguous"))
 # After one of these, a tensor has other sizes, strides or flags than before.
@@ -146,21 +147,14 @@ def is_view(schema: torch.FunctionSchema) -> bool:
 @functools.cache
 def hides_a_write(name: str) -> bool:
     """TorchScript's ops on lists, such as its `sort`, share names with ATen's and do not count."""
-    schemas = map(aten.schema, overloads(name))
-    written = (
-        argument for schema in schemas for argument in schema.arguments if argument.is_write and not argument.is_out
-    )
+    arguments = (argument for overload in overloads(name) for argument in aten.schema(overload).arguments)
+    written = (argument for argument in arguments if argument.is_write and not argument.is_out)
     return any(word in name for word in _QUIET_WRITERS) or any(not isinstance(x.type, torch.ListType) for x in written)
 
 
 def is_computation(name: str | None) -> bool:
     """Reports do not count allocations, bookkeeping and reads by the host."""
-    return name not in ALLOCATIONS | HOST_READS | BOOKKEEPING | {
-        "item",
-        "tensor",
-        "lift_fresh_copy",
-        "shallow_copy_data_",
-    }
+    return name not in _NOT_COUNTED
 
 
 def is_random(overload: Any) -> bool:
