@@ -29,9 +29,8 @@ def dtensor_parts() -> tuple[type, Callable[[Any], int | None], CodeType, CodeTy
         keep_mask = sys.modules[f"{DTENSOR_MODULE}._ops._mask_buffer"].MaskBuffer.materialize_mask.__code__
     except (AttributeError, KeyError):
         return None
-    return (
-        (kind, _name_of_field, propagate, keep_mask) if sorted(kind.__slots__) == ["_local_tensor", "_spec"] else None
-    )
+    is_as_known = sorted(kind.__slots__) == ["_local_tensor", "_spec"]
+    return (kind, _name_of_field, propagate, keep_mask) if is_as_known else None
 
 
 def _name_of_field(field: Any) -> int | None:

@@ -39,9 +39,8 @@ def example_values(module: GraphModule, inputs: Sequence[Any] | None) -> dict[No
     mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True)
 
     def fake(value: Any) -> Any:
-        return (
-            mode.from_tensor(value) if isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor) else value
-        )
+        is_real = isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor)
+        return mode.from_tensor(value) if is_real else value
 
     class Faking(Interpreter):
         def fetch_attr(self, target: str) -> Any:
@@ -58,19 +57,14 @@ def example_values(module: GraphModule, inputs: Sequence[Any] | None) -> dict[No
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
-    return (
-        [value] if isinstance(value, torch.Tensor) else [x for x in tree_leaves(value) if isinstance(x, torch.Tensor)]
-    )
+    leaves = [value] if isinstance(value, torch.Tensor) else tree_leaves(value)
+    return [x for x in leaves if isinstance(x, torch.Tensor)]
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:
     """Stands for a dense tensor that is no wrapper."""
     dense = type(tensor) is FakeTensor and tensor.layout is torch.strided and not tensor.is_nested
     return dense and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-
-
-def storage_id(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
 
 
 def symbolic(size: Any) -> Hashable:

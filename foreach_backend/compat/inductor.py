@@ -14,17 +14,18 @@ MODULE = "torch._inductor.output_code"
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-def compile_graph(module: Any, example_inputs: Any) -> Any:
+def compile_graph(module: Any, example_inputs: Any, backend: str = "inductor") -> Any:
     """From inside a Dynamo backend, on the graph that it was given."""
     from torch._dynamo import lookup_backend
+    from torch._inductor import config
 
-    with _with_atens_random_numbers():
-        return lookup_backend("inductor")(module, example_inputs)
+    # Inductor's own draws move the generator in another way, which would change every later number of a loop.
+    with config.patch(fallback_random=True):
+        return lookup_backend(backend)(module, example_inputs)
 
 
 def compile_piece(module: Any, backend: str = "inductor") -> Any:
     """The same for a part of that graph, on the fake tensors and symbols that Dynamo traced it with."""
-    from torch._dynamo import lookup_backend
     from torch._guards import TracingContext
 
     examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
@@ -32,17 +33,9 @@ def compile_piece(module: Any, backend: str = "inductor") -> Any:
     outer = context.fake_mode
     context.fake_mode = next((x.fake_mode for x in examples if hasattr(x, "fake_mode")), outer)
     try:
-        with _with_atens_random_numbers():
-            return lookup_backend(backend)(module, examples)
+        return compile_graph(module, examples, backend)
     finally:
         context.fake_mode = outer
-
-
-def _with_atens_random_numbers() -> Any:
-    """Inductor's own draws move the generator in another way, which would change every later number of a loop."""
-    from torch._inductor import config
-
-    return config.patch(fallback_random=True)
 
 
 def wrap_compiled_calls(decorator: Decorator) -> None:

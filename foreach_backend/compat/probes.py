@@ -20,7 +20,6 @@ def _require(condition: object, assumption: str) -> None:
 
 def recording(block: AbstractContextManager[None], is_recording: Callable[[], bool]) -> None:
     from torch._inductor.output_code import CompiledFxGraph
-    from torch.utils._python_dispatch import TorchDispatchMode
 
     def entering(context: AbstractContextManager[Any]) -> None:
         with context:
@@ -39,7 +38,7 @@ def recording(block: AbstractContextManager[None], is_recording: Callable[[], bo
         "DLPack": torch.Tensor.__dlpack__,
         "an op that cannot wait": torch.Tensor.nonzero,
         "a backward pass": lambda x: loss.backward(),
-        "a dispatch mode": lambda x: entering(TorchDispatchMode()),
+        "a dispatch mode": lambda x: entering(aten.DispatchMode()),
         "a compiled function": lambda x: torch._dynamo.run(inside_compiled_code)(),
     }
     for name, read in readers.items():
@@ -68,7 +67,7 @@ def _signatures() -> None:
     _require(aten.schema(torch.ops.aten.add_.Tensor).is_mutable, "operators show their schemas")
 
 
-def _graphs(function: Callable[..., Any], *inputs: Any, like: object = None) -> list[torch.fx.GraphModule]:
+def _graph(function: Callable[..., Any], *inputs: Any, like: object = None) -> torch.fx.GraphModule:
     """What Dynamo would give the backend `like`."""
     graphs = []
 
@@ -80,7 +79,7 @@ def _graphs(function: Callable[..., Any], *inputs: Any, like: object = None) -> 
     with aten.plain_pytorch(), torch._C._EnableTorchFunction(), torch.inference_mode(False), torch.enable_grad():
         torch.compile(function, backend=capture, dynamic=False)(*inputs)
     _require(len(graphs) == 1, "Dynamo traces a small function whole")
-    return graphs
+    return graphs[0]
 
 
 def _ones(count: int) -> list[torch.Tensor]:
@@ -95,13 +94,14 @@ def graphs() -> None:
         with torch.no_grad():
             return torch.mul(x.data[1:], other[1:])
 
-    (module,) = _graphs(function, *_ones(2))
+    module = _graph(function, *_ones(2))
     values = fx.example_values(module, None)
     x, other = (values[node] for node in module.graph.find_nodes(op="placeholder"))
     nodes = {node.target: node for node in reversed(module.graph.nodes)}
     view = values[nodes[operator.getitem]]
     _require(fx.is_ordinary(x) and fx.symbolic(view.storage_offset()) == 1, "fake tensors give sizes and offsets")
-    _require(fx.storage_id(view) == fx.storage_id(x) != fx.storage_id(other), "fake tensors show which are views")
+    is_view = aten.storage_key(view) == aten.storage_key(x) != aten.storage_key(other)
+    _require(is_view, "fake tensors show which are views")
     _require({fx.GET_DATA, fx.SET_GRAD_ENABLED} <= nodes.keys(), "Dynamo spells `.data` and `no_grad` as it did")
     _require(fx.builtin_name(torch.mul) == fx.builtin_name(torch.ops.aten.mul.Tensor) == "mul", "ops can be named")
     _signatures()
@@ -114,7 +114,7 @@ def whole_ops(backend: object) -> None:
         return torch.addcdiv(x, y, y, value=0.3)
 
     x, y, rates = _ones(3)
-    (module,) = _graphs(function, x, y, rates[0], like=backend)
+    module = _graph(function, x, y, rates[0], like=backend)
     calls = [node.target for node in module.graph.nodes if node.op.startswith("call_")]
     wanted = ["add_", "addcmul_", "addcdiv_", "sub_", torch._foreach_lerp_, torch.addcdiv]
     _require(calls == wanted, "Dynamo leaves these ops whole")

@@ -20,7 +20,7 @@ from ...frontends.eager.block import new_block
 from ...jit import runtime
 from ...reasons import Reason
 from ..partition.waves import Demand
-from .fused_call import FusedCall, ProductCalls
+from .fused_call import FusedCall, ProductCalls, Shared
 
 
 class Assumption(NamedTuple):
@@ -46,7 +46,7 @@ class Bypass(RuntimeError):
 
 
 @dataclass(eq=False, repr=False)
-class Admission:
+class Admission(Shared):
     original: Callable[..., Any]
     arity: int  # of the graph. The admission is given its attributes too.
     assumptions: list[Assumption]
@@ -59,9 +59,6 @@ class Admission:
     _check: Callable[[tuple[object, ...]], str | None] | None = field(default=None, init=False)
     _failure: Reason | None = field(default=None, init=False)
     _is_provisional: bool = field(default=False, init=False)
-
-    def __deepcopy__(self, memo: object) -> Admission:
-        return self
 
     def admit(self, inputs: tuple[object, ...]) -> None:
         failure = reasons.DISABLED if config.disabled() else self._prepare()

@@ -45,8 +45,15 @@ class Member(NamedTuple):
     numbers: list[Number]
 
 
+class Shared:
+    """Copies of a graph hold the same one."""
+
+    def __deepcopy__(self, memo: object) -> Shared:
+        return self
+
+
 @dataclass(eq=False, repr=False)
-class FusedCall:
+class FusedCall(Shared):
     request: Request
     members: list[Member]
     bumps: list[int]  # the arguments, or `~n` for result n, whose version goes up, once per mention
@@ -68,9 +75,6 @@ class FusedCall:
         steps = [Step(kernel.native, tasks)]
         self.native = runtime.load().GraphCall(steps, self.members, self.bumps, self.ops, self.arity)
 
-    def __deepcopy__(self, memo: object) -> FusedCall:
-        return self
-
     def __repr__(self) -> str:
         return f"FusedCall({len(self.members)} x [{', '.join(self.request.ops)}])"
 
@@ -82,16 +86,13 @@ def launch(call: FusedCall, *arguments: object) -> list[torch.Tensor]:
 
 
 @dataclass(eq=False)
-class ProductCalls:
+class ProductCalls(Shared):
     name: str
     ops: int
     native: Any = field(default=None, init=False, repr=False)
 
     def bind(self) -> None:
         self.native = runtime.load().ProductCalls(self.name, label_for(self.name))
-
-    def __deepcopy__(self, memo: object) -> ProductCalls:
-        return self
 
 
 @has_side_effect

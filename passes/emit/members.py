@@ -14,6 +14,10 @@ from ..lower.lowering import Lowering, Ref
 from .fused_call import Derivation, Member, Number
 
 
+def _fixed(sizes: Any, strides: Any = None) -> Derivation:
+    return Derivation([(None, size) for size in sizes], strides)
+
+
 class MemberWriter:
     """`argument` gives a tensor's position among the call's arguments, and `exists` says if it has been made."""
 
@@ -21,7 +25,7 @@ class MemberWriter:
         self, lowering: Lowering, stage: Stage, argument: Callable[[Ref], int], exists: Callable[[Ref], bool]
     ) -> None:
         self.lowering, self.stage, self.argument, self.exists = lowering, stage, argument, exists
-        self.creators = {op.output: op for op in stage.spliced if op.signature and op.signature.destination is None}
+        self.creators = {op.output: op for op in stage.spliced if op.creates}
         self.derivations: list[Derivation] = []
         self.derived: dict[tuple[int, bool], int] = {}
         self.results: list[Ref] = []
@@ -54,12 +58,7 @@ class MemberWriter:
         if not fixed and view not in self.creators:
             return self.argument(self.lowering.holders[view])
         if (view, fixed) not in self.derived:
-            constants: Any = window
-            derivation = (
-                Derivation([(None, size) for size in constants.sizes], constants.strides)
-                if fixed
-                else self._derive(self.creators[view])
-            )
+            derivation = _fixed(window.sizes, window.strides) if fixed else self._derive(self.creators[view])
             self.derived[view, fixed] = ~len(self.derivations)
             self.derivations.append(derivation)
         return self.derived[view, fixed]
@@ -68,10 +67,9 @@ class MemberWriter:
         signature = op.signature
         assert signature is not None
         if signature.shape is ShapeRule.STACK:
-            return Derivation([(None, len(op.operands[0]))])
+            return _fixed([len(op.operands[0])])
         if signature.is_random:
-            constants: Any = self.lowering.memory.windows[op.output].sizes
-            return Derivation([(None, size) for size in constants])
+            return _fixed(self.lowering.memory.windows[op.output].sizes)
         if self.lowering.program.views[op.output].scalar or signature.args[-1].kind is Kind.LIST:
             return Derivation([])
         operands = tuple(self._geometry(views[0]) if views else None for views in op.operands)

@@ -19,7 +19,7 @@ from ..lower.lowering import Fused, Lowering, Plain, Product, Ref
 from ..lower.memory import Anchor, Region, Window
 from ..partition.waves import Demand, schedule
 from .admission import Admission, Assumption, admit
-from .fused_call import FusedCall, Member, Number, ProductCalls, launch, multiply
+from .fused_call import FusedCall, Number, ProductCalls, launch, multiply
 from .members import MemberWriter
 
 
@@ -85,12 +85,8 @@ class _Rewrite:
         node = self.lowering.replaced.get(node, node)
         if node in self.copies:
             return self.copies[node]
-        refs = self.lowering.refs[node]
-        return (
-            self._tensor(refs[0])
-            if isinstance(self.lowering.values.get(node), torch.Tensor)
-            else list(map(self._tensor, refs))
-        )
+        refs, is_tensor = self.lowering.refs[node], isinstance(self.lowering.values.get(node), torch.Tensor)
+        return self._tensor(refs[0]) if is_tensor else list(map(self._tensor, refs))
 
     def _tensor(self, ref: Ref) -> Node:
         if ref not in self.tensors:
@@ -132,32 +128,28 @@ class _Rewrite:
         arguments: dict[Node, int] = {}
         results: list[Ref] = []
         members, bumps = [], []
+
+        def argument(ref: Ref) -> int:
+            return arguments.setdefault(self._tensor(ref), len(arguments))
+
         for _, stage in group.members:
-            members.append(self._member(stage, arguments, results))
+            writer = MemberWriter(self.lowering, stage, argument, self._exists)
+            members.append(writer.member(list(self._numbers(stage, arguments))))
+            results += writer.results
             for origin in (self.lowering.origins[index] for index in stage.ops):
                 if not (isinstance(origin, Fused) and origin.written):
                     continue
                 if self._exists(origin.written):
-                    bumps.append(arguments.setdefault(self._tensor(origin.written), len(arguments)))
+                    bumps.append(argument(origin.written))
                 else:
                     self.early_writes[origin.written] += 1
         bumps += [~index for index, ref in enumerate(results) for _ in range(self.early_writes.pop(ref, 0))]
-        call = FusedCall(
-            group.request(), members, bumps, sum(len(stage.ops) for _, stage in group.members), len(arguments)
-        )
+        ops = sum(len(stage.ops) for _, stage in group.members)
+        call = FusedCall(group.request(), members, bumps, ops, len(arguments))
         node = self.graph.call_function(launch, (self._attach(name_of(call.request.ops), call), *arguments))
         for index, ref in enumerate(results):
             self.tensors[ref] = self.graph.call_function(operator.getitem, (node, index))
         return call
-
-    def _member(self, stage: Stage, arguments: dict[Node, int], results: list[Ref]) -> Member:
-        def argument(ref: Ref) -> int:
-            return arguments.setdefault(self._tensor(ref), len(arguments))
-
-        writer = MemberWriter(self.lowering, stage, argument, self._exists)
-        member = writer.member(list(self._numbers(stage, arguments)))
-        results += writer.results
-        return member
 
     def _numbers(self, stage: Stage, arguments: dict[Node, int]) -> Iterator[Number]:
         for index, slot in stage.numbers:

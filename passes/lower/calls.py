@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,14 +18,8 @@ from ...ops.table import REQUIRED
 _BINARY = {"add": "add", "sub": "sub", "mul": "mul", "truediv": "div", "floordiv": "floor_divide", "mod": "remainder"}
 _BINARY |= {"pow": "pow", "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor"}
 _BINARY |= {"lshift": "bitwise_left_shift", "rshift": "bitwise_right_shift"}
-_OTHERS = {
-    "neg": "neg",
-    "abs": "abs",
-    "invert": "bitwise_not",
-    "pos": "positive",
-    "matmul": "matmul",
-    **{name: name for name in "lt le gt ge eq ne".split()},
-}
+_OTHERS = {"invert": "bitwise_not", "pos": "positive"}
+_OTHERS |= {name: name for name in "neg abs matmul lt le gt ge eq ne".split()}
 _DUNDERS = {
     **{f"__{python}__": name for python, name in (_BINARY | _OTHERS).items()},
     **{f"__i{python}__": f"{name}_" for python, name in _BINARY.items()},
@@ -74,8 +67,9 @@ class Call:
     destination: int | None
     spelling: Spelling
 
-    def key(self) -> Hashable:
-        return self.op_def, self.spelling, self.destination, repr(self.options)
+    @property
+    def nodes(self) -> list[Node]:
+        return [operand for operand in self.operands if isinstance(operand, Node)]
 
 
 def name_of(node: Node) -> str | None:
@@ -115,12 +109,13 @@ def read_calls(node: Node, name: str, values: dict[Node, Any]) -> tuple[list[Cal
         return [_assignment(node, values)], False
     if node.target is torch.nn.functional.relu and name.startswith("relu"):
         return [_method_call(name, args[0])], False
-    if name == "fma":
-        return _product_and_sum(*args), False
+    if name == "fma":  # outside Inductor, Dynamo's `fma` rounds twice
+        a, b, c = args
+        return [_method_call("mul", a, b), _method_call("add", Previous, c)], False
     if node.target in _OPERATORS and not is_tensor(args[0]):
         name = name.removesuffix("_")
-        if name == "div":
-            return _reflected_division(args[1], args[0]), False
+        if name == "div":  # PyTorch computes `number / tensor` as `tensor.reciprocal() * number`
+            return [_method_call("reciprocal", args[1]), _method_call("mul", Previous, args[0])], False
         if name in _REFLECTED:
             name, order = _REFLECTED[name], [1, 0]
     elif node.op == "call_method" and name == "where" and len(args) > 1:
@@ -131,14 +126,10 @@ def read_calls(node: Node, name: str, values: dict[Node, Any]) -> tuple[list[Cal
     if variant is None:
         raise Unfusable(reasons.OPAQUE)
     if variant.op_def.subscript:
-        if (
-            node.kwargs
-            or len(args) != len(variant.op_def.operands) - 1
-            or not isinstance(args[1], (list, tuple))
-            or len(args[1]) != 1
-        ):
+        is_complete = not node.kwargs and len(args) == len(variant.op_def.operands) - 1
+        if not (is_complete and isinstance(args[1], (list, tuple)) and len(args[1]) == 1):
             raise Unfusable(reasons.UNSUPPORTED_SPELLING)
-        return [_subscript(name, args[0], args[1][0], *args[2:])], False  # type: ignore[index]
+        return [_subscript(name, args[0], args[1][0], *args[2:])], False
     scaled = list(variant.op_def.operands)[-1] in ("alpha", "value") and variant.op_def.unpromoted
     if scaled and not variant.foreach and len(args) == len(variant.op_def.operands) and is_tensor(args[-1]):
         order.append(order.pop(1))  # the old `add_(alpha, other)`
@@ -240,13 +231,3 @@ def _cast(node: Node, values: dict[Node, Any]) -> Call:
     options = {"dtype": result.dtype, "memory_format": node.kwargs.get("memory_format", torch.preserve_format)}
     spelling = Spelling("to", 1, ((0, False),), tuple((name, name) for name in options))
     return Call(OPS["_to_copy"], [node.args[0]], options, None, spelling)
-
-
-def _reflected_division(tensor: Any, number: Any) -> list[Call]:
-    """PyTorch computes `number / tensor` as `tensor.reciprocal() * number`."""
-    return [_method_call("reciprocal", tensor), _method_call("mul", Previous, number)]
-
-
-def _product_and_sum(a: Any, b: Any, c: Any) -> list[Call]:
-    """Outside Inductor, Dynamo's `fma` rounds twice."""
-    return [_method_call("mul", a, b), _method_call("add", Previous, c)]

@@ -1,4 +1,4 @@
-"""Spells some ops as several that fuse. The recorder's are in csrc/runtime/intercept/compositions.cpp."""
+"""Spells some ops as several that fuse. The recorder's are in csrc/runtime/ops/compositions.cpp."""
 
 from __future__ import annotations
 
@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ...compat import fx
 from .calls import name_of
 from .memory import Window
-from .respelling import Spelling, Values, Writer
+from .respelling import Spelling, Values, Writer, is_plain_array
 
 _PAIRS = {
     "aminmax": ("amin", "amax"),
@@ -21,10 +20,6 @@ _PAIRS = {
     "std_mean": ("std", "mean"),
     "var_mean": ("var", "mean"),
 }
-
-
-def is_plain_array(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and fx.is_ordinary(value) and not value.requires_grad and value.dim() > 0
 
 
 def find_pair(node: Node, values: Values) -> Spelling | None:
@@ -36,7 +31,6 @@ def find_pair(node: Node, values: Values) -> Spelling | None:
     picks = all(user.target is operator.getitem and user.args[1] in (0, 1) for user in node.users)
     if not (picks and is_plain_array(tensor) and isinstance(values.get(node), (list, tuple))):
         return None
-    assert tensor is not None
     is_spread = name.endswith("_mean")
     names = ["dim", "unbiased", "keepdim"] if is_spread else ["dim", "keepdim"]
     options = dict(zip(names[isinstance(node.args[-1], bool) and len(node.args) == 2 :], node.args[1:])) | node.kwargs
@@ -65,7 +59,7 @@ def find_einsum(node: Node, values: Values) -> Spelling | None:
     if not isinstance(equation, str) or "->" not in equation or len(operands) != 2:
         return None
     tensors, result = [values.get(x) for x in operands], values[node]
-    if not all(x is not None and is_plain_array(x) and x.dtype == result.dtype for x in tensors):
+    if not all(is_plain_array(x) and x.dtype == result.dtype for x in tensors):
         return None
     terms = equation.replace(" ", "").replace("->", ",").split(",")
     *inputs, kept = (_labels(term, x.dim()) for term, x in zip(terms, (*tensors, result)))  # type: ignore[union-attr]
@@ -99,27 +93,19 @@ def _spell_einsum(
 
 def find_outer_product(node: Node, values: Values) -> Spelling | None:
     """A product with an inner size of 1 adds nothing up, so it is a broadcast multiplication."""
-    name = name_of(node)
-    if (
-        name not in ("matmul", "mm", "bmm")
-        or node.kwargs
-        or len(node.args) != 2
-        or not is_plain_array(values.get(node))
-    ):
+    result = values.get(node)
+    if name_of(node) not in ("matmul", "mm", "bmm") or node.kwargs or len(node.args) != 2 or not is_plain_array(result):
         return None
-    result, factors = values[node], [values.get(x) if isinstance(x, Node) else None for x in node.args]
-    if not all(x is not None and is_plain_array(x) and x.dim() > 1 and x.dtype == result.dtype for x in factors):
+    factors = [values.get(x) if isinstance(x, Node) else None for x in node.args]
+    if not all(is_plain_array(x) and x.dim() > 1 and x.dtype == result.dtype for x in factors):
         return None
     first, second = (Window.of(x) for x in factors)  # type: ignore[arg-type]
     is_outer = first.sizes[-1] == 1 and 1 not in (first.sizes[-2], second.sizes[-1])
     # With other sizes of 1, or a batch in another order, the multiplication would give its result other strides.
     is_in_order = result.dim() == 2 or (first.is_canonical() and second.is_canonical())
     is_float = result.dtype.is_floating_point and result.itemsize > 1
-    return (
-        _spell_outer_product
-        if is_outer and is_in_order and is_float and first.sizes[:-2] == second.sizes[:-2]
-        else None
-    )
+    has_one_batch = first.sizes[:-2] == second.sizes[:-2]
+    return _spell_outer_product if is_outer and is_in_order and is_float and has_one_batch else None
 
 
 def _spell_outer_product(writer: Writer) -> Node:
@@ -134,7 +120,6 @@ def find_summed_stack(node: Node, values: Values) -> Spelling | None:
     items: Any = node.args[0] if node.args else None
     if name_of(user) not in ("sum", "mean") or not isinstance(items, (list, tuple)) or not is_plain_array(stack):
         return None
-    assert stack is not None
     stacked: Any = (*node.args[1:], *node.kwargs.values(), 0)[0]
     reduced: Any = (*user.args[1:], *(x if key == "dim" else None for key, x in user.kwargs.items()))
     reduced = reduced[0] if len(reduced) == 1 and isinstance(reduced[0], (list, tuple)) else reduced

@@ -9,7 +9,6 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ... import reasons
-from ...compat import fx
 from ...errors import Unfusable
 from ...ops import ShapeRule, StrideRule
 from ...plan import Op
@@ -57,28 +56,24 @@ class FusableNodes:
             lowering.needs[node] = results[-1].needs
 
     def _require_even_list(self, calls: list[Call]) -> None:
-        nodes = [operand for call in calls for operand in call.operands if isinstance(operand, Node)]
-        tensors = [ref.example for ref in self.lowering.refs_of(nodes)]
+        tensors = [ref.example for call in calls for ref in self.lowering.refs_of(call.nodes)]
         if len({(x.dtype, x.device) for x in tensors}) > 1 or not all(Window.of(x).is_dense() for x in tensors):
             raise Unfusable(reasons.UNEVEN_LIST)
 
     def _signature(self, call: Call, result: Any) -> Signature:
         lowering, values = self.lowering, self.lowering.values
-        nodes = [operand for operand in call.operands if isinstance(operand, Node)]
-        if any(isinstance(values.get(node), (list, tuple)) for node in nodes):
+        if any(isinstance(values.get(node), (list, tuple)) for node in call.nodes):
             raise Unfusable(reasons.unsupported("it takes a list that the graph does not spell out"))
         operands = [result if x is Previous else map_arg(x, lambda node: values.get(node, ...)) for x in call.operands]
         signature = self.typer.signature(call, operands)
+        expected = signature.dtype, signature.device
         if signature.destination is not None:
             written = lowering.refs[call.operands[signature.destination]][0].view
-            others = [ref.view for ref in lowering.refs_of(nodes)]
+            others = [ref.view for ref in lowering.refs_of(call.nodes)]
             others = [at for at in others if at != written] if signature.shape is ShapeRule.BROADCAST else others[1:]
             if any(lowering.memory.may_overlap(other, written) for other in others):
                 raise Unfusable(reasons.OVERLAPS_OPERAND)
-        elif not isinstance(result, torch.Tensor) or (result.dtype, result.device) != (
-            signature.dtype,
-            signature.device,
-        ):
+        elif not (isinstance(result, torch.Tensor) and (result.dtype, result.device) == expected):
             raise Unfusable(reasons.AUTOCAST)
         return signature
 
@@ -93,13 +88,11 @@ class FusableNodes:
             after.update(lowering.needs_of(nodes), *(lowering.needs_for(ref.view) for ref in refs))
         if signature.destination is None:
             sure = self._is_sure(signature, Window.of(example), [at for views in operands for at in views])
-            result = lowering.add_ref(example, Anchor(Region(fused=True, sure=sure)), None)
-            lowering.hold(result)
-            lowering.storages[fx.storage_id(example)] = [result.anchor]
+            result = lowering.add_result(example, Region(fused=True, sure=sure))
+            if signature.shape.is_indexed:
+                lowering.dimensions[result.view] = call.operands[1]
         else:
             result = lowering.refs[call.operands[signature.destination]][0]
-        if signature.shape.is_indexed and signature.destination is None:
-            lowering.dimensions[result.view] = call.operands[1]
         has_axes = signature.reduces or signature.shape is ShapeRule.SLICEWISE
         short = has_axes and has_short_slices(signature, lowering.holders[operands[0][0]].example)
         op = lowering.program.call(signature, tuple(operands), result.view, short)
@@ -113,16 +106,13 @@ class FusableNodes:
             return result.is_contiguous()
         windows = [memory.windows[at] for at in operands if memory.windows[at].sizes]
         alike = all(window.order() == result.order() for window in windows)
-        in_rows = result.is_contiguous() and all(window.is_row_major() for window in windows)
+        in_rows = result.is_contiguous() and all(window.without_repeats().is_contiguous() for window in windows)
         return (alike or in_rows) and all(map(memory.is_sure, operands))
 
     def _add_odd_item(self, node: Node, item: int, call: Call, example: Any) -> Ref:
-        lowering = self.lowering
-        nodes = [operand for operand in call.operands if isinstance(operand, Node)]
-        index = len(lowering.program.ops)
-        fresh = (
-            lowering.add_ref(example, Anchor(Region(sure=False)), node, (index,)) if call.destination is None else None
-        )
+        lowering, nodes = self.lowering, call.nodes
+        needs = (len(lowering.program.ops),)
+        fresh = lowering.add_ref(example, Anchor(Region(sure=False)), node, needs) if call.destination is None else None
         result = fresh or lowering.refs[call.operands[0]][0]
         reads = (lowering.grad_mode, *(ref.view for ref in lowering.refs_of(nodes)))
         lowering.add_op(Op(reads=reads, writes=(result.view,)), Plain(node, item, fresh), lowering.needs_of(nodes))

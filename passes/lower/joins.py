@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from ...compat import fx
 from .calls import name_of
-from .respelling import Spelling, Values, Writer
+from .respelling import Spelling, Values, Writer, is_plain_array
 
 _JOINS = ("cat", "concat", "concatenate", "stack")
 
@@ -24,7 +24,7 @@ def find_join(node: Node, values: Values) -> Spelling | None:
     if not (isinstance(items, (list, tuple)) and len(items) > 1 and type(dim) is int and result is not None):
         return None
     tensors: list[Any] = [result, *(values.get(item) for item in items)]
-    if not all(isinstance(x, torch.Tensor) and fx.is_ordinary(x) and not x.requires_grad for x in tensors):
+    if not all(map(is_plain_array, tensors)):
         return None
     if not all(isinstance(size, int) for x in tensors for size in (*x.shape, *x.stride())):
         return None
@@ -33,7 +33,7 @@ def find_join(node: Node, values: Values) -> Spelling | None:
     # With four dimensions or five, ATen may choose a channels-last result.
     in_rows = result.is_contiguous() and (result.dim() < 4 or (tensors[1].is_contiguous() and tensors[1].size(-1) > 1))
     apart = all(size == 1 for size in result.shape[:dim])  # parts that interleave would be taken to overlap
-    return partial(_copy_into_parts, result, list(items), dim) if alike and rank and in_rows and apart else None
+    return partial(_copy_into_parts, result, list(items), dim) if alike and in_rows and apart else None
 
 
 def _copy_into_parts(result: Any, items: list[Node], dim: int, writer: Writer) -> Node:

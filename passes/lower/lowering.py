@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
-from ...compat import fx
+from ...compat import aten, fx
 from ...diagnostics.lines import is_users
 from ...diagnostics.report import Unfused
 from ...plan import Op, Program
@@ -84,6 +84,13 @@ class Lowering:
         as_stored = example.dtype == self.program.views[ref.view].dtype and not (example.is_conj() or example.is_neg())
         if node and as_stored:
             self.hold(ref)
+        return ref
+
+    def add_result(self, example: torch.Tensor, region: Region, needs: tuple[int, ...] = ()) -> Ref:
+        """A new tensor that a launch makes."""
+        ref = self.add_ref(example, Anchor(region), None, needs)
+        self.hold(ref)
+        self.storages[aten.storage_key(example)] = [ref.anchor]
         return ref
 
     def hold(self, ref: Ref) -> None:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import GraphModule, Node
 
-from ...compat.fx import hint, is_ordinary, storage_id, symbolic, tensors_in
+from ...compat.aten import storage_key
+from ...compat.fx import hint, is_ordinary, symbolic, tensors_in
 from ...ir.dtypes import keeps_bits
 from ...plan import Arrangement, View
 
@@ -67,10 +68,6 @@ class Window(NamedTuple):
             expected *= step[1]
         return not left or 0 in self.sizes
 
-    def is_row_major(self) -> bool:
-        """Contiguous, but for repeats."""
-        return self.without_repeats().is_contiguous()
-
     def without_repeats(self) -> Window:
         return self._replace(sizes=tuple(size if stride != 0 else 1 for size, stride in zip(self.sizes, self.strides)))
 
@@ -104,8 +101,8 @@ class Memory:
         """A view that stands for hidden state, such as the random generator's."""
         return self._add(Region(), Window(0, (), (), 1), torch.bool, None)
 
-    def view(self, anchor: Anchor, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> int:
-        window, dtype = Window.of(tensor), dtype or tensor.dtype
+    def view(self, anchor: Anchor, tensor: torch.Tensor) -> int:
+        window, dtype = Window.of(tensor), tensor.dtype
         key = anchor, window, keeps_bits(dtype) or dtype
         if key not in self._known:
             at = self._known[key] = self._add(anchor.region, window, dtype, tensor.device)
@@ -117,17 +114,11 @@ class Memory:
     def alias_of(self, at: int, may_lead: bool = False) -> int | None:
         """The first view with the same elements that a kernel can be handed. With `may_lead`, this one can be."""
         view = self.views[at]
-        if view.scalar or (view.arrangement.order is None and not view.arrangement.expanded):
+        dtype, expanded = view.dtype, view.arrangement.expanded
+        if view.scalar or (view.arrangement.order is None and not expanded):
             return None
-        key = (
-            self._anchors[at],
-            self.windows[at].byte_range(),
-            keeps_bits(view.dtype) or view.dtype,
-            view.dtype.itemsize,
-        )
-        return (
-            self._aliases.setdefault(key, at) if may_lead and not view.arrangement.expanded else self._aliases.get(key)
-        )
+        key = self._anchors[at], self.windows[at].byte_range(), keeps_bits(dtype) or dtype, dtype.itemsize
+        return self._aliases.setdefault(key, at) if may_lead and not expanded else self._aliases.get(key)
 
     def is_sure(self, at: int) -> bool:
         return self.regions[at].sure and self._anchors[at].number >= 0
@@ -180,10 +171,8 @@ def surely_contiguous(module: GraphModule, values: dict[Node, Any]) -> set[Node]
     """The contiguous nodes that are made only from such nodes. Other fake strides may not be the real ones."""
     found: set[Node] = set()
     for node in module.graph.nodes:
-        tensors = tensors_in(values.get(node))
-        if found.issuperset(node.all_input_nodes) and all(
-            is_ordinary(x) and Window.of(x).is_contiguous() for x in tensors
-        ):
+        contiguous = (is_ordinary(x) and Window.of(x).is_contiguous() for x in tensors_in(values.get(node)))
+        if found.issuperset(node.all_input_nodes) and all(contiguous):
             found.add(node)
     return found
 
@@ -195,7 +184,7 @@ def anchor_inputs(tensors: Sequence[torch.Tensor]) -> list[Anchor]:
         sizes, strides = (tuple(map(hint, values)) for values in (tensor.shape, tensor.stride()))
         found = Window(hint(tensor.storage_offset()), sizes, strides, tensor.element_size()).byte_range()
         begin, end = found or (0, sys.maxsize)
-        by_storage[storage_id(tensor)].append((begin, end, index))
+        by_storage[storage_key(tensor)].append((begin, end, index))
     anchors: dict[int, Anchor] = {}
     for ranges in by_storage.values():
         reach = 0

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from ...compat import fx
+from ...compat import aten, fx
 from ...ops.effects import SIZE_QUERIES, is_computation
 from ...plan import Op
 from ...reasons import Reason
@@ -41,11 +41,9 @@ class PlainNodes:
     def _has_unsure_strides(self, node: Node, name: str | None, operand: Ref) -> bool:
         """ATen works out the stride of a size-1 dimension afresh, where a fake view may keep an unusual one."""
         result = self.lowering.values.get(node)
-        if (
-            name not in _RESHAPES
-            or not isinstance(result, torch.Tensor)
-            or 1 not in (window := Window.of(result)).sizes
-        ):
+        if name not in _RESHAPES or not isinstance(result, torch.Tensor):
+            return False
+        if 1 not in (window := Window.of(result)).sizes:
             return False
         memory, region = self.lowering.memory, operand.anchor.region
         # A fake result may have the usual strides where the real one inherits unusual ones.
@@ -54,8 +52,8 @@ class PlainNodes:
         return not (window.is_canonical() and Window.of(operand.example).is_canonical())
 
     def is_view(self, node: Node, name: str | None, operands: list[Ref]) -> bool:
-        storages = set(map(fx.storage_id, fx.tensors_in(self.lowering.values.get(node))))
-        aliases = bool(operands) and storages == {fx.storage_id(operands[0].example)}
+        storages = set(map(aten.storage_key, fx.tensors_in(self.lowering.values.get(node))))
+        aliases = bool(operands) and storages == {aten.storage_key(operands[0].example)}
         return aliases and effects.effect_of(node, name, True) is Effect.READS
 
     def add_item(self, node: Node, items: list[Ref]) -> None:
@@ -147,17 +145,16 @@ class PlainNodes:
             raise NotStatic(f"the type of {node.name} is not known")
         fresh, lowering.refs[node], lowering.needs[node] = [], [], needs
         by_identity = {id(ref.example): ref.anchor for ref in operands}
-        by_storage = {fx.storage_id(ref.example): ref.anchor for ref in reversed(operands)}
+        by_storage = {aten.storage_key(ref.example): ref.anchor for ref in reversed(operands)}
         for example in fx.tensors_in(value):
-            storage = fx.storage_id(example)
+            storage = aten.storage_key(example)
             anchor = by_identity.get(id(example)) or by_storage.get(storage)
             if may_alias:
                 anchor = Anchor(operands[0].anchor.region, ~needs[0])
                 anchor.region.exact = False
             elif anchor is None:
-                anchor, *others = set(
-                    lowering.storages.setdefault(storage, [Anchor(Region(sure=node in self.contiguous))])
-                )
+                own = Anchor(Region(sure=node in self.contiguous))
+                anchor, *others = set(lowering.storages.setdefault(storage, [own]))
                 if others:
                     raise NotStatic(f"{node.name} returns a view of several inputs")
                 fresh.append(lowering.memory.view(anchor, example))

@@ -15,7 +15,7 @@ from ...errors import Unfusable
 from ...ops.opaque import PRODUCTS
 from ...plan import Op
 from .lowering import Lowering, Product
-from .memory import Anchor, Region, Window
+from .memory import Region, Window
 
 _FACTORS = (int, float, torch.SymInt, torch.SymFloat)
 
@@ -29,15 +29,12 @@ def add_product(lowering: Lowering, node: Node, name: str) -> None:
     product = _read(node, name, lowering.values)
     refs, result = lowering.refs_of(node.args), lowering.values[node]  # type: ignore[arg-type]
     _check([ref.example for ref in refs], result, lowering.grad_enabled[-1])
-    index = len(lowering.program.ops)
     if name.endswith("_"):
         written = refs[0]
         if any(lowering.memory.may_overlap(written.view, ref.view) for ref in refs[1:]):
             raise Unfusable(reasons.OVERLAPS_OPERAND)
     else:
-        written = lowering.add_ref(result, Anchor(Region()), None, (index,))
-        lowering.hold(written)
-        lowering.storages[fx.storage_id(result)] = [written.anchor]
+        written = lowering.add_result(result, Region(), (len(lowering.program.ops),))
     after = lowering.needs_of(node.all_input_nodes).union(*(ref.needs for ref in refs))
     op = Op(reads=tuple(ref.view for ref in refs), writes=(written.view,), opaque=product.name)
     lowering.add_op(op, product._replace(result=None if name.endswith("_") else written), after)

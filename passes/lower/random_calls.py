@@ -10,11 +10,10 @@ import torch
 from torch.fx import Node
 
 from ...backends import random_ops
-from ...compat import fx
 from ...frontends.eager.block import RECORDING
 from ...ops.random import RandomOp
 from .calls import name_of
-from .respelling import Spelling, Values, Writer
+from .respelling import Spelling, Values, Writer, is_plain_array
 
 # The distribution, and the names and defaults of its two numbers.
 _IN_PLACE: dict[str, tuple[RandomOp, dict[str, Any]]] = {
@@ -31,7 +30,7 @@ _DESCRIBE_THE_RESULT = {"dtype", "device", "layout", "memory_format", "size", "r
 def find_random_op(contiguous: set[Node], node: Node, values: Values) -> Spelling | None:
     name, result = name_of(node) or "", values.get(node)
     call = _read(node, name)
-    if call is None or not (isinstance(result, torch.Tensor) and fx.is_ordinary(result)) or result.requires_grad:
+    if call is None or not is_plain_array(result):
         return None
     random_op, a, b = call
     kinds = (int,) if random_op is RandomOp.INTEGERS else (int, float)
@@ -39,7 +38,7 @@ def find_random_op(contiguous: set[Node], node: Node, values: Values) -> Spellin
         return None
     # ATen draws in the order of memory, so the strides must be beyond doubt.
     model = node.args[0] if name.removesuffix("_like") != name or name in _IN_PLACE else None
-    if not (result.dim() and result.is_contiguous() and _admits(random_op, result, a, b)):
+    if not (result.is_contiguous() and _admits(random_op, result, a, b)):
         return None
     return partial(_spell, random_op, a, b, result, model) if not model or model in contiguous else None
 
@@ -71,11 +70,8 @@ def _spell(random_op: RandomOp, a: Any, b: Any, result: Any, model: Any, writer:
     philox_state = writer.call(random_ops.reserve, (result.numel(), result.device), (0, 0))
     seed, offset = (writer.call(operator.getitem, (philox_state, at), 0) for at in (0, 1))
     like = model and writer.copies[model]
-    if (
-        not like
-        or (writer.known[like].dtype, writer.known[like].device) != (result.dtype, result.device)
-        or writer.known[like].requires_grad
-    ):
+    known: Any = like and writer.known[like]
+    if not like or (known.dtype, known.device) != (result.dtype, result.device) or known.requires_grad:
         geometry = tuple(result.shape), (0,) * result.dim()  # only its shape counts, so it needs no memory
         blank = result.new_empty_strided(*geometry)
         like = writer.call(torch.empty_strided, geometry, blank, dtype=result.dtype, device=result.device)

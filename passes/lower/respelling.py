@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
+import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
+from ...compat import fx
+
 Values = dict[Node, Any]
+
+
+def is_plain_array(value: Any) -> TypeGuard[torch.Tensor]:
+    return isinstance(value, torch.Tensor) and fx.is_ordinary(value) and not value.requires_grad and value.dim() > 0
 
 
 class Writer:
@@ -19,9 +26,8 @@ class Writer:
 
     def call(self, target: Any, args: tuple[Any, ...], value: Any, **kwargs: Any) -> Node:
         """`target` is a function or a method's name, and `value` what it gives."""
-        node = self.graph.create_node(
-            "call_method" if isinstance(target, str) else "call_function", target, args, kwargs
-        )
+        kind = "call_method" if isinstance(target, str) else "call_function"
+        node = self.graph.create_node(kind, target, args, kwargs)
         node.meta["stack_trace"], self.known[node] = self.old.meta.get("stack_trace"), value
         return node
 
@@ -49,12 +55,9 @@ def respell(
     for node in module.graph.nodes:
         if node in copies:
             continue
-        spelling = spellings.get(node)
-        if (
-            own := spelling(Writer(graph, known, copies, node))
-            if spelling
-            else graph.node_copy(node, copies.__getitem__)
-        ):
+        spell = spellings.get(node)
+        own = spell(Writer(graph, known, copies, node)) if spell else graph.node_copy(node, copies.__getitem__)
+        if own:
             copies[node] = own
             if node in values:
                 known[own] = values[node]

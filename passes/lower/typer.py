@@ -34,20 +34,15 @@ class Typer:
         types = [_type_of(operand) for operand in operands]
         if call.op_def.shape.is_indexed and type(call.operands[1]) is not int:
             raise Unfusable(reasons.unsupported("its dimension changes from call to call"))
-        unit = call.op_def.unit
-        if (
-            unit
-            and type(operands[unit]) is int
-            and operands[unit] == 1
-            and types[0].kind is types[1].kind is Kind.SCALAR
-        ):
-            types[unit] = types[unit]._replace(kind=Kind.ONE)
+        if (unit := call.op_def.unit) and type(operands[unit]) is int and operands[unit] == 1:
+            if types[0].kind is types[1].kind is Kind.SCALAR:
+                types[unit] = types[unit]._replace(kind=Kind.ONE)
         if (at := call.op_def.selector) and operands[at] is not None:
             if type(operands[at]) not in NUMBER_DTYPES:
                 raise Unfusable(reasons.CHANGING_OPTION)
             kinds = (kind for kind, value in KNOWN_VALUES.items() if value == operands[at])
             types[at] = types[at]._replace(kind=next(kinds, Kind.NUMBER))
-        key = call.key(), *types
+        key = call.op_def, call.spelling, call.destination, repr(call.options), *types
         if key not in self._known:
             try:
                 self._known[key] = describe(call.op_def, types, call.options, call.destination, call.spelling)
@@ -112,13 +107,10 @@ def _extent(signature: Signature, sizes: Sequence[int]) -> int:
     return math.prod(sizes[dim] for dim in signature.reduced_dims(len(sizes)))
 
 
-def _hints(tensor: torch.Tensor) -> list[int]:
-    return [MAX_SHORT_SLICE + 1 if (size := fx.hint(x)) is None else size for x in tensor.shape]
-
-
 def has_short_slices(signature: Signature, reduced: torch.Tensor) -> bool:
     """Only speed depends on it, so the sizes that were traced will do."""
-    return _extent(signature, _hints(reduced)) <= MAX_SHORT_SLICE
+    hints = [MAX_SHORT_SLICE + 1 if (size := fx.hint(x)) is None else size for x in reduced.shape]
+    return _extent(signature, hints) <= MAX_SHORT_SLICE
 
 
 def _check_indexing(signature: Signature, own: torch.Tensor, dim: Any, index: torch.Tensor, source: Any = None) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ... import reasons
-from ...compat import fx
+from ...compat import aten, fx
 from ...errors import Unfusable
 from . import effects
 from .calls import CASTS, name_of, read_calls
@@ -58,7 +58,7 @@ def _add_inputs(lowering: Lowering, nodes: list[Node]) -> None:
     for (node, example), anchor in zip(examples.items(), anchor_inputs(list(examples.values()))):
         lowering.inputs[node] = lowering.add_ref(example, anchor, node)
         lowering.refs[node] = [lowering.inputs[node]]
-        lowering.storages.setdefault(fx.storage_id(example), []).append(anchor)
+        lowering.storages.setdefault(aten.storage_key(example), []).append(anchor)
 
 
 def _add_node(lowering: Lowering, node: Node, fusable: FusableNodes, plain: PlainNodes) -> None:

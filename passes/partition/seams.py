@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from ...compat import fx
+from ...compat import aten, fx
 from ...ops import lookup
 from ..lower.calls import CASTS, name_of
 from ..lower.effects import is_random, reshapes
@@ -31,15 +31,13 @@ def stitch(module: GraphModule, for_loops: Compile, for_the_rest: Compile) -> Ca
     floats = _floats_of_inputs(module, values)
     nodes = [node for node in module.graph.nodes if node.op.startswith("call_") and node not in floats]
     # After a change of shape in place, the fake tensors no longer tell what crosses a seam.
-    loops = (
-        [] if any(reshapes(node, name_of(node)) and name_of(node) for node in nodes) else list(_loops(nodes, values))
-    )
+    is_reshaped = any(reshapes(node, name_of(node)) and name_of(node) for node in nodes)
+    if is_reshaped or not (loops := list(_loops(nodes, values))):
+        return for_the_rest(module)
     cuts = [0, *itertools.chain.from_iterable(loops), len(nodes)]
     pieces = [
         (nodes[begin:end], at % 2 == 1) for at, (begin, end) in enumerate(itertools.pairwise(cuts)) if begin < end
     ]
-    if not loops:
-        return for_the_rest(module)
     if all(is_loop or not any(_computes(node, values) for node in piece) for piece, is_loop in pieces):
         return for_loops(module)
 
@@ -53,9 +51,8 @@ def stitch(module: GraphModule, for_loops: Compile, for_the_rest: Compile) -> Ca
             computes = any(_computes(node, values) for node in piece)
             held[f"piece_{at}"] = for_loops(part) if is_loop else for_the_rest(part) if computes else part.forward
         call = graph.call_method("__call__", (graph.get_attr(f"piece_{at}"), *map(copies.__getitem__, inputs)))
-        copies.update(
-            (node, graph.call_function(operator.getitem, (call, index))) for index, node in enumerate(outputs)
-        )
+        for index, node in enumerate(outputs):
+            copies[node] = graph.call_function(operator.getitem, (call, index))
         for node in piece:
             grad_enabled = bool(node.args[0]) if node.target is fx.SET_GRAD_ENABLED else grad_enabled
     for node in (*_needed(floats, [module.graph.output_node()]), module.graph.output_node()):
@@ -83,9 +80,9 @@ def _computes(node: Node, values: dict[Node, Any]) -> bool:
     results = fx.tensors_in(values.get(node))
     if not all(map(fx.is_ordinary, (*inputs, *results))):
         return True
-    known = set(map(fx.storage_id, inputs))
+    known = set(map(aten.storage_key, inputs))
     writes = bool(inputs) and ((name_of(node) or "").endswith("_") or _is_in_the_table(node))
-    return writes or any(fx.storage_id(x) not in known for x in results)
+    return writes or any(aten.storage_key(x) not in known for x in results)
 
 
 def _suits_a_loop(node: Node, values: dict[Node, Any], grad_enabled: bool) -> bool:
