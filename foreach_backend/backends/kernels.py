@@ -7,7 +7,7 @@ import itertools
 import os
 import sys
 import textwrap
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -74,7 +74,7 @@ def label_for(op: str) -> int:
 
 
 def name_of(ops: Sequence[str]) -> str:
-    distinct = list(Counter(ops))
+    distinct = list(dict.fromkeys(ops))
     return "_".join(["fused", *distinct[:_NAMED_OPS], *["etc"] * (len(distinct) > _NAMED_OPS)])
 
 

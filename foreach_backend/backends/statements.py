@@ -28,12 +28,8 @@ _SPELLINGS = {
 }
 
 
-def indent(lines: Iterable[str]) -> list[str]:
-    return [f"  {line}" for line in lines]
-
-
 def block(opening: str, lines: Iterable[str], closing: str = "}") -> list[str]:
-    return [f"{opening} {{", *indent(lines), closing]
+    return [f"{opening} {{", *(f"  {line}" for line in lines), closing]
 
 
 def _spell(opcode: Opcode, names: list[str]) -> str:

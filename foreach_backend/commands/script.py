@@ -69,22 +69,17 @@ class _Account:
             self._comparison = f"not compared: {error}"
 
     def lines(self) -> list[str]:
-        timing = (
-            f", {sorted(self._seconds)[(len(self._seconds) - 1) // 2] * 1e3:.2f} ms of host time each"
-            if self._seconds
-            else ""
-        )
+        seconds = sorted(self._seconds)
+        timing = f", {seconds[(len(seconds) - 1) // 2] * 1e3:.2f} ms of host time each" if seconds else ""
         lines = []
         if (own := self._report) is not None:
             sampled = 1 << self._steps.bit_length() - 1
-            lines.append(
-                f"step {sampled}: launches {own.launches}, fused ops {own.fused_ops}, unfused ops {own.unfused_ops}"
-            )
-            lines += [f"first fallback: {reason}" for reason in [report.first_reason(own)] if reason]
-        return [
-            f"{self._name}: {self._steps} steps{timing}",
-            *(f"  {x}" for x in lines + self._comparison.splitlines()),
-        ]
+            counts = f"launches {own.launches}, fused ops {own.fused_ops}, unfused ops {own.unfused_ops}"
+            lines.append(f"step {sampled}: {counts}")
+            if reason := report.first_reason(own):
+                lines.append(f"first fallback: {reason}")
+        lines += self._comparison.splitlines()
+        return [f"{self._name}: {self._steps} steps{timing}", *(f"  {line}" for line in lines)]
 
 
 def run(script: str, arguments: list[str], independent: bool, compares: bool) -> int:

@@ -97,11 +97,8 @@ class Copy:
             elif name != "step" or not optim.is_bound_to_its_optimizer(item):
                 vars(made)[name] = self._of_attribute(name, item)
         for slot in (x for base in kind.__mro__[:-1] for x in vars(base).values()):
-            if (
-                type(slot) is types.MemberDescriptorType
-                and slot.__name__ != "__dict__"
-                and hasattr(value, slot.__name__)
-            ):
+            is_slot = type(slot) is types.MemberDescriptorType and slot.__name__ != "__dict__"
+            if is_slot and hasattr(value, slot.__name__):
                 slot.__set__(made, self._of_attribute(slot.__name__, slot.__get__(value)))
         return made
 
@@ -112,12 +109,8 @@ class Copy:
             if (key := aten.storage_key(value)) not in self.storages:
                 self.storages[key] = value.untyped_storage().clone()
             view = value.new_empty(0).set_(self.storages[key], value.storage_offset(), value.shape, value.stride())
-            is_parameter = type(value) is torch.nn.Parameter
-            made = (
-                torch.nn.Parameter(view, value.requires_grad)
-                if is_parameter
-                else view.requires_grad_(value.requires_grad)
-            )
+            made = torch.nn.Parameter(view, requires_grad=False) if type(value) is torch.nn.Parameter else view
+            made.requires_grad_(value.requires_grad)
         else:
             made = value.detach().clone().requires_grad_(value.requires_grad)
         self.tensors.append(self._keep(value, made))

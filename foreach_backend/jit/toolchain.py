@@ -61,6 +61,5 @@ def run(command: Sequence[str | Path], folder: Path) -> None:
     done = subprocess.run(command, cwd=folder, start_new_session=True, **output)
     if done.returncode:
         lines = done.stdout.splitlines()
-        raise BuildError(
-            "the C++ build failed:\n" + "\n".join(([line for line in lines if "error" in line] or lines)[:12])
-        )
+        errors = [line for line in lines if "error" in line] or lines
+        raise BuildError("the C++ build failed:\n" + "\n".join(errors[:12]))

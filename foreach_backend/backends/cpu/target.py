@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,6 @@ _INSTRUCTIONS = {
 }
 
 
-@dataclass(frozen=True)
 class CpuTarget(Target[Path]):
     def source(self, body: Body) -> str:
         return codegen.source(body)
@@ -35,11 +33,7 @@ class CpuTarget(Target[Path]):
 
         def build(folder: Path) -> Path:
             (folder / "kernel.cpp").write_text(source)
-            sleef = (
-                ["-L", str(toolchain.TORCH_LIBRARIES), "-Wl,--no-as-needed", "-ltorch_cpu"]
-                if "_tile(t" in source
-                else []
-            )
+            sleef = ["-L", str(toolchain.TORCH_LIBRARIES), "-Wl,--no-as-needed", "-ltorch_cpu"] * ("_tile(t" in source)
             headers = ["-I", str(toolchain.SOURCES / "kernel")]
             toolchain.run([*compiler, *flags, *headers, "kernel.cpp", *sleef, "-o", "kernel.so"], folder)
             return folder / "kernel.so"

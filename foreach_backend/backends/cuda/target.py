@@ -51,9 +51,8 @@ class CudaTarget(Target[bytes]):
         if major < 7:
             raise BuildError("GPUs older than Volta are not supported")
         large_tables = driver_version() >= _LARGE_TABLES_SINCE and nvrtc.version() >= (12, 1)
-        return cls(
-            10 * major + minor, large_tables, f"{torch.cuda.get_device_name(device)}, driver {_driver_release()}"
-        )
+        model = f"{torch.cuda.get_device_name(device)}, driver {_driver_release()}"
+        return cls(10 * major + minor, large_tables, model)
 
     def source(self, body: Body) -> str:
         return codegen.source(body)

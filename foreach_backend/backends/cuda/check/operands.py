@@ -172,9 +172,8 @@ class Buffer:
         if is_integral(dtype):
             return ((unit * 19).long() + (-9 if is_special else 1)).to(dtype)
         if is_special:
-            return torch.where(self._uniform(count) < 0.2, self._choose(_SPECIAL_VALUES, count), unit * 16 - 8).to(
-                dtype
-            )
+            chosen = self._uniform(count) < 0.2
+            return torch.where(chosen, self._choose(_SPECIAL_VALUES, count), unit * 16 - 8).to(dtype)
         # Below 1, most functions are finite. Without a reduction, larger values tell more of a rounding.
         return (0.05 + unit * (0.9 if self._body.indices(Opcode.REDUCE) else 4)).to(dtype)
 
