@@ -138,7 +138,7 @@ def _run_loop(loop: Callable[..., Any], case: _Case, device: torch.device) -> ob
 
 
 def _train(wrap: Callable[..., Any], foreach: bool, device: torch.device) -> object:
-    """The first step makes the state, the second is recorded, and the third may use that record again."""
+    """The first step makes the state, and the later ones run once per shape on it."""
     ps, _, gs = _inputs(_PARAMETERS, torch.float32, device)
     for p, g in zip(ps, gs):
         p.grad = g

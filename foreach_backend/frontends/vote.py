@@ -25,7 +25,7 @@ from ..jit import runtime
 from .speculation import CannotSpeculate
 
 if TYPE_CHECKING:
-    from ..jit.native import Record, CollectivePlan
+    from ..jit.native import CollectivePlan, Record
 
 NO_VOTE: Any = contextlib.nullcontext()
 _AGAINST = 1 << 62  # larger than any digest, so the maximum shows whether any rank is against

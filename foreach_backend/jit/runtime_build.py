@@ -66,7 +66,9 @@ def build(folder: Path) -> Path:
                 (folder / f"{unit}.o").write_bytes(found.read_bytes())
                 continue
             stale[entry] = f"{unit}.o"
-            writer.build(f"{unit}.o", "compile", f"{unit}/unit.cpp", implicit="precompiled.h.gch", variables={"unit": unit})
+            writer.build(
+                f"{unit}.o", "compile", f"{unit}/unit.cpp", implicit="precompiled.h.gch", variables={"unit": unit}
+            )
         writer.build("runtime.so", "link", [f"{layers[0]}.o" for layers in _UNITS])
     toolchain.run([Path(ninja.BIN_DIR) / "ninja", "runtime.so"], folder)
     for entry, name in stale.items():

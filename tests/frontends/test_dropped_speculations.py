@@ -1,11 +1,13 @@
 """A speculation in which the user's code has raised leaves nothing behind, in a map or in a step."""
 
+import contextlib
 import dataclasses
 import gc
 import weakref
 
 import pytest
-from support import Each, independent, with_gradients
+import torch
+from support import Each, assert_same, fell_back, independent, with_gradients
 
 import foreach_backend as fb
 
@@ -27,6 +29,17 @@ def raises_from_another(p):
         raise KeyError
     except KeyError as cause:
         raise ValueError from cause
+
+
+def raises_around_another(p):
+    try:
+        raise KeyError
+    except KeyError as inner:
+        raise ValueError(inner) from None
+
+
+def raises_a_tensor(p):
+    raise ValueError(p.detach() * 2)
 
 
 def in_a_map(function, ps):
@@ -51,8 +64,14 @@ def assert_raises_and_holds_no_tensor(run, function, kind):
 @pytest.mark.parametrize("run", [in_a_map, pytest.param(in_a_step, marks=pytest.mark.falls_back)])
 @pytest.mark.parametrize(
     ("function", "kind"),
-    [(raises(ValueError), ValueError), (raises(Frozen), Frozen), (raises_from_another, ValueError)],
-    ids=["an error", "a frozen one", "a chained one"],
+    [
+        (raises(ValueError), ValueError),
+        (raises(Frozen), Frozen),
+        (raises_from_another, ValueError),
+        (raises_around_another, ValueError),
+        (raises_a_tensor, ValueError),
+    ],
+    ids=["an error", "a frozen one", "a chained one", "a nested one", "one with a tensor"],
 )
 def test_an_error_holds_no_tensor(run, function, kind):
     assert_raises_and_holds_no_tensor(run, function, kind)
@@ -68,3 +87,21 @@ def test_an_interrupt_is_raised_after_the_undo_and_holds_no_tensor(run):
 
     assert_raises_and_holds_no_tensor(run, interrupted, KeyboardInterrupt)
     assert seen == []
+
+
+def goes_on_without_memory(x):
+    with contextlib.suppress(RuntimeError):
+        x[:1].expand(2**48) * 2
+    return x.add_(1)
+
+
+def lacks_memory_on_the_wrong_guess(x):
+    return x + 1 if x.sum() > 0 else x[:1].expand(2**48) * 2
+
+
+@pytest.mark.parametrize("function", [goes_on_without_memory, lacks_memory_on_the_wrong_guess])
+def test_an_op_whose_result_cannot_be_allocated_leaves_the_record_whole(function):
+    with fb.explain() as report:
+        got = fb.foreach_map(function, [torch.ones(3) for _ in range(4)])
+    assert_same(got, [function(torch.ones(3)) for _ in range(4)])
+    assert report.launches and not fell_back(report)

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 import torch
-from support import ROOT, assert_same
+from support import ROOT, Each, assert_same, independent, with_gradients
 
 import foreach_backend as fb
 
@@ -63,3 +63,23 @@ def test_each_kind_of_instruction_is_printed(records, step, line):
 def test_a_plain_step_has_only_its_ops(records):
     lines = printed(records, lambda ps: [p.sub_(p.grad, alpha=0.5) for p in ps]).splitlines()
     assert lines[2:] == [f"cohort {at}  row.0[3] = sub_(row.0[3], row.1[3], 0.5)" for at in (0, 1)]
+
+
+def test_a_guard_sees_what_a_counter_has_counted_in_this_step():
+    def step(optimizer, p):
+        count = optimizer.state[p].setdefault("count", torch.zeros(()))
+        count += 1
+        count += p.grad.abs().sum().sign()
+        p.add_(1 if count > 3 else 10)
+
+    def trained(prepare):
+        parameters = with_gradients(((3,),) * 12)
+        optimizer = prepare(Each(parameters, step))
+        for _ in range(3):
+            optimizer.step()
+        return [optimizer.state[p]["count"] for p in parameters], parameters
+
+    torch.manual_seed(1)
+    want = trained(lambda optimizer: optimizer)
+    torch.manual_seed(1)
+    assert_same(trained(independent), want)

@@ -63,7 +63,7 @@ def test_no_include_cycle():
 
 def test_only_a_back_end_knows_cuda():
     asks = re.compile(r"""is_cuda|kCUDA|torch\.cuda|Key::\w*CUDA|driver::|["']cuda["']""")
-    # The two tables of back ends, and the names in torch that guards are put on.
+    # The two tables of back ends, and the names in torch that hooks are put on.
     allowed = ("/cuda/", "backends/__init__.py", "core/backend.h", "compat/escapes.py")
     files = [path for path in (*MODULES.values(), *RUNTIME) if not any(part in str(path) for part in allowed)]
     assert [(path.name, found[0]) for path in files for found in asks.finditer(path.read_text())] == []

@@ -59,7 +59,8 @@ void catch_error(Recording& recording, c10::function_ref<void()> work) {
     torch::translate_exception_to_python(std::current_exception());
     const py::error_already_set raised;
     if (raised.trace()) PyException_SetTraceback(raised.value().ptr(), raised.trace().ptr());
-    if (!std::exchange(recording.has_raised, true) || raised.matches(PyExc_KeyboardInterrupt)) recording.error = raised.value();
+    if (!std::exchange(recording.has_raised, true) || raised.matches(PyExc_KeyboardInterrupt))
+      recording.error = raised.value();
   }
 }
 

@@ -94,7 +94,7 @@ class Recorder final : public Speculation {
   std::vector<Undecided> undecided_;
   int undecided_count_ = 0;
   bool has_draws_ = false;
-  Owner admitted_;  // The owner of the op that is being recorded.
+  Owner admitted_;        // The owner of the op that is being recorded.
   Owner finished_owner_;  // That of the last op which `finish_ops` has seen.
   // In an audit: the values that may soon die, how many of those have been looked at once, and the slots of dead ones.
   std::vector<int> recent_, free_;

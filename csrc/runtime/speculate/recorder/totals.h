@@ -1,8 +1,8 @@
 // Totals over the rows of an optimizer. Each takes like terms from the representatives, and is widened to all rows.
 //
 // A running total such as `norm += p.grad.square().sum()` starts as ordinary ops of its first row. Once a second row
-// adds to it, it is *open*: each such addition, which is called a step here, is only noted, and no op is recorded. Its first use closes it, which records a
-// gather of all terms and one op that adds them up in the order of the plain loop.
+// adds to it, it is *open*: each such addition, which is called a step here, is only noted, and no op is recorded. Its
+// first use closes it, which records a gather of all terms and one op that adds them up in the order of the plain loop.
 #pragma once
 
 #include "speculate/ir/record.h"

@@ -42,7 +42,8 @@ class Executor {
     trace_.append_copy(model_, op, 0, [&](int view) { return view_for(view); });
     trace_.ops.back().width = rows_.width(instruction.owner);
     const Draw* const draw = at > 0 ? record_.instructions[at - 1].as<Draw>() : nullptr;
-    if (draw && random_op_of(*op.signature->op)) bind_random_states(trace_.ops.back(), instruction.owner, placement_[draw->result]);
+    if (draw && random_op_of(*op.signature->op))
+      bind_random_states(trace_.ops.back(), instruction.owner, placement_[draw->result]);
   }
 
   // This is what keeps a dry run from the user's memory: it sends each write to a value that it keeps, or to scratch.
@@ -52,7 +53,8 @@ class Executor {
     const bool creates = model.unallocated && model.first_write == writer;
     const int index = record_.find(model.storage);
     const Value& value = record_.values[index];
-    if (options_.dry_run_for && creates && value.writes == 0 && ((*options_.dry_run_for)[index] || reduces(model_.ops[writer]))) {
+    if (options_.dry_run_for && creates && value.writes == 0 &&
+        ((*options_.dry_run_for)[index] || reduces(model_.ops[writer]))) {
       placement_.place_apart(kept_.emplace_back(index));
     } else if (options_.dry_run_for) {
       const int scratch =
