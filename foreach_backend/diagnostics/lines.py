@@ -7,23 +7,15 @@ import functools
 import linecache
 import os
 import sys
-import sysconfig
 from collections.abc import Sequence
 from types import CodeType, FrameType
 from typing import NamedTuple
 
 import torch
 
-OPTIMIZER_FOLDER = os.path.join(*torch.optim.__path__, "")
-# Code there is not the user's. FX names its generated code in the last way.
-LIBRARY_FOLDERS = [
-    *(os.path.join(folder, "") for folder in (os.path.dirname(os.path.dirname(__file__)), *torch.__path__)),
-    os.path.join(sysconfig.get_path("stdlib"), ""),
-    "<frozen ",
-    "<eval_with_key>",
-]
-USERS_FOLDERS = [os.path.join(sysconfig.get_path(name), "") for name in ("purelib", "platlib")]
+from ..watch.authors import is_users
 
+OPTIMIZER_FOLDER = os.path.join(*torch.optim.__path__, "")
 _CONSUMERS = ("POP_TOP", "RETURN_", "YIELD_", "LIST_APPEND", "SET_ADD", "MAP_ADD", "STORE_", "JUMP_BACKWARD")
 
 
@@ -48,13 +40,6 @@ class Line(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file}:{self.number}: {linecache.getline(self.file, self.number).strip()}"
-
-
-@functools.lru_cache(1024)
-def is_users(file: str) -> bool:
-    """The innermost folder decides: torch lies among the user's packages, and those may lie in the standard library."""
-    library, users = (max(len(x) * file.startswith(x) for x in each) for each in (LIBRARY_FOLDERS, USERS_FOLDERS))
-    return library <= users
 
 
 @functools.lru_cache(1024)

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from .. import reasons
 from ..jit import runtime
 from ..reasons import Reason
+from ..watch.authors import LIBRARY_PREFIXES
 from . import lines
 from .findings import Findings
 from .lines import Line
@@ -135,7 +136,7 @@ def connect() -> None:
 
 
 def _name_the_libraries() -> None:
-    runtime.load().set_library_folders(lines.LIBRARY_FOLDERS, lines.USERS_FOLDERS, lines.OPTIMIZER_FOLDER)
+    runtime.load().set_library_folders(list(LIBRARY_PREFIXES), lines.OPTIMIZER_FOLDER)
 
 
 runtime.on_load += (_name_the_libraries, connect)

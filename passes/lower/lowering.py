@@ -12,10 +12,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ...compat import aten, fx
-from ...diagnostics.lines import is_users
 from ...diagnostics.report import Unfused
 from ...plan import Op, Program
 from ...reasons import Reason
+from ...watch.authors import is_users
 from .calls import Call, name_of
 from .memory import Anchor, Memory, Region
 

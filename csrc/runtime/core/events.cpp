@@ -2,6 +2,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
 #include <chrono>
 #include <map>
 #include <mutex>
@@ -37,7 +38,7 @@ int64_t now() { return std::chrono::nanoseconds(std::chrono::steady_clock::now()
 enum class Origin { kUser, kLibrary, kOptimizers, kPrinting };
 
 // Guarded by the GIL.
-std::vector<std::string> library_folders, users_folders;
+std::vector<std::string> library_prefixes;
 std::string optimizer_folder;
 
 Origin origin_of(PyCodeObject* code) {
@@ -47,12 +48,8 @@ Origin origin_of(PyCodeObject* code) {
   Py_INCREF(code);
   // Nothing here may run Python, or signal handlers as `str` does: the trace may be locked.
   const std::string file = pybind11::reinterpret_steal<pybind11::bytes>(PyUnicode_EncodeFSDefault(code->co_filename));
-  const auto longest = [&](const std::vector<std::string>& folders) {
-    size_t most = 0;
-    for (const std::string& folder : folders) most = std::max(most, file.starts_with(folder) * folder.size());
-    return most;
-  };
-  if (longest(library_folders) <= longest(users_folders)) return Origin::kUser;
+  if (std::ranges::none_of(library_prefixes, [&](const std::string& x) { return file.starts_with(x); }))
+    return Origin::kUser;
   if (file.ends_with("/_tensor_str.py")) return entry->second = Origin::kPrinting;
   // optimizer.py only wraps the steps, the user's too.
   const bool steps = file.starts_with(optimizer_folder) && !file.ends_with("/optimizer.py");
@@ -69,9 +66,9 @@ int offset_in(PyFrameObject* frame) {
 
 }  // namespace
 
-void set_library_folders(std::vector<std::string> folders, std::vector<std::string> exceptions,
-                         std::string optimizers) {
-  library_folders = std::move(folders), users_folders = std::move(exceptions), optimizer_folder = std::move(optimizers);
+void set_library_folders(std::vector<std::string> prefixes, std::string optimizers) {
+  library_prefixes = std::move(prefixes);
+  optimizer_folder = std::move(optimizers);
 }
 
 Site find_site() {
@@ -84,7 +81,8 @@ Site find_site() {
     const Origin origin = origin_of(code);
     if (origin == Origin::kUser)
       return {code, PyFrame_GetLineNumber(frame), offset_in(frame), is_in_optimizer, is_printing};
-    is_in_optimizer |= origin == Origin::kOptimizers, is_printing |= origin == Origin::kPrinting;
+    is_in_optimizer |= origin == Origin::kOptimizers;
+    is_printing |= origin == Origin::kPrinting;
     frame = PyFrame_GetBack(frame);
     Py_XDECREF(frame);  // the call stack keeps it
   }

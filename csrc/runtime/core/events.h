@@ -33,8 +33,9 @@ struct Tally {
 
 inline std::atomic<bool> listening{false};
 
-// Code in these folders is not the user's, unless it lies in one of the `exceptions`. Needs the GIL.
-void set_library_folders(std::vector<std::string> folders, std::vector<std::string> exceptions, std::string optimizers);
+// A file is not the user's if its path starts with one of `prefixes`, which are those of
+// foreach_backend/watch/authors.py. `optimizers` is the folder of torch.optim. Needs the GIL.
+void set_library_folders(std::vector<std::string> prefixes, std::string optimizers);
 
 // The user's line that is running now.
 Site find_site();
