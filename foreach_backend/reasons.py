@@ -272,6 +272,7 @@ INNER_GLOBAL_HOOKS = _surroundings("an inner step may run hooks")
 NOT_STOCK = Reason(
     "its step runs code that is not torch's", "pass `independent=True`, if that code treats like parameters alike"
 )
+HIDDEN_THREADS = _surroundings("this build of Python does not show when other threads run")
 UNCOPYABLE = _surroundings("its class has slots or a finalizer, and other threads are running")
 
 # Sharded steps

@@ -131,10 +131,9 @@ def rehearse(copy: Copy, steps: int, generators: Generators) -> float:
     roots = [*copy.shared, getattr(step, "__func__", step)]
     with speculation.holding_signals():
         with barrier:
-            stopped_by, found, codes = runtime.load().run_watched(run, roots, see)
-        changed = speculation.read_changes(found, codes)
-        changes.undo(changed)
+            stopped_by, found = runtime.load().run_watched(run, roots, see)
         writes = bindings.restore() or barrier.has_stopped
+        changes.undo(changed := changes.read(found))
     if changed or writes:
         what = "writes a tensor" if writes else f"changes {changed[0]}"
         raise ValueError(f"compare() cannot step copies of {name}: its step {what} outside the optimizer")

@@ -89,7 +89,7 @@ def examine(recording: Recording) -> Speculation:
     error = recording.take_error()
     made = Speculation(recording, None, ())
     if found := recording.changes:
-        made.changes = tuple(read_changes(found, recording.codes))
+        made.changes = tuple(changes.read(found))
         found.clear()  # `Shadow.has_escaped` would count the references in this list
     if isinstance(error, KeyboardInterrupt):
         try:
@@ -105,12 +105,6 @@ def examine(recording: Recording) -> Speculation:
             message = str(error).partition("\n")[0][:200]
         made.failure = Failure(reasons.RAISED.format(type(error).__name__, message))
     return made
-
-
-def read_changes(found: list[Any], codes: list[types.CodeType] | None) -> list[Change]:
-    """Turns what the native watcher has found into the changes that the watched code has made."""
-    made = changes.read(found)
-    return changes.by_this_thread(made, codes) if codes is not None and has_other_threads() else made
 
 
 def why_impossible() -> Failure | None:

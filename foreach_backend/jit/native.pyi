@@ -51,7 +51,6 @@ class Recording:
     reason: tuple[str, str] | None
     site: _Site
     changes: list[Any]
-    codes: list[CodeType] | None
     guessed_wrong: bool
     paths: Paths | None
     wanted_attribute: str | None
@@ -119,7 +118,7 @@ class Runtime:
     side_by_side: Callable[[list[Any], int], list[Any]]
 
     # Reports.
-    set_library_folders: Callable[[list[str], list[str], str], None]
+    set_library_folders: Callable[[list[str], str], None]
     listen: Callable[[bool], None]
     drain_events: Callable[[], Iterable[Event]]
 

@@ -1,4 +1,4 @@
-"""What a piece of code can reach, read from its bytecode."""
+"""Reads from a code object's bytecode what the code can reach, and whether it may run in a speculation."""
 
 from __future__ import annotations
 
@@ -19,17 +19,19 @@ _NOISE = ("EXTENDED_ARG", "NOP", "PRECALL", "NOT_TAKEN")
 _ATTRIBUTE_OPS = ("_ATTR", "_METHOD", "IMPORT_FROM")
 _GLOBAL_OPS = ("_GLOBAL", "LOAD_NAME", "_OR_GLOBALS")
 _VARIABLE_LOADS = ("LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_FAST_CHECK", "LOAD_DEREF", "LOAD_GLOBAL")
-_LONGEST_CALL = 40  # instructions; a longer one counts as computing its name
+_LONGEST_CALL = 40  # a call of `getattr` that takes more instructions counts as computing its name
 _ACCESSORS = ("getattr", "setattr", "delattr")
+# Code that names one of these can get at all attributes of an object.
 _TABLES = frozenset(("__dict__", "__getattribute__", "__getattr__", "__setattr__", "__delattr__"))
 _TABLES |= {"__getstate__", "__reduce__", "__reduce_ex__"}
+# Code that names one of these can get at variables that the watcher does not follow.
 _REFLECTION = frozenset(("__globals__", "__closure__", "__defaults__", "__kwdefaults__", "__subclasses__"))
 _REFLECTION |= {"f_globals", "f_locals", "__builtins__"}
 
-# Functions of a library that change its own state, which is not watched. Each is known by the end of its file's path,
-# and by its own name or one that it uses.
+# These functions change their library's own state, which is not watched, so they must not run. Each is known by the end
+# of its file's path, and by its own name or a name that it uses.
 _UNWATCHED_EFFECTS = {
-    ("random.py", "gauss"): reasons.RANDOM,  # it draws two at a time, and keeps one
+    ("random.py", "gauss"): reasons.RANDOM,  # it draws two numbers at a time, and keeps one for the next call
     ("importlib._bootstrap>", "_find_and_load"): reasons.IMPORTS,
     ("threading.py", "_bootstrap"): reasons.side_effect("it starts a thread"),
     ("subprocess.py", "_execute_child"): reasons.side_effect("it starts a process"),
@@ -42,21 +44,21 @@ _UNWATCHED_EFFECTS = {
 
 class CodeFacts(NamedTuple):
     author: Author
-    names: frozenset[str] = frozenset()  # of attributes, and every string that could be used as one
-    stores: frozenset[str] = frozenset()  # the attributes and outer variables that it assigns or deletes
-    globals: frozenset[str] = frozenset()
-    inner: tuple[CodeType, ...] = ()
-    imports: tuple[tuple[int, str], ...] = ()  # each with its number of leading dots
-    computes_names: bool = False
-    may_store_any: bool = False
-    compares: bool = False  # two objects, by `is`
-    refusal: Reason | None = None
+    names: frozenset[str] = frozenset()  # of the attributes that the code uses, and its strings that could name one
+    stores: frozenset[str] = frozenset()  # those of `names` that it may assign or delete
+    globals: frozenset[str] = frozenset()  # the globals and builtins that it uses
+    free_variables: tuple[str, ...] = ()  # the name of each cell of its closure
+    inner: tuple[CodeType, ...] = ()  # the code of the functions that it defines
+    imports: tuple[tuple[int, str], ...] = ()  # the number of leading dots and the module of each `import`
+    computes_names: bool = False  # it may use an attribute that is not in `names`
+    compares: bool = False  # it may compare two objects by `is`, which would tell a proxy from the real tensor
+    refusal: Reason | None = None  # why it must not run in a speculation
 
 
 def of_code(code: CodeType) -> CodeFacts:
     author = author_of(code)
     if author in (Author.OWN, Author.UNWATCHED):
-        return CodeFacts(author)
+        return CodeFacts(author, free_variables=code.co_freevars)
     instructions = [x for x in dis.get_instructions(code) if x.opname not in _NOISE]
     strings = {sys.intern(x) for x in _strings(code.co_consts) if x.isidentifier()}
     attributes = [x for x in instructions if x.opname.endswith(_ATTRIBUTE_OPS) and type(x.argval) is str]
@@ -67,23 +69,23 @@ def of_code(code: CodeType) -> CodeFacts:
     return CodeFacts(
         author,
         names,
-        frozenset(stores | strings if sets_by_string else stores),
+        names & (stores | strings if sets_by_string else stores),
         frozenset(
             x.argval
             for at, x in enumerate(instructions)
             if x.opname.endswith(_GLOBAL_OPS) and not (x.argval in _ACCESSORS and _is_given_a_literal(instructions, at))
         ),
+        code.co_freevars,
         tuple(constant for constant in code.co_consts if isinstance(constant, CodeType)),
         tuple((dots.argval, x.argval) for dots, x in zip(instructions, instructions[2:]) if x.opname == "IMPORT_NAME"),
         computes_names=not _TABLES.isdisjoint(names) or any(x.opname == "MATCH_CLASS" for x in instructions),
-        may_store_any=sets_by_string or not {"vars", "__dict__"}.isdisjoint(code.co_names),
         compares=any(b.opname == "IS_OP" and not _is_constant(a) for a, b in itertools.pairwise(instructions)),
         refusal=_refusal(code, author, names, stores),
     )
 
 
 def imported_by(code: CodeType, variables: dict[str, Any]) -> list[ModuleType]:
-    """The modules that its `import` statements give, if they are loaded. Loading one drops the speculation."""
+    """The loaded modules that the code's `import` statements give. Loading any other one fails the speculation."""
     found = []
     for dots, name in _imports(code):
         whole = importlib.util.resolve_name("." * dots + name, variables.get("__package__"))
@@ -105,19 +107,23 @@ def _strings(constants: Any) -> Iterator[str]:
 
 
 def _is_constant(instruction: dis.Instruction) -> bool:
-    """Python 3.14 compares `all`, `any` and `tuple` with the built-in ones before it inlines a generator."""
+    """Besides literals, Python 3.14 loads the built-in `all`, `any` and `tuple`, to check that it may inline them."""
     return instruction.opname in ("LOAD_CONST", "LOAD_COMMON_CONSTANT", "LOAD_SMALL_INT")
 
 
 def _is_given_a_literal(instructions: Sequence[dis.Instruction], at: int) -> bool:
-    """True for calls such as `getattr(a.b, "name", default)`, whose name is among the code's strings."""
+    """True if the accessor that is loaded at `at` is called with a literal name, as in `getattr(a.b, "c", default)`.
+
+    Such a call computes no name, since the literal is among the code's strings.
+    """
     rest = (x for x in instructions[at + 1 : at + _LONGEST_CALL])
     subject = next(x for x in rest if x.opname != "PUSH_NULL")
     literal = next((x for x in rest if x.opname != "LOAD_ATTR"), subject)
     is_name = literal.opname == "LOAD_CONST" and type(literal.argval) is str and literal.argval.isidentifier()
     if subject.opname not in _VARIABLE_LOADS or not is_name:
         return False
-    above = 0  # items on the stack. The literal is the whole argument if only the call takes it off.
+    # The literal is the whole argument if nothing but the call takes it off the interpreter's stack.
+    above = 0  # how many items lie above it there
     for x in rest:
         if x.opname in ("CALL", "CALL_FUNCTION") and x.arg == 2 + above:
             return True
@@ -130,6 +136,7 @@ def _is_given_a_literal(instructions: Sequence[dis.Instruction], at: int) -> boo
 
 
 def _refusal(code: CodeType, author: Author, names: frozenset[str], stores: set[str]) -> Reason | None:
+    """The user's code must not assign a special name, such as `__class__` or `__code__`: no snapshot holds those."""
     if author is Author.LIBRARY:
         known = _UNWATCHED_EFFECTS.items()
         own = (code.co_name, *code.co_names)

@@ -1,18 +1,20 @@
-"""The changes that a watcher has seen. Each can be undone, and made again."""
+"""The changes that watched code has made to Python's state. Each can be undone, and made again.
+
+Other threads' writes are not among them. The native snapshot lists what a location held after each *turn*, which is a
+time in which either this thread or the others had the GIL, and only this thread's turns count.
+"""
 
 from __future__ import annotations
 
 import array
-import collections
 import operator
 import sys
+from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterator, Sequence
-from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 
-from .bytecode import of_code
 from .kinds import Contents
 
 
@@ -21,14 +23,18 @@ class _Mark:
 
 
 UNSET = _Mark()  # the value of a variable or a key that is not there
-_ORDER = _Mark()  # the key of a change to the order of a dict
+_ORDER = _Mark()  # the key of a change to the order of a dict's keys
+_TABLES = (Contents.DICT, Contents.NAMESPACE)
+
+Entries = list[Any]  # see csrc/runtime/watch/snapshot.h
+Turns = list[tuple[bool, Entries]]  # whether each was this thread's, and the entries at its end
 
 
 class Change(NamedTuple):
     contents: Contents
     holder: Any
-    key: Any  # a dict's key, a variable's name or a slot's descriptor; None where the whole has changed
-    name: Any  # by which code got there
+    key: Any  # a dict's key, a variable's name or a slot's descriptor; None for a list, a set, a deque or an array
+    name: Any  # by which code has reached the location
     before: Any
     after: Any
 
@@ -36,83 +42,69 @@ class Change(NamedTuple):
     def location(self) -> Hashable:
         return id(self.holder), id(self.key) if isinstance(self.key, torch.Tensor) else self.key
 
-    @property
-    def recurs_as(self) -> Hashable:
-        """When the code is repeated. A new key may be another object each time."""
-        is_new = self.before is UNSET and type(self.key) is not str
-        return (id(self.holder), id(type(self.key)), None) if is_new else self.location
-
-    def still_stands(self) -> bool:
-        """False if the location has been written again."""
-        holder = self.holder
-        if self.contents is Contents.ARRAY:
-            return bool(memoryview(holder).tobytes() == self.after[0])
-        if self.contents is Contents.DICT and self.key is not _ORDER:
-            return dict.get(holder, self.key, UNSET) is self.after
-        if self.key is not None and self.key is not _ORDER:
-            return True  # `by_this_thread` has judged the variables
-        now = list(holder if isinstance(holder, (list, set, dict, collections.deque)) else self.after)
-        return _are_the_same(now, self.after)
-
     def __str__(self) -> str:
         name = self.name if type(self.name) is str else self.key
         return f"`{name}`" if type(name) is str else f"an object of type {type(self.holder).__name__}"
 
-    def write(self, value: Any) -> None:
-        """Goes past whatever a subclass overrides, as the snapshot did."""
-        holder, key = self.holder, self.key
-        if self.contents is Contents.SLOT:
-            key.__delete__(holder) if value is UNSET else key.__set__(holder, value)
-        elif isinstance(holder, type):
-            type.__delattr__(holder, key) if value is UNSET else type.__setattr__(holder, key, value)
-        elif isinstance(holder, dict):
-            _write_entry(holder, key, value)
-        elif isinstance(holder, list):
-            list.__setitem__(holder, slice(None), value)
-        elif isinstance(holder, set):
-            set.clear(holder), set.update(holder, value)
-        elif isinstance(holder, collections.deque):
-            collections.deque.clear(holder), collections.deque.extend(holder, value)
-        elif isinstance(holder, (bytearray, array.array)):
-            holder[:] = value[0] if isinstance(holder, bytearray) else array.array(holder.typecode, value[0])
-        else:
-            numpy = sys.modules["numpy"]
-            numpy.asarray(holder)[...] = numpy.frombuffer(value[0], holder.dtype).reshape(holder.shape)
 
-
-def undo(changes: Sequence[Change]) -> None:
-    for change in reversed(changes):  # of arrays that overlap, the oldest snapshot must win
-        change.write(change.before)
-
-
-def redo(changes: Sequence[Change]) -> None:
-    for change in changes:
-        change.write(change.after)
-
-
-def read(found: list[tuple[int, Any, Any, Any, list[Any], list[Any]]]) -> list[Change]:
-    """Takes what the native snapshot lists. A dict changes key by key, so that other threads' keys stay apart."""
+def read(found: list[tuple[int, Any, Any, Any, Entries, Turns]]) -> list[Change]:
+    """Takes what `Snapshot::changes` lists. Where it has saved a location twice, the older copy counts."""
     changes: list[Change] = []
-    known: set[Hashable] = set()  # the locations and the whole tables of which there was an older snapshot
-    dicts = {id(holder) for number, holder, *_ in found if number == Contents.DICT}
-    arrays = [holder for number, holder, *_, before, after in found if number == Contents.ARRAY and before != after]
-    for number, holder, key, name, before, after in found:
-        contents = Contents(number)
-        is_table = contents in (Contents.DICT, Contents.NAMESPACE)
-        if id(holder) in known and contents is not Contents.SLOT:
-            continue
-        if id(holder) in dicts and contents in (Contents.NAMESPACE, Contents.VARIABLE):
-            contents = Contents.DICT  # code can write it without naming a variable
-        if is_table:
-            changes += (x for x in _changed_entries(contents, holder, name, before, after) if x.location not in known)
-            known.add(id(holder))
-        elif key is not None:
-            change = Change(contents, holder, key, name, *(x[0] if x else UNSET for x in (before, after)))
-            changes += [change] * (change.location not in known and change.before is not change.after)
-            known.add(change.location)
-        elif _overlaps(holder, arrays) if contents is Contents.ARRAY else not _are_the_same(before, after):
-            changes.append(Change(contents, holder, None, name, before, after))
+    known: set[Hashable] = set()  # the variables and the whole tables that have been read
+    arrays = [holder for number, holder, *_, old, turns in found if number == Contents.ARRAY and old != turns[-1][1]]
+    for number, holder, key, name, before, turns in found:
+        whole = Change(Contents(number), holder, key, name, before, turns[-1][1])
+        if whole.contents is Contents.ARRAY:
+            # NumPy writes without the GIL too. So if an array has changed in another thread's turn, nothing tells who
+            # has changed it, and it cannot be restored.
+            if _overlaps(holder, arrays):
+                changes.append(whole if len(turns) == 1 else whole._replace(before=UNSET))
+        elif id(holder) not in known or whole.contents is Contents.SLOT:
+            changes += [x for x in _own_changes(whole, turns) if not known or x.location not in known]
+            known.add(id(holder) if key is None else whole.location)
     return changes
+
+
+def _own_changes(whole: Change, turns: Turns) -> Iterator[Change]:
+    """Joins this thread's successive writes to a location into one change, unless another thread's lies between."""
+    if len(turns) == 1:
+        yield from _split(whole)
+        return
+    latest: dict[Hashable, Change] = {}
+    before = whole.before
+    for is_own, after in turns:
+        for change in _split(whole._replace(before=before, after=after)):
+            earlier = latest.pop(change.location, None)
+            if is_own and not (earlier and _is_void(change := change._replace(before=earlier.before))):
+                latest[change.location] = change
+            elif earlier and not is_own:
+                yield earlier
+        before = after
+    yield from latest.values()
+
+
+def _split(whole: Change) -> Iterator[Change]:
+    """Takes a change from some entries to others. A dict changes key by key, so that each thread's keys stay apart."""
+    contents, holder, key, name, old, new = whole
+    if contents not in _TABLES:
+        if not _are_the_same(old, new):
+            yield whole if key is None else Change(contents, holder, key, name, [*old, UNSET][0], [*new, UNSET][0])
+        return
+    before, after = dict(zip(old[::2], old[1::2])), dict(zip(new[::2], new[1::2]))
+    for key in before | after:
+        if (was := before.get(key, UNSET)) is not (now := after.get(key, UNSET)):
+            yield Change(contents, holder, key, name, was, now)
+    if not isinstance(holder, type) and (len(new) < len(old) or any(map(operator.is_not, before, after))):
+        yield Change(contents, holder, _ORDER, name, list(before), list(after))
+
+
+def _is_void(change: Change) -> bool:
+    is_list = change.key is _ORDER or (change.key is None and change.contents not in _TABLES)
+    return _are_the_same(change.before, change.after) if is_list else change.before is change.after
+
+
+def _are_the_same(first: Entries, second: Entries) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
 def _overlaps(given: Any, arrays: list[Any]) -> bool:
@@ -120,38 +112,78 @@ def _overlaps(given: Any, arrays: list[Any]) -> bool:
     return any(given is other or (numpy and numpy.may_share_memory(given, other)) for other in arrays)
 
 
-def _are_the_same(first: list[Any], second: list[Any]) -> bool:
-    return len(first) == len(second) and all(map(operator.is_, first, second))
+def undo(changes: Sequence[Change]) -> None:
+    """Raises RuntimeError, with the other changes undone, if one of them is mixed up with another thread's write."""
+    _apply(changes[::-1], is_undoing=True)  # of arrays that overlap, the oldest copy must be written last
 
 
-def by_this_thread(changes: Sequence[Change], codes: list[CodeType]) -> list[Change]:
-    """Leaves out the variables that none of this code assigns, which another thread must have set."""
-    facts = [of_code(code) for code in codes]
-    if any(each.may_store_any for each in facts):
-        return list(changes)
-    stored = frozenset().union(*(each.stores for each in facts))
-    is_variable = lambda change: change.contents >= Contents.NAMESPACE and change.key is not _ORDER
-    # A tensor's `requires_grad_` sets its slot without naming it.
-    return [x for x in changes if not is_variable(x) or x.name in stored or x.name == "requires_grad"]
+def redo(changes: Sequence[Change]) -> None:
+    _apply(changes, is_undoing=False)
 
 
-def _changed_entries(contents: Contents, holder: Any, name: Any, old: list[Any], new: list[Any]) -> Iterator[Change]:
-    before, after = dict(zip(old[::2], old[1::2])), dict(zip(new[::2], new[1::2]))
-    for key in before | after:
-        if (was := before.get(key, UNSET)) is not (now := after.get(key, UNSET)):
-            yield Change(contents, holder, key, key if contents is Contents.NAMESPACE else name, was, now)
-    if not isinstance(holder, type) and (len(new) < len(old) or any(a is not b for a, b in zip(before, after))):
-        yield Change(contents, holder, _ORDER, name, list(before), list(after))
+def _apply(changes: Sequence[Change], is_undoing: bool) -> None:
+    """All writes go past whatever a subclass overrides, as the snapshot's reads did."""
+    contested = None
+    for change in sorted(changes, key=lambda x: x.key is _ORDER):  # a dict must have its keys before they are ordered
+        contents, holder, key, _, old, new = change
+        old, new = (new, old) if is_undoing else (old, new)
+        if key is _ORDER:
+            for each in new:
+                if (moved := dict.get(holder, each, UNSET)) is not UNSET:
+                    _write_entry(holder, each, UNSET)
+                    _write_entry(holder, each, moved)
+        elif key is None and contents not in _TABLES:
+            contested = contested if _replace_items(holder, old, new) else change
+        elif is_undoing and _value_of(change) is not old:
+            contested = contested if _value_of(change) is new else change
+        elif contents is Contents.SLOT:
+            key.__delete__(holder) if new is UNSET else key.__set__(holder, new)
+        else:
+            _write_entry(holder, key, new)
+    if contested:
+        raise RuntimeError(
+            f"foreach_backend: cannot take back a recording's change to {contested}, since another thread may have "
+            "written it at the same time. Change it outside the call, or hold a lock around the change."
+        )
 
 
-def _write_entry(holder: dict[Any, Any], key: Any, value: Any) -> None:
-    base: Any = collections.OrderedDict if isinstance(holder, collections.OrderedDict) else dict
-    if key is not _ORDER:
-        if value is not UNSET:
-            base.__setitem__(holder, key, value)
-        elif base.__contains__(holder, key):
-            base.__delitem__(holder, key)
-        return
-    for each in value:
-        if (moved := dict.get(holder, each, UNSET)) is not UNSET:
-            base.__delitem__(holder, each), base.__setitem__(holder, each, moved)
+def _value_of(change: Change) -> Any:
+    contents, holder, key, *_ = change
+    if contents is not Contents.SLOT:
+        return vars(holder).get(key, UNSET) if isinstance(holder, type) else dict.get(holder, key, UNSET)
+    try:
+        return key.__get__(holder)
+    except (AttributeError, ValueError):  # an empty cell raises the second
+        return UNSET
+
+
+def _write_entry(holder: Any, key: Any, value: Any) -> None:
+    base: Any = OrderedDict if isinstance(holder, OrderedDict) else dict
+    if isinstance(holder, type):
+        type.__delattr__(holder, key) if value is UNSET else type.__setattr__(holder, key, value)
+    elif value is not UNSET:
+        base.__setitem__(holder, key, value)
+    elif base.__contains__(holder, key):
+        base.__delitem__(holder, key)
+
+
+def _replace_items(holder: Any, old: Entries, new: Any) -> bool:
+    """Keeps the items that another thread has added. Gives False, and writes nothing, if it has done more than that."""
+    if isinstance(holder, set):
+        added = set(new) - set(old)
+        set.difference_update(holder, set(old) - set(new))
+        set.update(holder, added)
+    elif isinstance(holder, list) and _are_the_same(list.copy(holder)[: len(old)], old):
+        list.__setitem__(holder, slice(len(old)), new)
+    elif isinstance(holder, deque) and _are_the_same(list(deque.__iter__(holder))[: len(old)], old):
+        for _ in old:
+            deque.popleft(holder)
+        deque.extendleft(holder, reversed(new))
+    elif isinstance(holder, (list, deque)) or new is UNSET:
+        return False
+    elif isinstance(holder, (bytearray, array.array)):
+        holder[:] = new[0] if isinstance(holder, bytearray) else array.array(holder.typecode, new[0])
+    else:
+        numpy = sys.modules["numpy"]
+        numpy.asarray(holder)[...] = numpy.frombuffer(new[0], holder.dtype).reshape(holder.shape)
+    return True

@@ -1,4 +1,4 @@
-"""What the native watcher asks about a code object, a type or a module that it meets for the first time."""
+"""Gathers what the native watcher calls when it meets a code object, a type or a module for the first time."""
 
 from __future__ import annotations
 
@@ -21,15 +21,15 @@ set_dynamo_callback = aten.dynamo_callback_setter()
 
 
 class PythonClass:
-    """Shows the runtime how a class that is written in Python differs from a native one."""
+    """The runtime compares a type's C slots with this class's, to tell whether that type is written in Python."""
 
 
 class Power(IntEnum):
-    """What code can do that gets hold of a certain function, under whatever name."""
+    """What a function lets its caller do. The watcher knows it by its identity, under whatever name it is reached."""
 
-    COMPUTES_NAMES = 0
-    COMPARES = 1  # by `is`
-    REACHES_ANYTHING = 2
+    COMPUTES_NAMES = 0  # use an attribute that its code does not name
+    COMPARES = 1  # compare two objects by `is`
+    REACHES_ANYTHING = 2  # get at variables that the watcher does not follow
 
 
 def powers() -> Iterator[tuple[Any, Power]]:

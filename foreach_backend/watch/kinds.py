@@ -1,4 +1,4 @@
-"""How the instances of each type are watched. A native type that is not listed here cannot be."""
+"""Says how the instances of each type are watched. Those of a native type that is not listed here are refused."""
 
 from __future__ import annotations
 
@@ -43,17 +43,19 @@ class Contents(IntEnum):
     DICT = 7
     ARRAY = 8
     NAMESPACE = 9  # all attributes of an object, a class or a module
-    VARIABLE = 10  # one of them
-    SLOT = 11  # one that a descriptor gets and sets
+    VARIABLE = 10  # one attribute of a class, or one global
+    SLOT = 11  # one attribute that a descriptor gets and sets, or a closure's cell
 
 
 class TypeFacts(NamedTuple):
     contents: Contents
     is_library: bool
-    slots: tuple[tuple[Any, str, bool], ...] = ()  # descriptor, name, and whether code must name it to get there
-    parts: Callable[[Any], list[Any] | None] | None = None  # what else it holds; None if that cannot be watched
-    is_switch: bool = False  # which instance a setting holds may steer the code
-    computes_names: bool = False
+    # For each slot: its descriptor, its name, and whether only code that names it can reach its value.
+    slots: tuple[tuple[Any, str, bool], ...] = ()
+    # Lists what else an instance holds, or gives None for an instance that cannot be watched.
+    parts: Callable[[Any], list[Any] | None] | None = None
+    is_switch: bool = False  # code may branch on which instance it is given, as on a dtype or an enum's member
+    computes_names: bool = False  # an instance gets attributes by a name that it holds, as an `attrgetter` does
     is_plain: bool = False  # its `__dict__` is all that an instance holds, so a copy of that can stand for it
 
 
@@ -68,15 +70,18 @@ _CONTAINERS = {
     array.array: Contents.ARRAY,
 }
 _SWITCHES = (enum.Enum, torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
+# Instances of these native types never change.
 _CONSTANTS: tuple[type, ...] = (int, float, complex, str, bytes, range, slice, type(...), type(NotImplemented))
 _CONSTANTS += (decimal.Decimal, datetime.date, datetime.time, datetime.timedelta, datetime.tzinfo, re.Pattern)
 _CONSTANTS += (struct.Struct, types.CodeType, types.GenericAlias, types.UnionType, operator.itemgetter)
 _CONSTANTS += (types.GetSetDescriptorType, types.MemberDescriptorType, type(vars(ABC)["_abc_impl"]))
 _CONSTANTS += (type(vars(TypeFacts)["contents"]), torch.device, torch.finfo, torch.iinfo)
 _CONSTANTS += _SWITCHES[1:]
-# Output, and what fails a speculation as soon as it is used.
+# These need no watching. They only write output or never change, or else a use that changes them fails the speculation.
 _EXEMPT: tuple[type, ...] = (logging.Manager, logging.Handler, dataclasses.Field)
 _EXEMPT += (torch.Generator, torch.Stream, torch.Event, *aten.operator_types())
+# These native types hold only the objects that are named here. The snapshot reads each without a thread state, so its
+# descriptor must neither raise nor make an object.
 _MEMBERS = {
     types.MethodType: ("__func__", "__self__"),
     types.MethodWrapperType: ("__self__",),
@@ -87,7 +92,7 @@ _MEMBERS = {
     classmethod: ("__func__",),
     super: ("__self__",),
     collections.defaultdict: ("default_factory",),
-    random.Random.__mro__[1]: (),  # a draw fails the speculation
+    random.Random.__mro__[1]: (),  # its state is not watched, since a draw fails the speculation
     object: (),
 }
 _VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
@@ -96,7 +101,7 @@ _CACHE = type(functools.cache(len))
 
 
 def of_type(kind: type, native: type) -> TypeFacts:
-    """`native` is its nearest base that is not written in Python."""
+    """`native` is the nearest base of `kind` that is not written in Python."""
     facts = functools.partial(TypeFacts, is_library=is_library_class(kind), is_switch=issubclass(kind, _SWITCHES))
     if is_own_class(kind) or issubclass(kind, _EXEMPT + _loaded("torch.distributed", "ProcessGroup", "DeviceMesh")):
         return facts(Contents.EXEMPT)
@@ -132,13 +137,13 @@ def of_type(kind: type, native: type) -> TypeFacts:
 
 
 def _is_library_function(native: type) -> bool:
-    """Such as a ufunc. Other callable objects, such as a proxy or a database's connection, have state."""
+    """True for a stateless callable such as a ufunc. A weak proxy or a database's connection is callable too."""
     is_known = str(native.__module__).partition(".")[0] in ("builtins", "numpy", "torch")
     return is_known and native not in weakref.ProxyTypes and any("__call__" in vars(base) for base in native.__mro__)
 
 
 def _loaded(module: str, *names: str) -> tuple[type, ...]:
-    """No instance can exist of a class that has not been imported."""
+    """Those of the module's classes that are loaded. The others have no instances, so nothing is imported for them."""
     found = (getattr(sys.modules.get(module), name, None) for name in names)
     return tuple(kind for kind in found if isinstance(kind, type))
 
@@ -148,11 +153,11 @@ def _parts_of_array(given: Any) -> list[Any] | None:
 
 
 def _parts_of_file(file: io.IOBase) -> list[Any] | None:
-    """A file that cannot be written is input, and each row would take another part of it."""
+    """Refuses a file that cannot be written. It is input, and each row would read another part of it."""
     return [] if file.closed or file.writable() else None
 
 
 def _parts_of_cache(function: Any) -> list[Any] | None:
-    """What a speculation put into the user's cache could not be taken out again."""
+    """Refuses the cache of a user's function, since what a speculation put into it could not be taken out again."""
     code = getattr(function.__wrapped__, "__code__", None)
     return [] if code and author_of(code) is not Author.USER else None

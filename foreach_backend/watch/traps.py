@@ -1,4 +1,7 @@
-"""Native functions whose state cannot be watched. In a speculation each of them fails it, before it runs."""
+"""Lists the native functions that get a trap, which fails a speculation before the function runs.
+
+Either no snapshot can hold the state that such a function uses, or it would tell a proxy from the real tensor.
+"""
 
 from __future__ import annotations
 
@@ -26,22 +29,24 @@ from ..reasons import Reason
 
 
 class Trigger(IntEnum):
+    """When a trap fails the speculation."""
+
     ALWAYS = 0
-    ON_PROXIES = 1  # the function takes one argument
-    OUTSIDE_OUTPUT = 2  # logs and warnings may call it
-    ON_IDENTITY = 3  # like ON_PROXIES, but for a copy of an optimizer's part it gives the original's address
-    ON_GUESSES = 4  # it is output, which must not come from a branch that was wrongly assumed
-    ON_LAZY_NUMBERS = 5  # it has a replacement for those
-    ON_STACKS = 6  # it tells a tensor's size, which for a stack of the rows shown is not the plain run's
-    ON_REBINDING = 7  # a property that must not be set on a shared tensor
-    ON_OLD_TENSORS = 8  # a method that may be called on a tensor that the speculation has made
+    ON_PROXIES = 1  # when the function's one argument is a proxy, or the copy of a part of the optimizer
+    OUTSIDE_OUTPUT = 2  # unless logging or a warning calls the function
+    ON_IDENTITY = 3  # when the argument is a proxy; for a copy, the trap gives the original's address
+    ON_GUESSES = 4  # when a guard fails: the function writes output, which must not come from a wrongly guessed branch
+    ON_LAZY_NUMBERS = 5  # never: a replacement runs instead when an argument is a lazy number
+    ON_STACKS = 6  # when it would tell the size of a stack, which has terms of the representatives only
+    ON_REBINDING = 7  # when the property is set on a tensor that the rows share
+    ON_OLD_TENSORS = 8  # unless the speculation has made the tensor that the method is called on
 
 
 Trap = tuple[Any, Reason, Trigger]
 
 
 def of_python_and_torch() -> Iterator[Trap]:
-    """What a test helper has replaced with Python is watched like any other code."""
+    """A function that has been patched with Python, as by a test helper, needs no trap: its code is watched."""
     return (x for x in _candidates() if inspect.isbuiltin(x[0]) or inspect.ismethoddescriptor(x[0]))
 
 
@@ -61,7 +66,7 @@ def _candidates() -> Iterator[Trap]:
     yield from (
         (x, reasons.side_effect("it changes one of torch's settings"), Trigger.ALWAYS) for x in aten.global_setters()
     )
-    # A proxy does not lie where its row's tensor does.
+    # These depend on where a tensor lies in its storage, and a proxy does not lie where its row's tensor does.
     for name in ("storage_offset", "as_strided", "as_strided_", "as_strided_scatter", "as_strided_copy", "is_set_to"):
         for function in filter(None, (aten.native_function(name, method) for method in (True, False))):
             trigger = Trigger.ON_OLD_TENSORS if name == "as_strided" else Trigger.ALWAYS

@@ -1,12 +1,14 @@
 """Signals, other threads and forks that come in the middle of a speculation."""
 
 import _thread
+import collections
 import copy
 import gc
 import itertools
 import os
 import random
 import signal
+import sys
 import tempfile
 import threading
 import types
@@ -120,6 +122,93 @@ def test_a_speculation_s_own_writes_are_undone_beside_another_thread(meanwhile, 
     before = read()
     fb.foreach_map(lambda p: add(1), ps)
     assert read() == before + len(ps)
+
+
+ARRAYS = ("an ndarray", "an array", "a bytearray")
+
+
+@pytest.mark.parametrize("name", WATCHED)
+def test_own_writes_are_undone_though_another_thread_has_run_between_them(meanwhile, name):
+    (add, read), ps = WATCHED[name](), with_gradients()
+    wait, before = meanwhile(lambda: None), read()
+    fb.foreach_map(lambda p: (add(1), wait(), add(2)) and None, ps)
+    assert read() == before + 3 * len(ps)
+
+
+@pytest.mark.parametrize("name", [name for name in WATCHED if name not in ARRAYS])
+@pytest.mark.parametrize("also", [0, 1], ids=["is only read", "is written afterwards"])
+def test_a_thread_s_single_write_stays(meanwhile, name, also):
+    (add, read), ps = WATCHED[name](), with_gradients()
+    add(0)
+    wait, before = meanwhile(lambda: add(100)), read()
+    with fb.explain() as report:
+        fb.foreach_map(lambda p: (read(), wait(), also and add(also), p * 2)[-1], ps)
+    assert read() == before + 100 + also * len(ps)
+    assert fell_back(report) == bool(also), str(report)
+
+
+@pytest.mark.parametrize("kind", [list, collections.deque])
+def test_a_log_that_both_threads_append_to(meanwhile, kind):
+    log, ps = kind(["old"]), with_gradients()
+    wait = meanwhile(lambda: log.append("theirs"))
+    fb.foreach_map(lambda p: (log.append("begin"), wait(), log.append("end")), ps)
+    assert list(log) == ["old", "theirs", *["begin", "end"] * len(ps)]
+
+
+def test_a_request_that_a_dropped_speculation_has_taken_is_put_back(meanwhile):
+    requests, served = {}, []
+    wait = meanwhile(lambda: requests.update(save=True))
+    fb.foreach_map(lambda p: wait() and requests.pop("save", False) and served.append("save"), with_gradients())
+    assert (requests, served) == ({}, ["save"])
+
+
+@pytest.mark.parametrize("name", ["a dict", "a list", "a closure", "slots", "a class's attribute", *ARRAYS])
+def test_writes_that_cannot_be_told_apart_are_an_error(meanwhile, name):
+    (add, _), others = WATCHED[name](), []
+    wait = meanwhile(lambda: add(100))
+    with pytest.raises(RuntimeError, match="another thread"):
+        fb.foreach_map(lambda p: (add(1), others.append(0), wait()), with_gradients())
+    assert others == []
+
+
+def test_an_idle_thread_costs_no_fusion_and_no_recording(meanwhile, capsys):
+    def run():
+        history = []
+        optimizer = independent(Each(with_gradients(), begin=lambda self: print("recorded") or history.append(0)))
+        with fb.explain() as report:
+            for _ in range(4):
+                optimizer.step()
+        return history, fell_back(report), capsys.readouterr().out
+
+    want = run()
+    meanwhile(lambda: None)
+    assert run() == want and want[:2] == ([0] * 4, False)
+
+
+def test_a_busy_thread_and_a_step_that_write_one_dict():
+    stats, log, made, done = {"steps": 0, "seen": 0}, [], itertools.count(), threading.Event()
+
+    def count():
+        while not done.is_set():
+            stats["seen"] += 1
+            next(made)
+
+    def begin(self):
+        stats["steps"] += 1
+        log.append(stats["steps"])
+        all(True for _ in range(20_000))
+
+    optimizer, interval = independent(Each(with_gradients(), begin=begin)), sys.getswitchinterval()
+    optimizer.step()
+    sys.setswitchinterval(1e-5)
+    (thread := threading.Thread(target=count)).start()
+    try:
+        for _ in range(10):
+            optimizer.step()
+            fb.foreach_map(begin, [torch.ones(1)] * 2)
+    finally:
+        done.set(), thread.join(), sys.setswitchinterval(interval)
+    assert (stats, log) == ({"steps": 31, "seen": next(made)}, list(range(1, 32)))
 
 
 def test_a_busy_thread_loses_no_write():

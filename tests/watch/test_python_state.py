@@ -149,6 +149,14 @@ def test_the_order_of_a_dict_and_a_tensor_s_flag_are_put_back():
     mapped(run)
 
 
+def test_a_key_that_was_removed_gets_its_place_back():
+    def run(each):
+        queue = dict.fromkeys(range(1, 30))
+        return each(lambda p: queue.pop(first := next(iter(queue))) or p * first, with_gradients()), list(queue)
+
+    mapped(run)
+
+
 def test_an_array_on_a_row_s_memory():
     def run(each):
         values = numpy.ones((6, 2))
@@ -392,7 +400,12 @@ def test_an_error_of_the_watcher_s_own_is_not_the_user_s():
 
 
 def test_deep_recursion_runs_plainly():
-    down = lambda n: n and down(n - 1) + 1
+    def down(n):
+        try:
+            return n and down(n - 1) + 1
+        except RecursionError:  # the frame hook must not cause one
+            return 0
+
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(5000)
     try:

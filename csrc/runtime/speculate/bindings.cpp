@@ -131,7 +131,6 @@ void bind_records(py::module_& module) {
                              })
       .def_property_readonly("changes_counters", [](const Recording& x) { return x.counters.have_changed(); })
       .def_readonly("changes", &Recording::changes)
-      .def_readonly("codes", &Recording::codes)
       .def_readonly("lacks_room", &Recording::lacks_room)
       .def_readonly("reached_an_original", &Recording::reached_an_original)
       .def("swap_counters", [](Recording& x) { x.counters.swap(); })
@@ -156,7 +155,7 @@ py::tuple run_watched(py::handle function, py::handle roots, py::handle on_insta
     watcher.stopped_by = why.reason;
   }
   if (modes.have_changed()) modes.restore();
-  return py::make_tuple(to_python(watcher.stopped_by), watcher.changes(), watcher.codes());
+  return py::make_tuple(to_python(watcher.stopped_by), watcher.changes());
 }
 
 void forget_other_threads() {

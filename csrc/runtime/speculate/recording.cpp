@@ -168,7 +168,6 @@ class Recording::Run {
 
   void read_watcher() {
     recording_.changes = watcher_.changes();
-    if (!recording_.changes.empty()) recording_.codes = watcher_.codes();
     record_.switches = watcher_.switches;
     for (py::handle original : subject_.originals)
       recording_.reached_an_original |= watcher_.has_reached(original.ptr());

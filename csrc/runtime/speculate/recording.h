@@ -49,10 +49,9 @@ class Recording {
 
   const Reason* reason = nullptr;  // Why the speculation has failed, and at which of the user's lines.
   events::Site site;
-  py::object error;               // What the user's code has raised, until Python takes it.
-  py::object wanted_attribute;    // If it failed for want of a tensor's attribute: its name.
-  py::list changes;               // What the watcher has found changed,
-  py::object codes = py::list();  // and then also the code that ran.
+  py::object error;             // What the user's code has raised, until Python takes it.
+  py::object wanted_attribute;  // If it failed for want of a tensor's attribute: its name.
+  py::list changes;             // What the watcher has found changed.
   bool has_raised = false, lacks_room = false, reached_an_original = false;
 };
 

@@ -1,3 +1,4 @@
+// Asks foreach_backend.watch.facts about code, types and modules, and caches the answers.
 #include "watch/facts.h"
 
 #include <c10/util/flat_hash_map.h>
@@ -5,16 +6,16 @@
 namespace fb {
 namespace {
 
-constexpr size_t kMostFacts = 4096;  // of each cache
+constexpr size_t kMostFacts = 4096;  // a cache that grows beyond this starts afresh
 
-// It holds no key alive, since a class may hold tensors. Guarded by the GIL.
+// A cache that keeps no key alive, since a class or a module may hold tensors. The GIL guards it.
 template <class Value>
 class WeakCache {
  public:
   template <class Make>
   Value get(PyObject* key, Make make) {
     const auto found = entries_.find(key);
-    if (found != entries_.end() && is_alive(found->second.key)) return found->second.value;
+    if (found != entries_.end() && refers_to(found->second.key, key)) return found->second.value;
     Entry entry{owned(PyWeakref_NewRef(key, nullptr)), make()};
     if (entries_.size() >= kMostFacts) entries_.clear();
     return (entries_[key] = std::move(entry)).value;
@@ -26,7 +27,10 @@ class WeakCache {
     Value value;
   };
 
-  static bool is_alive(const py::object& reference) { return !owned(PyObject_CallNoArgs(reference.ptr())).is_none(); }
+  // False if the key has died, and another object has taken its address.
+  static bool refers_to(const py::object& reference, PyObject* key) {
+    return reinterpret_cast<PyWeakReference*>(reference.ptr())->wr_object == key;
+  }
 
   ska::flat_hash_map<PyObject*, Entry> entries_;
 };
@@ -37,7 +41,8 @@ std::vector<py::object> objects_in(py::handle items) {
   return to_vector(items, [](py::handle item) { return borrowed(item.ptr()); });
 }
 
-// The nearest base that is not written in Python. It decides what an instance holds besides attributes.
+// Gives the nearest base that is not written in Python, which decides what an instance holds besides its attributes.
+// CPython gives all classes that are written in Python the same `tp_traverse`.
 PyTypeObject* native_base(PyTypeObject* type) {
   const traverseproc of_a_class = reinterpret_cast<PyTypeObject*>(fact_finder.attr("PythonClass").ptr())->tp_traverse;
   while (type->tp_traverse == of_a_class) type = type->tp_base;
@@ -51,10 +56,11 @@ std::shared_ptr<const CodeFacts> facts_of_code(PyObject* code) {
   if (const auto found = known.find(code); found != known.end()) return found->second;
   const py::object found = fact_finder.attr("of_code")(py::handle(code));
   const auto flag = [&](const char* name) { return bool(py::bool_(found.attr(name))); };
+  const auto list = [&](const char* name) { return objects_in(found.attr(name)); };
   auto facts = std::make_shared<const CodeFacts>(
-      CodeFacts{borrowed(code), Author(to_int(found.attr("author"))), objects_in(found.attr("names")),
-                objects_in(found.attr("stores")), objects_in(found.attr("globals")), objects_in(found.attr("inner")),
-                flag("imports"), flag("computes_names"), flag("compares"), to_reason(found.attr("refusal"))});
+      CodeFacts{borrowed(code), Author(to_int(found.attr("author"))), list("names"), list("stores"), list("globals"),
+                list("free_variables"), list("inner"), flag("imports"), flag("computes_names"), flag("compares"),
+                to_reason(found.attr("refusal"))});
   if (known.size() >= kMostFacts) known.clear();
   return known[code] = std::move(facts);
 }

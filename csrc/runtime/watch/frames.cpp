@@ -1,3 +1,4 @@
+// The frame hook, through which every Python call of every thread passes while any thread is being watched.
 #include "watch/frames.h"
 
 #include <c10/util/ScopeExit.h>
@@ -28,8 +29,19 @@ py::object code_of(Frame* frame) {
 #endif
 }
 
-int watches = 0;  // guarded by the GIL
-thread_local int nesting = 0;
+int watches = 0;               // how many FrameWatch objects live on all threads; guarded by the GIL
+thread_local int nesting = 0;  // how many watched calls are under way on this thread
+
+// Under a frame hook, each Python call is a C call too. Python 3.12 and 3.13 count those against a limit of their own,
+// which may be as low as 750 calls. The watcher must refuse before then, or the code could catch a RecursionError that
+// it would not get when run plainly. What is left must suffice for reading a new piece of code.
+bool calls_are_too_deep(PyThreadState* thread) {
+#if PY_MINOR_VERSION == 12 || PY_MINOR_VERSION == 13
+  constexpr int kReserve = 200;
+  if (thread->c_recursion_remaining < kReserve) return true;
+#endif
+  return nesting > policy::kMaxWatchedCallDepth;
+}
 
 PyObject* evaluate_unrecorded(PyThreadState* thread, Frame* frame, int throwing) {
   const NotRecording plain;
@@ -37,6 +49,7 @@ PyObject* evaluate_unrecorded(PyThreadState* thread, Frame* frame, int throwing)
   return _PyEval_EvalFrameDefault(thread, frame, throwing);
 }
 
+// Calling the interpreter with `throwing` set makes it raise the current exception in the frame, before its first line.
 PyObject* evaluate(PyThreadState* thread, Frame* frame, int throwing) {
   if (sharding_propagation && speculation && code_of(frame).is(sharding_propagation))
     return evaluate_unrecorded(thread, frame, throwing);
@@ -44,19 +57,23 @@ PyObject* evaluate(PyThreadState* thread, Frame* frame, int throwing) {
     with_python_errors([]() -> PyObject* { speculation->fail(reasons::kMasksShards); });
     throwing = true;
   }
-  // A debugger's or a profiler's callbacks are no part of the program.
+  // The callbacks of a debugger or a profiler run with `tracing` set. They are no part of the program.
   Watcher* const watcher = thread->tracing || throwing ? nullptr : frame_watcher;
   if (!watcher) return _PyEval_EvalFrameDefault(thread, frame, throwing);
-  frame_watcher = nullptr;  // reading the code runs Python too
-  const auto resume = c10::make_scope_exit([&, outer = nesting++] { frame_watcher = watcher, nesting = outer; });
+  frame_watcher = nullptr;  // the watcher runs Python itself to read the code
+  const auto resume = c10::make_scope_exit([&, outer = nesting++] {
+    frame_watcher = watcher;
+    nesting = outer;
+  });
   Author author = Author::User;
   try {
     try {
-      if (nesting > policy::kMaxWatchedCallDepth) throw Refusal{reasons::kCallsTooDeep};
+      if (calls_are_too_deep(thread)) throw Refusal{reasons::kCallsTooDeep};
       author = watcher->enter(code_of(frame).ptr());
     } catch (const Refusal& why) {
       if (speculation) speculation->fail(why.reason);
-      // Code that runs for real may import, since that need not be undone.
+      // Only `compare`, which watches code that runs for real, gets here. Its code may import, since nothing needs to
+      // undo that. Any other refusal stops the code.
       author = Author::Unwatched;
       if (std::strcmp(why.reason->text, reasons::kImports->text) != 0) {
         if (!watcher->stopped_by) watcher->stopped_by = why.reason;
@@ -75,27 +92,34 @@ PyObject* evaluate(PyThreadState* thread, Frame* frame, int throwing) {
 _PyFrameEvalFunction current_hook() { return _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get()); }
 void set_hook(_PyFrameEvalFunction hook) { _PyInterpreterState_SetEvalFrameFunc(PyInterpreterState_Get(), hook); }
 
-// Dynamo keeps its own hook on top while any thread is in a compiled function, and later puts back what it found.
+// The current hook is Dynamo's while any thread is in a compiled function, and must then stay. Dynamo later puts this
+// file's hook back, which does no harm, since it passes on the frames of threads that have no watcher.
 void remove_hook() {
   if (current_hook() == evaluate) set_hook(_PyEval_EvalFrameDefault);
 }
 
-// Switching Dynamo on and off makes it put its hook on top again, and pass frames on to ours. If ours were on top, it
-// would be lost when the last thread leaves its compiled function. False if the other hook is not Dynamo's.
+// Makes Dynamo's hook the current one again, with this file's hook as the one that it passes frames on to. Switching
+// Dynamo on and off does that. The other order would not last, since Dynamo resets the hook when the last thread leaves
+// a compiled function. Gives false, with `other` put back, if `other` is not Dynamo's.
 bool go_beneath_dynamo(_PyFrameEvalFunction other) {
   const py::object set_callback = fact_finder.attr("set_dynamo_callback");
   set_callback(set_callback(false));
   if (current_hook() == other) return true;
-  return set_hook(other), false;
+  set_hook(other);
+  return false;
 }
 
 }  // namespace
 
 Suspension::Suspension() : watcher_(std::exchange(frame_watcher, nullptr)), own_(std::exchange(speculation, nullptr)) {}
 
-Suspension::~Suspension() { frame_watcher = watcher_, speculation = own_; }
+Suspension::~Suspension() {
+  frame_watcher = watcher_;
+  speculation = own_;
+}
 
 FrameWatch::FrameWatch(Watcher& watcher) : outer_(frame_watcher) {
+  if (!GilListener::works()) throw Refusal{reasons::kHiddenThreads};
   const _PyFrameEvalFunction other = current_hook();
   set_hook(evaluate);
   if (other != evaluate && other != _PyEval_EvalFrameDefault && !go_beneath_dynamo(other)) {
@@ -111,7 +135,9 @@ FrameWatch::~FrameWatch() {
 }
 
 void FrameWatch::forget_other_threads() {
-  if ((watches = speculation != nullptr) == 0) remove_hook();
+  GilListener::forget_other_threads();
+  watches = speculation != nullptr;
+  if (watches == 0) remove_hook();
 }
 
 }  // namespace fb

@@ -1,4 +1,5 @@
-// Torch's modes on this thread, as they were when this was made.
+// Saves torch's modes on this thread, such as grad mode and autocast. Code that is stopped midway may not get to leave
+// the modes that it has entered, so they must be compared and put back.
 #pragma once
 
 #include <ATen/ThreadLocalState.h>
@@ -22,6 +23,7 @@ class Modes {
  private:
   using Summary = std::array<uint64_t, 12>;
 
+  // `at::ThreadLocalState` cannot be compared, so this reads the parts of it that Python code can change.
   static Summary summary() {
     const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
     const c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
@@ -42,7 +44,11 @@ class Modes {
             uint64_t(autocast_depth())};
   }
 
-  static int autocast_depth() { return at::autocast::increment_nesting(), at::autocast::decrement_nesting(); }
+  // Torch tells the depth only to a caller that changes it.
+  static int autocast_depth() {
+    at::autocast::increment_nesting();
+    return at::autocast::decrement_nesting();
+  }
 
   const at::ThreadLocalState state_;
   const Summary summary_ = summary();

@@ -1,13 +1,15 @@
+// Swaps the C handlers of signals for one that only notes them, and raises them again afterwards.
 #include "watch/signals.h"
 
 namespace fb {
 namespace {
 
-int depth = 0;
+int depth = 0;  // of nested holds
 std::vector<int>& held = *new std::vector<int>;
 std::array<struct sigaction, NSIG> originals;
 std::array<std::atomic<bool>, NSIG> has_come;
 
+// This runs as a signal handler, so it may only do what is async-signal-safe.
 void note_signal(int number) {
   if (!has_come[number].exchange(true) || number != SIGINT || !is_interruptible) return;
   has_come[number] = false;
@@ -32,11 +34,12 @@ void hold_signals() {
   noting.sa_handler = note_signal;
   noting.sa_flags = SA_ONSTACK;
   for (int number = 1; number < NSIG; ++number) {
+    // This runs for each signal at every step, so it calls the C function and not the Python object.
     const py::object handler =
         owned(PyCFunction_GET_FUNCTION(getsignal)(PyCFunction_GET_SELF(getsignal), py::int_(number).ptr()));
     if (PyCallable_Check(handler.ptr()) && sigaction(number, &noting, &originals[number]) == 0) held.push_back(number);
   }
-  if (PyErr_CheckSignals() == 0) return;  // one may have come just before
+  if (PyErr_CheckSignals() == 0) return;  // a signal may have come just before its handler was swapped
   const py::error_already_set error;
   release_signals();
   throw error;

@@ -1,5 +1,5 @@
 // Holds back the signals that have a handler in Python, so that no handler runs between a speculation's start and its
-// commit.
+// commit. A handler would see half a step, and what it wrote would be undone with the speculation's own writes.
 #pragma once
 
 #include <signal.h>
@@ -8,13 +8,14 @@
 
 namespace fb {
 
-// For the main thread, which is the only one that runs handlers. Holds may nest. These need the GIL.
+// Only the main thread may call these, since only it runs handlers. They need the GIL, and holds may nest.
 void hold_signals();
-void release_signals();      // the signals that came meanwhile are raised again
-void forget_held_signals();  // for a forked child
+void release_signals();      // the end of the outermost hold raises the signals that came during it
+void forget_held_signals();  // a forked child calls this, since the signals that came were its parent's
 
-// While the user's code runs, which may never end, a second Ctrl-C is let through.
 inline thread_local bool holds_signals = false;
+
+// This is set while the user's code runs. That code may never end, so a second Ctrl-C is then let through.
 inline std::atomic<bool> is_interruptible{false};
 
 }  // namespace fb

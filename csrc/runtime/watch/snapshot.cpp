@@ -1,17 +1,29 @@
+// Reads and compares the entries of a snapshot's locations.
+//
+// All that `Snapshot::end_turn` calls is bound by the rules of a `GilListener`. That is why containers are read through
+// their own tables and their `tp_traverse`, and never through an iterator.
 #include "watch/snapshot.h"
 
 #include <c10/util/ScopeExit.h>
+#include <c10/util/flat_hash_map.h>
+#include <structmember.h>
 
-#include <unordered_set>
+#include "core/collector.h"
 
 namespace fb {
 namespace {
 
-// A subclass may override how it is iterated.
+using Location = Snapshot::Location;
+
+// The built-in container that the object's class derives from. A subclass may override how it is read.
 PyTypeObject* builtin_base(PyObject* container) {
   PyTypeObject* type = Py_TYPE(container);
   while (type->tp_base != &PyBaseObject_Type) type = type->tp_base;
   return type;
+}
+
+PyObject* table_of(PyObject* holder) {
+  return PyType_Check(holder) ? reinterpret_cast<PyTypeObject*>(holder)->tp_dict : holder;
 }
 
 py::bytes bytes_in(PyObject* array) {
@@ -23,38 +35,97 @@ py::bytes bytes_in(PyObject* array) {
   return copy;
 }
 
-template <class Visit>
-void for_each_entry(const Snapshot::Location& location, Visit visit) {
-  PyObject* const holder = location.holder.ptr();
-  switch (location.contents) {
-    case Contents::List:
-      for (Py_ssize_t at = 0; at < PyList_GET_SIZE(holder); ++at) visit(PyList_GET_ITEM(holder, at));
-      return;
-    case Contents::Dict:
-    case Contents::Namespace:
-      if (PyODict_Check(holder) && PyDict_GET_SIZE(holder) > 1) {
-        for (py::handle key : owned(PyODict_Type.tp_iter(holder))) {
-          PyObject* const value = PyDict_GetItem(holder, key.ptr());
-          visit(key.ptr()), visit(value ? value : Py_None);
-        }
-      } else {
-        PyObject *key, *value;
-        for (Py_ssize_t at = 0; PyDict_Next(table_of(holder), &at, &key, &value);) visit(key), visit(value);
-      }
-      return;
-    case Contents::Variable:
-      if (PyObject* const value = PyDict_GetItem(table_of(holder), location.key.ptr())) visit(value);
-      return;
-    case Contents::Slot:
-      if (PyObject* const value = Py_TYPE(location.key.ptr())->tp_descr_get(location.key.ptr(), holder, nullptr)) {
-        return visit(owned(value).ptr());
-      }
-      return PyErr_Clear();
-    case Contents::Array:
-      return visit(bytes_in(holder).ptr());
-    default:
-      for (py::handle item : owned(builtin_base(holder)->tp_iter(holder))) visit(item.ptr());
+// A NumPy array stays where it is, and allocates when it is asked for its buffer. A `bytearray` or an `array.array`
+// may move, and does not allocate. Only those two count their exports, and so have a function to release one.
+std::string_view memory_of(const Location& array) {
+  const PyBufferProcs* const buffer = builtin_base(array.holder.ptr())->tp_as_buffer;
+  Py_buffer view;
+  if (!buffer->bf_releasebuffer || buffer->bf_getbuffer(array.holder.ptr(), &view, PyBUF_SIMPLE) < 0)
+    return array.memory;
+  buffer->bf_releasebuffer(view.obj, &view);
+  Py_DECREF(view.obj);
+  return {static_cast<char*>(view.buf), size_t(view.len)};
+}
+
+// Null if the slot is unset. The descriptors of cells and of `__slots__` would raise for that, so they are bypassed.
+PyObject* value_in_slot(PyObject* holder, PyObject* descriptor) {
+  if (PyCell_Check(holder)) return PyCell_GET(holder);
+  if (Py_IS_TYPE(descriptor, &PyMemberDescr_Type)) {
+    const PyMemberDef* const member = reinterpret_cast<PyMemberDescrObject*>(descriptor)->d_member;
+    if (member->type == T_OBJECT_EX)
+      return *reinterpret_cast<PyObject**>(reinterpret_cast<char*>(holder) + member->offset);
+  } else if (has_tensor_type(holder)) {
+    return THPVariable_Unpack(holder).requires_grad() ? Py_True : Py_False;
   }
+  // The other descriptors that foreach_backend/watch/kinds.py lists give None, or an object that the holder owns.
+  return owned(Py_TYPE(descriptor)->tp_descr_get(descriptor, holder, nullptr)).ptr();
+}
+
+// Visits what `type` shows the garbage collector of `container`. A deque shows its items in their order, and an
+// OrderedDict its keys. Before them, an instance of a heap type shows its class.
+void for_each_referent(PyObject* container, PyTypeObject* type, c10::function_ref<void(PyObject*)> visit) {
+  bool is_class = type->tp_flags & Py_TPFLAGS_HEAPTYPE;
+  auto pass_on = [&](PyObject* referent) {
+    if (!std::exchange(is_class, false) || referent != py::type::handle_of(container).ptr()) visit(referent);
+  };
+  const visitproc call = [](PyObject* referent, void* function) {
+    (*static_cast<decltype(pass_on)*>(function))(referent);
+    return 0;
+  };
+  type->tp_traverse(container, call, &pass_on);
+}
+
+// For any location but an array.
+template <class Visit>
+void for_each_entry(const Location& location, Visit visit) {
+  PyObject *const holder = location.holder.ptr(), *key = location.key.ptr(), *value;
+  if (key) {
+    value = location.contents == Contents::Slot ? value_in_slot(holder, key) : find_variable(holder, key);
+    if (value) visit(value);
+  } else if (location.contents == Contents::List) {
+    for (Py_ssize_t at = 0; at < PyList_GET_SIZE(holder); ++at) visit(PyList_GET_ITEM(holder, at));
+  } else if (location.contents == Contents::Set || location.contents == Contents::Deque) {
+    for_each_referent(holder, builtin_base(holder), visit);
+  } else if (PyODict_Check(holder)) {
+    ska::flat_hash_map<PyObject*, PyObject*> values;
+    for (Py_ssize_t at = 0; PyDict_Next(holder, &at, &key, &value);) values.emplace(key, value);
+    for_each_referent(holder, &PyODict_Type, [&](PyObject* referent) {
+      if (!values.count(referent)) return;
+      visit(referent);
+      visit(values[referent]);
+      values.erase(referent);
+    });
+  } else {
+    for (Py_ssize_t at = 0; PyDict_Next(table_of(holder), &at, &key, &value);) {
+      visit(key);
+      visit(value);
+    }
+  }
+}
+
+void append_entries(const Location& location, std::vector<py::object>& entries) {
+  if (location.contents == Contents::Array) return entries.push_back(bytes_in(location.holder.ptr()));
+  for_each_entry(location, [&](PyObject* entry) { entries.push_back(borrowed(entry)); });
+}
+
+// True if the location now holds these very objects.
+bool holds(const Location& location, Snapshot::Entries entries) {
+  if (location.contents == Contents::Array) return entries[0].equal(bytes_in(location.holder.ptr()));
+  size_t next = 0;
+  bool same = true;
+  for_each_entry(location, [&](PyObject* entry) {
+    same = same && next < entries.size() && entries[next++].is(py::handle(entry));
+  });
+  return same && next == entries.size();
+}
+
+// A lookup in any other table may call the `__eq__` of a key.
+bool has_only_string_keys(PyObject* table) {
+  PyObject* key;
+  for (Py_ssize_t at = 0; PyDict_Next(table, &at, &key, nullptr);) {
+    if (!PyUnicode_CheckExact(key)) return false;
+  }
+  return true;
 }
 
 }  // namespace
@@ -64,46 +135,80 @@ size_t entry_count(PyObject* container, Contents contents) {
   return builtin_base(container)->tp_as_sequence->sq_length(container);
 }
 
-std::span<const py::object> Snapshot::add(Location location) {
-  const size_t begin = ends_.empty() ? 0 : ends_.back();
-  entries_.resize(begin);  // in case an earlier call has thrown
-  for_each_entry(location, [&](PyObject* entry) { entries_.push_back(borrowed(entry)); });
+// `PyDict_GetItem` needs a thread state, and takes twice as long, since it saves and restores the current exception.
+PyObject* find_variable(PyObject* holder, PyObject* name) { return PyDict_GetItemWithError(table_of(holder), name); }
+
+Snapshot::Entries Snapshot::add(Location location) {
+  append_entries(location, entries_);
   ends_.push_back(entries_.size());
-  const bool is_array = locations_.emplace_back(std::move(location)).contents == Contents::Array;
-  return {entries_.data() + begin, is_array ? 0 : entries_.size() - begin};
+  locations_.push_back(std::move(location));
+  return saved_entries(ends_.size() - 1);
 }
 
-bool Snapshot::differs(size_t at) const {
-  const Location& location = locations_[at];
-  size_t next = at ? ends_[at - 1] : 0;
-  bool same = true;
-  for_each_entry(location, [&](PyObject* entry) {
-    same = same && next < ends_[at] &&
-           (location.contents == Contents::Array ? entries_[next++].equal(py::handle(entry))
-                                                 : entries_[next++].ptr() == entry);
-  });
-  return !same || next != ends_[at];
+void Snapshot::reserve(size_t locations, size_t entries) {
+  locations_.reserve(locations);
+  ends_.reserve(locations);
+  entries_.reserve(entries);
+}
+
+Snapshot::Entries Snapshot::saved_entries(size_t at) const {
+  return {entries_.data() + (at ? ends_[at - 1] : 0), entries_.data() + ends_[at]};
+}
+
+void Snapshot::end_turn(bool was_own) {
+  histories_.resize(locations_.size());
+  ska::flat_hash_map<PyObject*, bool> can_look_up;
+  for (size_t at = 0; at < locations_.size(); ++at) {
+    const Location& location = locations_[at];
+    History& history = histories_[at];
+    if (location.contents == Contents::Array) {
+      const size_t digest = std::hash<std::string_view>()(memory_of(location));
+      if (std::exchange(history.digest, digest) != digest && !was_own) history.turns = {{false, {}}};
+      continue;
+    }
+    if (location.contents == Contents::Variable) {
+      const auto [known, fresh] = can_look_up.emplace(location.holder.ptr(), false);
+      if (fresh) known->second = has_only_string_keys(table_of(known->first));
+      if (!known->second) continue;
+    }
+    if (holds(location, history.turns.empty() ? saved_entries(at) : history.turns.back().second)) continue;
+    (was_own ? history.has_own_writes : history.has_foreign_writes) = true;
+    append_entries(location, history.turns.emplace_back(was_own, 0).second);
+  }
+}
+
+bool Snapshot::has_changed(size_t at) const {
+  if (at >= histories_.size() || !histories_[at].has_foreign_writes) return !holds(locations_[at], saved_entries(at));
+  return histories_[at].has_own_writes || !holds(locations_[at], histories_[at].turns.back().second);
+}
+
+bool Snapshot::has_changes() const {
+  for (size_t at = 0; at < locations_.size(); ++at) {
+    if (has_changed(at)) return true;
+  }
+  return false;
 }
 
 py::list Snapshot::changes() const {
-  // Any two arrays may be on the same memory.
-  const auto holder_of = [](const Location& location) {
-    return location.contents == Contents::Array ? nullptr : location.holder.ptr();
+  const CollectorPause pause;  // a finalizer could give up the GIL, and so add to a history that is being read
+  // All arrays count as one holder, since any two may lie on the same memory.
+  const auto holder_of = [&](size_t at) {
+    return locations_[at].contents == Contents::Array ? nullptr : locations_[at].holder.ptr();
   };
-  std::unordered_set<PyObject*> holders;
+  ska::flat_hash_set<PyObject*> holders;
   for (size_t at = 0; at < locations_.size(); ++at) {
-    if (differs(at)) holders.insert(holder_of(locations_[at]));
+    if (has_changed(at)) holders.insert(holder_of(at));
   }
   py::list found;
   for (size_t at = 0; !holders.empty() && at < locations_.size(); ++at) {
+    if (!holders.count(holder_of(at))) continue;
     const Location& location = locations_[at];
-    if (!holders.count(holder_of(location))) continue;
-    const size_t begin = at ? ends_[at - 1] : 0, end = ends_[at];
-    py::list now;
-    for_each_entry(location, [&](PyObject* entry) { now.append(entry); });
+    auto turns = at < histories_.size() ? histories_[at].turns : History().turns;
+    append_entries(location, turns.emplace_back(true, 0).second);
+    const Entries saved = saved_entries(at);
     const auto or_none = [](const py::object& object) { return object ? object : py::none(); };
     found.append(py::make_tuple(int(location.contents), location.holder, or_none(location.key), or_none(location.name),
-                                std::vector(entries_.begin() + begin, entries_.begin() + end), now));
+                                std::vector(saved.begin(), saved.end()), turns));
   }
   return found;
 }

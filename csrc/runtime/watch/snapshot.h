@@ -1,9 +1,11 @@
-// What some containers, variables and arrays held at the moment when each was added.
+// A snapshot holds what some containers, variables and arrays contained when each was added, and finds what this thread
+// has changed in them since. It compares them whenever the GIL changes sides, and so tells other threads' writes apart.
 #pragma once
 
 #include <span>
 
 #include "core/python.h"
+#include "watch/gil.h"
 
 namespace fb {
 
@@ -12,36 +14,57 @@ class Snapshot {
   struct Location {
     Contents contents;
     py::object holder;
-    py::object key;   // of a variable: its name. Of a slot: its descriptor.
-    py::object name;  // by which code got there
+    py::object key;           // the name of a variable, or the descriptor of a slot
+    py::object name;          // the name by which code has reached the location, for messages
+    std::string_view memory;  // the bytes that an array spans
   };
 
-  // Gives the entries, which last until the next call. A dict's keys and values alternate, and an unset variable has
-  // none. Nothing is given for an array.
-  std::span<const py::object> add(Location location);
+  // A dict's keys and values alternate. A variable or a slot has one entry, or none while it is unset. An array's one
+  // entry is a copy of its bytes.
+  using Entries = std::span<const py::object>;
 
-  void reserve(size_t locations, size_t entries) {
-    locations_.reserve(locations), ends_.reserve(locations), entries_.reserve(entries);
-  }
+  // Saves the location's entries, and gives them. The span is valid until the next call.
+  Entries add(Location location);
 
-  // For each location that differs now: its four fields, its old entries and its new ones. The other locations of its
-  // holder come too, oldest first, since a later one may have been added when the code had already made a change.
+  void reserve(size_t locations, size_t entries);
+
+  // True if this thread has changed any location.
+  bool has_changes() const;
+
+  // Lists the changed locations for `read` in foreach_backend/watch/changes.py. Each comes with the other locations of
+  // its holder, oldest first, since a later one may have been added when the code had already made a change.
   py::list changes() const;
 
  private:
-  bool differs(size_t location) const;
+  // What became of one location while the GIL went back and forth.
+  struct History {
+    // For each turn that changed the location: whether it was this thread's own, and the entries at its end.
+    std::vector<std::pair<bool, std::vector<py::object>>> turns;
+    bool has_own_writes = false, has_foreign_writes = false;
+    size_t digest = 0;  // of an array's memory, at the end of the last turn
+  };
+
+  Entries saved_entries(size_t at) const;
+  bool has_changed(size_t at) const;
+  void end_turn(bool was_own);
 
   std::vector<Location> locations_;
-  std::vector<py::object> entries_;
-  std::vector<size_t> ends_;
+  std::vector<py::object> entries_;  // of all locations, one after the other
+  std::vector<size_t> ends_;         // where each location's entries end
+  std::vector<History> histories_;   // by location; empty as long as no other thread has run
+  // It is the last member, so that it stops listening before the others are destroyed.
+  GilListener listener_{[this](bool was_own) { end_turn(was_own); }};
 };
 
 // How many entries a container has, whatever a subclass's `__len__` says.
 size_t entry_count(PyObject* container, Contents contents);
 
-// A class's or a dict's own table.
-inline PyObject* table_of(PyObject* holder) {
-  return PyType_Check(holder) ? reinterpret_cast<PyTypeObject*>(holder)->tp_dict : holder;
+// The value of a variable in a class's own table or in a dict, or null if it is not there.
+PyObject* find_variable(PyObject* holder, PyObject* name);
+
+// Unlike `THPVariable_Check`, this does not ask the object for its `__class__`, which could run Python.
+inline bool has_tensor_type(PyObject* object) {
+  return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(THPVariableClass));
 }
 
 }  // namespace fb

@@ -1,3 +1,4 @@
+// The watcher's walk. `reach` queues an object, and `visit` saves it and reaches what the code so far can get from it.
 #include "watch/watcher.h"
 
 #include <torch/csrc/autograd/variable.h>
@@ -5,6 +6,7 @@
 namespace fb {
 namespace {
 
+// An atom cannot change, and holds no other object.
 C10_ALWAYS_INLINE bool is_atom(PyObject* object) {
   const PyTypeObject* const type = Py_TYPE(object);
   return type == &PyUnicode_Type || type == &PyFloat_Type || type == &PyLong_Type || type == &PyBool_Type ||
@@ -15,21 +17,17 @@ bool is_dunder(PyObject* name) {
   return PyUnicode_GET_LENGTH(name) > 4 && PyUnicode_READ_CHAR(name, 0) == '_' && PyUnicode_READ_CHAR(name, 1) == '_';
 }
 
-// These attributes only describe a class or a module. They hold nothing worth changing, but much that cannot be
-// watched.
+// These attributes only describe a class or a module, and are not followed. They hold nothing that a step would change,
+// but much that cannot be watched.
 bool is_description(PyObject* name) {
   return std::ranges::any_of(
       std::array{"__annotations__", "__builtins__", "__loader__", "__spec__", "__dataclass_fields__", "__orig_bases__"},
       [&](const char* known) { return PyUnicode_CompareWithASCIIString(name, known) == 0; });
 }
 
-bool has_attributes(PyObject* object) { return Py_TYPE(object)->tp_dictoffset != 0; }
-
 std::string text_of(PyObject* string) {
   return owned(PyUnicode_AsEncodedString(string, "utf-8", "backslashreplace")).cast<std::string>();
 }
-
-PyObject* interned(const char* text) { return PyUnicode_InternFromString(text); }
 
 }  // namespace
 
@@ -40,9 +38,11 @@ void Watcher::add_root(PyObject* object) {
     return;
   }
   if (seen_.empty()) {  // growing these step by step would cost more than the walk of a usual step
-    seen_.reserve(64), kept_.reserve(64), queue_.reserve(32), unnamed_.reserve(32), names_.reserve(192),
-        entered_.reserve(32);
-    snapshot_.reserve(48, 192);
+    seen_.reserve(256);
+    alive_.reserve(128);
+    names_.reserve(256);
+    entered_.reserve(32);
+    snapshot_.reserve(128, 512);
   }
   reach({object, nullptr});
   drain();
@@ -56,16 +56,18 @@ Author Watcher::enter(PyObject* code) {
   if (is_for_stock_code || facts->author == Author::Unwatched) return facts->author;
   PyObject* const name = reinterpret_cast<PyCodeObject*>(code)->co_name;
   if (refusal_) {
-    // The walk is incomplete, so nothing new may run. But a library must be able to put its own state back.
+    // The snapshot is incomplete, so no new code may run. But as the refusal unwinds the stack, a library's context
+    // managers must be able to put their own state back.
     const bool tidies = facts->author == Author::Library && PyUnicode_CompareWithASCIIString(name, "__exit__") == 0;
     return tidies || facts->author == Author::Own ? facts->author : throw Refusal{refusal_};
   }
-  const auto [first, last] = scopes_.equal_range(code);
-  if (first == last && facts->author == Author::User) {
-    throw Refusal{with_details(reasons::kRunsUnknownCode, {text_of(name)})};
-  }
   c10::SmallVector<PyObject*, 4> scopes;
-  for (auto at = first; at != last; ++at) scopes.push_back(at->second);
+  for (const auto& [known, scope] : scopes_) {
+    if (known == code) scopes.push_back(scope);
+  }
+  // The walk has met no function with this code, so it does not know the code's globals and closure.
+  if (scopes.empty() && facts->author == Author::User)
+    throw Refusal{with_details(reasons::kRunsUnknownCode, {text_of(name)})};
   entered_.emplace(code, facts);
   try {
     read(*facts);
@@ -84,39 +86,50 @@ Author Watcher::enter(PyObject* code) {
 }
 
 bool Watcher::has_changes() {
-  if ((compared_ += entries_) > policy::kMaxComparedEntries) throw Refusal{reasons::kReachesTooMuch};
-  return !changes().empty();
+  compared_ += entries_;
+  if (compared_ > policy::kMaxComparedEntries) throw Refusal{reasons::kReachesTooMuch};
+  return snapshot_.has_changes();
 }
 
-py::object Watcher::codes() const {
-  if (computes_names_ || is_for_stock_code) return py::none();
-  py::list found;
-  for (const auto& [code, facts] : entered_) found.append(facts->code);
-  return found;
-}
-
+// Takes in the names that the code uses, and follows them from all that has been reached so far.
 void Watcher::read(const CodeFacts& code) {
-  const size_t known = names_.size();
-  for (const py::object& name : code.names) names_.insert(name.ptr());
-  if (names_.size() > known) {
-    std::erase_if(unnamed_, [&](const Item& item) { return names_.count(item.name) && (reach_setting(item), true); });
+  const size_t known = names_.size(), known_of_users = users_names_.size();
+  const auto note = [&](const py::object& name, Use use) {
+    Use& strongest = names_[name.ptr()];
+    if (strongest < use && use != Use::kByLibrary) users_names_.emplace_back(name.ptr(), use);
+    strongest = std::max(strongest, use);
+  };
+  const bool is_users = code.author == Author::User;
+  if (is_users) {
+    for (const py::object& name : code.stores) note(name, Use::kAssignedByUser);
   }
-  if (code.author != Author::User) return;
+  for (const py::object& name : code.names) note(name, is_users ? Use::kReadByUser : Use::kByLibrary);
+  if (names_.size() > known) {
+    std::erase_if(unnamed_, [&](const Item& item) {
+      const bool is_named = names_.count(item.name);
+      if (is_named) reach_setting(item);
+      return is_named;
+    });
+  }
+  if (!is_users) return;
   switches = mixed(switches, word_of(code.code.ptr()));
-  reach({ParameterClass ? ParameterClass : THPVariableClass, nullptr});  // the rows' own classes
+  // The code can get from its proxies to their classes, which are no roots.
+  reach({ParameterClass ? ParameterClass : THPVariableClass, nullptr});
   compares |= code.compares;
   if (code.computes_names) compute_names();
-  for (const bool is_stored : {true, false}) {
-    for (const py::object& name : is_stored ? code.stores : code.names) {
-      const auto [entry, fresh] = users_names_.emplace(name.ptr(), is_stored);
-      if (!fresh && (entry->second || !is_stored)) continue;
-      entry->second = is_stored;
-      for (PyObject* library : libraries_) look_up(library, name.ptr(), is_stored);
-    }
+  for (PyObject* library : libraries_) {
+    for (const auto& [name, use] : std::span(users_names_).subspan(known_of_users)) look_up(library, name, use);
   }
 }
 
-// `scope` is a function with this code, or else the globals of the function that defines it.
+// A scope says where the outer variables of some code lie. It is a function with that code. For an inner function
+// that does not exist yet, it is the globals of the function that will define it.
+void Watcher::add_scope(PyObject* code, PyObject* scope) {
+  entered_.count(code) ? expand(code, scope) : void(scopes_.emplace_back(code, scope));
+}
+
+// Saves and follows the outer variables and the default arguments that the code has in this scope. Of a library's code
+// only the closure counts, since that may hold a function of the user's.
 void Watcher::expand(PyObject* code, PyObject* scope) {
   const std::shared_ptr<const CodeFacts> facts = entered_.at(code);
   const bool trusted = facts->author != Author::User;
@@ -124,10 +137,8 @@ void Watcher::expand(PyObject* code, PyObject* scope) {
     static PyObject* const kContents =
         PyObject_GetAttrString(reinterpret_cast<PyObject*>(&PyCell_Type), "cell_contents");
     if (PyObject* const cells = PyFunction_GET_CLOSURE(scope)) {
-      static PyObject* const kFreeVariables = interned("co_freevars");
-      const py::object names = kept_.emplace_back(owned(PyObject_GetAttr(code, kFreeVariables)));
       for (Py_ssize_t at = 0; at < PyTuple_GET_SIZE(cells); ++at) {
-        PyObject *const cell = PyTuple_GET_ITEM(cells, at), *const name = PyTuple_GET_ITEM(names.ptr(), at);
+        PyObject *const cell = PyTuple_GET_ITEM(cells, at), *const name = facts->free_variables.at(at).ptr();
         if (!seen_.insert(cell).second) continue;
         for (const py::object& value :
              snapshot_.add({Contents::Slot, borrowed(cell), borrowed(kContents), borrowed(name)})) {
@@ -142,7 +153,7 @@ void Watcher::expand(PyObject* code, PyObject* scope) {
   if (trusted) return;
   PyObject* const globals = PyFunction_Check(scope) ? PyFunction_GET_GLOBALS(scope) : scope;
   for (const py::object& name : facts->globals) {
-    const std::span<const py::object> value = snapshot_.add({Contents::Variable, borrowed(globals), name, name});
+    const Snapshot::Entries value = snapshot_.add({Contents::Variable, borrowed(globals), name, name});
     if (!value.empty()) {
       reach_setting({value[0].ptr(), name.ptr()});
     } else if (PyObject* const builtin = PyDict_GetItem(PyEval_GetBuiltins(), name.ptr())) {
@@ -150,21 +161,21 @@ void Watcher::expand(PyObject* code, PyObject* scope) {
       reach({builtin, name.ptr(), true});
     }
   }
-  for (const py::object& inner : facts->inner) {
-    entered_.count(inner.ptr()) ? expand(inner.ptr(), globals) : void(scopes_.emplace(inner.ptr(), globals));
-  }
+  for (const py::object& inner : facts->inner) add_scope(inner.ptr(), globals);
   if (!facts->imports) return;
   for (py::handle module : fact_finder.attr("imported_by")(facts->code, py::handle(globals)))
     reach({module.ptr(), nullptr});
 }
 
+// From now on every attribute is followed, since some code can make up its name.
 void Watcher::compute_names() {
   computes_names_ = true;
   for (const Item& item : std::exchange(unnamed_, {})) reach_setting(item);
 }
 
-void Watcher::look_up(PyObject* library, PyObject* name, bool is_stored) {
-  if (!is_stored && !PyDict_GetItem(table_of(library), name)) return;
+// A variable that the library lacks is saved only if the code may create it.
+void Watcher::look_up(PyObject* library, PyObject* name, Use use) {
+  if (use != Use::kAssignedByUser && !find_variable(library, name)) return;
   for (const py::object& value :
        snapshot_.add({Contents::Variable, borrowed(library), borrowed(name), borrowed(name)})) {
     reach({value.ptr(), name, true});
@@ -173,11 +184,12 @@ void Watcher::look_up(PyObject* library, PyObject* name, bool is_stored) {
 
 void Watcher::reach(Item item) {
   if (is_atom(item.object) || !seen_.insert(item.object).second) return;
-  kept_.push_back(borrowed(item.object));
+  alive_.push_back(borrowed(item.object));
   queue_.push_back(item);
 }
 
-// For a value that has a name or a key, and so may steer the code. Of a number only zero counts, since rates change.
+// Reaches a value that has a name or a key. Such a value may be a setting that the code branches on, so a string or a
+// flag goes into `switches`. Of a number only whether it is zero does, since learning rates change at every step.
 void Watcher::reach_setting(Item item) {
   PyObject* const value = item.object;
   if (PyUnicode_CheckExact(value)) {
@@ -191,8 +203,9 @@ void Watcher::reach_setting(Item item) {
   }
 }
 
+// Reaches an attribute if some code has named it, and otherwise remembers it until some code does.
 void Watcher::reach_by_name(PyObject* value, PyObject* name) {
-  // Names in code are interned. A key that is not may still equal one.
+  // Names are compared by address, which works for interned strings. Any other key may equal a name, so it is followed.
   const bool comparable = PyUnicode_CheckExact(name) && PyUnicode_CHECK_INTERNED(name);
   if (computes_names_ || !comparable || names_.count(name)) return reach_setting({value, name});
   unnamed_.push_back({value, name});
@@ -213,8 +226,7 @@ void Watcher::visit(Item item) {
     return power == Power::Compares ? void(compares = true) : compute_names();
   }
   if (PyFunction_Check(object)) {
-    PyObject* const code = PyFunction_GET_CODE(object);
-    entered_.count(code) ? expand(code, object) : void(scopes_.emplace(code, object));
+    add_scope(PyFunction_GET_CODE(object), object);
     return visit_namespace(owned(PyObject_GenericGetDict(object, nullptr)).ptr(), false);
   }
   if (PyCFunction_Check(object)) {
@@ -243,15 +255,17 @@ void Watcher::visit_class(PyTypeObject* type) {
   reach({reinterpret_cast<PyObject*>(Py_TYPE(object)), nullptr});
 }
 
-// A library's own variables are trusted. But the user's code may keep something there, or put its own function there.
+// A library is trusted with its own variables, so its modules and classes are not saved whole. But the user's code may
+// keep something there, or have put a function of its own there. So the names that it uses are looked up.
 void Watcher::visit_library(PyObject* holder) {
   libraries_.push_back(holder);
-  for (const auto& [name, is_stored] : users_names_) look_up(holder, name, is_stored);
+  for (const auto& [name, use] : users_names_) look_up(holder, name, use);
 }
 
-// All its variables are saved, but only those that some code names are followed. Python calls special methods unnamed.
+// Saves all variables of a class, a module or an object's `__dict__`, and follows those that some code names. Special
+// methods are always followed, since Python calls them without any code naming them.
 void Watcher::visit_namespace(PyObject* holder, bool has_own_dunders) {
-  const std::span<const py::object> entries = snapshot_.add({Contents::Namespace, borrowed(holder)});
+  const Snapshot::Entries entries = snapshot_.add({Contents::Namespace, borrowed(holder)});
   for (size_t at = 0; at < entries.size(); at += 2) {
     PyObject *const name = entries[at].ptr(), *const value = entries[at + 1].ptr();
     const bool special = has_own_dunders && PyUnicode_Check(name) && is_dunder(name);
@@ -276,10 +290,10 @@ void Watcher::visit_instance(Item item) {
   if (facts->contents == Contents::Opaque) refuse(item, reasons::kReachesOpaque);
   if (facts->computes_names) compute_names();
   reach({reinterpret_cast<PyObject*>(Py_TYPE(object)), item.name});
-  if (has_attributes(object)) visit_namespace(owned(PyObject_GenericGetDict(object, nullptr)).ptr(), false);
+  if (Py_TYPE(object)->tp_dictoffset) visit_namespace(owned(PyObject_GenericGetDict(object, nullptr)).ptr(), false);
   for (const TypeFacts::Slot& slot : facts->slots) {
     PyObject* const descriptor =
-        slot.owner ? PyDict_GetItem(slot.owner->tp_dict, slot.name.ptr()) : slot.descriptor.ptr();
+        slot.owner ? find_variable(slot.owner->tp_dict, slot.name.ptr()) : slot.descriptor.ptr();
     if (slot.owner && !(descriptor && Py_IS_TYPE(descriptor, &PyMemberDescr_Type)))
       refuse(item, reasons::kReachesNewSlots);
     for (const py::object& value : snapshot_.add({Contents::Slot, borrowed(object), borrowed(descriptor), slot.name})) {
@@ -291,7 +305,7 @@ void Watcher::visit_instance(Item item) {
     if (parts.is_none()) refuse(item, reasons::kReachesOpaque);
     for (py::handle part : parts) reach({part.ptr(), item.name});
   }
-  if (THPVariable_Check(object)) return visit_tensor(object);
+  if (has_tensor_type(object)) return visit_tensor(object);
   if (facts->contents == Contents::Array) return visit_array(item);
   if (facts->contents != Contents::Nothing) visit_items(item, facts->contents);
 }
@@ -304,8 +318,9 @@ void Watcher::visit_items(Item item, Contents contents) {
     for (size_t at = 0; at < length; ++at) reach({PyTuple_GET_ITEM(item.object, at), item.name});
     return;
   }
-  const std::span<const py::object> entries = snapshot_.add({contents, borrowed(item.object), {}, borrowed(item.name)});
+  const Snapshot::Entries entries = snapshot_.add({contents, borrowed(item.object), {}, borrowed(item.name)});
   const bool is_dict = contents == Contents::Dict;
+  // Neither a set nor a dict with strings as keys can be indexed by a parameter's position.
   if (contents != Contents::Set && !(is_dict && length && PyUnicode_Check(entries[0].ptr())))
     check_length(item, length);
   for (size_t at = 0; at < entries.size(); ++at) {
@@ -319,7 +334,10 @@ void Watcher::visit_items(Item item, Contents contents) {
 
 void Watcher::visit_array(Item item) {
   Py_buffer view;
-  if (PyObject_GetBuffer(item.object, &view, PyBUF_FULL_RO) < 0) PyErr_Clear(), refuse(item, reasons::kReachesOpaque);
+  if (PyObject_GetBuffer(item.object, &view, PyBUF_FULL_RO) < 0) {
+    PyErr_Clear();
+    refuse(item, reasons::kReachesOpaque);
+  }
   Word begin = word_of(view.buf), end = begin + view.itemsize;
   for (int dim = 0; dim < view.ndim; ++dim)
     (view.strides[dim] < 0 ? begin : end) += (view.shape[dim] - 1) * view.strides[dim];
@@ -330,23 +348,26 @@ void Watcher::visit_array(Item item) {
   check_length(item, length);
   if (!can_change) return;
   count(item, bytes / sizeof(Word));
-  snapshot_.add({Contents::Array, borrowed(item.object), {}, borrowed(item.name)});
+  const std::string_view memory(reinterpret_cast<char*>(begin), bytes ? end - begin : 0);
+  snapshot_.add({Contents::Array, borrowed(item.object), {}, borrowed(item.name), memory});
 }
 
-// A tensor's values are not watched here, since the speculation sees each op that writes them.
+// Follows a tensor's gradient. Its values are not saved, since the speculation sees each op that would write them.
 void Watcher::visit_tensor(PyObject* object) {
-  static PyObject* const kGrad = interned("grad");
+  static PyObject* const kGrad = PyUnicode_InternFromString("grad");
   const at::Tensor& tensor = THPVariable_Unpack(object);
   const auto* const meta = static_cast<torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
   if (meta && meta->grad_.defined())
-    reach_by_name(kept_.emplace_back(owned(THPVariable_Wrap(meta->grad_))).ptr(), kGrad);
+    reach_by_name(alive_.emplace_back(owned(THPVariable_Wrap(meta->grad_))).ptr(), kGrad);
 }
 
 void Watcher::count(Item item, size_t entries) {
-  if ((entries_ += entries) > policy::kMaxWatchedEntries) refuse(item, reasons::kReachesLarge);
+  entries_ += entries;
+  if (entries_ > policy::kMaxWatchedEntries) refuse(item, reasons::kReachesLarge);
 }
 
-// The position by which such a sequence is indexed would not be the same in the speculation.
+// Refuses a sequence that may have an entry for each parameter. The step would index it by a parameter's position, and
+// a representative has another position in the speculation. Short ones are usually settings, such as `betas`.
 void Watcher::check_length(Item item, size_t length) const {
   if (length > 3 && std::ranges::count(suspect_lengths_, length)) refuse(item, reasons::kReachesList);
 }

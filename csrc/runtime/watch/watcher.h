@@ -1,8 +1,9 @@
-// Watches all the Python state that a speculation can change.
+// The watcher saves all the Python state that a speculation can change, so that the changes can be found and undone.
 //
-// It is told of each piece of code just before that first runs. It then follows the names in that code from the objects
-// that it has reached so far, and takes a snapshot of all that it finds. So whatever code can change is in the snapshot
-// before the code runs, and what no running code names, such as the model beside a decay rate, costs nothing.
+// It is shown each piece of code just before that first runs. It then follows the names in that code from the objects
+// that it has reached so far, and adds all that it finds to a snapshot. So whatever code can change is in the snapshot
+// before the code runs. An attribute that no running code names, such as the model beside a decay rate, is not
+// followed, and costs nothing.
 #pragma once
 
 #include <c10/util/flat_hash_map.h>
@@ -14,41 +15,49 @@ namespace fb {
 
 class Watcher {
  public:
-  // A sequence with one of the `suspect_lengths` may have an entry for each parameter, and is refused.
-  // `on_instance` is shown each object that is no function, class, module or plain container.
+  // `suspect_lengths` are the sizes of the optimizer's groups. A sequence of such a length may have an entry for each
+  // parameter, and is refused. `on_instance` is shown each object that is no function, class, module or plain
+  // container.
   Watcher(c10::ArrayRef<size_t> suspect_lengths, std::function<void(PyObject*)> on_instance)
       : suspect_lengths_(suspect_lengths), on_instance_(std::move(on_instance)) {}
 
-  // These two throw a Refusal for what cannot be watched in full.
+  // `add_root` takes an object that the code will be given, and `enter` a code object that is about to run. Both throw
+  // a Refusal for what cannot be watched in full.
   void add_root(PyObject* object);
   Author enter(PyObject* code);
 
   bool is_empty() const { return seen_.empty() && !is_for_stock_code; }
   bool has_reached(PyObject* object) const { return seen_.count(object); }
   py::list changes() const { return snapshot_.changes(); }
-  // Compares the snapshot between two rows. Throws a Refusal once such comparisons have cost too much.
+  // `foreach_map` asks this between two rows. It throws a Refusal once the comparisons have cost too much in all.
   bool has_changes();
-  py::object codes() const;  // that have run, or None if their names do not tell what they may assign
 
-  // A stock optimizer's step changes only the dicts among its roots. So nothing is followed, and no other code may run.
+  // The step of a stock optimizer changes only the dicts among its roots. So with this flag the watcher saves those,
+  // follows no names, and refuses all code of the user's.
   bool is_for_stock_code = false;
-  const Reason* stopped_by = nullptr;  // outside a speculation: the refusal that has ended the code
+  const Reason* stopped_by = nullptr;  // the refusal that has stopped code that ran outside a speculation
   bool compares = false;               // some code may compare two objects by `is`
   bool asks_type = false;              // the user's code names `type`, which would tell a lazy number from a real one
-  Word switches = 0;  // a hash of which of the user's code ran, and of the flags and strings that it could read
-  std::vector<std::pair<Word, Word>> arrays;  // where the bytes of each begin and end
+  // A hash of which of the user's code ran, and of the flags and strings that it could read. A step whose hash is new
+  // may take new branches, and so needs an audit.
+  Word switches = 0;
+  std::vector<std::pair<Word, Word>> arrays;  // where the bytes of each array that was reached begin and end
 
  private:
-  // `trusted` marks a value found directly in a library's namespace.
+  // An object that has been reached, and the name by which it was, if there is one.
   struct Item {
     PyObject *object, *name;
-    bool trusted = false;
+    bool trusted = false;  // it lies directly in a library's namespace or closure, so it may be an opaque callable
   };
+
+  // The strongest use that the code so far makes of a name.
+  enum class Use { kNone, kByLibrary, kReadByUser, kAssignedByUser };
 
   void read(const CodeFacts& code);
   void expand(PyObject* code, PyObject* scope);
   void compute_names();
-  void look_up(PyObject* library, PyObject* name, bool is_stored);
+  void add_scope(PyObject* code, PyObject* scope);
+  void look_up(PyObject* library, PyObject* name, Use use);
 
   void reach(Item item);
   void reach_setting(Item item);
@@ -69,21 +78,21 @@ class Watcher {
   const c10::ArrayRef<size_t> suspect_lengths_;
   const std::function<void(PyObject*)> on_instance_;
   Snapshot snapshot_;
-  size_t entries_ = 0, compared_ = 0;
-  const Reason* refusal_ = nullptr;
+  size_t entries_ = 0, compared_ = 0;  // how many entries have been reached, and how many compared
+  const Reason* refusal_ = nullptr;    // why a walk was left unfinished
 
-  std::vector<Item> queue_;
+  std::vector<Item> queue_;  // the objects that have been reached, and not yet visited
   ska::flat_hash_set<PyObject*> seen_;
-  std::vector<py::object> kept_;  // so that no other object takes the address of one
+  std::vector<py::object> alive_;  // holds the objects in `seen_`, so that no other object takes the address of one
 
   ska::flat_hash_map<PyObject*, std::shared_ptr<const CodeFacts>> entered_;
-  std::unordered_multimap<PyObject*, PyObject*> scopes_;  // by code that has not run: its functions, or its globals
+  std::vector<std::pair<PyObject*, PyObject*>> scopes_;  // code that had not run when it was reached, and a scope of it
 
-  ska::flat_hash_set<PyObject*> names_;
-  bool computes_names_ = false;
-  std::vector<Item> unnamed_;                        // attributes that no code has named so far
-  std::vector<PyObject*> libraries_;                 // namespaces in which only the user's names are looked up
-  ska::flat_hash_map<PyObject*, bool> users_names_;  // and whether each is assigned to
+  ska::flat_hash_map<PyObject*, Use> names_;
+  std::vector<std::pair<PyObject*, Use>> users_names_;  // those that the user's code uses, as a list
+  bool computes_names_ = false;                         // some code may use any name, as `getattr(x, name)` does
+  std::vector<Item> unnamed_;                           // attributes that no code has named so far
+  std::vector<PyObject*> libraries_;                    // namespaces in which only the user's names are looked up
 };
 
 }  // namespace fb
