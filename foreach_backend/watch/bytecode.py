@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dis
-import functools
 import importlib.util
 import itertools
 import sys
@@ -84,18 +83,13 @@ def of_code(code: CodeType) -> CodeFacts:
     )
 
 
-def imported_by(code: CodeType, variables: dict[str, Any]) -> list[ModuleType]:
-    """The loaded modules that the code's `import` statements give. Loading any other one fails the speculation."""
+def imported_by(imports: list[tuple[int, str]], variables: dict[str, Any]) -> list[ModuleType]:
+    """The loaded modules that some code's `import` statements give. Loading any other one fails the speculation."""
     found = []
-    for dots, name in _imports(code):
+    for dots, name in imports:
         whole = importlib.util.resolve_name("." * dots + name, variables.get("__package__"))
         found += [sys.modules[each] for each in (whole, whole.partition(".")[0]) if each in sys.modules]
     return found
-
-
-@functools.lru_cache(256)
-def _imports(code: CodeType) -> tuple[tuple[int, str], ...]:
-    return of_code(code).imports
 
 
 def _strings(constants: Any) -> Iterator[str]:

@@ -7,6 +7,7 @@ time in which either this thread or the others had the GIL, and only this thread
 from __future__ import annotations
 
 import array
+import itertools
 import operator
 import sys
 from collections import OrderedDict, deque
@@ -89,6 +90,10 @@ def _split(whole: Change) -> Iterator[Change]:
     if contents not in _TABLES:
         if not _are_the_same(old, new):
             yield whole if key is None else Change(contents, holder, key, name, [*old, UNSET][0], [*new, UNSET][0])
+        return
+    differing = list(itertools.compress(itertools.count(), map(operator.is_not, old, new)))
+    if len(old) == len(new) and all(at % 2 for at in differing):  # usually the keys are the same, and none is hashed
+        yield from (Change(contents, holder, old[at - 1], name, old[at], new[at]) for at in differing)
         return
     before, after = dict(zip(old[::2], old[1::2])), dict(zip(new[::2], new[1::2]))
     for key in before | after:

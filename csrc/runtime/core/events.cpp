@@ -37,7 +37,7 @@ int64_t now() { return std::chrono::nanoseconds(std::chrono::steady_clock::now()
 
 enum class Origin { kUser, kLibrary, kOptimizers, kPrinting };
 
-// Guarded by the GIL.
+// Protected by the GIL.
 std::vector<std::string> library_prefixes;
 std::string optimizer_folder;
 

@@ -8,7 +8,7 @@ namespace {
 
 constexpr size_t kMostFacts = 4096;  // a cache that grows beyond this starts afresh
 
-// A cache that keeps no key alive, since a class or a module may hold tensors. The GIL guards it.
+// A cache that keeps no key alive, since a class or a module may hold tensors. The GIL protects it.
 template <class Value>
 class WeakCache {
  public:
@@ -59,7 +59,7 @@ std::shared_ptr<const CodeFacts> facts_of_code(PyObject* code) {
   const auto list = [&](const char* name) { return objects_in(found.attr(name)); };
   auto facts = std::make_shared<const CodeFacts>(
       CodeFacts{borrowed(code), Author(to_int(found.attr("author"))), list("names"), list("stores"), list("globals"),
-                list("free_variables"), list("inner"), flag("imports"), flag("computes_names"), flag("compares"),
+                list("free_variables"), list("inner"), list("imports"), flag("computes_names"), flag("compares"),
                 to_reason(found.attr("refusal"))});
   if (known.size() >= kMostFacts) known.clear();
   return known[code] = std::move(facts);

@@ -12,7 +12,8 @@ struct CodeFacts {
   Author author;
   std::vector<py::object> names, stores, globals, free_variables;
   std::vector<py::object> inner;  // the code of the functions that it defines
-  bool imports, computes_names, compares;
+  std::vector<py::object> imports;
+  bool computes_names, compares;
   const Reason* refusal;  // why the code must not run in a speculation, or null if it may
 };
 

@@ -29,7 +29,7 @@ py::object code_of(Frame* frame) {
 #endif
 }
 
-int watches = 0;               // how many FrameWatch objects live on all threads; guarded by the GIL
+int watches = 0;               // how many FrameWatch objects live on all threads; protected by the GIL
 thread_local int nesting = 0;  // how many watched calls are under way on this thread
 
 // Under a frame hook, each Python call is a C call too. Python 3.12 and 3.13 count those against a limit of their own,

@@ -1,4 +1,4 @@
-// Shows a watcher each piece of Python that its thread is about to run, through the interpreter's hook of PEP 523.
+// Tells a watcher of each piece of Python that its thread is about to run, through the interpreter's hook of PEP 523.
 #pragma once
 
 #include "watch/watcher.h"
@@ -28,7 +28,7 @@ class Suspension {
   Speculation* const own_;
 };
 
-// While this object lives, the watcher is shown this thread's code. The constructor and the destructor need the GIL.
+// While this object lives, the watcher is told of this thread's code. The constructor and the destructor need the GIL.
 class FrameWatch {
  public:
   explicit FrameWatch(Watcher& watcher);  // throws a Refusal if the interpreter cannot be hooked

@@ -17,7 +17,7 @@
 namespace fb {
 namespace {
 
-std::vector<GilListener*>& gil_listeners = *new std::vector<GilListener*>;  // guarded by the GIL
+std::vector<GilListener*>& gil_listeners = *new std::vector<GilListener*>;  // protected by the GIL
 std::atomic<pthread_cond_t*> gil_is_taken{nullptr};                         // the condition that `take_gil` signals
 thread_local pthread_cond_t* last_signalled = nullptr;
 
@@ -52,9 +52,12 @@ int redirect_signals(dl_phdr_info* file, size_t, void* replacement) {
 GilListener::GilListener(std::function<void(bool)> end_turn) : end_turn_(std::move(end_turn)) {
   if (!works()) {
     dl_iterate_phdr(redirect_signals, reinterpret_cast<void*>(&signal));
-    // Taking the GIL once shows which condition it is, and proves that the hook is called.
-    PyEval_RestoreThread(PyEval_SaveThread());
-    gil_is_taken = last_signalled;
+    // Taking the GIL once shows which condition it is, and proves that the hook is called. Giving the GIL up signals
+    // another condition. Another thread may get here meanwhile, and finish first.
+    PyThreadState* const state = PyEval_SaveThread();
+    last_signalled = nullptr;
+    PyEval_RestoreThread(state);
+    if (!works()) gil_is_taken = last_signalled;
   }
   gil_listeners.push_back(this);
 }

@@ -22,10 +22,6 @@ PyTypeObject* builtin_base(PyObject* container) {
   return type;
 }
 
-PyObject* table_of(PyObject* holder) {
-  return PyType_Check(holder) ? reinterpret_cast<PyTypeObject*>(holder)->tp_dict : holder;
-}
-
 py::bytes bytes_in(PyObject* array) {
   Py_buffer view;
   if (PyObject_GetBuffer(array, &view, PyBUF_FULL_RO) < 0) throw py::error_already_set();
@@ -80,7 +76,7 @@ template <class Visit>
 void for_each_entry(const Location& location, Visit visit) {
   PyObject *const holder = location.holder.ptr(), *key = location.key.ptr(), *value;
   if (key) {
-    value = location.contents == Contents::Slot ? value_in_slot(holder, key) : find_variable(holder, key);
+    value = location.contents == Contents::Slot ? value_in_slot(holder, key) : find_variable(table_of(holder), key);
     if (value) visit(value);
   } else if (location.contents == Contents::List) {
     for (Py_ssize_t at = 0; at < PyList_GET_SIZE(holder); ++at) visit(PyList_GET_ITEM(holder, at));
@@ -134,9 +130,6 @@ size_t entry_count(PyObject* container, Contents contents) {
   if (contents == Contents::Dict) return PyDict_GET_SIZE(container);
   return builtin_base(container)->tp_as_sequence->sq_length(container);
 }
-
-// `PyDict_GetItem` needs a thread state, and takes twice as long, since it saves and restores the current exception.
-PyObject* find_variable(PyObject* holder, PyObject* name) { return PyDict_GetItemWithError(table_of(holder), name); }
 
 Snapshot::Entries Snapshot::add(Location location) {
   append_entries(location, entries_);

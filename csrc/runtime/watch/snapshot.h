@@ -59,8 +59,13 @@ class Snapshot {
 // How many entries a container has, whatever a subclass's `__len__` says.
 size_t entry_count(PyObject* container, Contents contents);
 
-// The value of a variable in a class's own table or in a dict, or null if it is not there.
-PyObject* find_variable(PyObject* holder, PyObject* name);
+// The dict in which a class keeps its own variables. Any other holder is such a dict itself.
+inline PyObject* table_of(PyObject* holder) {
+  return PyType_Check(holder) ? reinterpret_cast<PyTypeObject*>(holder)->tp_dict : holder;
+}
+
+// Null if the variable is not there. `PyDict_GetItem` would need a thread state, to save the current exception.
+inline PyObject* find_variable(PyObject* table, PyObject* name) { return PyDict_GetItemWithError(table, name); }
 
 // Unlike `THPVariable_Check`, this does not ask the object for its `__class__`, which could run Python.
 inline bool has_tensor_type(PyObject* object) {

@@ -25,6 +25,9 @@ bool is_description(PyObject* name) {
       [&](const char* known) { return PyUnicode_CompareWithASCIIString(name, known) == 0; });
 }
 
+// A string remembers its hash once it is the key of a dict, or interned.
+size_t hash_of_key(PyObject* string) { return reinterpret_cast<PyASCIIObject*>(string)->hash; }
+
 std::string text_of(PyObject* string) {
   return owned(PyUnicode_AsEncodedString(string, "utf-8", "backslashreplace")).cast<std::string>();
 }
@@ -40,9 +43,10 @@ void Watcher::add_root(PyObject* object) {
   if (seen_.empty()) {  // growing these step by step would cost more than the walk of a usual step
     seen_.reserve(256);
     alive_.reserve(128);
+    unnamed_.reserve(128);
     names_.reserve(256);
     entered_.reserve(32);
-    snapshot_.reserve(128, 512);
+    snapshot_.reserve(128, 768);
   }
   reach({object, nullptr});
   drain();
@@ -56,7 +60,7 @@ Author Watcher::enter(PyObject* code) {
   if (is_for_stock_code || facts->author == Author::Unwatched) return facts->author;
   PyObject* const name = reinterpret_cast<PyCodeObject*>(code)->co_name;
   if (refusal_) {
-    // The snapshot is incomplete, so no new code may run. But as the refusal unwinds the stack, a library's context
+    // The snapshot is incomplete, so no new code may run. But as the refusal unwinds the calls, a library's context
     // managers must be able to put their own state back.
     const bool tidies = facts->author == Author::Library && PyUnicode_CompareWithASCIIString(name, "__exit__") == 0;
     return tidies || facts->author == Author::Own ? facts->author : throw Refusal{refusal_};
@@ -117,9 +121,7 @@ void Watcher::read(const CodeFacts& code) {
   reach({ParameterClass ? ParameterClass : THPVariableClass, nullptr});
   compares |= code.compares;
   if (code.computes_names) compute_names();
-  for (PyObject* library : libraries_) {
-    for (const auto& [name, use] : std::span(users_names_).subspan(known_of_users)) look_up(library, name, use);
-  }
+  for (const Library& library : libraries_) look_up(library, known_of_users);
 }
 
 // A scope says where the outer variables of some code lie. It is a function with that code. For an inner function
@@ -162,8 +164,8 @@ void Watcher::expand(PyObject* code, PyObject* scope) {
     }
   }
   for (const py::object& inner : facts->inner) add_scope(inner.ptr(), globals);
-  if (!facts->imports) return;
-  for (py::handle module : fact_finder.attr("imported_by")(facts->code, py::handle(globals)))
+  if (facts->imports.empty()) return;
+  for (py::handle module : fact_finder.attr("imported_by")(facts->imports, py::handle(globals)))
     reach({module.ptr(), nullptr});
 }
 
@@ -173,12 +175,18 @@ void Watcher::compute_names() {
   for (const Item& item : std::exchange(unnamed_, {})) reach_setting(item);
 }
 
-// A variable that the library lacks is saved only if the code may create it.
-void Watcher::look_up(PyObject* library, PyObject* name, Use use) {
-  if (use != Use::kAssignedByUser && !find_variable(library, name)) return;
-  for (const py::object& value :
-       snapshot_.add({Contents::Variable, borrowed(library), borrowed(name), borrowed(name)})) {
-    reach({value.ptr(), name, true});
+// Saves and follows the library's variables that have one of the user's names, from the `first_name`th on. A variable
+// that the library lacks is saved only if the code may create it.
+void Watcher::look_up(const Library& library, size_t first_name) {
+  PyObject* const table = table_of(library.holder);
+  const bool has_filter = PyDict_GET_SIZE(table) == library.size;
+  for (const auto& [name, use] : std::span(users_names_).subspan(first_name)) {
+    const bool may_be_there = !has_filter || library.keys[hash_of_key(name) % library.keys.size()];
+    if (use != Use::kAssignedByUser && !(may_be_there && find_variable(table, name))) continue;
+    for (const py::object& value :
+         snapshot_.add({Contents::Variable, borrowed(library.holder), borrowed(name), borrowed(name)})) {
+      reach({value.ptr(), name, true});
+    }
   }
 }
 
@@ -258,8 +266,13 @@ void Watcher::visit_class(PyTypeObject* type) {
 // A library is trusted with its own variables, so its modules and classes are not saved whole. But the user's code may
 // keep something there, or have put a function of its own there. So the names that it uses are looked up.
 void Watcher::visit_library(PyObject* holder) {
-  libraries_.push_back(holder);
-  for (const auto& [name, use] : users_names_) look_up(holder, name, use);
+  constexpr Py_ssize_t kMostFilteredKeys = 128;  // reading more keys costs more than the lookups that it spares
+  PyObject *const table = table_of(holder), *key;
+  Library library{holder, {}, PyDict_GET_SIZE(table)};
+  if (library.size > kMostFilteredKeys) library.size = -1;
+  for (Py_ssize_t at = 0; library.size > 0 && PyDict_Next(table, &at, &key, nullptr);)
+    PyUnicode_CheckExact(key) ? library.keys.set(hash_of_key(key) % library.keys.size()) : library.keys.set();
+  look_up(libraries_.emplace_back(library), 0);
 }
 
 // Saves all variables of a class, a module or an object's `__dict__`, and follows those that some code names. Special

@@ -1,12 +1,14 @@
 // The watcher saves all the Python state that a speculation can change, so that the changes can be found and undone.
 //
-// It is shown each piece of code just before that first runs. It then follows the names in that code from the objects
+// It is told of each piece of code just before that first runs. It then follows the names in that code from the objects
 // that it has reached so far, and adds all that it finds to a snapshot. So whatever code can change is in the snapshot
 // before the code runs. An attribute that no running code names, such as the model beside a decay rate, is not
 // followed, and costs nothing.
 #pragma once
 
 #include <c10/util/flat_hash_map.h>
+
+#include <bitset>
 
 #include "watch/facts.h"
 #include "watch/snapshot.h"
@@ -16,7 +18,7 @@ namespace fb {
 class Watcher {
  public:
   // `suspect_lengths` are the sizes of the optimizer's groups. A sequence of such a length may have an entry for each
-  // parameter, and is refused. `on_instance` is shown each object that is no function, class, module or plain
+  // parameter, and is refused. `on_instance` is given each object that is no function, class, module or plain
   // container.
   Watcher(c10::ArrayRef<size_t> suspect_lengths, std::function<void(PyObject*)> on_instance)
       : suspect_lengths_(suspect_lengths), on_instance_(std::move(on_instance)) {}
@@ -50,6 +52,14 @@ class Watcher {
     bool trusted = false;  // it lies directly in a library's namespace or closure, so it may be an opaque callable
   };
 
+  // A library's class, or the variables of its module.
+  struct Library {
+    PyObject* holder;
+    // A Bloom filter of its keys, made when it had `size` of them. It spares most lookups of a name that is not there.
+    std::bitset<512> keys;
+    Py_ssize_t size;
+  };
+
   // The strongest use that the code so far makes of a name.
   enum class Use { kNone, kByLibrary, kReadByUser, kAssignedByUser };
 
@@ -57,7 +67,7 @@ class Watcher {
   void expand(PyObject* code, PyObject* scope);
   void compute_names();
   void add_scope(PyObject* code, PyObject* scope);
-  void look_up(PyObject* library, PyObject* name, Use use);
+  void look_up(const Library& library, size_t first_name);
 
   void reach(Item item);
   void reach_setting(Item item);
@@ -92,7 +102,7 @@ class Watcher {
   std::vector<std::pair<PyObject*, Use>> users_names_;  // those that the user's code uses, as a list
   bool computes_names_ = false;                         // some code may use any name, as `getattr(x, name)` does
   std::vector<Item> unnamed_;                           // attributes that no code has named so far
-  std::vector<PyObject*> libraries_;                    // namespaces in which only the user's names are looked up
+  std::vector<Library> libraries_;                      // in these, only the user's names are looked up
 };
 
 }  // namespace fb
