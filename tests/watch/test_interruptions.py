@@ -171,6 +171,13 @@ def test_writes_that_cannot_be_told_apart_are_an_error(meanwhile, name):
     assert others == []
 
 
+def test_a_proxy_that_was_put_aside_while_another_thread_ran_is_not_kept(meanwhile):
+    wait, aside = meanwhile(lambda: None), []
+    with fb.explain() as report:
+        fb.foreach_map(lambda p: (aside.append(p * 2), wait(), aside.pop() + 1)[-1], with_gradients())
+    assert not fell_back(report), str(report)
+
+
 def test_an_idle_thread_costs_no_fusion_and_no_recording(meanwhile, capsys):
     def run():
         history = []

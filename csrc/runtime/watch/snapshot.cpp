@@ -164,15 +164,24 @@ void Snapshot::end_turn(bool was_own) {
       if (fresh) known->second = has_only_string_keys(table_of(known->first));
       if (!known->second) continue;
     }
-    if (holds(location, history.turns.empty() ? saved_entries(at) : history.turns.back().second)) continue;
-    (was_own ? history.has_own_writes : history.has_foreign_writes) = true;
-    append_entries(location, history.turns.emplace_back(was_own, 0).second);
+    auto& turns = history.turns;
+    if (!holds(location, turns.empty() ? saved_entries(at) : turns.back().second)) {
+      append_entries(location, turns.emplace_back(was_own, 0).second);
+    } else if (!turns.empty() && turns.back().first) {
+      // The other threads have left these entries alone. They must be let go, since a proxy or a lazy number that is
+      // still held fails the speculation. That frees no object, because the location holds each of them.
+      turns.pop_back();
+    }
   }
 }
 
 bool Snapshot::has_changed(size_t at) const {
-  if (at >= histories_.size() || !histories_[at].has_foreign_writes) return !holds(locations_[at], saved_entries(at));
-  return histories_[at].has_own_writes || !holds(locations_[at], histories_[at].turns.back().second);
+  const Location& location = locations_[at];
+  if (at >= histories_.size() || histories_[at].turns.empty() || location.contents == Contents::Array)
+    return !holds(location, saved_entries(at));
+  const auto& turns = histories_[at].turns;
+  return std::ranges::any_of(turns, [](const auto& turn) { return turn.first; }) ||
+         !holds(location, turns.back().second);
 }
 
 bool Snapshot::has_changes() const {

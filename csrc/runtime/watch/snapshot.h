@@ -38,9 +38,9 @@ class Snapshot {
  private:
   // What became of one location while the GIL went back and forth.
   struct History {
-    // For each turn that changed the location: whether it was this thread's own, and the entries at its end.
+    // Each turn in which other threads changed the location, after the own turn before it if that did so too. A turn
+    // is given as whether it was this thread's own, and the entries at its end.
     std::vector<std::pair<bool, std::vector<py::object>>> turns;
-    bool has_own_writes = false, has_foreign_writes = false;
     size_t digest = 0;  // of an array's memory, at the end of the last turn
   };
 
