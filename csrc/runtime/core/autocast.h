@@ -2,9 +2,6 @@
 // over, which would add a third to the time of a build.
 #pragma once
 
-#include <c10/core/DeviceType.h>
-#include <c10/core/ScalarType.h>
-
 namespace at::autocast {
 
 TORCH_API ScalarType get_autocast_dtype(DeviceType device_type);

@@ -1,13 +1,6 @@
 // All that the rest of the runtime may know of a type of device. Python's half is foreach_backend/backends/backend.py.
 #pragma once
 
-#include <ATen/core/Generator.h>
-#include <c10/core/DispatchKeySet.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
-#include <pybind11/pybind11.h>
-
-#include <optional>
-
 namespace fb {
 
 // The place in a counter-based generator's stream at which one call's random numbers begin.

@@ -1,11 +1,6 @@
 // Which `fuse()` blocks a thread has open, and the dispatch key that sends its calls to the recorder.
 #pragma once
 
-#include <c10/core/impl/LocalDispatchKeySet.h>
-
-#include <atomic>
-#include <vector>
-
 #include "core/predictor.h"
 
 namespace fb {

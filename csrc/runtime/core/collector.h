@@ -1,8 +1,6 @@
 // Python's collector runs finalizers, which are the user's code, wherever an object is made.
 #pragma once
 
-#include <Python.h>
-
 namespace fb {
 
 // Needs the GIL at both ends. Pauses on several threads may overlap.

@@ -1,15 +1,5 @@
 #include "core/events.h"
 
-#include <pybind11/pybind11.h>
-
-#include <algorithm>
-#include <chrono>
-#include <map>
-#include <mutex>
-#include <string_view>
-#include <tuple>
-#include <unordered_map>
-
 #include "core/collector.h"
 
 namespace fb::events {

@@ -1,11 +1,6 @@
 // What ran, tallied for `explain()`. Nothing is counted while no report is open.
 #pragma once
 
-#include <atomic>
-#include <cstdint>
-#include <string>
-#include <vector>
-
 #include "shared.h"
 
 namespace fb::events {

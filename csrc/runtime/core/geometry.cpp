@@ -1,10 +1,5 @@
 #include "core/geometry.h"
 
-#include <ATen/ExpandUtils.h>
-
-#include <algorithm>
-#include <numeric>
-
 namespace fb {
 namespace {
 

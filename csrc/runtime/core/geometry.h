@@ -1,12 +1,6 @@
 // Sizes and strides, and ATen's rules for those of a result.
 #pragma once
 
-#include <c10/util/ArrayRef.h>
-#include <c10/util/DimVector.h>
-#include <c10/util/accumulate.h>
-
-#include <optional>
-
 #include "shared.h"
 
 namespace fb {

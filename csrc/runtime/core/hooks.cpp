@@ -1,7 +1,5 @@
 #include "core/hooks.h"
 
-#include <c10/util/flat_hash_map.h>
-
 namespace fb {
 namespace {
 

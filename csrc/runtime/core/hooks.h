@@ -1,12 +1,6 @@
 // Swaps the C pointers of Python's native functions, which also covers references that were taken earlier.
 #pragma once
 
-#include <Python.h>
-#include <torch/csrc/Exceptions.h>
-
-#include <array>
-#include <vector>
-
 #include "core/python.h"
 
 namespace fb {

@@ -1,10 +1,5 @@
 #include "core/lock.h"
 
-#include <Python.h>
-#include <pthread.h>
-
-#include <mutex>
-
 namespace fb {
 namespace {
 

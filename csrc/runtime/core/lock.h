@@ -1,8 +1,6 @@
 // The lock of the trace and of the operator tables.
 #pragma once
 
-#include <c10/core/Storage.h>
-
 namespace fb {
 
 // It gives up the GIL while it waits.

@@ -1,11 +1,6 @@
 // The allowance, and allocations that may fail.
 #pragma once
 
-#include <c10/core/Allocator.h>
-#include <c10/core/DeviceGuard.h>
-
-#include <atomic>
-
 #include "core/backend.h"
 #include "core/tensors.h"
 

@@ -1,14 +1,6 @@
 // Python numbers on their way into a kernel.
 #pragma once
 
-#include <c10/core/Scalar.h>
-#include <c10/util/ArrayRef.h>
-
-#include <bit>
-#include <cmath>
-#include <cstdint>
-#include <cstring>
-
 #include "shared.h"
 
 namespace fb {

@@ -1,10 +1,6 @@
 // The Python side of eager mode, which is asked only about what has not been seen before.
 #pragma once
 
-#include <c10/core/StreamGuard.h>
-
-#include <future>
-
 #include "core/collector.h"
 #include "core/lock.h"
 #include "core/python.h"

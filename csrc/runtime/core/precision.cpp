@@ -1,7 +1,5 @@
 #include "core/precision.h"
 
-#include <ATen/Context.h>
-
 namespace fb {
 namespace {
 

@@ -2,10 +2,6 @@
 // Our rounding is not always ATen's, so a prediction may change bits. It therefore uses only the open block's calls.
 #pragma once
 
-#include <algorithm>
-#include <array>
-#include <cstdint>
-
 #include "core/events.h"
 
 namespace fb {

@@ -1,13 +1,6 @@
 // Conversions between Python objects and the runtime's types.
 #pragma once
 
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-#include <torch/csrc/Device.h>
-#include <torch/csrc/Dtype.h>
-#include <torch/csrc/DynamicTypes.h>
-#include <torch/csrc/autograd/python_variable.h>
-
 #include "core/events.h"
 #include "core/geometry.h"
 #include "core/number.h"

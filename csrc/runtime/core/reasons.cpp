@@ -1,9 +1,5 @@
 #include "core/reasons.h"
 
-#include <pybind11/pybind11.h>
-
-#include <map>
-
 namespace fb {
 namespace {
 

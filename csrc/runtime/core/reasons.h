@@ -1,11 +1,6 @@
 // Why work runs as plain PyTorch. The fixed reasons are those of foreach_backend/reasons.py.
 #pragma once
 
-#include <pybind11/pybind11.h>
-
-#include <string>
-#include <vector>
-
 #include "shared.h"
 
 namespace fb {

@@ -1,10 +1,6 @@
 // The runtime's uses of TensorImpl and of dispatch keys.
 #pragma once
 
-#include <ATen/core/Tensor.h>
-#include <c10/core/GradMode.h>
-#include <c10/core/impl/LocalDispatchKeySet.h>
-
 #include "core/backend.h"
 #include "core/geometry.h"
 

@@ -1,5 +1,4 @@
 // One node of a rewritten graph: binds an executable's views to the node's arguments and to new tensors.
-#include <c10/core/DeviceGuard.h>
 
 #include "core/tensors.h"
 #include "launch/executable.h"

@@ -1,5 +1,4 @@
 // One node of a rewritten graph: independent matrix products, which their batching rule runs.
-#include <deque>
 
 #include "core/memory.h"
 #include "core/python.h"

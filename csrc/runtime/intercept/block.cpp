@@ -1,10 +1,5 @@
 #include "intercept/block.h"
 
-#include <c10/util/ScopeExit.h>
-#include <torch/csrc/Exceptions.h>
-
-#include <list>
-
 #include "core/planner.h"
 #include "intercept/hooked.h"
 #include "intercept/libraries.h"

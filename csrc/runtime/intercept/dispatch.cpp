@@ -1,10 +1,6 @@
 // Every ATen call in a block arrives here, unless it has a fast path or a kernel in unboxed.cpp.
 #include "intercept/dispatch.h"
 
-#include <ATen/SavedTensorHooks.h>
-#include <c10/util/ScopeExit.h>
-
-#include "core/memory.h"
 #include "intercept/dtensor.h"
 #include "intercept/overrides.h"
 #include "record/opaque.h"

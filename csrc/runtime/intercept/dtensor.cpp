@@ -1,8 +1,5 @@
 #include "intercept/dtensor.h"
 
-#include <c10/util/ScopeExit.h>
-#include <torch/csrc/PyInterpreter.h>
-
 #include "trace/speculation.h"
 #include "watch/frames.h"
 

@@ -1,9 +1,6 @@
 // DTensor's handler runs with the recorder on, so that its ops on local shards are recorded.
 #pragma once
 
-#include <Python.h>
-#include <c10/core/impl/TorchDispatchModeTLS.h>
-
 #include "ops/call.h"
 
 namespace fb {

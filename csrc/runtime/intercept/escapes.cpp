@@ -1,8 +1,5 @@
 // Some of torch's Python functions reach memory without the dispatcher. While a block is open, each of them
 // first runs the work that it would miss.
-#include <ATen/PythonTorchFunctionTLS.h>
-#include <ATen/dlpack.h>
-#include <torch/csrc/Exceptions.h>
 
 #include "core/collector.h"
 #include "core/hooks.h"

@@ -1,8 +1,5 @@
 // An extension reads and writes tensor memory without the dispatcher. So each of its functions that Python can call is
 // given a hook: pending work runs first, nothing is recorded inside, and a speculation is dropped.
-#include <c10/util/flat_hash_map.h>
-
-#include <span>
 
 #include "core/collector.h"
 #include "core/hooks.h"

@@ -1,8 +1,5 @@
 // The commonest calls are recorded straight from Python. Torch's argument parser and dispatcher cost twice as much
 // as recording does. Any call that is not of the plainest kind takes the long way.
-#include <ATen/PythonTorchFunctionTLS.h>
-#include <ATen/record_function.h>
-#include <torch/csrc/Exceptions.h>
 
 #include "core/hooks.h"
 #include "intercept/dispatch.h"

@@ -1,12 +1,5 @@
 // A program without a race tells another thread when that may touch a tensor: by a lock, a queue or a pipe, or by
 // starting it or waiting for it. At each such call the thread's pending work runs first, and a speculation is dropped.
-#include <ATen/Parallel.h>
-#include <ATen/record_function.h>
-#include <c10/util/ScopeExit.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
-#include <mutex>
 
 #include "core/hooks.h"
 #include "intercept/block.h"

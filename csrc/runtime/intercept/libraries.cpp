@@ -1,16 +1,5 @@
 #include "intercept/libraries.h"
 
-#include <c10/util/Exception.h>
-#include <dlfcn.h>
-#include <link.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
-#include <algorithm>
-#include <filesystem>
-#include <map>
-#include <set>
-
 #include "intercept/overrides.h"
 
 namespace fb::extensions {

@@ -1,9 +1,6 @@
 // Finds the loaded libraries, other than torch's and ours, whose code can reach a tensor's memory by itself.
 #pragma once
 
-#include <string>
-#include <vector>
-
 namespace fb::extensions {
 
 // A library is an extension if it, or one that it links, defines one of the `symbols`, and if it lies outside the

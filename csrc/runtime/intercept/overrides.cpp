@@ -1,7 +1,5 @@
 #include "intercept/overrides.h"
 
-#include <c10/util/flat_hash_map.h>
-
 #include "core/planner.h"
 
 namespace fb {

@@ -1,8 +1,6 @@
 // A user may register a kernel over one of ATen's. A call that could reach such a kernel is never recorded.
 #pragma once
 
-#include <atomic>
-
 #include "ops/operator.h"
 
 namespace fb {

@@ -1,13 +1,5 @@
 // Kernels for the commonest calls that are never recorded. They do what the boxed kernel does, without the cost of
 // boxing.
-#include <ATen/MethodOperators.h>
-#include <ATen/ops/batch_norm_ops.h>
-#include <ATen/ops/conv2d_ops.h>
-#include <ATen/ops/dropout_ops.h>
-#include <ATen/ops/gelu_ops.h>
-#include <ATen/ops/layer_norm_ops.h>
-#include <ATen/ops/linear_ops.h>
-#include <torch/library.h>
 
 #include "intercept/dispatch.h"
 #include "trace/trace.h"

@@ -1,10 +1,5 @@
 #include "launch/batch.h"
 
-#include <ATen/record_function.h>
-#include <c10/core/WrapDimMinimal.h>
-
-#include <algorithm>
-
 #include "core/backend.h"
 #include "core/events.h"
 

@@ -1,8 +1,6 @@
 // The tensors of one kernel call. An executable fills one of these and launches it.
 #pragma once
 
-#include <vector>
-
 #include "core/geometry.h"
 #include "launch/kernel.h"
 

@@ -1,7 +1,5 @@
 #include "launch/executable.h"
 
-#include <algorithm>
-
 namespace fb {
 namespace {
 

@@ -1,9 +1,6 @@
 // A plan in the form that runs. Each way in makes one, and supplies a Binder that says where its views are.
 #pragma once
 
-#include <climits>
-#include <memory>
-
 #include "core/python.h"
 #include "launch/batch.h"
 

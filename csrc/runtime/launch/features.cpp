@@ -1,8 +1,5 @@
 #include "launch/features.h"
 
-#include <map>
-#include <mutex>
-
 #include "core/planner.h"
 #include "core/python.h"
 #include "launch/opaque.h"

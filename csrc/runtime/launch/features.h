@@ -1,8 +1,6 @@
 // What a device with streams may use only once its model has passed a probe.
 #pragma once
 
-#include <c10/core/Device.h>
-
 namespace fb {
 
 // `name` is a key of PROBES in foreach_backend/backends/device_features.py. Python is asked until it has a verdict, and

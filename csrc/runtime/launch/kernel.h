@@ -1,13 +1,6 @@
 // A generated kernel, loaded for one device.
 #pragma once
 
-#include <c10/core/Device.h>
-#include <c10/core/ScalarType.h>
-
-#include <memory>
-#include <string>
-#include <vector>
-
 #include "core/number.h"
 
 namespace fb {

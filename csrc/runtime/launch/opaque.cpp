@@ -1,11 +1,5 @@
 #include "launch/opaque.h"
 
-#include <ATen/Context.h>
-#include <ATen/MethodOperators.h>
-#include <c10/core/DefaultDtype.h>
-
-#include <map>
-
 #include "core/memory.h"
 #include "core/python.h"
 #include "core/tensors.h"

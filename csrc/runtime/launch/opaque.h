@@ -1,11 +1,6 @@
 // Opaque ops: ATen calls that have no kernel of ours, and run between launches.
 #pragma once
 
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <c10/util/FunctionRef.h>
-
-#include <span>
-
 #include "core/events.h"
 #include "core/geometry.h"
 #include "core/precision.h"

@@ -1,7 +1,4 @@
 // The batching rule of matrix products: those of one shape run as one of torch's batched calls.
-#include <ATen/ops/_foreach_copy.h>
-#include <ATen/ops/baddbmm.h>
-#include <ATen/ops/bmm.h>
 
 #include "core/memory.h"
 #include "core/tensors.h"

@@ -1,5 +1,4 @@
 // The Python module of the runtime.
-#include <torch/csrc/Exceptions.h>
 
 #include "core/events.h"
 #include "core/memory.h"

@@ -1,12 +1,4 @@
 // Ops that are recorded as several others, or as another one.
-#include <ATen/MethodOperators.h>
-#include <ATen/ops/einsum_compositeimplicitautograd_dispatch.h>
-#include <ATen/ops/empty.h>
-#include <ATen/ops/std.h>
-#include <ATen/ops/var.h>
-#include <c10/util/ScopeExit.h>
-
-#include <map>
 
 #include "core/tensors.h"
 #include "ops/operator.h"

@@ -1,12 +1,5 @@
 #include "ops/operator.h"
 
-#include <c10/util/ScopeExit.h>
-#include <c10/util/flat_hash_map.h>
-#include <torch/csrc/utils/python_symnode.h>
-
-#include <sstream>
-#include <unordered_set>
-
 #include "core/planner.h"
 
 namespace fb {

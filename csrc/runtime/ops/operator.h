@@ -1,12 +1,6 @@
 // What the recorder knows of an ATen operator and of its typed calls. Python supplies each fact once.
 #pragma once
 
-#include <ATen/core/dispatch/Dispatcher.h>
-#include <Python.h>
-
-#include <array>
-#include <deque>
-
 #include "core/geometry.h"
 #include "core/number.h"
 

@@ -1,8 +1,6 @@
 // ATen ops that the runtime adds to a trace by itself. All of this needs the trace's lock.
 #pragma once
 
-#include <c10/core/DefaultDtype.h>
-
 #include "ops/operator.h"
 
 namespace fb {

@@ -1,8 +1,6 @@
 // The runtime's own random ops. They are pure, since they take a seed and an offset in place of a generator.
 #pragma once
 
-#include <ATen/Context.h>
-
 #include "core/backend.h"
 #include "ops/operator.h"
 

@@ -1,7 +1,5 @@
 #include "record/opaque.h"
 
-#include <ATen/MethodOperators.h>
-
 #include "core/blocks.h"
 #include "core/memory.h"
 #include "core/tensors.h"

@@ -1,10 +1,5 @@
 #include "record/random_ops.h"
 
-#include <ATen/CPUGeneratorImpl.h>
-#include <ATen/Context.h>
-#include <ATen/ops/empty.h>
-#include <torch/csrc/Generator.h>
-
 #include "core/planner.h"
 #include "core/tensors.h"
 #include "record/plain.h"

@@ -1,8 +1,5 @@
 #include "record/record.h"
 
-#include <ATen/Context.h>
-#include <c10/core/DefaultDtype.h>
-
 #include "core/blocks.h"
 #include "core/tensors.h"
 #include "record/sharing.h"

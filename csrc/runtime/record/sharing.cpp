@@ -1,11 +1,6 @@
 #include "record/sharing.h"
 
-#include <ATen/MapAllocator.h>
-#include <ATen/core/CachingHostAllocator.h>
-#include <c10/core/CPUAllocator.h>
-
 #include "core/hooks.h"
-#include "core/tensors.h"
 #include "trace/trace.h"
 
 namespace fb {

@@ -1,8 +1,5 @@
 #include "schedule/components.h"
 
-#include <algorithm>
-#include <numeric>
-
 namespace fb {
 namespace {
 

@@ -1,10 +1,6 @@
 #include "schedule/flush.h"
 
-#include <c10/core/StreamGuard.h>
-
 #include "core/blocks.h"
-#include "core/memory.h"
-#include "core/tensors.h"
 #include "schedule/schedule.h"
 #include "trace/results.h"
 

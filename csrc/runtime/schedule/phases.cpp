@@ -1,5 +1,4 @@
 // Cuts a flush where the iterations of a loop meet, so that no plan depends on how many there are.
-#include <algorithm>
 
 #include "core/memory.h"
 #include "schedule/flush.h"

@@ -1,6 +1,4 @@
 // Runs a recorded op as the PyTorch call that it was.
-#include <ATen/MethodOperators.h>
-#include <ATen/ScalarOps.h>
 
 #include "core/tensors.h"
 #include "ops/random.h"

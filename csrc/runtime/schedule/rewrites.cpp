@@ -1,5 +1,4 @@
 // What a flush does with opaque ops once it knows who uses their results.
-#include <ranges>
 
 #include "ops/own_ops.h"
 #include "schedule/flush.h"

@@ -1,7 +1,5 @@
 #include "schedule/schedule.h"
 
-#include <string_view>
-
 #include "core/planner.h"
 
 namespace fb {

@@ -1,6 +1,5 @@
 // The planner and the runtime each have their own view of a component. A launch trusts the plan's indices, so they are
 // checked first: a disagreement must end in plain PyTorch, and never in a stray access.
-#include <algorithm>
 
 #include "schedule/schedule.h"
 

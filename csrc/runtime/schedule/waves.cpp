@@ -1,5 +1,4 @@
 // Runs a schedule over the trace, for as many tensors at a time as its temporaries allow.
-#include <ATen/Parallel.h>
 
 #include "schedule/binder.h"
 #include "schedule/schedule.h"

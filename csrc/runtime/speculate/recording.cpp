@@ -1,13 +1,7 @@
 // Drives one speculation: makes the proxies, calls the user's code under the watcher, and completes the record.
 #include "speculate/recording.h"
 
-#include <ATen/record_function.h>
-#include <c10/util/ScopeExit.h>
-#include <torch/csrc/Exceptions.h>
-#include <torch/csrc/PyInterpreter.h>
-
 #include "core/collector.h"
-#include "core/memory.h"
 #include "intercept/block.h"
 #include "speculate/passes/passes.h"
 #include "speculate/recorder/outcome_reader.h"

@@ -1,8 +1,6 @@
 // Alias analysis: finds or adds the view of each tensor, and knows which views may overlap.
 #pragma once
 
-#include <map>
-
 #include "core/tensors.h"
 #include "trace/data.h"
 #include "trace/retention.h"

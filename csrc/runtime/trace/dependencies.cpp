@@ -1,7 +1,4 @@
 // Chooses the pending ops that must run before something else may touch memory.
-#include <c10/util/ScopeExit.h>
-
-#include <algorithm>
 
 #include "trace/speculation.h"
 

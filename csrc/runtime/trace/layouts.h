@@ -1,10 +1,6 @@
 // One shared copy of each combination of sizes and strides, so that they compare as pointers.
 #pragma once
 
-#include <c10/util/flat_hash_map.h>
-
-#include <deque>
-
 #include "core/geometry.h"
 
 namespace fb {

@@ -1,13 +1,5 @@
 #include "trace/results.h"
 
-#include <ATen/MethodOperators.h>
-#include <c10/core/DeviceGuard.h>
-
-#include <map>
-#include <mutex>
-
-#include "core/memory.h"
-#include "core/tensors.h"
 #include "launch/features.h"
 
 namespace fb {

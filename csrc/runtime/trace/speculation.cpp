@@ -1,7 +1,5 @@
 #include "trace/speculation.h"
 
-#include <torch/csrc/Exceptions.h>
-
 namespace fb {
 namespace {
 

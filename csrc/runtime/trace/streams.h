@@ -1,11 +1,6 @@
 // The streams that pending ops were issued on, one for each device.
 #pragma once
 
-#include <c10/core/impl/VirtualGuardImpl.h>
-
-#include <algorithm>
-#include <vector>
-
 #include "core/backend.h"
 
 namespace fb {

@@ -1,8 +1,6 @@
 // The recorded ops of all threads that have not run yet, and when they must.
 #pragma once
 
-#include <atomic>
-
 #include "core/lock.h"
 #include "trace/aliasing.h"
 #include "trace/streams.h"

@@ -1,8 +1,6 @@
 // Asks foreach_backend.watch.facts about code, types and modules, and caches the answers.
 #include "watch/facts.h"
 
-#include <c10/util/flat_hash_map.h>
-
 namespace fb {
 namespace {
 

@@ -1,9 +1,6 @@
 // The frame hook, through which every Python call of every thread passes while any thread is being watched.
 #include "watch/frames.h"
 
-#include <c10/util/ScopeExit.h>
-#include <frameobject.h>
-#include <torch/csrc/Exceptions.h>
 #if PY_MINOR_VERSION == 11
 #include <internal/pycore_frame.h>
 #endif

@@ -4,16 +4,6 @@
 // Python. That call into libc goes through a pointer that the loader has filled in, and this file swaps that pointer.
 #include "watch/gil.h"
 
-#include <Python.h>
-#include <link.h>
-#include <sys/mman.h>
-
-#include <algorithm>
-#include <atomic>
-#include <span>
-#include <utility>
-#include <vector>
-
 namespace fb {
 namespace {
 

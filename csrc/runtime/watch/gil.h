@@ -4,10 +4,6 @@
 // knows which side has written it. While no other thread wakes up there is no such moment, and nothing is compared.
 #pragma once
 
-#include <pthread.h>
-
-#include <functional>
-
 namespace fb {
 
 // Listens for the thread that makes it. Both the constructor and the destructor need the GIL.

@@ -2,8 +2,6 @@
 // the modes that it has entered, so they must be compared and put back.
 #pragma once
 
-#include <ATen/ThreadLocalState.h>
-
 #include "core/autocast.h"
 #include "core/backend.h"
 

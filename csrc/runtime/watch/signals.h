@@ -2,8 +2,6 @@
 // commit. A handler would see half a step, and what it wrote would be undone with the speculation's own writes.
 #pragma once
 
-#include <signal.h>
-
 #include "core/python.h"
 
 namespace fb {

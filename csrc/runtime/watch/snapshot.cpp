@@ -4,10 +4,6 @@
 // their own tables and their `tp_traverse`, and never through an iterator.
 #include "watch/snapshot.h"
 
-#include <c10/util/ScopeExit.h>
-#include <c10/util/flat_hash_map.h>
-#include <structmember.h>
-
 #include "core/collector.h"
 
 namespace fb {

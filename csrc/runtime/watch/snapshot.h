@@ -2,8 +2,6 @@
 // has changed in them since. It compares them whenever the GIL changes sides, and so tells other threads' writes apart.
 #pragma once
 
-#include <span>
-
 #include "core/python.h"
 #include "watch/gil.h"
 

@@ -1,8 +1,6 @@
 // The watcher's walk. `reach` queues an object, and `visit` saves it and reaches what the code so far can get from it.
 #include "watch/watcher.h"
 
-#include <torch/csrc/autograd/variable.h>
-
 namespace fb {
 namespace {
 

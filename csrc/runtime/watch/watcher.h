@@ -6,10 +6,6 @@
 // followed, and costs nothing.
 #pragma once
 
-#include <c10/util/flat_hash_map.h>
-
-#include <bitset>
-
 #include "watch/facts.h"
 #include "watch/snapshot.h"
 

@@ -1,8 +1,6 @@
 // The CPU's back end.
 #include "core/backend.h"
 
-#include <sys/mman.h>
-
 #include "launch/cpu/code.h"
 
 namespace fb {

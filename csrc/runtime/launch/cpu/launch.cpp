@@ -1,5 +1,4 @@
 // Runs a batch without slices on the CPU, split among threads by elements.
-#include <dlfcn.h>
 
 #include "launch/cpu/code.h"
 #include "launch/cpu/staging.h"

@@ -1,8 +1,5 @@
 #include "launch/cpu/staging.h"
 
-#include <algorithm>
-#include <cwchar>
-
 #include "launch/cpu/walk.h"
 
 namespace fb {

@@ -1,14 +1,6 @@
 // Shares CPU work among torch's threads.
 #pragma once
 
-#include <ATen/Parallel.h>
-#include <pthread.h>
-#include <torch/csrc/stable/c/shim.h>
-
-#include <atomic>
-#include <cstdio>
-#include <fstream>
-
 #include "core/number.h"
 
 namespace fb {

@@ -1,8 +1,6 @@
 // Steps through the layouts that a batch describes.
 #pragma once
 
-#include <algorithm>
-
 #include "launch/batch.h"
 
 namespace fb {

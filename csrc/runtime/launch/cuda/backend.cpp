@@ -1,9 +1,6 @@
 // The CUDA back end.
 #include "core/backend.h"
 
-#include <ATen/Context.h>
-#include <dlfcn.h>
-
 #include "launch/cuda/code.h"
 #include "launch/cuda/driver.h"
 

@@ -1,14 +1,5 @@
 #include "launch/cuda/driver.h"
 
-#include <c10/core/impl/VirtualGuardImpl.h>
-#include <c10/util/ScopeExit.h>
-#include <dlfcn.h>
-
-#include <array>
-#include <atomic>
-#include <mutex>
-#include <optional>
-
 #include "core/backend.h"
 
 namespace fb::driver {

@@ -1,10 +1,6 @@
 // The few calls of the CUDA driver that a launch needs, found at run time so that building needs no toolkit.
 #pragma once
 
-#include <c10/core/Device.h>
-
-#include <string>
-
 #include "core/number.h"
 
 namespace fb::driver {

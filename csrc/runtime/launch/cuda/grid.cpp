@@ -1,9 +1,5 @@
 #include "launch/cuda/grid.h"
 
-#include <algorithm>
-#include <bit>
-#include <climits>
-
 #include "launch/cuda/code.h"
 
 namespace fb {

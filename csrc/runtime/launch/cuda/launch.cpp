@@ -1,10 +1,4 @@
 // Packs a batch into the tables of kernel/cuda/abi.h, and launches each.
-#include <c10/core/Allocator.h>
-#include <c10/core/DeviceGuard.h>
-
-#include <algorithm>
-#include <map>
-#include <mutex>
 
 #include "launch/cuda/code.h"
 #include "launch/cuda/driver.h"

@@ -1,8 +1,6 @@
 // Hashes the contents of constants on the CPU, and the calls that made those on a device.
 #include "speculate/audit/names.h"
 
-#include <ATen/MethodOperators.h>
-
 #include "trace/results.h"
 
 namespace fb {

@@ -4,10 +4,6 @@
 // through the section's levels. A level runs its local ops, and then all its collectives together.
 #pragma once
 
-#include <c10/core/Device.h>
-
-#include <map>
-
 #include "core/number.h"
 
 namespace fb {

@@ -1,8 +1,6 @@
 // The values and the instructions that a record is made of.
 #pragma once
 
-#include <variant>
-
 #include "speculate/rows/order.h"
 #include "trace/speculation.h"
 

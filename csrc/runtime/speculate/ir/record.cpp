@@ -1,10 +1,6 @@
 // Hands out workspaces, and prints and verifies records.
 #include "speculate/ir/record.h"
 
-#include <c10/util/overloaded.h>
-
-#include <sstream>
-
 namespace fb {
 namespace {
 

@@ -1,6 +1,5 @@
 // Decides what becomes of each call in a speculation. A call on constants runs at once, for all rows. A call on a
 // symbolic tensor is recorded, or else fails the speculation.
-#include <ATen/MethodOperators.h>
 
 #include "intercept/dispatch.h"
 #include "record/opaque.h"

@@ -1,5 +1,4 @@
 // Records calls on DTensors, and torch's functional collectives. A speculation issues no collective itself.
-#include <ATen/MethodOperators.h>
 
 #include "intercept/dtensor.h"
 #include "ops/own_ops.h"

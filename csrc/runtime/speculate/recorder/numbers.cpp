@@ -1,8 +1,6 @@
 // Turns reads of symbolic tensors into lazy numbers, guards and totals, and lazy numbers back into arguments of ops.
 #include "speculate/recorder/numbers.h"
 
-#include <torch/csrc/utils/python_symnode.h>
-
 namespace fb {
 namespace {
 

@@ -1,12 +1,8 @@
 // Makes the proxies of a representative, and takes them back afterwards.
 #include "speculate/recorder/proxies.h"
 
-#include <c10/core/CPUAllocator.h>
-
-#include "core/tensors.h"
 #include "record/sharing.h"
 #include "speculate/recorder/numbers.h"
-#include "trace/results.h"
 
 namespace fb {
 namespace {

@@ -1,7 +1,6 @@
 // Adds values and instructions to the record, and works out which cohort each belongs to.
 #include "speculate/recorder/recorder.h"
 
-#include "core/memory.h"
 #include "watch/frames.h"
 
 namespace fb {

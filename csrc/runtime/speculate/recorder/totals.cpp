@@ -1,8 +1,6 @@
 // Notes the steps of running totals, and turns each total into a gather and one op when it is first used.
 #include "speculate/recorder/totals.h"
 
-#include "core/memory.h"
-#include "core/tensors.h"
 #include "ops/own_ops.h"
 #include "record/record.h"
 #include "speculate/recorder/recorder.h"

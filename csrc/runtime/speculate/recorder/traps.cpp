@@ -1,8 +1,6 @@
 // Swaps the C pointers of the trapped functions and properties while any thread is in a speculation.
 #include "speculate/recorder/traps.h"
 
-#include <torch/csrc/Exceptions.h>
-
 #include "core/hooks.h"
 #include "speculate/recorder/numbers.h"
 #include "watch/frames.h"

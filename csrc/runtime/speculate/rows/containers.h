@@ -1,13 +1,6 @@
 // The Python values that a row may hold besides tensors: atoms, which cannot change, and containers.
 #pragma once
 
-#include <c10/util/flat_hash_map.h>
-#include <torch/csrc/Layout.h>
-#include <torch/csrc/MemoryFormat.h>
-#include <torch/csrc/Size.h>
-
-#include <span>
-
 #include "core/python.h"
 
 namespace fb {

@@ -1,9 +1,6 @@
 // Reads each row into a key of words, so that rows with equal keys form a class, and chooses the representatives.
 #include "speculate/rows/rows.h"
 
-#include <c10/util/flat_hash_map.h>
-#include <torch/csrc/autograd/variable.h>
-
 #include "core/tensors.h"
 
 namespace fb {

@@ -1,8 +1,6 @@
 // Reads and makes DTensors through their private slots.
 #include "speculate/rows/shards.h"
 
-#include <c10/util/flat_hash_map.h>
-
 #include "speculate/rows/containers.h"
 
 namespace fb {

@@ -1,8 +1,4 @@
 // Runs a record by its CollectivePlan, with one coalesced call for each level, kind of collective, group and dtype.
-#include <ATen/MethodOperators.h>
-#include <ATen/ops/cat.h>
-#include <ATen/ops/split_with_sizes_copy.h>
-#include <c10/core/StreamGuard.h>
 
 #include "core/memory.h"
 #include "speculate/run/commit.h"

@@ -1,10 +1,6 @@
 // Allocates what a commit needs, makes the random draws in the order of the plain loop, and has the ops executed.
 #include "speculate/run/commit.h"
 
-#include <ATen/ops/empty_strided.h>
-#include <c10/core/StreamGuard.h>
-
-#include "core/memory.h"
 #include "record/random_ops.h"
 #include "speculate/passes/passes.h"
 #include "speculate/run/executor.h"

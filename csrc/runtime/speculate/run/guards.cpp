@@ -1,9 +1,6 @@
 // Computes the operands of guards and requirements in dry runs, and compares them with what the step was told.
 #include "speculate/run/guards.h"
 
-#include <ATen/MethodOperators.h>
-
-#include "core/memory.h"
 #include "speculate/run/executor.h"
 
 namespace fb {

@@ -1,5 +1,4 @@
 // Follows the recipes of each cohort's Outcome for every row: makes its results, and edits its state.
-#include <ATen/ops/as_strided.h>
 
 #include "core/collector.h"
 #include "speculate/run/commit.h"

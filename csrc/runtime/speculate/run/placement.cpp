@@ -1,9 +1,6 @@
 // Finds memory for the values of a record, and fetches the numbers that the host needs.
 #include "speculate/run/placement.h"
 
-#include <ATen/MethodOperators.h>
-
-#include "core/memory.h"
 #include "trace/results.h"
 
 namespace fb {
