@@ -14,12 +14,10 @@ import torch
 from ..errors import BuildError
 from . import cache, shared_header, toolchain
 
-# A translation unit costs several seconds before its first line of ours, so neighbouring layers share one.
+# Each translation unit compiles torch's and pybind11's inline code again, which costs an eighth of the whole build.
 _UNITS = (
-    ("speculate",),
-    ("core", "launch", "graph", "module"),
-    ("ops", "trace", "schedule"),
-    ("record", "watch", "intercept"),
+    ("watch", "intercept", "speculate"),
+    ("core", "launch", "graph", "ops", "trace", "schedule", "record", "module"),
 )
 _LIBRARIES = ("-lc10", "-ltorch_cpu", "-ltorch_python", "-ldl")
 _FLAGS = (
@@ -50,15 +48,12 @@ def build(folder: Path) -> Path:
     _link_inputs(folder)
     # A copy, or an edit during the build would be stored under the name of the text from before it.
     shutil.copytree(toolchain.SOURCES, folder / "csrc", copy_function=shutil.copyfile)
-    shutil.copyfile(folder / "csrc/runtime/core/precompiled.h", folder / "precompiled.h")
     compiler = ninja.escape(shlex.join([*toolchain.compiler(), *_FLAGS]))
     stale: dict[str, str] = {}  # The object files that must be compiled, by the names of their cache entries.
     with (folder / "build.ninja").open("w") as file:
         writer = ninja.Writer(file)
-        writer.rule("precompile", f"{compiler} {_INCLUDES} -x c++-header $in -o $out")
-        writer.rule("compile", f"{compiler} {_INCLUDES} -I$unit -include precompiled.h -c $in -o $out")
+        writer.rule("compile", f"{compiler} {_INCLUDES} -I$unit -c $in -o $out")
         writer.rule("link", f"{compiler} -shared $in -Ltorch/lib {shlex.join(_LIBRARIES)} -o $out")
-        writer.build("precompiled.h.gch", "precompile", "precompiled.h")
         for layers in _UNITS:
             unit = layers[0]
             entry = f"unit-{_key(version, compiler, _write_unit(folder / unit, layers))}.o"
@@ -66,9 +61,7 @@ def build(folder: Path) -> Path:
                 (folder / f"{unit}.o").write_bytes(found.read_bytes())
                 continue
             stale[entry] = f"{unit}.o"
-            writer.build(
-                f"{unit}.o", "compile", f"{unit}/unit.cpp", implicit="precompiled.h.gch", variables={"unit": unit}
-            )
+            writer.build(f"{unit}.o", "compile", f"{unit}/unit.cpp", variables={"unit": unit})
         writer.build("runtime.so", "link", [f"{layers[0]}.o" for layers in _UNITS])
     toolchain.run([Path(ninja.BIN_DIR) / "ninja", "runtime.so"], folder)
     for entry, name in stale.items():
@@ -90,9 +83,9 @@ def _link_inputs(folder: Path) -> None:
 def _write_unit(folder: Path, layers: tuple[str, ...]) -> str:
     """Writes the unit's source and its shared.h. Gives all the text of ours that goes into its object file."""
     root = folder.parent / "csrc/runtime"
-    files = [path for layer in layers for path in sorted((root / layer).rglob("*.cpp"))]
+    files = [root / "core/external.h", *(path for layer in layers for path in sorted((root / layer).rglob("*.cpp")))]
     unit = "".join(f'#include "{path.relative_to(root)}"\n' for path in files)
-    text = unit + (folder.parent / "precompiled.h").read_text()
+    text = unit
     for path in files:  # The list grows by the headers that are found.
         text += (own := path.read_text())
         included = [root / name for name in re.findall(r'#include "(.+/.+)"', own)]

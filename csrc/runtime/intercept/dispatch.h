@@ -21,6 +21,11 @@ const Reason* record_opaque_call(Operator& op, BoxedCall& call);
 bool record_random_call(const Operator& op, BoxedCall& call);
 bool record_foreach_call(Operator& op, BoxedCall& call);
 
+// The fast path of a foreach call in a speculation, where each item is an op of its own row. It needs the trace's lock,
+// and gives false, having recorded nothing, if any item needs the boxed route.
+bool record_items(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options, size_t count,
+                  std::vector<at::Tensor>& results);
+
 void boxed_kernel(const c10::OperatorHandle& handle, c10::DispatchKeySet keys, torch::jit::Stack* stack);
 
 // The rest is for a call that PyTorch will run itself. It needs the trace's lock, but for counting.

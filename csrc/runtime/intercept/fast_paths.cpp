@@ -331,11 +331,11 @@ struct FastPath : Hook {
   }
 
   PyObject* record_foreach(const Call& call, const Overload& overload, const Matcher& matcher) const {
-    if (speculation) return proceed(call);
     std::vector<at::Tensor> results;
     const auto recorded = [&] {
       const TraceLock lock;
-      return record_list(*overload.op, matcher.bound.args, matcher.options, matcher.width, results);
+      const auto record = speculation ? record_items : record_list;
+      return record(*overload.op, matcher.bound.args, matcher.options, matcher.width, results);
     };
     if (!recorded()) return proceed(call);
     if (overload.op->destination >= 0) {

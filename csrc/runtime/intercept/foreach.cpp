@@ -5,6 +5,12 @@
 namespace fb {
 namespace {
 
+c10::SmallVector<Argument, kMaxArguments> arguments_of(c10::ArrayRef<Argument> all, size_t item) {
+  c10::SmallVector<Argument, kMaxArguments> args;
+  for (const Argument& arg : all) args.push_back(arg.strange ? arg : arg.item(item));
+  return args;
+}
+
 class ForeachCall {
  public:
   ForeachCall(Operator& op, BoxedCall& call) : op_(op), call_(call), options_(call.options(op)) {
@@ -54,19 +60,13 @@ class ForeachCall {
     });
   }
 
-  c10::SmallVector<Argument, kMaxArguments> arguments_of(size_t item) const {
-    c10::SmallVector<Argument, kMaxArguments> args;
-    for (const Argument& arg : bound_.args) args.push_back(arg.strange ? arg : arg.item(item));
-    return args;
-  }
-
   // Gives a reason if PyTorch must have the whole call.
   const Reason* identify_items() {
     bool any = false;
     const Reason* reason = reasons::kRefused;
     std::optional<bool> is_even;
     for (size_t item = 0; item < count_; ++item) {
-      const Signature* const signature = identify(op_, arguments_of(item), options_, reason);
+      const Signature* const signature = identify(op_, arguments_of(bound_.args, item), options_, reason);
       if (signature && signature->even_list && !is_even) is_even = is_even_list();
       if (is_even == false) return reasons::kUnevenList;
       if (reason == reasons::kNeedsGrad || (signature && signature->refused)) return reason;
@@ -85,7 +85,7 @@ class ForeachCall {
   // If it gives false, the item's tensors are ready for PyTorch.
   bool record_item(size_t item, at::Tensor& result) const {
     const TraceLock lock;
-    const auto args = arguments_of(item);
+    const auto args = arguments_of(bound_.args, item);
     const Verdict& verdict = verdicts_[item];
     const Reason* const reason = verdict.reason ? verdict.reason : fb::record(*verdict.signature, args, result);
     if (!reason) return true;
@@ -117,6 +117,26 @@ class ForeachCall {
 };
 
 }  // namespace
+
+bool record_items(Operator& op, c10::ArrayRef<Argument> args, c10::ArrayRef<c10::IValue> options, size_t count,
+                  std::vector<at::Tensor>& results) {
+  c10::SmallVector<const Signature*, 32> signatures;
+  for (size_t item = 0; item < count; ++item) {
+    const auto own = arguments_of(args, item);
+    const Reason* reason = nullptr;
+    signatures.push_back(identify(op, own, options, reason));
+    if (reason || signatures.back()->even_list || !speculation->any_symbolic(own) ||
+        speculation->must_see(own, op.destination < 0 ? nullptr : own[op.destination].tensor)) {
+      return false;
+    }
+  }
+  results.resize(count);
+  for (size_t item = 0; item < count; ++item) {
+    if (const Reason* reason = record(*signatures[item], arguments_of(args, item), results[item]))
+      speculation->fail(op.name, reason);
+  }
+  return true;
+}
 
 bool record_foreach_call(Operator& op, BoxedCall& call) { return ForeachCall(op, call).record(); }
 

@@ -100,7 +100,11 @@ std::vector<std::set<Word>> fingerprints_by_class(const Record& record) {
 }
 
 bool treats_classes_alike(const Record& record) {
-  return std::ranges::all_of(fingerprints_by_class(record), [](const std::set<Word>& own) { return own.size() <= 1; });
+  std::vector<std::optional<Word>> first(record.rows.classes.size());
+  return std::ranges::all_of(record.cohorts, [&](const Cohort& cohort) {
+    const Word own = record.fingerprints[&cohort - record.cohorts.data()].exact;
+    return std::exchange(first[record.rows.class_of(cohort.rows[0])], own).value_or(own) == own;
+  });
 }
 
 Word order_of(const Record& record) {

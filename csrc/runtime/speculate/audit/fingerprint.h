@@ -8,7 +8,9 @@ namespace fb {
 // It follows the record as that grows, since an audit drops its older ops.
 class Fingerprinter {
  public:
-  Fingerprinter(const Record& record, Names& names) : record_(record), names_(names) {}
+  Fingerprinter(const Record& record, Names& names) : record_(record), names_(names) {
+    if (record.rows.is_audited()) pairs_.reserve(16 * record.rows.classes.size());
+  }
 
   // Adds the instructions that are new since the last call. None of them may have an undecided owner.
   void add_instructions();

@@ -16,7 +16,7 @@ class Rows::Reader {
     key_[0] = group;
     seen_.clear();
     for (PyObject** items : columns_) {
-      if (prefetches_ && row + 3 * kRowsAhead < count_) prefetch(items + row);
+      if (row + 3 * kRowsAhead < count_) prefetch(items + row);
       walk(items[row], 0);
     }
     rows_.starts_.push_back(rows_.nodes_.size());
@@ -219,7 +219,6 @@ class Rows::Reader {
 
   Rows& rows_;
   const size_t count_;
-  const bool prefetches_ = count_ > 256;  // Fewer tensors are in the processor's cache anyway.
   c10::SmallVector<PyObject**, 8> columns_;
   ska::flat_hash_map<Word, int> by_hash_;
   int last_ = 0;

@@ -18,6 +18,7 @@ class OutcomeWriter {
       outcome_ = &record_.outcomes[cohort];
       node_count_ = record_.cohorts[cohort].kind->nodes.size();
       const std::vector<int>& members = record_.cohorts[cohort].rows;
+      advance_versions(members);
       for (member_ = 0; member_ < members.size(); ++member_) {
         nodes_ = record_.rows.nodes(members[member_]);
         PyList_SET_ITEM(results.ptr(), members[member_], repeat_outcome().release().ptr());
@@ -31,11 +32,24 @@ class OutcomeWriter {
     return THPVariable_Unpack(nodes[node].object.ptr());
   }
 
-  py::object repeat_outcome() {
-    for (const auto& [node, steps] : outcome_->version_steps) {
-      auto& counter = const_cast<c10::VariableVersion&>(tensor_of(nodes_, node).getIntrusivePtr()->version_counter());
+  // The counters are found first. Each is three cache misses away, and an atomic add would wait for those one by one.
+  void advance_versions(const std::vector<int>& members) const {
+    c10::SmallVector<std::pair<const c10::VariableVersion*, int64_t>, 256> counters;
+    for (int row : members) {
+      for (const auto& [node, steps] : outcome_->version_steps) {
+        const c10::VariableVersion& counter =
+            tensor_of(record_.rows.nodes(row), node).getIntrusivePtr()->version_counter();
+        __builtin_prefetch(*reinterpret_cast<void* const*>(&counter), /*for_write=*/1);
+        counters.emplace_back(&counter, steps);
+      }
+    }
+    for (const auto& [found, steps] : counters) {
+      auto& counter = const_cast<c10::VariableVersion&>(*found);
       steps == 1 ? counter.bump() : counter.set_version(counter.current_version() + steps);
     }
+  }
+
+  py::object repeat_outcome() {
     // All tensors are made before any edit, since a view must be of a row's tensor as it was before it was rebound.
     tensors_.clear();
     for (const TensorRecipe& recipe : outcome_->tensors) tensors_.push_back(make_tensor(recipe));
