@@ -16,10 +16,10 @@ import torch
 from support import python
 
 import foreach_backend as fb
-from foreach_backend import config
+from foreach_backend import config, reasons
 from foreach_backend.backends import kernels
 from foreach_backend.errors import BuildError
-from foreach_backend.jit import cache, runtime
+from foreach_backend.jit import cache, runtime, runtime_build, toolchain
 
 STEP = """
 import torch, foreach_backend as fb
@@ -195,3 +195,24 @@ def test_without_a_compiler_there_is_one_warning_and_right_results(tmp_path):
     done = python(STEP * 2 + compiled, FOREACH_BACKEND_CACHE_DIR=str(tmp_path), CXX="no-such-compiler")
     assert done.stdout.splitlines() == ["-3.0 0 0", "-3.0 0 0", "[-2.0, -2.0, -2.0]"]
     assert done.stderr.count("install g++ or clang++") == 1
+
+
+@pytest.mark.parametrize(
+    ("edited", "rebuilt"),
+    [
+        ("speculate/recording.cpp", [True, False]),
+        ("schedule/waves.cpp", [False, True]),
+        ("core/number.h", [True, True]),
+    ],
+)
+def test_an_edit_rebuilds_only_the_units_that_include_it(tmp_path, edited, rebuilt):
+    shutil.copytree(toolchain.SOURCES, tmp_path / "csrc")
+
+    def units(name):
+        return [runtime_build._write_unit(tmp_path / f"{name}-{x[0]}", x) for x in runtime_build._UNITS]
+
+    before = units("before")
+    with (tmp_path / "csrc/runtime" / edited).open("a") as file:
+        file.write("// An edit.\n")
+    with mock.patch.object(reasons, "ALONE", reasons.ALONE._replace(text="reworded")):
+        assert [old != new for old, new in zip(before, units("after"))] == rebuilt
