@@ -12,6 +12,7 @@ import operator
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -133,10 +134,7 @@ def _apply(changes: Sequence[Change], is_undoing: bool) -> None:
         contents, holder, key, _, old, new = change
         old, new = (new, old) if is_undoing else (old, new)
         if key is _ORDER:
-            for each in new:
-                if (moved := dict.get(holder, each, UNSET)) is not UNSET:
-                    _write_entry(holder, each, UNSET)
-                    _write_entry(holder, each, moved)
+            _reorder(holder, new)
         elif key is None and contents not in _TABLES:
             contested = contested if _replace_items(holder, old, new) else change
         elif is_undoing and _value_of(change) is not old:
@@ -150,6 +148,14 @@ def _apply(changes: Sequence[Change], is_undoing: bool) -> None:
             f"foreach_backend: cannot take back a recording's change to {contested}, since another thread may have "
             "written it at the same time. Change it outside the call, or hold a lock around the change."
         )
+
+
+def _reorder(holder: Any, keys: Entries) -> None:
+    """Puts these keys first. The loop is native, so no other thread runs while a key is missing."""
+    base: Any = OrderedDict if isinstance(holder, OrderedDict) else dict
+    wanted = dict.fromkeys([*keys, *base.keys(holder)])
+    taken, put = itertools.tee(filter(partial(dict.__contains__, holder), wanted))
+    deque(map(partial(base.__setitem__, holder), put, map(partial(base.pop, holder), taken)), maxlen=0)
 
 
 def _value_of(change: Change) -> Any:
@@ -178,13 +184,9 @@ def _replace_items(holder: Any, old: Entries, new: Any) -> bool:
         added = set(new) - set(old)
         set.difference_update(holder, set(old) - set(new))
         set.update(holder, added)
-    elif isinstance(holder, list) and _are_the_same(list.copy(holder)[: len(old)], old):
-        list.__setitem__(holder, slice(len(old)), new)
-    elif isinstance(holder, deque) and _are_the_same(list(deque.__iter__(holder))[: len(old)], old):
-        for _ in old:
-            deque.popleft(holder)
-        deque.extendleft(holder, reversed(new))
-    elif isinstance(holder, (list, deque)) or new is UNSET:
+    elif isinstance(holder, (list, deque)):
+        return _replace_sequence(holder, old, new)
+    elif new is UNSET:
         return False
     elif isinstance(holder, (bytearray, array.array)):
         holder[:] = new[0] if isinstance(holder, bytearray) else array.array(holder.typecode, new[0])
@@ -192,3 +194,31 @@ def _replace_items(holder: Any, old: Entries, new: Any) -> bool:
         numpy = sys.modules["numpy"]
         numpy.asarray(holder)[...] = numpy.frombuffer(new[0], holder.dtype).reshape(holder.shape)
     return True
+
+
+def _replace_sequence(holder: Any, old: Entries, new: Entries) -> bool:
+    """Each write is one native call, so another thread never sees the sequence half restored."""
+    base: Any = list if isinstance(holder, list) else deque
+    now = list(base.__iter__(holder))
+    if _are_the_same(old[: len(new)], new) and (places := _places_of(old[len(new) :], now)) is not None:
+        # Items were only appended. They may have moved since, if another thread has undone an append of its own.
+        for place in places:
+            base.__delitem__(holder, place)
+        return True
+    # A bounded deque that is full drops an old item for each one that another thread appends.
+    is_full = base is deque and len(now) == holder.maxlen
+    for dropped in range(max(is_full * len(old), 1)):
+        if _are_the_same(now[: len(old) - dropped], old[dropped:]):
+            if base is list:
+                list.__setitem__(holder, slice(len(old)), new)
+            else:
+                deque.__init__(holder, new + now[len(old) - dropped :], holder.maxlen)
+            return True
+    return False
+
+
+def _places_of(items: Entries, sequence: Entries) -> list[int] | None:
+    """Finds the last places at which the items lie in this order, and gives them from the highest to the lowest."""
+    places = iter(range(len(sequence) - 1, -1, -1))
+    found = [next((at for at in places if sequence[at] is item), -1) for item in reversed(items)]
+    return None if -1 in found else found

@@ -14,6 +14,7 @@ import io
 import os
 import random
 import signal
+import sys
 import time
 import warnings
 from collections.abc import Iterator
@@ -73,6 +74,8 @@ def _candidates() -> Iterator[Trap]:
             yield function, reasons.side_effect(f"it calls `{name}`"), trigger
     for function in (torch.Tensor.size, torch.Tensor.numel, torch.Tensor.nelement, torch.numel):
         yield function, reasons.MEASURES_STACK, Trigger.ON_STACKS
+    if numpy := sys.modules.get("numpy"):
+        yield numpy.ndarray.resize, reasons.side_effect("it resizes an array"), Trigger.ALWAYS
     clocks = [getattr(time, name + unit) for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")]
     clocks += (time.process_time, datetime.datetime.now)
     yield from ((x, reasons.unwatched("it reads a clock"), Trigger.OUTSIDE_OUTPUT) for x in clocks)

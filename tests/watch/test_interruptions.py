@@ -155,6 +155,46 @@ def test_a_log_that_both_threads_append_to(meanwhile, kind):
     assert list(log) == ["old", "theirs", *["begin", "end"] * len(ps)]
 
 
+def test_a_full_window_that_both_threads_append_to(meanwhile):
+    window, ps = collections.deque(range(5), maxlen=5), with_gradients()[:3]
+    wait = meanwhile(lambda: window.append("theirs"))
+    fb.foreach_map(lambda p: (window.append("ours"), wait()), ps)
+    assert list(window) == [4, "theirs", *["ours"] * 3]
+
+
+def test_an_append_is_undone_though_an_earlier_item_has_gone(meanwhile):
+    log, ps = ["old", "theirs"], with_gradients()
+    wait = meanwhile(lambda: log.remove("theirs"))
+    fb.foreach_map(lambda p: (log.append("ours"), wait()), ps)
+    assert log == ["old", *["ours"] * len(ps)]
+
+
+@pytest.mark.parametrize("kind", [dict, collections.OrderedDict])
+def test_a_key_that_another_thread_adds_stays_last(meanwhile, kind):
+    cache = kind(x=1, y=2)
+    wait = meanwhile(lambda: cache.update(z=3))
+    fb.foreach_map(lambda p: (cache.pop("x", 0), wait()), with_gradients())
+    assert list(cache) == ["y", "z"]
+
+
+def test_a_thread_s_write_stays_in_globals_with_an_odd_key(meanwhile):
+    variables = {"n": 0, 1: 1}
+    variables["wait"] = meanwhile(lambda: variables.update(n=5))
+    fb.foreach_map(eval("lambda p: wait() and n", variables), with_gradients())
+    assert variables["n"] == 5
+
+
+def test_an_array_may_be_resized(meanwhile):
+    numpy = pytest.importorskip("numpy")
+    own, theirs = numpy.zeros(500_000), numpy.zeros(500_000)
+    wait = meanwhile(lambda: theirs.resize(10, refcheck=False))
+    shrink = lambda p: (theirs.ndim, wait(), own.resize(10, refcheck=False))
+    with pytest.raises(RuntimeError, match="another thread"):
+        fb.foreach_map(shrink, with_gradients())
+    fb.foreach_map(shrink, with_gradients())
+    assert len(own) == len(theirs) == 10
+
+
 def test_a_request_that_a_dropped_speculation_has_taken_is_put_back(meanwhile):
     requests, served = {}, []
     wait = meanwhile(lambda: requests.update(save=True))

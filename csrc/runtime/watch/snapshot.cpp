@@ -27,13 +27,28 @@ py::bytes bytes_in(PyObject* array) {
   return copy;
 }
 
-// A NumPy array stays where it is, and allocates when it is asked for its buffer. A `bytearray` or an `array.array`
-// may move, and does not allocate. Only those two count their exports, and so have a function to release one.
+// These fields are part of NumPy's stable ABI. The hash changes when `resize` has freed the array's memory.
+Word place_of_numpy_array(PyObject* object) {
+  struct Fields {
+    PyObject head;
+    const char* data;
+    int rank;
+    const Py_ssize_t* sizes;
+  };
+  const Fields& array = *reinterpret_cast<Fields*>(object);
+  return std::accumulate(array.sizes, array.sizes + array.rank, word_of(array.data), mixed);
+}
+
+// A NumPy array allocates when it is asked for its buffer, so its saved address is used. A `bytearray` or an
+// `array.array` does not allocate. Only those two count their exports, and so have a function to release one.
+bool is_numpy_array(PyObject* array) { return !builtin_base(array)->tp_as_buffer->bf_releasebuffer; }
+
 std::string_view memory_of(const Location& array) {
+  if (is_numpy_array(array.holder.ptr()))
+    return place_of_numpy_array(array.holder.ptr()) == array.place ? array.memory : "";
   const PyBufferProcs* const buffer = builtin_base(array.holder.ptr())->tp_as_buffer;
   Py_buffer view;
-  if (!buffer->bf_releasebuffer || buffer->bf_getbuffer(array.holder.ptr(), &view, PyBUF_SIMPLE) < 0)
-    return array.memory;
+  if (buffer->bf_getbuffer(array.holder.ptr(), &view, PyBUF_SIMPLE) < 0) return array.memory;
   buffer->bf_releasebuffer(view.obj, &view);
   Py_DECREF(view.obj);
   return {static_cast<char*>(view.buf), size_t(view.len)};
@@ -67,12 +82,22 @@ void for_each_referent(PyObject* container, PyTypeObject* type, c10::function_re
   type->tp_traverse(container, call, &pass_on);
 }
 
+// A lookup by hash could call the `__eq__` of a key that is no string.
+PyObject* scan_for_variable(PyObject* table, PyObject* name) {
+  PyObject *key, *value;
+  for (Py_ssize_t at = 0; PyDict_Next(table, &at, &key, &value);) {
+    if (PyUnicode_CheckExact(key) && PyUnicode_Compare(key, name) == 0) return value;
+  }
+  return nullptr;
+}
+
 // For any location but an array.
 template <class Visit>
 void for_each_entry(const Location& location, Visit visit) {
   PyObject *const holder = location.holder.ptr(), *key = location.key.ptr(), *value;
   if (key) {
-    value = location.contents == Contents::Slot ? value_in_slot(holder, key) : find_variable(table_of(holder), key);
+    const auto find = location.has_odd_keys ? scan_for_variable : find_variable;
+    value = location.contents == Contents::Slot ? value_in_slot(holder, key) : find(table_of(holder), key);
     if (value) visit(value);
   } else if (location.contents == Contents::List) {
     for (Py_ssize_t at = 0; at < PyList_GET_SIZE(holder); ++at) visit(PyList_GET_ITEM(holder, at));
@@ -111,7 +136,6 @@ bool holds(const Location& location, Snapshot::Entries entries) {
   return same && next == entries.size();
 }
 
-// A lookup in any other table may call the `__eq__` of a key.
 bool has_only_string_keys(PyObject* table) {
   PyObject* key;
   for (Py_ssize_t at = 0; PyDict_Next(table, &at, &key, nullptr);) {
@@ -128,6 +152,8 @@ size_t entry_count(PyObject* container, Contents contents) {
 }
 
 Snapshot::Entries Snapshot::add(Location location) {
+  if (location.contents == Contents::Array && is_numpy_array(location.holder.ptr()))
+    location.place = place_of_numpy_array(location.holder.ptr());
   append_entries(location, entries_);
   ends_.push_back(entries_.size());
   locations_.push_back(std::move(location));
@@ -148,7 +174,7 @@ void Snapshot::end_turn(bool was_own) {
   histories_.resize(locations_.size());
   ska::flat_hash_map<PyObject*, bool> can_look_up;
   for (size_t at = 0; at < locations_.size(); ++at) {
-    const Location& location = locations_[at];
+    Location& location = locations_[at];
     History& history = histories_[at];
     if (location.contents == Contents::Array) {
       const size_t digest = std::hash<std::string_view>()(memory_of(location));
@@ -158,10 +184,17 @@ void Snapshot::end_turn(bool was_own) {
     if (location.contents == Contents::Variable) {
       const auto [known, fresh] = can_look_up.emplace(location.holder.ptr(), false);
       if (fresh) known->second = has_only_string_keys(table_of(known->first));
-      if (!known->second) continue;
+      location.has_odd_keys = !known->second;
     }
     auto& turns = history.turns;
     if (!holds(location, turns.empty() ? saved_entries(at) : turns.back().second)) {
+      // Successive turns of the other threads count as one, or the history would grow with every switch.
+      if (!was_own && !turns.empty() && !turns.back().first) {
+        for (py::object& entry : turns.back().second) {
+          entry.ref_count() > 1 ? void(entry = {}) : orphans_.push_back(std::move(entry));
+        }
+        turns.pop_back();
+      }
       append_entries(location, turns.emplace_back(was_own, 0).second);
     } else if (!turns.empty() && turns.back().first) {
       // The other threads have left these entries alone. They must be let go, since a proxy or a lazy number that is

@@ -12,9 +12,11 @@ class Snapshot {
   struct Location {
     Contents contents;
     py::object holder;
-    py::object key;           // the name of a variable, or the descriptor of a slot
-    py::object name;          // the name by which code has reached the location, for messages
-    std::string_view memory;  // the bytes that an array spans
+    py::object key;             // the name of a variable, or the descriptor of a slot
+    py::object name;            // the name by which code has reached the location, for messages
+    std::string_view memory;    // the bytes that an array spans
+    Word place = 0;             // a hash of a NumPy array's address and sizes
+    bool has_odd_keys = false;  // a variable's table has keys that are no strings
   };
 
   // A dict's keys and values alternate. A variable or a slot has one entry, or none while it is unset. An array's one
@@ -50,6 +52,7 @@ class Snapshot {
   std::vector<py::object> entries_;  // of all locations, one after the other
   std::vector<size_t> ends_;         // where each location's entries end
   std::vector<History> histories_;   // by location; empty as long as no other thread has run
+  std::vector<py::object> orphans_;  // entries that nothing else holds, and that `end_turn` must not free
   // It is the last member, so that it stops listening before the others are destroyed.
   GilListener listener_{[this](bool was_own) { end_turn(was_own); }};
 };
