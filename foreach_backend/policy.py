@@ -3,6 +3,8 @@
 How one launch is tuned belongs to its back end, and the size of a cache to that cache.
 """
 
+from enum import IntEnum
+
 # What makes a loop
 
 # A value with more readers belongs to the whole loop, not to one of its iterations.
@@ -81,6 +83,15 @@ GRAPH_WAVE_EIGHTHS = 6
 CACHED_WAVE_BYTES = 4 << 20
 
 # Running Python once per shape
+
+
+class Merging(IntEnum):
+    """How far rows may differ in their shapes, or in their groups, and still share a class."""
+
+    ALIKE = 0  # in any sizes but 0; in any numbers but 0
+    EQUAL = 1  # in sizes, if the same ones are 1 and the same ones are equal; in the group, if its settings are equal
+    NONE = 2
+
 
 # With fewer parameters for each proxy row, a block is quicker.
 MIN_ROWS_PER_PROXY = 2

@@ -155,6 +155,11 @@ FEW_ALIKE = Reason(
     "few parameters are alike in shape, group and state", "remove `independent=True`, which gains nothing here"
 )
 
+# Users never see these three: the rows are sorted into more classes, and the code runs again.
+READS_SIZE = Reason("it needs a size that differs within a class", "nothing")
+NEEDS_ONES = Reason("it needs to know which sizes are 1", "nothing")
+TELLS_GROUPS_APART = Reason("it could tell its groups apart", "nothing")
+
 KEEP_IN_A_TENSOR = "keep the value in a tensor, and read it after the call if Python needs it"
 _host = partial(Reason, remedy=KEEP_IN_A_TENSOR)
 READS_TO_HOST = _host("it reads a tensor to the host in another way than as one real number")
@@ -264,6 +269,7 @@ AUDIT_TOO_LARGE = _memory("an audit of so many tensors needs more than the memor
 
 _surroundings = partial(Reason, remedy="use plain `fuse()` here")
 DEBUGGER = _surroundings("a debugger or another tool has taken over how Python runs")
+BREAKPOINT = Reason("a debugger may stop in it, and must show real values", "nothing, once the debugger has left")
 IN_COMPILED_CODE = _surroundings("it was called from a compiled function")
 CAPTURING = _surroundings("a CUDA graph is being captured")
 WRAPPED_STEP = _surroundings("other code has wrapped its step")

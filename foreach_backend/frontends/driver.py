@@ -10,16 +10,16 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import reasons
-from ..compat import distributed
 from ..diagnostics import report
 from ..diagnostics.report import Mention
 from ..jit import runtime
 from ..policy import MAX_GUESSES
+from .hints import Hints
 from .speculation import CannotSpeculate, Failure, Speculation
 from .vote import Vote, agree_on
 
 if TYPE_CHECKING:
-    from ..jit.native import Paths, Rows
+    from ..jit.native import Rows
 
 
 class Policy(NamedTuple):
@@ -53,18 +53,11 @@ class Program(NamedTuple):
     """The user's rows and code, for one call."""
 
     columns: list[list[Any]]
-    group_sizes: list[int] | None  # of an optimizer's groups; a map has none
     record: Callable[[Rows], Speculation]
+    groups: list[dict[str, Any]]  # of an optimizer
+    group_sizes: list[int] | None = None  # a map has none
     # Is given a speculation that has succeeded. It may undo that and raise CannotSpeculate.
     audit: Callable[[Any], None] | None = None
-
-
-class Hints:
-    """What earlier recordings have shown about how to sort the rows. Stale hints cost a retry, and never a value."""
-
-    tags: tuple[str, ...] = (distributed.PARAMETER_MARK,)  # the attributes of tensors that the code is known to use
-    paths: Paths | None = None  # the branches that each row took last
-    has_lazy_floats = False
 
 
 class NoRoom(CannotSpeculate):
@@ -74,8 +67,6 @@ class NoRoom(CannotSpeculate):
 def run(program: Program, policy: Policy, hints: Hints, vote: Vote | None) -> Any:
     """Gives the result of the call, or raises CannotSpeculate with nothing changed. The caller holds signals."""
     speculation = _record(program, policy, hints)
-    if program.audit and policy.is_audited:
-        program.audit(speculation)
     try:
         shares, label = agree_on(speculation.record, vote)
     except CannotSpeculate:
@@ -89,23 +80,40 @@ def _record(program: Program, policy: Policy, hints: Hints) -> Speculation:
     rows = _read_rows(program, policy, hints)
     guesses = 0
     while True:
-        if hints.paths:
-            rows.regroup(hints.paths)
         if policy.needs_alike_rows and not rows.has_enough_alike():
             hints.paths = None
             raise CannotSpeculate(reasons.FEW_ALIKE)
         speculation = program.record(rows)
         recording = speculation.recording
-        hints.paths = recording.paths
-        if not speculation.failure:
+        hints.paths = recording.paths or (hints.paths if speculation.failure else None)
+        if not (refusal := _check(speculation, program, policy)):
             return speculation
+        kind, failure = refusal
+        if recording.guessed_wrong:
+            if (guesses := guesses + 1) == MAX_GUESSES:
+                raise kind(failure)
+        elif recording.wanted_attribute is not None:
+            hints.tags += (recording.wanted_attribute,)
+            rows = _read_rows(program, policy, hints)
+        else:
+            finer = hints.sorting.refined(failure.reason, rows, recording.has_lone_stack)
+            if finer == hints.sorting or kind is NoRoom:
+                raise kind(failure)
+            hints.sorting = finer
+        rows.sort(*hints.sorting, hints.paths, program.groups)
+
+
+def _check(speculation: Speculation, program: Program, policy: Policy) -> tuple[type[CannotSpeculate], Failure] | None:
+    """If the speculation must not be committed, this undoes it and says why."""
+    if speculation.failure:
         speculation.undo()
-        if recording.guessed_wrong and (guesses := guesses + 1) < MAX_GUESSES:
-            continue
-        if recording.wanted_attribute is None:
-            raise (NoRoom if recording.lacks_room else CannotSpeculate)(speculation.failure)
-        hints.tags += (recording.wanted_attribute,)
-        rows = _read_rows(program, policy, hints)
+        return NoRoom if speculation.recording.lacks_room else CannotSpeculate, speculation.failure
+    try:
+        if program.audit and policy.is_audited:
+            program.audit(speculation)
+    except CannotSpeculate as refusal:
+        return type(refusal), refusal.failure
+    return None
 
 
 def _read_rows(program: Program, policy: Policy, hints: Hints) -> Rows:
@@ -113,9 +121,15 @@ def _read_rows(program: Program, policy: Policy, hints: Hints) -> Rows:
 
     Only a step that is audited can have such floats: the classes of `torch.optim` keep their state in tensors.
     """
-    read = runtime.load().Rows
-    rows = read(program.columns, program.group_sizes, hints.tags, hints.has_lazy_floats, policy.runs_only_torch)
-    if policy.is_audited and not hints.has_lazy_floats and not rows.has_enough_alike():
-        rows = read(program.columns, program.group_sizes, hints.tags, True, policy.runs_only_torch)
+
+    def read(has_lazy_floats: bool) -> Rows:
+        made = runtime.load().Rows
+        rows = made(program.columns, program.group_sizes, hints.tags, has_lazy_floats, policy.runs_only_torch)
+        rows.sort(*hints.sorting, hints.paths, program.groups)
+        return rows
+
+    rows = read(hints.has_lazy_floats)
+    if policy.is_audited and not hints.has_lazy_floats and not hints.paths and not rows.has_enough_alike():
+        rows = read(True)
         hints.has_lazy_floats = rows.has_enough_alike()
     return rows

@@ -12,8 +12,9 @@ from .. import reasons
 from ..compat import aten
 from ..jit import runtime
 from . import driver, speculation
-from .driver import MAPPED, Hints, NoRoom, Program
+from .driver import MAPPED, NoRoom, Program
 from .eager.block import Block, new_block
+from .hints import Hints
 from .speculation import CannotSpeculate, Failure, Speculation
 from .vote import Vote, new_vote
 
@@ -79,4 +80,4 @@ def _map(
     runs_python = type(function) is not MethodDescriptorType or shared or aten.has_function_modes()
     with speculation.holding_signals() if runs_python else speculation.NO_HOLD:
         copies = list(map(list.copy, columns))  # another thread may shorten the user's lists
-        return driver.run(Program(copies, None, record), MAPPED, Hints(), vote)
+        return driver.run(Program(copies, record, []), MAPPED, Hints(), vote)

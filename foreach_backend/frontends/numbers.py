@@ -6,8 +6,6 @@ for the root of a negative number, the record requires the operand to lie in a s
 
 Any other use needs the number's value. A total over all rows is uniform, so the runtime can work its value out. A
 number of one row has no single value, so such a use of it fails the speculation.
-
-The classes derive from torch's symbolic numbers, so that torch's argument parser passes them on to the recorder.
 """
 
 from __future__ import annotations
@@ -22,8 +20,10 @@ from typing import Any
 
 import torch
 
-from .. import reasons
 from ..jit import runtime
+from . import group_numbers
+from .group_numbers import GroupFloat
+from .symbols import ARITHMETIC, COMPARISONS, Symbol, binary_operator, need_value
 
 _MOST = sys.float_info.max
 _TINY = sys.float_info.min  # `-_TINY` as a lower bound says that the number may be -inf; see `Lazy`
@@ -34,36 +34,7 @@ _LARGEST_EXPONENT = 709.0  # `math.exp` raises a little above this
 Bounds = tuple[float, float]
 
 
-def _fail() -> Any:
-    runtime.load().fail_speculation(reasons.NEEDS_REAL_NUMBER)
-    raise RuntimeError("foreach_backend: a number of a dropped recording was used later")
-
-
-class _Node:
-    """The object that torch's C++ holds for a symbolic number. Torch may pass it on, and other uses need the value."""
-
-    def __init__(self, number: Lazy) -> None:
-        self.number = number
-
-    def is_float(self) -> bool:
-        return type(self.number) is LazyFloat
-
-    def is_int(self) -> bool:
-        return type(self.number) is LazyInt
-
-    def maybe_as_int(self) -> None:
-        """Torch asks each symbolic int that it wraps whether it is a constant. None means that it is not."""
-
-    def guard_float(self, *where: object) -> Any:
-        return self.number._real()
-
-    guard_int = guard_float
-
-    def __getattr__(self, name: str) -> Any:
-        return _fail()
-
-
-class Lazy:
+class Lazy(Symbol):
     """A number with a lower and an upper bound, which save checks of its range.
 
     The bounds hold for finite values only, so the number may also be infinite or NaN. The exception is that a number
@@ -71,7 +42,6 @@ class Lazy:
     runtime counts the references to it, to learn whether any of them outlives the speculation.
     """
 
-    _kind: type
     _is_total = False
     _value: Any = None  # of a total, once it has been asked for
 
@@ -81,21 +51,9 @@ class Lazy:
         self._low = low if -_MOST <= low <= high else -_MOST
         self._high = high if low <= high <= _MOST else _MOST
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:  # so that `isinstance` takes this for a float or an int
-        return self._kind
-
-    @property
-    def node(self) -> _Node:
-        return _Node(self)
-
-    def __getattr__(self, name: str) -> Any:
-        getattr(self._kind, name)  # a name that real numbers lack raises here, without asking for the value
-        return getattr(self._real(), name)
-
     def _real(self) -> Any:
         if self._value is None:
-            self._value = self._tensor.item() if self._is_total else _fail()
+            self._value = self._tensor.item() if self._is_total else need_value()
         return self._value
 
     def _require(self, low: float = -_MOST, high: float = _MOST, infinite: bool = True, zero: bool = True) -> None:
@@ -109,7 +67,7 @@ class Lazy:
         low, high = (math.nan, math.nan) if math.isnan(sum(corners)) else (min(corners), max(corners))
         if tensor.dtype is torch.float64:
             return LazyFloat(tensor, low, high, self._mark)
-        return LazyInt(tensor, low, high, self._mark) if -_EXACT <= low and high <= _EXACT else _fail()
+        return LazyInt(tensor, low, high, self._mark) if -_EXACT <= low and high <= _EXACT else need_value()
 
     def __bool__(self) -> bool:
         return bool(self._real() if self._is_total else self._tensor)
@@ -138,12 +96,12 @@ class LazyInt(Lazy, torch.SymInt):  # type: ignore[misc]
 
 
 _LAZY = (LazyFloat, LazyInt)
-_FLOATS = (float, LazyFloat)
-_NUMBERS = (float, int, bool, *_LAZY)
+_FLOATS = (float, LazyFloat, GroupFloat)
+_NUMBERS = (float, int, bool, GroupFloat, *_LAZY)
 
 
 def _real(x: Any) -> Any:
-    return x._real() if type(x) in _LAZY else x
+    return x._real() if isinstance(x, Symbol) else x
 
 
 def real_if_total(x: Any) -> Any:
@@ -157,9 +115,11 @@ def _bounds(x: Any) -> Bounds:
         x._low, x._high = -_USUAL_COUNT, _USUAL_COUNT
     if type(x) in _LAZY:
         return x._low, x._high
+    if type(x) is GroupFloat:
+        return x.bounds()
     if type(x) is float:
         return (x, x) if -_MOST <= x <= _MOST else (-_MOST, _MOST)
-    return (x, x) if abs(x) <= _EXACT else _fail()
+    return (x, x) if abs(x) <= _EXACT else need_value()
 
 
 def _operand(x: Any, as_float: bool) -> Any:
@@ -195,9 +155,9 @@ def _divide(function: object, own: Lazy, a: Any, b: Any) -> Any:
 
 def _power(function: object, own: Lazy, a: Any, b: Any) -> Any:
     if type(b) in _LAZY or not math.isfinite(b):
-        return _fail()
+        return need_value()
     if type(a) is LazyInt and type(b) is not float and b >= 0:
-        return a * a if b == 2 else _fail()
+        return a * a if b == 2 else need_value()
     low, high = _bounds(a)
     is_whole = b == int(b)
     a._require(-math.inf if is_whole else 0, math.inf, infinite=False, zero=b >= 0)
@@ -236,25 +196,18 @@ def _beside_a_row(x: Lazy, function: object) -> Any:
     return x._real() if x._is_total and (function is not operator.add or x._value is not None) else x
 
 
-def _define(name: str, lazily: Callable[..., Any] | None, reflects: bool = True) -> None:
-    function = divmod if name == "divmod" else getattr(operator, f"__{name}__")
+def _define(name: str) -> None:
+    function = binary_operator(name)
+    lazily = _compare if name in COMPARISONS else _LAZY_FORMS.get(name)
     setattr(Lazy, f"__{name}__", lambda self, other: _binary(function, lazily, self, other))
-    if reflects:
+    if name in ARITHMETIC:
         setattr(Lazy, f"__r{name}__", lambda self, other: _binary(function, lazily, other, self))
 
 
-for _name in ("add", "sub", "mul"):
-    _define(_name, _arithmetic)
-_define("truediv", _divide)
-_define("pow", _power)
-for _name in "floordiv mod divmod and or xor lshift rshift".split():
-    _define(_name, None)
-for _name in "lt le gt ge eq ne".split():
-    _define(_name, _compare, reflects=False)
-for _name in "float int index round trunc floor ceil invert hash repr str format reduce_ex getnewargs".split():
-    setattr(Lazy, f"__{_name}__", lambda self, *args, name=_name: getattr(self._real(), f"__{name}__")(*args))
-for _name in ("is_integer", "as_integer_ratio", "conjugate", "hex", "bit_length"):  # torch's symbols define these too
-    setattr(Lazy, _name, property(operator.methodcaller("__getattr__", _name)))
+_LAZY_FORMS: dict[str, Callable[..., Any]] = {"truediv": _divide, "pow": _power}
+_LAZY_FORMS |= dict.fromkeys(("add", "sub", "mul"), _arithmetic)
+for _name in (*ARITHMETIC, *COMPARISONS):
+    _define(_name)
 
 
 def _read(x: Any) -> Any:
@@ -296,7 +249,7 @@ def _extreme(is_max: bool, *items: Any) -> Any:
         return NotImplemented
     best = items[0]
     for item in items[1:]:
-        if type(best) is float and type(item) is float:
+        if LazyFloat not in (type(best), type(item)):
             best = max(best, item) if is_max else min(best, item)
             continue
         own = best if type(best) is LazyFloat else item
@@ -313,9 +266,16 @@ def replacements() -> Iterator[tuple[Any, Callable[..., Any]]]:
 
     The runtime calls the lazy form in a speculation, and the built-in one if that gives NotImplemented.
     """
-    yield float, lambda *given: _float(*given) if len(given) == 1 else NotImplemented
-    yield builtins.max, partial(_extreme, True)
-    yield builtins.min, partial(_extreme, False)
-    yield math.pow, _math_pow
-    for name in "sqrt exp log log2 log10 fabs isnan isinf isfinite".split():
-        yield getattr(math, name), partial(_math, name)
+    forms: dict[Any, Callable[..., Any]] = {
+        float: lambda *given: _float(*given) if len(given) == 1 else NotImplemented,
+        builtins.max: partial(_extreme, True),
+        builtins.min: partial(_extreme, False),
+        math.pow: _math_pow,
+        **{getattr(math, x): partial(_math, x) for x in "sqrt exp log log2 log10 fabs isnan isinf isfinite".split()},
+    }
+    return ((function, partial(_replace, function, form)) for function, form in forms.items())
+
+
+def _replace(function: Callable[..., Any], lazy_form: Callable[..., Any], *given: Any) -> Any:
+    result = group_numbers.apply(function, *given)
+    return lazy_form(*given) if result is NotImplemented else result

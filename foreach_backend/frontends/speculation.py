@@ -22,10 +22,11 @@ from ..compat import aten, distributed
 from ..diagnostics.lines import Line
 from ..jit import runtime
 from ..jit.features import Feature
+from ..policy import Merging
 from ..reasons import Reason
 from ..watch import changes, facts, traps
 from ..watch.changes import Change
-from . import numbers
+from . import group_numbers, numbers
 from .eager import block, overrides
 
 if TYPE_CHECKING:
@@ -115,7 +116,15 @@ def why_impossible() -> Failure | None:
         _prepare_for_imports()
     if aten.dynamo_is_watching():
         return Failure(reasons.IN_COMPILED_CODE)
+    # Coverage tools and profilers trace too, but never stop.
+    if (tracer := sys.gettrace()) and _is_a_debugger(getattr(tracer, "__self__", tracer)):
+        return Failure(reasons.BREAKPOINT)
     return None
+
+
+def _is_a_debugger(tracer: object) -> bool:
+    """`pdb` and its kin derive from the standard library's `bdb`, and those of VS Code and PyCharm use `pydevd`."""
+    return any(kind.__module__ == "bdb" or "pydevd" in kind.__module__ for kind in type(tracer).__mro__)
 
 
 def holding_signals() -> contextlib.AbstractContextManager[Any]:
@@ -208,7 +217,7 @@ def _prepare() -> None:
         native.add_power(*power)
     for trap in traps.of_python_and_torch():
         native.add_trap(*trap)
-    native.prepare_numbers(numbers.LazyFloat, numbers.LazyInt)
+    native.prepare_numbers(numbers.LazyFloat, numbers.LazyInt, group_numbers.GroupNumber)
     for replacement in numbers.replacements():
         if isinstance(replacement[0], (type, types.BuiltinFunctionType)):  # a mock may have taken its place
             native.add_replacement(*replacement)
@@ -223,15 +232,19 @@ def _probe() -> None:
     overrides.require_building_blocks()
     native = runtime.load()
 
-    def record(function: Callable[[torch.Tensor], Any]) -> Speculation:
-        parameter = torch.nn.Parameter(torch.ones(2, device="cpu"))
-        vars(parameter)["rate"] = 1
-        return examine(native.record_function(native.Rows([[parameter]], None, (), False, False), function, {}))
+    def record(function: Callable[[torch.Tensor], Any], sizes: Sequence[int] = (2,)) -> Speculation:
+        parameters = [torch.nn.Parameter(torch.ones(size, device="cpu")) for size in sizes]
+        vars(parameters[0])["rate"] = 1
+        rows = native.Rows([parameters], None, (), False, False)
+        rows.sort(Merging.ALIKE, Merging.NONE, False, None, [])
+        return examine(native.record_function(rows, function, {}))
 
     def probe() -> None:
         assert not (why := record(lambda p: p.detach().shape).failure), f"a proxy cannot be used: {why}"
         for use in (hash, lambda p: p.rate, lambda p: random.random(), lambda p: str(p.detach()[0].item())):
             assert record(use).failure, "a speculation misses what it must notice"
+        for read in (len, torch.numel, lambda p: p.data.size(0), lambda p: (p.detach() * 2).view(-1, 1).stride()):
+            assert record(read, (2, 4, 6)).failure, "a speculation misses that a size is read"
         scaled = record(lambda p: torch.sub(x := p.detach(), x, alpha=float(x[0])) * x[1].item())
         assert not scaled.failure, f"a lazy number cannot be passed to an op: {scaled.failure}"
         # The watcher trusts the globals of this package. Code that is compiled from a string counts as the user's.

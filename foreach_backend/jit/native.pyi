@@ -42,7 +42,7 @@ class Record:
     def verify(self) -> None: ...
     def fingerprints(self) -> list[set[int]]: ...
     def treats_classes_alike(self) -> bool: ...
-    def coverage(self) -> tuple[int, dict[int, int], list[int]]: ...
+    def coverage(self) -> tuple[int, dict[int, int], list[int], set[int]]: ...
     def order(self) -> int: ...
     def has_room_for_an_audit(self) -> bool: ...
 
@@ -54,6 +54,7 @@ class Recording:
     guessed_wrong: bool
     paths: Paths | None
     wanted_attribute: str | None
+    has_lone_stack: bool
     lacks_room: bool
     reached_an_original: bool
     changes_counters: bool
@@ -71,7 +72,10 @@ class Runtime:
         def __init__(
             self, columns: list[Any], sizes: list[int] | None, tags: tuple[str, ...], lazy: bool, only_torch: bool, /
         ) -> None: ...
-        def regroup(self, paths: Paths, /) -> None: ...
+        leaders: list[int]
+        merges_shapes: bool
+        merges_groups: bool
+        def sort(self, shapes: int, groups: int, lone: bool, paths: Paths | None, dicts: list[Any], /) -> None: ...
         def has_enough_alike(self) -> bool: ...
 
     class SignalHold:
@@ -90,7 +94,9 @@ class Runtime:
     is_uniform: Callable[[Tensor], bool]
     require: Callable[[Tensor, float, float, bool, bool], None]
     prepare_speculation: Callable[[object, type, type], None]
-    prepare_numbers: Callable[[type, type], None]
+    begin_group_loop: Callable[[list[Any], list[Any]], None]
+    end_group_turn: Callable[[bool], None]
+    prepare_numbers: Callable[[type, type, type], None]
     prepare_dtensors: Callable[[type, _Function, CodeType, CodeType], None]
     add_power: Callable[[object, int], None]
     add_trap: Callable[[object, Reason, int], None]

@@ -23,7 +23,7 @@ from ..watch.kinds import Contents
 from ..watch.traps import Trigger
 
 _ENUMS: tuple[type[Enum], ...] = (Access, Axes, RandomOp, Escape, Kind, StrideRule, Map, Part, ShapeRule)
-_ENUMS += (Author, Contents, Handoff, Power, Role, Trigger)
+_ENUMS += (Author, Contents, Handoff, Power, Role, Trigger, policy.Merging)
 
 
 def text(words: Container[str] | None = None) -> str:

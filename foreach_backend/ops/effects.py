@@ -96,12 +96,16 @@ class Role(IntEnum):
     REDUCE_SCATTERS = 19
     WAITS = 20  # for a functional collective, now or at the result's first use
     MAKES_NEW_ZEROS = 21
+    RESHAPES = 22  # of a contiguous tensor, it is a view whatever the sizes are
+    PERMUTES = 23  # it is a view that only moves, adds or drops dimensions
 
 
 _ROLES = {
     **{name: Role.LEAVES_EMPTY for name in ALLOCATIONS if "empty" in name},
     **dict.fromkeys((*_RANDOM_LIKE, "rand", "randn", "randint"), Role.FILLS_AT_RANDOM),
     "_has_compatible_shallow_copy_type": Role.REBINDS,
+    **dict.fromkeys(("view_as", "reshape", "reshape_as", "flatten", "ravel"), Role.RESHAPES),
+    **dict.fromkeys("t transpose permute numpy_T mT unsqueeze squeeze alias".split(), Role.PERMUTES),
     "new_zeros": Role.MAKES_NEW_ZEROS,
     "lift_fresh": Role.LIFTS,
     "detach": Role.DETACHES,
@@ -125,6 +129,7 @@ _ROLES = {
     **dict.fromkeys(("wait_tensor", "_wrap_tensor_autograd"), Role.WAITS),
 }
 _ROLES_OF_OVERLOADS = {
+    ("view", ""): Role.RESHAPES,
     ("bernoulli", "p"): Role.FILLS_AT_RANDOM,
     ("normal", "float_float"): Role.FILLS_AT_RANDOM,
     ("bernoulli_", "float"): Role.DRAWS_IN_PLACE,

@@ -34,6 +34,8 @@ _UNWATCHED_EFFECTS = {
     ("importlib._bootstrap>", "_find_and_load"): reasons.IMPORTS,
     ("threading.py", "_bootstrap"): reasons.side_effect("it starts a thread"),
     ("subprocess.py", "_execute_child"): reasons.side_effect("it starts a process"),
+    ("pdb.py", "set_trace"): reasons.BREAKPOINT,
+    ("bdb.py", "set_trace"): reasons.BREAKPOINT,
     ("weakref.py", "_registry"): reasons.side_effect("it uses a finalizer"),
     ("torch/utils/hooks.py", "next_id"): reasons.side_effect("it registers a hook"),
     ("torch/__init__.py", "set_default_device"): reasons.side_effect("it sets the default device"),

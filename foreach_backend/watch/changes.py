@@ -44,6 +44,10 @@ class Change(NamedTuple):
     def location(self) -> Hashable:
         return id(self.holder), id(self.key) if isinstance(self.key, torch.Tensor) else self.key
 
+    @property
+    def is_reordering(self) -> bool:
+        return self.key is _ORDER
+
     def __str__(self) -> str:
         name = self.name if type(self.name) is str else self.key
         return f"`{name}`" if type(name) is str else f"an object of type {type(self.holder).__name__}"

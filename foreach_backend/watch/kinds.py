@@ -103,6 +103,8 @@ _CACHE = type(functools.cache(len))
 def of_type(kind: type, native: type) -> TypeFacts:
     """`native` is the nearest base of `kind` that is not written in Python."""
     facts = functools.partial(TypeFacts, is_library=is_library_class(kind), is_switch=issubclass(kind, _SWITCHES))
+    if _is_native_enum(kind):
+        return facts(Contents.EXEMPT, is_switch=True)
     if is_own_class(kind) or issubclass(kind, _EXEMPT + _loaded("torch.distributed", "ProcessGroup", "DeviceMesh")):
         return facts(Contents.EXEMPT)
     if issubclass(kind, distributed.sharding_types()):
@@ -134,6 +136,11 @@ def of_type(kind: type, native: type) -> TypeFacts:
     if native is _CACHE:
         return facts(Contents.NOTHING, parts=_parts_of_cache)
     return facts(Contents.NOTHING if _is_library_function(native) else Contents.OPAQUE)
+
+
+def _is_native_enum(kind: type) -> bool:
+    """pybind11 keeps the members of an enum, such as `ReduceOp.SUM`, under this name."""
+    return type(kind).__name__ == "pybind11_type" and "__entries" in vars(kind)
 
 
 def _is_library_function(native: type) -> bool:

@@ -74,6 +74,7 @@ def _candidates() -> Iterator[Trap]:
             yield function, reasons.side_effect(f"it calls `{name}`"), trigger
     for function in (torch.Tensor.size, torch.Tensor.numel, torch.Tensor.nelement, torch.numel):
         yield function, reasons.MEASURES_STACK, Trigger.ON_STACKS
+    yield builtins.breakpoint, reasons.BREAKPOINT, Trigger.ALWAYS
     if numpy := sys.modules.get("numpy"):
         yield numpy.ndarray.resize, reasons.side_effect("it resizes an array"), Trigger.ALWAYS
     clocks = [getattr(time, name + unit) for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")]

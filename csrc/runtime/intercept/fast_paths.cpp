@@ -132,7 +132,9 @@ class Matcher {
     arg = {};
     if (parameter.per_item) return read_list(object, parameter.takes_tensor, at, arg);
     if (parameter.takes_tensor && (arg.tensor = exact_tensor(object))) return true;
-    return (!parameter.takes_tensor || (wraps_numbers && at == 1)) && (arg.number = exact_number(object)).defined();
+    if (parameter.takes_tensor && !(wraps_numbers && at == 1)) return false;
+    return (arg.number = exact_number(object)).defined() ||
+           (speculation && !(arg = speculation->group_number(object)).strange);
   }
 
   bool read_list(PyObject* object, bool of_tensors, size_t at, Argument& arg) {

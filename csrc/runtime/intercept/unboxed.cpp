@@ -29,8 +29,8 @@ template <class Op, Work kWork, class Result, class... Args>
 struct PassThrough<Op, kWork, Result(Args...)> {
   static Result kernel(c10::DispatchKeySet keys, Args... args) {
     const bool clear = kWork == Work::kUnrecorded ? Trace::idle() && !events::listening : !keys.has_any(kCompound);
-    if (!clear || (kWork == Work::kRead && speculation) || !is_direct(keys))
-      return call_boxed<Op>(keys, std::forward<Args>(args)...);
+    const bool must_be_seen = speculation && (kWork == Work::kRead || speculation->has_stand_in_sizes);
+    if (!clear || must_be_seen || !is_direct(keys)) return call_boxed<Op>(keys, std::forward<Args>(args)...);
     const c10::impl::ExcludeDispatchKeyGuard plain(
         kWork == Work::kRecorded || kWork == Work::kRead ? c10::DispatchKeySet() : c10::DispatchKeySet(kRecordKey));
     return Op::redispatch(below_recorder(keys), std::forward<Args>(args)...);

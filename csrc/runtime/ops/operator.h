@@ -116,6 +116,7 @@ struct Argument {
   c10::ArrayRef<const at::Tensor*> list;
   c10::ArrayRef<Number> numbers;
   const Argument* items = nullptr;  // in place of `numbers`, if some of them are lazy
+  int by_group = -1;  // the speculation's index of a number that differs among groups; `number` then has only a type
   bool strange = false;
   bool is_lazy = false;  // `tensor` holds a Python number, which is between the two parts of `number` if it is finite
 };

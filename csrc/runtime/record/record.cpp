@@ -43,6 +43,7 @@ class OpRecorder {
       for (const at::Tensor* item : args_[at].list) trace_.prepare(*item, trace_.layouts.of({}), true);
     }
     trace_.prepare_to_append(running_total ? nullptr : destination_, signature_.device);
+    const bool is_ragged = speculation_ && speculation_->check_all_rows(signature_, args_, layouts_, *result_);
     if (speculation_) speculation_->admit(args_, {&destination_, destination_ ? 1u : 0u});
     for (const Slot& slot : signature_.lazy_slots) {
       const Argument& lazy = args_[slot.position];
@@ -55,7 +56,7 @@ class OpRecorder {
       }
     }
     if (!destination_) result = unallocated_tensor(*result_, signature_.dtype, signature_.device);
-    if (!destination_ && speculation_) speculation_->add_result(result);
+    if (!destination_ && speculation_) speculation_->add_result(result, is_ragged);
     append(result);
     if (destination_) bump_version(*destination_);
     return nullptr;
@@ -179,7 +180,8 @@ class OpRecorder {
         for (const at::Tensor* item : arg.list) trace_.lists.push_back(trace_.view_of(*item, scalar));
       } else if (arg.number.defined()) {
         op.operands[at] = trace_.numbers.size();
-        trace_.numbers.push_back(arg.number);
+        trace_.numbers.push_back(arg.by_group == kNone ? arg.number : Number::of_integer(arg.by_group));
+        if (arg.by_group != kNone) op.listed = at;
       }
     }
     op.output =
@@ -216,6 +218,7 @@ const Signature* identify(Operator& op, c10::ArrayRef<Argument> args, c10::Array
                           const Reason*& reason) {
   CallType type{{}, c10::get_default_dtype_as_scalartype()};
   const bool grad_mode = c10::GradMode::is_enabled();
+  const ReadingSizes reading;
   for (size_t at = 0; at < args.size(); ++at) {
     const Argument& arg = args[at];
     reason = arg.strange ? reasons::kUnsupportedArgument : nullptr;
@@ -240,6 +243,7 @@ const Signature* identify(Operator& op, c10::ArrayRef<Argument> args, c10::Array
 const Reason* record(const Signature& signature, c10::ArrayRef<Argument> args, at::Tensor& result) {
   const events::Stopwatch recording;
   if (signature.reason) return signature.reason;
+  const ReadingSizes reading;
   const auto as_it_is = [&] { return OpRecorder(signature, args).record(result); };
   const bool may_be_a_total = signature.op->accumulates && speculation;
   return may_be_a_total ? speculation->accumulate(signature, args, result, as_it_is) : as_it_is();

@@ -81,7 +81,7 @@ py::tuple coverage_for_python(const Record& record) {
   const Coverage coverage = coverage_of(record);
   py::dict counts;
   for (const auto& [what, count] : coverage.counts) counts[py::int_(what)] = count;
-  return py::make_tuple(coverage.kind, counts, coverage.branches);
+  return py::make_tuple(coverage.kind, counts, coverage.branches, coverage.paths);
 }
 
 std::optional<Word> identify(Recording& recording, py::handle given) {
@@ -95,7 +95,13 @@ void bind_records(py::module_& module) {
   py::class_<Paths>(module, "Paths", py::module_local());
   py::class_<Rows, std::shared_ptr<Rows>>(module, "Rows", py::module_local())
       .def(py::init(&read_rows))
-      .def("regroup", &Rows::regroup)
+      .def("sort",
+           [](Rows& rows, int shapes, int groups, bool has_lone_totals, const Paths* paths, const py::list& dicts) {
+             rows.sort({Merging(shapes), Merging(groups), has_lone_totals}, paths, dicts);
+           })
+      .def_readonly("leaders", &Rows::leaders)
+      .def_readonly("merges_shapes", &Rows::merges_shapes)
+      .def_readonly("merges_groups", &Rows::merges_groups)
       .def("has_enough_alike", &Rows::has_enough_alike);
   py::class_<CollectivePlan>(module, "CollectivePlan", py::module_local())
       .def_property_readonly("devices",
@@ -131,6 +137,7 @@ void bind_records(py::module_& module) {
                              })
       .def_property_readonly("changes_counters", [](const Recording& x) { return x.counters.have_changed(); })
       .def_readonly("changes", &Recording::changes)
+      .def_readonly("has_lone_stack", &Recording::has_lone_stack)
       .def_readonly("lacks_room", &Recording::lacks_room)
       .def_readonly("reached_an_original", &Recording::reached_an_original)
       .def("swap_counters", [](Recording& x) { x.counters.swap(); })
@@ -158,6 +165,34 @@ py::tuple run_watched(py::handle function, py::handle roots, py::handle on_insta
   return py::make_tuple(to_python(watcher.stopped_by), watcher.changes());
 }
 
+// The step of a stock optimizer is trusted, and has no watcher to speak of.
+void watch_loop(c10::function_ref<void(Watcher&)> watch) {
+  if (!speculation || speculation->reason || recorder()->record.rows.runs_only_torch) return;
+  Watcher* const watcher = std::exchange(frame_watcher, nullptr);  // It runs Python of its own.
+  const auto resume = c10::make_scope_exit([&] { frame_watcher = watcher; });
+  try {
+    if (!watcher) throw Refusal{};
+    watch(*watcher);
+  } catch (const Refusal&) {
+    speculation->fail(reasons::kTellsGroupsApart);
+  }
+}
+
+void bind_group_loops(py::module_& module) {
+  module.def("begin_group_loop", [](py::handle variables, py::handle groups) {
+    watch_loop([&](Watcher& watcher) {
+      watcher.begin_loop(variables, groups);
+      recorder()->loop_start = recorder()->record.values.size();
+    });
+  });
+  module.def("end_group_turn", [](bool is_last) {
+    watch_loop([&](Watcher& watcher) {
+      watcher.end_turn();
+      if (is_last) recorder()->loop_start = 0;
+    });
+  });
+}
+
 void forget_other_threads() {
   CollectorPause::forget_other_threads();
   FrameWatch::forget_other_threads();
@@ -172,6 +207,7 @@ void bind_speculation(py::module_& module) {
   find_library_types();
   bind_records(module);
   bind_numbers(module);
+  bind_group_loops(module);
   module.def("run_watched", &run_watched);
   // A KeyboardInterrupt can strike at the start of any Python function, so `with` is given native ones.
   py::class_<SignalHold>(module, "SignalHold", py::module_local())

@@ -35,6 +35,18 @@ void check_generators(const Record& record) {
   }
 }
 
+// Merged groups run as one, so nothing may depend on where one of them ends, or on their order among the others.
+void check_merged_groups(const Record& record) {
+  if (record.has<Gather, Collective>() || record.has_uniform_ops() || !record.rounds.empty() ||
+      sweeps_of(record.events<Draw>()).size() > 1)
+    throw Refusal{reasons::kTellsGroupsApart};
+  for (const auto [cohort, at] : record.events<Compute>()) {
+    const Op& op = record.trace.ops[record.instructions[at].op];
+    if (op.listed != kNone && record.group_number_of(op).leader != record.cohorts[cohort].kind->group)
+      throw Refusal{reasons::kTellsGroupsApart};
+  }
+}
+
 // Runs the passes, and refuses a record that a commit could not run as the plain loop would.
 void prepare_for_commit(Record& record, const Watcher& watcher, bool compares_identity) {
   check_generators(record);
@@ -42,6 +54,9 @@ void prepare_for_commit(Record& record, const Watcher& watcher, bool compares_id
   // These look at all rows before any row has run, but a later round must see what an earlier one has written.
   if (!record.rounds.empty() && (record.has<Guard, Requirement, Collective>() || record.has_uniform_ops()))
     throw Refusal{reasons::kRowsOverlap};
+  if (record.rows.merges_groups) check_merged_groups(record);
+  // Ranks must agree on their classes, and their shapes may differ.
+  if (record.rows.merges_shapes && !record.process_groups.empty()) throw Refusal{reasons::kReadsSize};
   if (!record.process_groups.empty()) record.collective_plan = plan_collectives(record);
 }
 
@@ -75,6 +90,7 @@ class Recording::Run {
       recording_.reason = recorder_.reason;
       recording_.site = recorder_.site;
       recording_.wanted_attribute = recorder_.wanted_attribute;
+      recording_.has_lone_stack = recorder_.has_lone_stack;
     });
     try {
       if (record_and_read_outcomes()) check();
@@ -195,7 +211,7 @@ class Recording::Run {
   void check() {
     recorder_.totals.clear();
     recorder_.stacks.clear();
-    if (recorder_.number_mark && watcher_.asks_type) throw Refusal{reasons::kAsksType};
+    if (recorder_.has_lazy_numbers() && watcher_.asks_type) throw Refusal{reasons::kAsksType};
     if (!release_proxies() && record_.rows.of_optimizer) throw Refusal{reasons::kKeepsParameter};
     check_nothing_has_escaped();
     if (record_.is_audit) return;

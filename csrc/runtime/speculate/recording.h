@@ -52,7 +52,7 @@ class Recording {
   py::object error;             // What the user's code has raised, until Python takes it.
   py::object wanted_attribute;  // If it failed for want of a tensor's attribute: its name.
   py::list changes;             // What the watcher has found changed.
-  bool has_raised = false, lacks_room = false, reached_an_original = false;
+  bool has_lone_stack = false, has_raised = false, lacks_room = false, reached_an_original = false;
 };
 
 // An audit has proxies for all rows, and this says whether those fit the allowance.

@@ -66,7 +66,8 @@ struct View {
   int64_t begin, end;   // in bytes
   uint32_t origin = 0;  // the structural hash of the op that last wrote it
   int writer = kNone, readers = 0;
-  bool has_fan_out = false;  // it has had a value that belongs to the loop, not to one iteration
+  bool has_fan_out = false;                    // it has had a value that belongs to the loop, not to one iteration
+  const Layout* const* row_layouts = nullptr;  // if `layout` only stands in for those of a ragged column's rows
 
   ByteRange bytes() const { return {begin, end}; }
 };
@@ -140,11 +141,15 @@ struct TraceData {
     const Buffer& buffer = buffers[view.buffer];
     if (buffer.column == kNone) return {buffer.storage, view.begin, *view.layout};
     const Column::Row& own = columns[buffer.column].rows[row];
-    return {own.storage, view.begin + own.shift, own.layout ? *own.layout : *view.layout};
+    return {own.storage, view.begin + own.shift,
+            view.row_layouts ? *view.row_layouts[row]
+            : own.layout     ? *own.layout
+                             : *view.layout};
   }
 
   // Unlike `cell`, this works for a temporary that has no storages yet.
   C10_ALWAYS_INLINE const Layout& layout_at(const View& view, size_t row) const {
+    if (view.row_layouts) return *view.row_layouts[row];
     const int column = buffers[view.buffer].column;
     return column == kNone || columns[column].rows.empty() ? *view.layout : cell(view, row).layout;
   }
@@ -152,7 +157,9 @@ struct TraceData {
   size_t row_bytes(const Buffer& buffer, size_t row) const {
     if (buffer.column == kNone) return buffer.bytes;
     const Column& column = columns[buffer.column];
-    return column.rows.empty() ? column.row_bytes : column.rows[row].storage.nbytes();
+    if (!column.rows.empty()) return column.rows[row].storage.nbytes();
+    const View& whole = views[buffer.first_view];
+    return whole.row_layouts ? whole.row_layouts[row]->span * c10::elementSize(whole.dtype) : column.row_bytes;
   }
 
   // True for a result that only pending ops can reach.

@@ -107,9 +107,10 @@ void give_memory(Trace& trace, Buffer& buffer) {
   revive(buffer);
   if (buffer.column != kNone && trace.columns[buffer.column].rows.empty()) {
     Column& column = trace.columns[buffer.column];
-    for (size_t row = 0; row < column.width; ++row) {
-      column.rows.push_back({unallocated_storage(column.row_bytes, buffer.device), 0, nullptr});
-    }
+    std::vector<Column::Row> rows;
+    for (size_t row = 0; row < column.width; ++row)
+      rows.push_back({unallocated_storage(trace.row_bytes(buffer, row), buffer.device), 0, nullptr});
+    column.rows = std::move(rows);
   }
   trace.for_each_storage(buffer, [&](const c10::Storage& storage) {
     release_placeholder(storage);

@@ -40,7 +40,7 @@ void Speculation::stop_unwinding() {
 bool Speculation::any_symbolic(c10::ArrayRef<Argument> args) {
   return std::ranges::any_of(args, [&](const Argument& arg) {
     const auto symbolic = [&](const at::Tensor* tensor) { return tensor && is_symbolic(*tensor); };
-    return symbolic(arg.tensor) || std::ranges::any_of(arg.list, symbolic);
+    return arg.by_group != kNone || symbolic(arg.tensor) || std::ranges::any_of(arg.list, symbolic);
   });
 }
 

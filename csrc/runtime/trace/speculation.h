@@ -57,10 +57,16 @@ class Speculation {
   // For an op that could be a step of a running total. `as_it_is` records it like any other op.
   virtual const Reason* accumulate(const Signature& signature, c10::ArrayRef<Argument> args, at::Tensor& result,
                                    c10::function_ref<const Reason*()> as_it_is) = 0;
+  // For an op of the table, before `admit`: fails unless it suits the sizes and the numbers of every row. It gives
+  // true if the result has stand-in sizes.
+  virtual bool check_all_rows(const Signature& signature, c10::ArrayRef<Argument> args,
+                              c10::ArrayRef<const Layout*> layouts, const Layout& result) = 0;
+  // Gives a strange argument for any object but a number that differs among groups. Needs the GIL.
+  virtual Argument group_number(PyObject* object) = 0;
   // These three are called for each op, in this order. The trace calls the last one once it has the op, which it may
   // never get: allocating a result can raise, and the user's code can catch that and go on.
   virtual void admit(c10::ArrayRef<Argument> args, c10::ArrayRef<const at::Tensor*> written) = 0;
-  virtual void add_result(const at::Tensor& result) = 0;
+  virtual void add_result(at::Tensor& result, bool is_ragged = false) = 0;
   virtual void add_op(int op) = 0;
   virtual void add_draw(Draw draw, const at::Tensor& values) = 0;
   virtual void require(const at::Tensor& number, Range range) = 0;
@@ -68,6 +74,8 @@ class Speculation {
   virtual void touch(const at::Tensor& tensor, bool write) = 0;
 
   Trace& trace;
+  bool has_stand_in_sizes = false;           // Some proxies do not have the sizes of their rows.
+  bool may_read_sizes = false;               // Unless this is set, reading such a size fails the speculation.
   const Reason* reason = nullptr;            // It is null unless the speculation has failed.
   events::Site site;                         // The user's line where it failed.
   std::optional<Precision> outer_precision;  // It is saved before the user's code first sets another.
@@ -76,6 +84,20 @@ class Speculation {
   int failures_ = 0;
   Py_tracefunc users_tracer_ = nullptr;
   py::object users_tracer_argument_;
+};
+
+// While this lives, the code may read stand-in sizes. It must treat all rows' sizes as it does those.
+class ReadingSizes {
+ public:
+  ReadingSizes() : outer_(own_ && std::exchange(own_->may_read_sizes, true)) {}
+  ReadingSizes(const ReadingSizes&) = delete;
+  ~ReadingSizes() {
+    if (own_) own_->may_read_sizes = outer_;
+  }
+
+ private:
+  Speculation* const own_ = speculation;
+  const bool outer_;
 };
 
 }  // namespace fb

@@ -71,8 +71,9 @@ int64_t Trace::bytes_in(const Op& op) const {
   const auto count = [&](int at) {
     const View& view = views[at];
     const int column = buffers[view.buffer].column;
-    const int64_t elements =
-        column != kNone && !is_speculative_ ? columns[column].elements : view.layout->count * op.rows();
+    int64_t elements = column != kNone && !is_speculative_ ? columns[column].elements : view.layout->count * op.rows();
+    for (size_t row = 0; view.row_layouts && row < op.rows(); ++row)
+      elements += view.row_layouts[row]->count - view.layout->count;
     bytes += elements * c10::elementSize(view.dtype);
   };
   for_each_input(op, count);

@@ -220,6 +220,16 @@ bool Snapshot::has_changes() const {
   return false;
 }
 
+std::vector<py::object> Snapshot::changed_entries(const ska::flat_hash_set<PyObject*>& exempt) const {
+  std::vector<py::object> entries;
+  for (size_t at = 0; at < locations_.size(); ++at) {
+    if (exempt.count(locations_[at].holder.ptr()) || !has_changed(at)) continue;
+    entries.push_back(locations_[at].holder);
+    append_entries(locations_[at], entries);
+  }
+  return entries;
+}
+
 py::list Snapshot::changes() const {
   const CollectorPause pause;  // a finalizer could give up the GIL, and so add to a history that is being read
   // All arrays count as one holder, since any two may lie on the same memory.

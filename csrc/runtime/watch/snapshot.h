@@ -31,6 +31,9 @@ class Snapshot {
   // True if this thread has changed any location.
   bool has_changes() const;
 
+  // Gives the holder and the present entries of each location that this thread has changed, but for some holders.
+  std::vector<py::object> changed_entries(const ska::flat_hash_set<PyObject*>& exempt) const;
+
   // Lists the changed locations for `read` in foreach_backend/watch/changes.py. Each comes with the other locations of
   // its holder, oldest first, since a later one may have been added when the code had already made a change.
   py::list changes() const;

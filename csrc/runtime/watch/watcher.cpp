@@ -87,10 +87,32 @@ Author Watcher::enter(PyObject* code) {
   return facts->author;
 }
 
-bool Watcher::has_changes() {
+void Watcher::count_comparison() {
   compared_ += entries_;
   if (compared_ > policy::kMaxComparedEntries) throw Refusal{reasons::kReachesTooMuch};
+}
+
+bool Watcher::has_changes() {
+  count_comparison();
   return snapshot_.has_changes();
+}
+
+// What the code has made so far is in no snapshot, and the loop can reach it through its variables or through a change.
+void Watcher::begin_loop(py::handle variables, py::handle exempt) {
+  for (py::handle group : exempt) exempt_.insert(group.ptr());
+  if (refusal_) throw Refusal{refusal_};
+  refusal_ = reasons::kTellsGroupsApart;
+  for (const py::object& entry : before_loop_ = snapshot_.changed_entries(exempt_)) reach({entry.ptr(), nullptr});
+  for (py::handle value : variables) reach({value.ptr(), nullptr});
+  drain();
+  refusal_ = nullptr;
+}
+
+void Watcher::end_turn() {
+  count_comparison();
+  const auto is_same = [](const py::object& a, const py::object& b) { return a.is(b); };
+  if (!std::ranges::equal(before_loop_, snapshot_.changed_entries(exempt_), is_same))
+    throw Refusal{reasons::kTellsGroupsApart};
 }
 
 // Takes in the names that the code uses, and follows them from all that has been reached so far.

@@ -30,6 +30,11 @@ class Watcher {
   // `foreach_map` asks this between two rows. It throws a Refusal once the comparisons have cost too much in all.
   bool has_changes();
 
+  // These two bracket each turn of a loop that must change nothing but the `exempt` dicts. The first is given what the
+  // loop's variables hold. The second throws a Refusal if the turn has changed anything else.
+  void begin_loop(py::handle variables, py::handle exempt);
+  void end_turn();
+
   // The step of a stock optimizer changes only the dicts among its roots. So with this flag the watcher saves those,
   // follows no names, and refuses all code of the user's.
   bool is_for_stock_code = false;
@@ -78,6 +83,7 @@ class Watcher {
   void visit_array(Item item);
   void visit_tensor(PyObject* object);
   void count(Item item, size_t entries);
+  void count_comparison();
   void check_length(Item item, size_t length) const;
   [[noreturn]] static void refuse(Item item, const Reason* why);
 
@@ -86,6 +92,9 @@ class Watcher {
   Snapshot snapshot_;
   size_t entries_ = 0, compared_ = 0;  // how many entries have been reached, and how many compared
   const Reason* refusal_ = nullptr;    // why a walk was left unfinished
+
+  ska::flat_hash_set<PyObject*> exempt_;
+  std::vector<py::object> before_loop_;  // what had been changed when the loop began
 
   std::vector<Item> queue_;  // the objects that have been reached, and not yet visited
   ska::flat_hash_set<PyObject*> seen_;

@@ -52,7 +52,7 @@ class Setup(NamedTuple):
         """Makes one recording. With `audited` it is an audit, in which every parameter is its own representative."""
         call, anatomy, policy, stop = self
         native = runtime.load()
-        shadow = kind(anatomy, is_empty=stop is not None)
+        shadow = kind(anatomy, stop is not None, rows.leaders if rows.merges_groups else None)
         result = None
 
         def step(representatives: list[tuple[Any, ...]], groups: list[int]) -> list[Any]:
@@ -83,7 +83,7 @@ class Setup(NamedTuple):
             edits: Sequence[Change] = ()
             if made.changes:
                 edits, made.changes = shadow.split(made.changes)
-            failure = _failure_of(made, edits, shadow)
+            failure = _failure_of(made, edits, shadow, rows)
             return Attempt(made.recording, failure, made.changes, edits, result, shadow.writes_table, self, kind, rows)
         finally:
             shadow.dissolve()
@@ -112,12 +112,14 @@ class Attempt(Speculation):
             self.setup.anatomy.store_states(states)
 
 
-def _failure_of(made: Speculation, edits: Sequence[Change], shadow: Shadow) -> Failure | None:
+def _failure_of(made: Speculation, edits: Sequence[Change], shadow: Shadow, rows: Rows) -> Failure | None:
     """Adds the failures that come of stepping a shadow to those that any speculation can have."""
+    if shadow.tells_groups_apart or shadow.open_loops:
+        return made.failure or Failure(reasons.TELLS_GROUPS_APART)
     if any(map(replaces_a_view, edits)):
         return made.failure or Failure(reasons.CHANGES_GROUPS)
     if made.recording.reached_an_original:
-        return Failure(reasons.REACHES_OPTIMIZER)
+        return Failure(reasons.TELLS_GROUPS_APART if rows.merges_groups else reasons.REACHES_OPTIMIZER)
     if not made.failure and shadow.has_escaped():
         return Failure(reasons.KEEPS_OPTIMIZER)
     return made.failure

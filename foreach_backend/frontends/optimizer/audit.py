@@ -38,6 +38,7 @@ class Auditor:
     def __init__(self) -> None:
         # By the kind of step: how many parameters got each treatment in each audit, and the branches seen in any.
         self._passed: dict[Hashable, tuple[list[dict[int, int]], set[int]]] = {}
+        self._trusted_paths = {0}  # the ways that guards have gone in the audits that passed; 0 is to have none
         self._count = 0
         self.unaudited_steps = 0
 
@@ -45,7 +46,7 @@ class Auditor:
         """Returns if the attempt may be committed. Otherwise it undoes the attempt, and raises CannotSpeculate."""
         record = attempt.record
         kind: Hashable
-        kind, counts, branches = record.coverage()
+        kind, counts, branches, paths = record.coverage()
         if attempt.edits or attempt.changes:
             kind = kind, frozenset(map(_kind_of_change, (*attempt.edits, *attempt.changes)))
         audits, seen = self._passed.get(kind) or ([], set())
@@ -53,7 +54,14 @@ class Auditor:
         if is_covered and seen.issuperset(branches) and record.treats_classes_alike():
             self.unaudited_steps += 1
             return
-        _audit(attempt)
+        try:
+            _audit(attempt)
+        except BrokenPromise as refusal:
+            # A rare branch, such as an early return on a NaN, says nothing about the steps that do not take it.
+            if paths <= self._trusted_paths:
+                raise
+            raise CannotSpeculate(refusal.failure) from None
+        self._trusted_paths |= paths
         self._count = (self._count + 1) % _MOST_REMEMBERED
         if not self._count:
             self._passed.clear()

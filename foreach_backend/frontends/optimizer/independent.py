@@ -16,8 +16,9 @@ from ...compat import aten, optim
 from ...jit import runtime
 from ...policy import BACKOFF_FACTOR, MAX_BACKOFF_STEPS
 from .. import driver, speculation
-from ..driver import PROMISED, PROMISED_STOCK, Hints, Policy, Program
+from ..driver import PROMISED, PROMISED_STOCK, Policy, Program
 from ..eager.block import new_block
+from ..hints import Hints
 from ..speculation import CannotSpeculate, Failure
 from ..vote import NO_VOTE, Vote, new_vote
 from .attempt import ReachedClosure, Setup
@@ -97,7 +98,8 @@ class Stepper:
             if optim.has_global_hooks() and _may_run_hooks(anatomy):
                 raise CannotSpeculate(reasons.INNER_GLOBAL_HOOKS)
             record = Setup(call, anatomy, self.policy).record
-            program = Program(anatomy.columns, anatomy.sizes, record, self._auditor.check)
+            program = Program(anatomy.columns, record, anatomy.groups, anatomy.sizes, self._auditor.check)
+            self._hints.begin_step()
             result = driver.run(program, self.policy, self._hints, vote)
             self._backoff.next_length = 0
             return result

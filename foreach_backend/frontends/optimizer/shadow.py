@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import operator
 import sys
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from types import MethodType
@@ -20,6 +19,7 @@ from ...compat import optim
 from ...jit import runtime
 from ...watch.changes import Change, undo
 from ..speculation import CannotSpeculate, Trap
+from . import groups as merged
 from .proxies import ABSENT, Parameters, Table
 
 
@@ -27,7 +27,7 @@ class Anatomy:
     """Finds where an optimizer keeps its parameters and state, and the inner optimizers that share its groups."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self.groups = optimizer.param_groups
+        self.groups = list(optimizer.param_groups)
         self.parameters: list[Any] = []
         self.sizes: list[int] = []  # of the groups
         for group in self.groups:
@@ -82,28 +82,50 @@ class Anatomy:
 class Shadow:
     """A copy of each optimizer, group and table in an anatomy. It serves one speculation, and is then dissolved."""
 
-    writes_table = False
+    writes_table = tells_groups_apart = False
 
-    def __init__(self, anatomy: Anatomy, is_empty: bool) -> None:
-        """An empty shadow has traps in place of its parameters and its state."""
-        self._lists: list[Any] = []  # each group's `params`
+    def __init__(self, anatomy: Anatomy, is_empty: bool, leaders: list[int] | None) -> None:
+        """An empty shadow has traps in place of its parameters and its state.
+
+        If groups are merged, `leaders` has for each the first of those that it is merged with.
+        """
+        self._lists: dict[int, Any] = {}  # each group's `params`, by the number of the group
         self._tables: list[Any] = []
         self._namespaces: list[tuple[Any, dict[str, Any], dict[str, Any]]] = []  # an optimizer, its `__dict__`, a copy
-        self.originals: list[Any] = [*anatomy.groups]
+        self._merged: dict[int, list[dict[str, Any]]] = {}  # the real groups, by the address of their dict
+        self.open_loops: list[object] = []  # over merged groups
+        self.originals: list[Any] = []  # a merged group has None, and its real ones come last
         self.parts: list[Any] = []  # the copy of each original
         self.roots: list[Any] = []  # where the watcher starts
-        self._copy(anatomy, is_empty)
+        self._copy_groups(anatomy, is_empty, leaders)
+        self._copy(anatomy, is_empty, is_merged=bool(leaders))
+        for real in self._merged.values():
+            self.originals += real
         self._holders = self._count_holders()  # only now, when no local variable refers to a part
 
-    def _copy(self, anatomy: Anatomy, is_empty: bool) -> None:
-        originals, parts = self.originals, self.parts
-        for group, size in zip(anatomy.groups, anatomy.sizes):
-            parameters = Trap(reasons.USES_STATE_EARLY) if is_empty else Parameters(size)
-            self._lists.append(parameters)
-            parts.append(group | {"params": parameters})
+    def _copy_groups(self, anatomy: Anatomy, is_empty: bool, leaders: list[int] | None) -> None:
+        members = defaultdict(list)
+        for number, leader in enumerate(leaders or range(len(anatomy.groups))):
+            members[leader].append(number)
+        for leader, numbers in members.items():
+            if len(numbers) == 1:
+                self.originals.append(anatomy.groups[leader])
+                group = anatomy.groups[leader].copy()
+                group["params"] = Trap(reasons.USES_STATE_EARLY) if is_empty else Parameters(anatomy.sizes[leader])
+            else:
+                self.originals.append(None)
+                group = merged.merge(real := list(map(anatomy.groups.__getitem__, numbers)), leader)
+                group["params"] = merged.MergedParameters(list(map(anatomy.sizes.__getitem__, numbers)))
+                self._merged[id(group)] = real
             if "param_names" in group:
-                parts[-1]["param_names"] = Trap(reasons.USES_NAMES)
+                group["param_names"] = Trap(reasons.USES_NAMES)
+            self._lists[leader] = group["params"]
+            self.parts.append(group)
+
+    def _copy(self, anatomy: Anatomy, is_empty: bool, is_merged: bool) -> None:
+        originals, parts = self.originals, self.parts
         groups = parts.copy()
+        self.roots += groups * is_merged  # the watcher does not look inside the list that stands for them
         for table, others in anatomy.tables:
             others = others.copy()
             self._tables.append(Trap(reasons.USES_STATE_EARLY) if is_empty else Table(table, others))
@@ -114,9 +136,10 @@ class Shadow:
         for each in anatomy.optimizers:
             if type(listed := vars(each).get("param_groups")) is list and id(listed) not in map(id, originals):
                 originals.append(listed)
-                parts.append(groups.copy())
+                parts.append(merged.Groups(groups, self.open_loops) if is_merged else groups.copy())
         self._copy_optimizers(anatomy.optimizers)
         copies = dict(zip(map(id, originals), parts))
+        copies.pop(id(None), None)
         for each in anatomy.optimizers:
             self._copy_attributes(each, copies)
         self.optimizer = copies.get(id(anatomy.optimizers[0]), anatomy.optimizers[0])
@@ -145,10 +168,10 @@ class Shadow:
         self.roots.append(shadow)
 
     def fill(self, rows: list[tuple[Any, ...]], groups: list[int]) -> None:
-        """Puts the representatives in. A row is a parameter with its entry in each table, and `groups` is sorted."""
+        """Puts each representative into its group. A row is a parameter with its entry in each table."""
         parameters, *states = list(zip(*rows)) or [()] * (1 + len(self._tables))
-        for group, listed in enumerate(self._lists):
-            list.extend(listed, parameters[bisect_left(groups, group) : bisect_left(groups, group + 1)])
+        for group, parameter in zip(groups, parameters):
+            list.append(self._lists[group], parameter)
         for table, column in zip(self._tables, states):
             table.states = dict(zip(map(table.address, parameters), column))
 
@@ -163,7 +186,7 @@ class Shadow:
 
     def empty(self) -> None:
         """Takes the representatives out. The runtime would take a proxy that is still held for one the step kept."""
-        for listed in self._lists:
+        for listed in self._lists.values():
             list.clear(listed)
         for table in self._tables:
             table.states.clear()
@@ -178,7 +201,13 @@ class Shadow:
         originals = dict(zip(map(id, self.parts), self.originals))
         own, edits, others = [], [], []
         for x in changes:
-            if id(x.holder) in originals:
+            if id(x.holder) in self._merged:
+                own.append(x)
+                if replaces_a_view(x) or not merged.can_be_repeated(x):
+                    self.tells_groups_apart = True
+                else:
+                    edits += merged.repeat(x, self._merged[id(x.holder)])
+            elif id(x.holder) in originals:
                 own.append(x)
                 edits.append(x._replace(holder=originals[id(x.holder)], after=originals.get(id(x.after), x.after)))
             else:
@@ -191,7 +220,7 @@ class Shadow:
         return any(map(operator.gt, self._count_holders(), self._holders))
 
     def _count_holders(self) -> list[int]:
-        return list(map(sys.getrefcount, self.parts + self._lists))
+        return list(map(sys.getrefcount, [*self.parts, *self._lists.values()]))
 
     def dissolve(self) -> None:
         for _, _, attributes in self._namespaces:
@@ -213,4 +242,4 @@ class InPlaceShadow(Shadow):
 def replaces_a_view(edit: Change) -> bool:
     """True if the edit changes the list of groups, or replaces something that the shadow holds only a part of."""
     is_groups = type(edit.holder) is list or edit.key == "param_groups"
-    return is_groups or type(edit.before) in (Parameters, Table, Trap)
+    return is_groups or type(edit.before) in (Parameters, merged.MergedParameters, merged.Groups, Table, Trap)

@@ -80,7 +80,11 @@ void add_branches(const Record& record, const std::vector<CohortTraits>& traits,
 Coverage coverage_of(const Record& record) {
   const std::vector<CohortTraits> traits = traits_of(record);
   Coverage coverage{mixed(mixed(record.switches, record.fingerprints.back().coarse), record.rounds.empty())};
+  // A step that counts a group's parameters may pass an audit while the groups are apart, and fail one once they are
+  // not.
+  coverage.kind = mixed(coverage.kind, record.rows.merges_groups + 2 * record.rows.merges_shapes);
   for (size_t cohort = 0; cohort < traits.size(); ++cohort) {
+    coverage.paths.insert(traits[cohort].guards);
     const size_t rows = record.cohorts[cohort].rows.size();
     coverage.counts[traits[cohort].treatment] += rows;
     // If the step counts its rows, an audit can see that only where a cohort has more rows than its representative.

@@ -10,6 +10,7 @@ struct Coverage {
   Word kind;                                // A hash of the code that ran, and of the flags that it could read.
   ska::flat_hash_map<Word, size_t> counts;  // For each thing that was done to some rows: to how many.
   std::vector<Word> branches;               // The places where a branch could affect rows other than representatives.
+  std::set<Word> paths;  // The ways that the cohorts' guards went, with 0 for a cohort that has none.
 };
 
 Coverage coverage_of(const Record& record);

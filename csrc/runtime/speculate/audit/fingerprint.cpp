@@ -117,6 +117,11 @@ Word Fingerprinter::add_op(const Op& op, Word& exact) {
   Word coarse = op.signature->id + 1;
   for (int at = 0; at < kMaxArguments; ++at) {
     if (op.signature->type.args[at].kind != Kind::Number) continue;
+    if (at == op.listed) {
+      add(exact, record_.group_number_of(op).name);
+      add(coarse, 0);
+      continue;
+    }
     const Number& number = trace.number(op, at, 0);
     for (Part part : {Part::Integer, Part::Real, Part::Imag}) add(exact, number.word(part));
     add(coarse, (number.real == 0) + 2 * (number.real == 1));

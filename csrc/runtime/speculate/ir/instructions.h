@@ -57,7 +57,17 @@ struct Value {
   bool is_used = false;       // Some op has read or written it.
   bool is_changed = false;    // An op that ran at once has written it.
   bool is_given = false;      // A tensor on it outlives the step, as a result or in a row's state.
+  bool is_ragged = false;     // Its size, and those of the tensors on it, are stand-ins. See rows/sizes.h.
   bool is_borrowed = false;   // In an audit: it is the storage of a real tensor that serves as its own proxy.
+};
+
+// A Python number that differs among merged groups, such as their rate. An op that takes one has the position of that
+// operand in `Op::listed`, and the index of this in place of the number.
+struct GroupNumber {
+  int leader;                   // The first of those groups.
+  std::vector<Number> numbers;  // One for each of them.
+  Number least, most;           // Of the finite ones.
+  Word name;                    // A hash of all.
 };
 
 // An op of the trace that each rank runs by itself.

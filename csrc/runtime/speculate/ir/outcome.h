@@ -54,7 +54,7 @@ struct Outcome {
   std::vector<DTensorRecipe> dtensors;
   std::vector<std::pair<int, c10::ScalarType>> numbers;  // The values of the lazy numbers among the recipes.
   std::vector<std::pair<int, int64_t>> version_steps;    // A node, and by how much its version counter goes up.
-  double dropped_bytes = 0;                              // Of the row's tensors that the edits let go of.
+  std::vector<int> dropped;                              // The nodes of the row's tensors that the edits let go of.
   Words words;                                           // All of the above, for the exact fingerprint.
   c10::SmallVector<Word, 16> coarse_words;               // The same without values, sizes and positions.
 };

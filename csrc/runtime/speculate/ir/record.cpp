@@ -23,7 +23,8 @@ std::string op_text(const Record& record, const Op& op) {
   if (op.signature->step_signature)
     operands = {operands[0], "each of " + value_text(record, record.value_at(trace.list(op.operands[1])[0]))};
   for (int at = 0; at < kMaxArguments; ++at) {
-    if (op.signature->type.args[at].kind == Kind::Number) operands.push_back(c10::str(trace.number(op, at, 0).real));
+    if (op.signature->type.args[at].kind != Kind::Number) continue;
+    operands.push_back(at == op.listed ? "the group's" : c10::str(trace.number(op, at, 0).real));
   }
   std::ranges::transform(trace.outputs(op), std::back_inserter(results), text_of);
   return c10::str(c10::Join(", ", results), " = ", op.signature->op->name, "(", c10::Join(", ", operands), ")");
@@ -57,6 +58,7 @@ std::shared_ptr<Workspace> Workspace::take() {
   Workspace* const taken = spare_workspaces.back();
   spare_workspaces.pop_back();
   taken->layouts.trim();
+  taken->stand_ins.trim();
   const auto give_back = [](Workspace* used) {
     used->recorded.drop();
     spare_workspaces.push_back(used);
@@ -91,6 +93,8 @@ void verify(const Record& record) {
       const Value& value = record.values[index];
       check(value.origin != Value::kStack, "uses a stack");
       check(!writes || (value.is_symbolic && value.owner == owner), "writes a value that is not its owner's");
+      check(!value.is_ragged || (value.owner.is_cohort() && record.cohorts[value.owner.cohort()].kind->is_ragged),
+            "has stand-in sizes outside a ragged class");
       if (writes) is_written[index] = true;
       if (!value.is_symbolic || value.owner.is_uniform()) return;
       check(value.owner == owner || instruction.as<Gather>(), "reads a value of another row");

@@ -14,6 +14,7 @@ struct Workspace {
   static std::shared_ptr<Workspace> take();
 
   Layouts layouts;
+  Layouts stand_ins;  // The executor keeps these apart, since a real shape may look like one of them.
   Trace recorded{layouts, /*is_speculative=*/true};
   Trace running{layouts,
                 /*is_speculative=*/true};  // A flush uses up its trace, so the executor copies ops to this one.
@@ -46,6 +47,13 @@ struct Record {
 
   // How many rows the owner stands for. What is uniform has no column, and a width of 0.
   size_t width(Owner owner) const { return owner.is_cohort() ? cohorts[owner.cohort()].rows.size() : 0; }
+  size_t bytes_of(const Value& value, int row) const {
+    return value.is_ragged ? rows.sizes_of(row).real(value.storage.nbytes()) : value.storage.nbytes();
+  }
+  // For an op that has one.
+  const GroupNumber& group_number_of(const Op& op) const {
+    return group_numbers[trace.number(op, op.listed, 0).integer];
+  }
   // How many references to the value's storage there are outside this record.
   size_t other_holders(const Value& value) const {
     return value.storage.use_count() - 1 - (trace.find_buffer(value.storage) != kNone);
@@ -96,6 +104,7 @@ struct Record {
   std::vector<Value> values;
   ska::flat_hash_map<const c10::StorageImpl*, int> index;  // Of the values, by their storages.
   std::vector<Instruction> instructions;
+  std::vector<GroupNumber> group_numbers;
   std::vector<Outcome> outcomes;  // By cohort.
   std::vector<SharedUse> shared_reads;
   std::vector<std::string> process_groups;  // In the order of their first use.

@@ -41,12 +41,19 @@ bool memory_suffices(const Record& record) {
   size_t largest = 0;
   for (const Value& value : record.values) {
     if (!is_made_for_each_row(value)) continue;
-    (value.is_given ? given : passing) += double(value.storage.nbytes()) * record.width(value.owner);
-    if (value.storage.nbytes() > largest) device = value.storage.device();
-    largest = std::max(largest, value.storage.nbytes());
+    for (int row : record.cohorts[value.owner.cohort()].rows) {
+      const size_t bytes = record.bytes_of(value, row);
+      (value.is_given ? given : passing) += bytes;
+      if (bytes > largest) device = value.storage.device();
+      largest = std::max(largest, bytes);
+    }
   }
-  for (size_t cohort = 0; cohort < record.cohorts.size(); ++cohort)
-    dropped += record.outcomes[cohort].dropped_bytes * record.cohorts[cohort].rows.size();
+  for (size_t cohort = 0; given > 0 && cohort < record.cohorts.size(); ++cohort) {
+    for (int node : record.outcomes[cohort].dropped) {
+      for (int row : record.cohorts[cohort].rows)
+        dropped += local_tensor(record.rows.nodes(row)[node].object.ptr()).nbytes();
+    }
+  }
   const std::vector<Event> draws = record.events<Draw>();
   if (!draws.empty() && extra_bytes_of_draws(record, draws) > allowance_for(policy::kRetainedEighths)) return false;
   const double extra = passing + std::min(given, dropped);

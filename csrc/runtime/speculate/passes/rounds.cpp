@@ -185,7 +185,7 @@ std::vector<int> rounds_by_memory(const Record& record, const Watcher& watcher) 
     for (int row : use.value->storage.nbytes() ? use.cohort->rows : std::vector<int>()) {
       const Node& node = record.rows.nodes(row)[use.node];
       const Word begin = word_of(node.storage.data()) + node.begin - use.value->lead;
-      extents.push_back({begin, begin + use.value->storage.nbytes(), int(users.size()), use.written});
+      extents.push_back({begin, begin + record.bytes_of(*use.value, row), int(users.size()), use.written});
       users.push_back({row, use.steers});
     }
   }

@@ -160,10 +160,11 @@ bool run_if_special(Operator& op, BoxedCall& call, bool takes_lazy_number) {
 
 bool Recorder::run(Operator& op, BoxedCall& call) {
   if (stacks.run(op, call)) return true;
-  const bool takes_lazy_number = number_mark && std::ranges::any_of(call.arguments(), has_symbol);
+  const bool takes_lazy_number = has_lazy_numbers() && std::ranges::any_of(call.arguments(), has_symbol);
   if (run_if_special(op, call, takes_lazy_number)) return true;
   if (op.access == Access::Everything || call.keys.has_any(kCompound)) fail(op.name, reasons::kNoFusedForm);
   check_rebinding(op, call);
+  if (has_stand_in_sizes && run_ragged_view(op, call)) return true;
   if (op.role == Role::Lifts) adopt_literal(call.arguments()[0].toTensor());
   if (op.access == Access::View) return false;
   if (record_empty_shard(op, call)) return true;

@@ -75,7 +75,7 @@ bool Recorder::run_on_dtensors(const Operator& op, BoxedCall& call) {
   if (op.random) fail(op.name, reasons::kRandomShards);
   if (op.access != Access::Metadata && call.needs_grad()) fail(reasons::kNeedsGrad);
   // DTensor would keep a lazy number in its cache.
-  if (number_mark && std::ranges::any_of(call.arguments(), has_symbol)) fail(op.name, reasons::kNeedsRealNumber);
+  if (has_lazy_numbers() && std::ranges::any_of(call.arguments(), has_symbol)) fail(op.name, reasons::kNeedsRealNumber);
   call_handler_and_link_views(op, call);
   return true;
 }

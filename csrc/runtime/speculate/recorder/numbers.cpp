@@ -4,11 +4,12 @@
 namespace fb {
 namespace {
 
-py::handle lazy_float, lazy_int;
+py::handle lazy_float, lazy_int, group_numbers;
 
 bool is_uniform(const at::Tensor& tensor) { return recorder()->find(tensor)->owner.is_uniform(); }
 
 Argument argument_of_lazy(PyObject* object) {
+  if (speculation && is_group_number(object)) return speculation->group_number(object);
   const at::Tensor* const tensor = speculation ? tensor_of_lazy(object) : nullptr;
   const py::handle lazy = object;
   Argument given;
@@ -47,6 +48,10 @@ py::object read_lazily(const at::Tensor& element) {
 }
 
 }  // namespace
+
+bool is_group_number(PyObject* object) {
+  return PyObject_TypeCheck(object, reinterpret_cast<PyTypeObject*>(group_numbers.ptr()));
+}
 
 const at::Tensor* tensor_of_lazy(PyObject* object) {
   PyObject* const type = reinterpret_cast<PyObject*>(Py_TYPE(object));
@@ -89,7 +94,8 @@ py::object Recorder::item(const at::Tensor* tensor, c10::function_ref<PyObject*(
 
 void bind_numbers(py::module_& module) {
   lazy_argument = argument_of_lazy;
-  module.def("prepare_numbers", [](py::object floats, py::object ints) {
+  module.def("prepare_numbers", [](py::object floats, py::object ints, py::object of_groups) {
+    group_numbers = of_groups.release();
     lazy_float = floats.release();
     lazy_int = ints.release();
   });

@@ -17,6 +17,7 @@ bool read_truth(const at::Tensor& element);
 // These need the GIL. If the number is finite, it lies between `low` and `high`.
 py::object lazy_number(Recorder& recorder, const at::Tensor& scalar, double low, double high);
 const at::Tensor* tensor_of_lazy(PyObject* object);  // Gives null for any other object.
+bool is_group_number(PyObject* object);
 
 void bind_numbers(py::module_& module);
 

@@ -243,7 +243,7 @@ class OutcomeReader {
     const int node = proxies_.find_real(real);
     if (node == kNone || proxies_.facts[node].container == Container::Number) return;
     const Container kind = proxies_.facts[node].container;
-    if (proxies_.facts[node].is_tensor()) return void(outcome_.dropped_bytes += local_tensor(real).nbytes());
+    if (proxies_.facts[node].is_tensor()) return outcome_.dropped.push_back(node);
     for_each_item(real, kind, [&](PyObject*, PyObject* item) {
       if (THPVariable_Check(item)) note_dropped(item);
     });

@@ -3,6 +3,7 @@
 
 #include "record/sharing.h"
 #include "speculate/recorder/numbers.h"
+#include "speculate/recorder/ragged.h"
 
 namespace fb {
 namespace {
@@ -35,7 +36,7 @@ py::object take_spare(PyObject* like) {
 
 RowProxies::RowProxies(Recorder& recorder, int cohort, const Borrowing& may_borrow)
     : owner(Owner::of(cohort)),
-      facts(recorder.record.cohorts[cohort].kind->nodes),
+      kind(*recorder.record.cohorts[cohort].kind),
       real(facts.size()),
       objects(facts.size()),
       recorder_(recorder),
@@ -46,8 +47,8 @@ RowProxies::RowProxies(Recorder& recorder, int cohort, const Borrowing& may_borr
   for (size_t node = 0; node < facts.size(); ++node) real[node] = nodes[node].object.ptr();
   for (size_t node = 0; node < facts.size(); ++node) {
     if (facts[node].anchor != int(node)) continue;
-    const bool borrows = may_borrow && can_be_borrowed(*recorder.record.cohorts[cohort].kind, nodes, node) &&
-                         may_borrow(nodes[node].storage) && !recorder.find(nodes[node].storage);
+    const bool borrows = may_borrow && can_be_borrowed(kind, nodes, node) && may_borrow(nodes[node].storage) &&
+                         !recorder.find(nodes[node].storage);
     borrows ? borrow(node) : make_memory(node);
   }
   for (size_t node = 0; dtensor_type && node < facts.size(); ++node) {
@@ -69,7 +70,7 @@ bool is_like(const at::Tensor& a, const at::Tensor& b) {
 
 bool can_be_borrowed(const RowClass& kind, const Node* nodes, int node) {
   const auto has_this_anchor = [&](const NodeFacts& other) { return other.anchor == node; };
-  if (node == 0 || kind.nodes[node].counter || kind.nodes[node].anchor != node ||
+  if (node == 0 || kind.nodes[node].counter || kind.is_ragged_at(node) || kind.nodes[node].anchor != node ||
       std::ranges::count_if(kind.nodes, has_this_anchor) > 1)
     return false;
   PyObject* const object = nodes[node].object.ptr();
@@ -79,6 +80,10 @@ bool can_be_borrowed(const RowClass& kind, const Node* nodes, int node) {
          tensor.getIntrusivePtr()->version_counter().unique() && storage.resizable() && storage.allocator() &&
          !has_exports && nodes[node].begin == 0 &&
          storage.nbytes() == span(strided(tensor)) * size_t(tensor.itemsize());
+}
+
+Strided RowProxies::geometry_at(int node) const {
+  return kind.is_ragged ? facts[node].geometry_in(kind.key) : strided(THPVariable_Unpack(real[node]));
 }
 
 void RowProxies::borrow(int node) {
@@ -104,14 +109,19 @@ void RowProxies::make_memory(int anchor) {
     }
     ++members;
     begin = std::min(begin, facts[node].delta);
-    end = std::max<int64_t>(end, facts[node].delta + span(strided(tensor)) * tensor.itemsize());
+    end = std::max<int64_t>(end, facts[node].delta + span(geometry_at(node)) * tensor.itemsize());
   }
   const bool counter = facts[anchor].counter;
   if (!counter && members == 1 && (objects[anchor] = take_spare(real[anchor]))) {
     const c10::Storage& storage = THPVariable_Unpack(objects[anchor].ptr()).storage();
     storage.set_nbytes(end);
     dress(anchor, 0);
-    recorder_.add({.storage = storage, .origin = Value::kRow, .owner = owner, .is_symbolic = true, .node = anchor});
+    recorder_.add({.storage = storage,
+                   .origin = Value::kRow,
+                   .owner = owner,
+                   .is_symbolic = true,
+                   .node = anchor,
+                   .is_ragged = kind.is_ragged_at(anchor)});
     return;
   }
   c10::Storage storage = unallocated_storage(end - begin, THPVariable_Unpack(real[anchor]).device());
@@ -126,14 +136,20 @@ void RowProxies::make_memory(int anchor) {
     make_tensor(node, storage);
     dress(node, facts[node].delta - begin);
   }
-  recorder_.add(
-      {std::move(storage), Value::kRow, owner, /*is_symbolic=*/!counter, /*has_contents=*/counter, anchor, -begin});
+  recorder_.add({.storage = std::move(storage),
+                 .origin = Value::kRow,
+                 .owner = owner,
+                 .is_symbolic = !counter,
+                 .has_contents = counter,
+                 .node = anchor,
+                 .lead = -begin,
+                 .is_ragged = kind.is_ragged_at(anchor)});
 }
 
 void RowProxies::make_tensor(int node, const c10::Storage& storage) {
   const at::Tensor& model = THPVariable_Unpack(real[node]);
   const c10::InferenceMode mode(model.is_inference());
-  auto impl = c10::make_intrusive<c10::TensorImpl>(c10::Storage(storage), model.key_set(), model.dtype());
+  auto impl = c10::make_intrusive<ProxyImpl>(c10::Storage(storage), model.key_set(), model.dtype());
   if (impl->key_set() != model.key_set()) throw Refusal{reasons::kHoldsOddKeys};
   objects[node] = owned(THPVariable_Wrap(at::Tensor(std::move(impl)), Py_TYPE(real[node])));
 }
@@ -142,13 +158,14 @@ void RowProxies::make_tensor(int node, const c10::Storage& storage) {
 void RowProxies::dress(int node, int64_t begin) {
   const at::Tensor& model = THPVariable_Unpack(real[node]);
   c10::TensorImpl* const impl = THPVariable_Unpack(objects[node].ptr()).unsafeGetTensorImpl();
-  impl->set_sizes_and_strides(model.sizes(), model.strides(), begin / model.itemsize());
+  impl->set_sizes_and_strides(geometry_at(node).sizes, geometry_at(node).strides, begin / model.itemsize());
   if (model.requires_grad() != impl->requires_grad()) {
     const c10::InferenceMode mode(model.is_inference());
     impl->set_requires_grad(model.requires_grad());
   }
   if (!impl->is_inference()) set_version(THPVariable_Unpack(objects[node].ptr()), 0);
   bindings_[node] = {impl->unsafe_storage().unsafeGetStorageImpl(), impl->storage_offset()};
+  if (kind.is_ragged_at(node)) ProxyImpl::set_ragged(THPVariable_Unpack(objects[node].ptr()), true);
   disguise(node);
 }
 
@@ -235,7 +252,7 @@ bool RowProxies::is_rebound(int node) const {
   const at::Tensor &now = THPVariable_Unpack(objects[node].ptr()), &model = THPVariable_Unpack(real[node]);
   return now.storage().unsafeGetStorageImpl() != bindings_[node].storage ||
          now.storage_offset() != bindings_[node].offset || now.dtype() != model.dtype() ||
-         !Layouts::equal(strided(now), strided(model));
+         !Layouts::equal(strided(now), geometry_at(node));
 }
 
 // A proxy that the user's code has kept gets the real tensor's gradient and attributes.
@@ -273,6 +290,7 @@ bool RowProxies::release(std::vector<py::object>* spares) {
     const bool reusable = spares && objects[node] && !facts[node].counter && !is_rebound(node);
     const py::object object = std::move(objects[node]);
     if (!object) continue;
+    if (kind.is_ragged_at(node)) ProxyImpl::set_ragged(THPVariable_Unpack(object.ptr()), false);
     if (object.ref_count() == 1) {
       if (reusable && is_bare(object.ptr()) && !has_weak_references(object)) spares->push_back(object);
       continue;

@@ -48,7 +48,8 @@ class RowProxies {
   bool release(std::vector<py::object>* spares);
 
   const Owner owner;
-  const std::vector<NodeFacts>& facts;
+  const RowClass& kind;
+  const std::vector<NodeFacts>& facts = kind.nodes;
   std::vector<PyObject*> real;      // By node.
   std::vector<py::object> objects;  // The proxies, by node.
 
@@ -60,6 +61,7 @@ class RowProxies {
     int64_t version = kNone;  // Of a borrowed tensor: the version to put back.
   };
 
+  Strided geometry_at(int node) const;  // That which the proxy is given.
   void borrow(int node);
   void make_memory(int anchor);
   void make_tensor(int node, const c10::Storage& storage);

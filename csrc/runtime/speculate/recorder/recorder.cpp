@@ -1,6 +1,7 @@
 // Adds values and instructions to the record, and works out which cohort each belongs to.
 #include "speculate/recorder/recorder.h"
 
+#include "speculate/recorder/ragged.h"
 #include "watch/frames.h"
 
 namespace fb {
@@ -15,6 +16,7 @@ Recorder::Recorder(Record& record, Names& names, Counters& counters, GuardChecke
     : Speculation(record.workspace->recorded), record(record), names(names), counters_(counters), checker_(checker) {
   const size_t size =
       record.is_audit ? record.rows.all_nodes().size() : std::min(kUsualSize, 24 * record.cohorts.size());
+  has_stand_in_sizes = record.rows.merges_shapes;
   record.values.reserve(size);
   record.instructions.reserve(std::min(size, kUsualSize));
   record.index.max_load_factor(record.is_audit ? 0.8f : 0.5f);
@@ -75,11 +77,15 @@ void Recorder::admit(c10::ArrayRef<Argument> args, c10::ArrayRef<const at::Tenso
     if (arg.tensor) see(arg.tensor);
     std::ranges::for_each(arg.list, see);
   }
+  const auto is_by_group = [](const Argument& arg) { return arg.by_group != kNone; };
+  if ((owner.is_none() || owner.is_uniform()) && std::ranges::any_of(args, is_by_group))
+    fail(reasons::kNeedsRealNumber);
   if (owner.is_none()) fail(reasons::kMixesList);
   for (const at::Tensor* destination : written) {
     Value* const value = find(*destination);
     if (!value || (!owner.is_uniform() && (value->origin == Value::kCounter || value->owner.is_uniform())))
       fail(reasons::kWritesShared);
+    check_write(*value);
     if (!std::exchange(value->is_symbolic, true)) freeze(*value);
     ++value->writes;
     totals.forget(index_of(*value));
@@ -88,7 +94,16 @@ void Recorder::admit(c10::ArrayRef<Argument> args, c10::ArrayRef<const at::Tenso
   admitted_ = owner;
 }
 
-void Recorder::add_result(const at::Tensor& result) {
+// A tensor that all turns of a loop over merged groups can write could count those turns.
+void Recorder::check_write(const Value& value) {
+  const bool is_older = index_of(value) < loop_start && !record.is_audit;
+  if (loop_start && !value.owner.is_cohort() && (is_older || value.origin == Value::kCounter))
+    fail(reasons::kTellsGroupsApart);
+}
+
+void Recorder::add_result(at::Tensor& result, bool is_ragged) {
+  if (is_ragged)
+    result = ProxyImpl::ragged_copy(*result.getIntrusivePtr(), result.getIntrusivePtr()->version_counter());
   const c10::Storage& storage = result.storage();
   release_placeholder(storage);
   if (admitted_.is_uniform()) {
@@ -97,7 +112,7 @@ void Recorder::add_result(const at::Tensor& result) {
   } else {
     hide_memory(storage);
   }
-  add({storage, Value::kMade, admitted_, /*is_symbolic=*/true});
+  add({.storage = storage, .origin = Value::kMade, .owner = admitted_, .is_symbolic = true, .is_ragged = is_ragged});
 }
 
 void Recorder::add_draw(Draw draw, const at::Tensor& values) {
@@ -166,6 +181,7 @@ void Recorder::touch(const at::Tensor& tensor, bool write) {
   if (value->is_symbolic || value->origin == Value::kStack) fail(reasons::kReadsToHost);
   value->is_used = true;
   if (!write) return;
+  check_write(*value);
   ++value->writes;
   freeze(*value);
   if (!std::exchange(value->is_changed, true) && value->origin == Value::kCounter) counters_.save(value->storage);
@@ -174,6 +190,7 @@ void Recorder::touch(const at::Tensor& tensor, bool write) {
 void Recorder::allow_rebinding(const at::Tensor& tensor) {
   const Value* const value = find(tensor);
   if (!value || value->origin == Value::kCounter || value->is_borrowed) fail(reasons::kWritesShared);
+  check_write(*value);
   record.rebinds_state |= value->origin == Value::kRow && value->node > 0;
 }
 

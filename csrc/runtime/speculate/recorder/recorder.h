@@ -14,12 +14,13 @@ class Recorder final : public Speculation {
   // All of these outlive it.
   Recorder(Record& record, Names& names, Counters& counters, GuardChecker& checker);
 
-  // These are defined in calls.cpp, distributed.cpp and numbers.cpp.
+  // These are defined in calls.cpp, distributed.cpp, numbers.cpp and groups.cpp.
   bool run(Operator& op, BoxedCall& call) override;
   bool run_collective(Operator& op, BoxedCall& call) override;
   bool run_on_dtensors(const Operator& op, BoxedCall& call) override;
   bool must_see(c10::ArrayRef<Argument> args, const at::Tensor* written) override;
   py::object item(const at::Tensor* tensor, c10::function_ref<PyObject*()> as_usual) override;
+  Argument group_number(PyObject* object) override;
 
   bool is_symbolic(const at::TensorBase& tensor) override {
     const Value* const value = find(tensor);
@@ -29,8 +30,13 @@ class Recorder final : public Speculation {
                            c10::function_ref<const Reason*()> as_it_is) override {
     return takes_totals() ? totals.record_step(signature, args, result, as_it_is) : as_it_is();
   }
+  bool check_all_rows(const Signature& signature, c10::ArrayRef<Argument> args, c10::ArrayRef<const Layout*> layouts,
+                      const Layout& result) override {
+    if (!record.group_numbers.empty()) check_group_numbers(signature, args);
+    return has_stand_in_sizes && check_sizes(signature, args, layouts, result) && result.count > 1;
+  }
   void admit(c10::ArrayRef<Argument> args, c10::ArrayRef<const at::Tensor*> written) override;
-  void add_result(const at::Tensor& result) override;
+  void add_result(at::Tensor& result, bool is_ragged = false) override;
   void add_op(int op) override { append({admitted_, op, Compute{}}); }
   void add_draw(Draw draw, const at::Tensor& values) override;
   void require(const at::Tensor& number, Range range) override;
@@ -39,12 +45,18 @@ class Recorder final : public Speculation {
   // The rows of a map cannot see each other, and those of a step can.
   bool takes_totals() const { return record.rows.of_optimizer; }
 
+  // False if no call can have a lazy number among its arguments.
+  bool has_lazy_numbers() const {
+    return number_mark || (record.rows.merges_groups && record.rows.sorting.groups == Merging::Alike);
+  }
+
   // A pointer to a value holds until the next one is added. It is null for memory that is not the speculation's.
   Value* find(const c10::Storage& storage) {
     const int index = record.find(storage);
     return index == kNone ? nullptr : &record.values[index];
   }
   Value* find(const at::TensorBase& tensor) { return tensor.has_storage() ? find(tensor.storage()) : nullptr; }
+  bool is_ragged(const at::TensorBase& tensor) { return find(tensor) && find(tensor)->is_ragged; }
   int index_of(const Value& value) const { return &value - record.values.data(); }
   int add(Value value);
   void append(Instruction instruction);
@@ -77,6 +89,8 @@ class Recorder final : public Speculation {
   std::vector<const void*> proxies;  // The Python objects whose identity is not that of the row's.
   std::vector<std::pair<const void*, const void*>> copies;  // Copies of an optimizer's parts, with their originals.
   bool hashes_proxies = false;
+  bool has_lone_stack = false;  // The step has stacked a single element, which may or may not be a total.
+  int loop_start = 0;           // In a loop over merged groups: how many values there were before it. Otherwise 0.
 
  private:
   // What has an undecided owner, and must be told once that is decided.
@@ -84,6 +98,13 @@ class Recorder final : public Speculation {
     std::vector<int> values, instructions;
   };
 
+  // These are defined in ragged.cpp and groups.cpp.
+  bool check_sizes(const Signature& signature, c10::ArrayRef<Argument> args, c10::ArrayRef<const Layout*> layouts,
+                   const Layout& result);
+  bool run_ragged_view(const Operator& op, BoxedCall& call);
+  void check_group_numbers(const Signature& signature, c10::ArrayRef<Argument> args);
+
+  void check_write(const Value& value);
   void set_owner(Value& value, Owner owner);
   void set_owner(size_t instruction, Owner owner);
   void drop_older_ops();
@@ -94,6 +115,7 @@ class Recorder final : public Speculation {
   std::vector<Undecided> undecided_;
   int undecided_count_ = 0;
   bool has_draws_ = false;
+  ska::flat_hash_map<PyObject*, std::pair<int, py::object>> group_number_index_;
   Owner admitted_;        // The owner of the op that is being recorded.
   Owner finished_owner_;  // That of the last op which `finish_ops` has seen.
   // In an audit: the values that may soon die, how many of those have been looked at once, and the slots of dead ones.

@@ -60,7 +60,7 @@ bool Stacks::begin(const Operator& op, BoxedCall& call) {
   const at::Tensor& first = items[0].toTensor();
   const int64_t rank = first.dim() + (op.role == Role::Stacks), dim = call.arguments()[1].toInt();
   Owner owner;
-  bool has_several_owners = items.size() == 1;
+  bool has_several_owners = items.size() == 1 && recorder_.record.rows.sorting.has_lone_totals;
   for (const c10::IValue& item : items) {
     const at::Tensor& own = item.toTensor();
     const Value* const value = own.numel() == 1 ? recorder_.find(own) : nullptr;
@@ -71,6 +71,7 @@ bool Stacks::begin(const Operator& op, BoxedCall& call) {
     has_several_owners |= !owner.is_none() && owner != value->owner;
     owner = value->owner;
   }
+  recorder_.has_lone_stack |= items.size() == 1;
   if (!has_several_owners || rank == 0 || (dim != 0 && dim != -rank) || call.needs_grad()) return false;
   std::vector<at::Tensor> elements;
   {

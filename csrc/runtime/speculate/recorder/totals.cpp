@@ -227,7 +227,7 @@ bool Totals::close_if_open(int value) {
   if (!step || !step->accumulation) recorder_.fail(reasons::kJoinsRows);
   Trace& trace = recorder_.trace;
   recorder_.admit({total}, {});
-  const at::Tensor sum = tensor_on(unallocated_storage(total.itemsize(), type.device), last.dtype, {});
+  at::Tensor sum = tensor_on(unallocated_storage(total.itemsize(), type.device), last.dtype, {});
   recorder_.add_result(sum);
   const Layout* const scalar = trace.layouts.of({});
   std::vector<int> items;

@@ -25,7 +25,7 @@ py::object lazy_arguments(int flags, const Call& call) {
     count = PyTuple_GET_SIZE(static_cast<PyObject*>(call.a));
   }
   const auto is_unknown = [](PyObject* item) {
-    if (!is_tensor_or_dtensor(item)) return tensor_of_lazy(item) != nullptr;
+    if (!is_tensor_or_dtensor(item)) return tensor_of_lazy(item) || is_group_number(item);
     const Value* const value = recorder()->find(local_tensor(item));
     return value && (value->is_symbolic || value->origin == Value::kStack) && THPVariable_Unpack(item).numel() == 1;
   };
@@ -93,6 +93,7 @@ struct Trap : Hook {
     if (trigger == Trigger::OnProxies || trigger == Trigger::OnIdentity) {
       const auto copy = std::ranges::find(recorder()->copies, call.a, &std::pair<const void*, const void*>::first);
       const bool is_copy = copy != recorder()->copies.end();
+      if (is_copy && copy->second == Py_None) speculation->fail(reasons::kTellsGroupsApart);
       if (is_copy && trigger == Trigger::OnIdentity) return PyLong_FromVoidPtr(const_cast<void*>(copy->second));
       if (!is_copy && std::ranges::count(recorder()->proxies, call.a) == 0) return nullptr;
       // A set of proxies works just like a set of parameters, as long as the step reaches no set that holds real ones.

@@ -7,6 +7,31 @@ namespace fb {
 
 using Words = c10::SmallVector<Word, 128>;
 
+// Numbers distinct keys in the order in which they are first given.
+class Keys {
+ public:
+  C10_ALWAYS_INLINE size_t number(c10::ArrayRef<Word> key) {
+    if (ends_.size() > 1 && std::ranges::equal((*this)[last_], key)) return last_;
+    for (Word hash = hash_of(key);; ++hash) {
+      const auto [entry, fresh] = by_hash_.emplace(hash, ends_.size() - 1);
+      if (fresh) {
+        words_.insert(words_.end(), key.begin(), key.end());
+        ends_.push_back(words_.size());
+      }
+      if (fresh || std::ranges::equal((*this)[entry->second], key)) return last_ = entry->second;
+    }
+  }
+  c10::ArrayRef<Word> operator[](size_t number) const {
+    return {words_.data() + ends_[number], words_.data() + ends_[number + 1]};
+  }
+
+ private:
+  std::vector<Word> words_;
+  std::vector<size_t> ends_ = {0};
+  ska::flat_hash_map<Word, size_t> by_hash_;
+  size_t last_ = 0;
+};
+
 // The Python object of a tensor, or None.
 inline py::object wrapped(const at::Tensor& tensor) {
   PyObject* const known = tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj();

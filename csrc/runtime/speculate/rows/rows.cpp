@@ -1,4 +1,4 @@
-// Reads each row into a key of words, so that rows with equal keys form a class, and chooses the representatives.
+// Reads each row into a key of words, so that rows with equal keys form an exact class.
 #include "speculate/rows/rows.h"
 
 #include "core/tensors.h"
@@ -20,17 +20,14 @@ class Rows::Reader {
       walk(items[row], 0);
     }
     rows_.starts_.push_back(rows_.nodes_.size());
-    last_ = find_class(group);
-    RowClass& kind = rows_.classes[last_];
-    for (size_t at = 0; rows_.of_optimizer && at < seen_.size(); ++at) {
-      NodeFacts& facts = kind.nodes[at];
-      facts.counter &= facts.bits == seen_[at].facts.bits;
-      if (facts.container != Container::Number) continue;
-      facts.low = std::fmin(facts.low, seen_[at].facts.low);
-      facts.high = std::fmax(facts.high, seen_[at].facts.high);
+    const size_t exact = rows_.exact_class_of_.emplace_back(rows_.exact_keys_.number(key_));
+    if (exact == rows_.exact_classes_.size()) {
+      std::vector<NodeFacts>& nodes = rows_.exact_classes_.emplace_back(ExactClass{group}).nodes;
+      nodes.reserve(seen_.size());
+      for (const Seen& node : seen_) nodes.push_back(node.facts);
     }
-    kind.rows.push_back(row);
-    rows_.class_of_.push_back(last_);
+    for (size_t at = 0; rows_.of_optimizer && at < seen_.size(); ++at)
+      rows_.exact_classes_[exact].nodes[at].widen(seen_[at].facts);
   }
 
  private:
@@ -65,20 +62,6 @@ class Rows::Reader {
     fetch(item[3 * kRowsAhead], -24, 0);  // A tensor's `__dict__` may lie before it.
     fetch(impl_of(item[2 * kRowsAhead]), 0, sizeof(c10::TensorImpl) - 32);
     fetch_parts(impl_of(item[kRowsAhead]));
-  }
-
-  bool has_key(int index) const { return std::ranges::equal(rows_.classes[index].key, key_); }
-
-  int find_class(int group) {
-    if (!rows_.classes.empty() && has_key(last_)) return last_;
-    for (Word hash = hash_of(key_);; ++hash) {
-      const auto [entry, fresh] = by_hash_.emplace(hash, rows_.classes.size());
-      if (!fresh && has_key(entry->second)) return entry->second;
-      if (!fresh) continue;
-      RowClass& kind = rows_.classes.emplace_back(RowClass{{key_.begin(), key_.end()}, {}, {}, group});
-      for (const Seen& node : seen_) kind.nodes.push_back(node.facts);
-      return entry->second;
-    }
   }
 
   C10_ALWAYS_INLINE void walk(PyObject* value, int depth) {
@@ -142,7 +125,10 @@ class Rows::Reader {
     key_.reserve(key_.size() + 3 + 2 * view.sizes.size());
     Word* word = key_.end();
     *word++ = word_of(Py_TYPE(object)), *word++ = flags, *word++ = tensor.key_set().raw_repr();
-    for (size_t dim = 0; dim < view.sizes.size(); ++dim) *word++ = view.sizes[dim], *word++ = view.strides[dim];
+    seen_.back().facts.rank = view.sizes.size();
+    seen_.back().facts.key_at = word - key_.begin();
+    for (int64_t size : view.sizes) *word++ = size;
+    for (int64_t stride : view.strides) *word++ = stride;
     key_.set_size(word - key_.begin());
     return view;
   }
@@ -220,8 +206,6 @@ class Rows::Reader {
   Rows& rows_;
   const size_t count_;
   c10::SmallVector<PyObject**, 8> columns_;
-  ska::flat_hash_map<Word, int> by_hash_;
-  int last_ = 0;
   Words key_;
   c10::SmallVector<Seen, 16> seen_;
 };
@@ -238,7 +222,7 @@ Rows::Rows(const py::list& columns, std::optional<std::vector<size_t>> sizes, py
   for (py::handle column : columns) TORCH_INTERNAL_ASSERT(PyList_CheckExact(column.ptr()) && py::len(column) == count);
   nodes_.reserve(count * columns.size() * (of_optimizer ? 4 : 1));
   starts_.reserve(count + 1);
-  class_of_.reserve(count);
+  exact_class_of_.reserve(count);
   Reader reader(*this, count);
   try {
     int row = 0, group = 0;
@@ -251,64 +235,6 @@ Rows::Rows(const py::list& columns, std::optional<std::vector<size_t>> sizes, py
     refusal = why.reason;
   }
   atoms.admits_new_functions = false;
-}
-
-const std::vector<Cohort>& Rows::few_cohorts() {
-  std::vector<Cohort>& cohorts = few_cohorts_;
-  if (!cohorts.empty() || refusal) return cohorts;
-  for (const RowClass& kind : classes) cohorts.push_back({&kind, kind.rows});
-  if (!is_audited()) return cohorts;
-  // A second representative of one class shows what depends on a row's position, or on other rows. So each group's last
-  // row is one. Steps skip rows without a gradient, so if that row has none, the last row that has one is added too.
-  bool wants_second = false;
-  for (int row = size() - 1, group = -1; row >= 0; --row) {
-    const bool last = std::exchange(group, classes[class_of(row)].group) != classes[class_of(row)].group;
-    wants_second |= last;
-    if (!wants_second || cohorts[class_of(row)].rows[0] == row) continue;
-    const bool active = has_gradient(row);
-    if (!active && !last) continue;
-    std::erase(cohorts[class_of(row)].rows, row);
-    cohorts.push_back({&classes[class_of(row)], {row}});
-    wants_second = !active;
-  }
-  std::ranges::sort(cohorts, {}, [](const Cohort& cohort) { return cohort.rows[0]; });
-  return cohorts;
-}
-
-void Rows::regroup(const Paths& paths) {
-  if (refusal || paths.outcomes.size() != size()) return;
-  if (without_paths_.empty()) without_paths_ = std::move(classes);
-  classes.clear();
-  few_cohorts_.clear();
-  for (const RowClass& whole : without_paths_) {
-    const auto first = classes.size();
-    for (int row : whole.rows) {
-      auto own = std::ranges::find(classes.begin() + first, classes.end(), paths.outcomes[row], &RowClass::path);
-      if (own == classes.end()) own = classes.insert(own, {{}, whole.nodes, {}, whole.group, paths.outcomes[row]});
-      own->rows.push_back(row);
-    }
-  }
-  std::ranges::sort(classes, {}, [](const RowClass& kind) { return kind.rows[0]; });
-  for (size_t at = 0; at < classes.size(); ++at) {
-    for (int row : classes[at].rows) class_of_[row] = at;
-  }
-}
-
-bool Rows::has_gradient(int row) const {
-  return is_tensor_or_dtensor(item(row, 0)) && THPVariable_Unpack(item(row, 0)).grad().defined();
-}
-
-bool Rows::has_enough_alike() {
-  size_t idle = 0;
-  for (const RowClass& kind : classes) idle += !has_gradient(kind.rows[0]) * kind.rows.size();
-  // A parameter without a gradient costs a block next to nothing.
-  return policy::kMinRowsPerProxy * few_cohorts().size() <= size() - (idle < size()) * idle / 2;
-}
-
-std::vector<Cohort> Rows::a_cohort_per_row() const {
-  std::vector<Cohort> cohorts;
-  for (size_t row = 0; row < size(); ++row) cohorts.push_back({&classes[class_of(row)], {int(row)}});
-  return cohorts;
 }
 
 }  // namespace fb

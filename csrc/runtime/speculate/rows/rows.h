@@ -4,6 +4,7 @@
 
 #include "speculate/rows/containers.h"
 #include "speculate/rows/shards.h"
+#include "speculate/rows/sizes.h"
 
 namespace fb {
 
@@ -16,8 +17,20 @@ struct NodeFacts {
   bool counter = false;      // It is a 0-dim CPU tensor of the state, or a Number, and is equal in the whole class.
   Word bits = 0;             // The bits of that value.
   double low = 0, high = 0;  // The range of a Number over the whole class.
+  int rank = 0, key_at = 0;  // A tensor has so many sizes, and then as many strides, from this place in the key on.
 
   bool is_tensor() const { return container == Container::None || container == Container::DTensor; }
+  Strided geometry_in(c10::ArrayRef<Word> key) const {
+    const auto* const sizes = reinterpret_cast<const int64_t*>(key.data() + key_at);
+    return {{sizes, size_t(rank)}, {sizes + rank, size_t(rank)}};
+  }
+  // Makes the facts hold for the other's rows too.
+  void widen(const NodeFacts& other) {
+    counter &= other.counter && bits == other.bits;
+    if (container != Container::Number) return;
+    low = std::fmin(low, other.low);
+    high = std::fmax(high, other.high);
+  }
 };
 
 // One node of one row. It has all that later passes need, so that they do not have to visit the tensor again.
@@ -31,8 +44,19 @@ struct RowClass {
   std::vector<Word> key;
   std::vector<NodeFacts> nodes;
   std::vector<int> rows;
-  int group;
-  std::string path;  // The outcomes that its guards are assumed to have, each a 0 or a 1.
+  int group;                            // The first of the groups that its rows are in.
+  std::string path;                     // The outcomes that its guards are assumed to have, each a 0 or a 1.
+  std::vector<const RowSizes*> shapes;  // Those that occur among its rows.
+  bool is_ragged = false;               // They differ, so the proxies have the stand-in sizes that are in the key.
+  bool has_ones = false;                // Some row has a size of 1 in place of a stand-in.
+
+  bool is_ragged_at(int node) const { return is_ragged && element_count(nodes[node].geometry_in(key).sizes) > 1; }
+};
+
+// What rows may differ in, and still share a class. `Sorting` in foreach_backend/frontends/sorting.py says more.
+struct Sorting {
+  Merging shapes = Merging::None, groups = Merging::None;
+  bool has_lone_totals = true;
 };
 
 // For each row, the outcomes that its guards had, in the form of RowClass::path.
@@ -52,7 +76,8 @@ class Rows {
   // `tags` names the attributes of tensors that count as part of a row. The step may use no others.
   Rows(const py::list& columns, std::optional<std::vector<size_t>> group_sizes, py::tuple tags, bool has_lazy_floats,
        bool runs_only_torch);
-  void regroup(const Paths& paths);  // Splits the classes by those. No earlier record may be used afterwards.
+  // Makes the classes. `paths` may be null, and `groups` are an optimizer's. No earlier record may be used afterwards.
+  void sort(const Sorting& sorting, const Paths* paths, const py::list& groups);
   Rows(const Rows&) = delete;
 
   size_t size() const { return starts_.size() - 1; }
@@ -62,6 +87,9 @@ class Rows {
   PyObject* item(int row, size_t column) const { return PyList_GET_ITEM(PyList_GET_ITEM(columns.ptr(), column), row); }
   bool has_gradient(int row) const;  // Asks about its first item.
   int class_of(int row) const { return class_of_[row]; }
+  const RowSizes& sizes_of(int row) const { return exact_classes_[exact_class_of_[row]].sizes; }
+  // How many of the groups that the row's is merged with come before it.
+  int place_of_group(int row) const { return places_[exact_classes_[exact_class_of_[row]].group]; }
 
   // The cohorts come in the order of their representatives. A step that is audited gets two of some classes.
   const std::vector<Cohort>& few_cohorts();
@@ -78,7 +106,10 @@ class Rows {
   const bool
       runs_only_torch;  // The step is one of torch.optim, which our tests vouch for. No other code may run in it.
   const std::vector<size_t> group_sizes;
+  Sorting sorting;
   std::vector<RowClass> classes;
+  std::vector<int> leaders;  // For each group, the first of those that it is merged with.
+  bool merges_shapes = false, merges_groups = false;
   Atoms atoms;
   bool has_foreign_memory = false;  // Two storages may then lie on the same memory.
   bool has_objects = false;
@@ -86,11 +117,24 @@ class Rows {
 
  private:
   class Reader;
+  struct Part;
+
+  // Rows of one group that are equal in all but their tensors' values.
+  struct ExactClass {
+    int group;
+    std::vector<NodeFacts> nodes;
+    RowSizes sizes;
+  };
+
+  // Until `sort` has made the classes, `class_of_` holds each row's part.
+  std::vector<Part> split_by_paths(const Paths* paths);
+  void merge_groups(const std::vector<Part>& parts, Merging merging, const py::list& groups);
 
   std::vector<Node> nodes_;
   std::vector<size_t> starts_ = {0};
-  std::vector<int> class_of_;
-  std::vector<RowClass> without_paths_;
+  std::vector<ExactClass> exact_classes_;
+  Keys exact_keys_;
+  std::vector<int> exact_class_of_, class_of_, places_;
   std::vector<Cohort> few_cohorts_;
 };
 

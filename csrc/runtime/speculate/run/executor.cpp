@@ -41,6 +41,7 @@ class Executor {
     for (int view : model_.outputs(op)) prepare_to_write(model_.views[view].buffer, instruction.op);
     trace_.append_copy(model_, op, 0, [&](int view) { return view_for(view); });
     trace_.ops.back().width = rows_.width(instruction.owner);
+    if (op.listed != kNone) bind_group_number(trace_.ops.back(), op, instruction.owner);
     const Draw* const draw = at > 0 ? record_.instructions[at - 1].as<Draw>() : nullptr;
     if (draw && random_op_of(*op.signature->op))
       bind_random_states(trace_.ops.back(), instruction.owner, placement_[draw->result]);
@@ -84,14 +85,48 @@ class Executor {
         cast_signature({layout->sizes.empty() ? Kind::Scalar : Kind::Array, first.dtype, model.device}, first.dtype);
     if (!signature || model.bytes % c10::elementSize(first.dtype)) throw Refusal{reasons::kReadsToHost};
     trace_.append({.signature = signature,
-                   .operands = {trace_.view_in(buffer_for(buffer), 0, layout, first.dtype)},
-                   .output = trace_.view_in(scratch, 0, layout, first.dtype)});
+                   .operands = {view_in(buffer_for(buffer), model, 0, layout, first.dtype)},
+                   .output = view_in(scratch, model, 0, layout, first.dtype)});
     trace_.ops.back().width = rows_.width(owner);
   }
 
   int view_for(int at) {
     const View& view = model_.views[at];
-    return trace_.view_in(buffer_for(view.buffer), view.begin, view.layout, view.dtype);
+    return view_in(buffer_for(view.buffer), model_.buffers[view.buffer], view.begin, view.layout, view.dtype);
+  }
+
+  // The planner sees the stand-in sizes of a ragged view, and a launch sees each row's own.
+  int view_in(int buffer, const Buffer& model, int64_t begin, const Layout* layout, c10::ScalarType dtype) {
+    const int index = record_.rows.merges_shapes ? record_.find(model.storage) : kNone;
+    if (index == kNone || !record_.values[index].is_ragged) return trace_.view_in(buffer, begin, layout, dtype);
+    const int view = trace_.view_in(buffer, begin, record_.workspace->stand_ins.of(*layout), dtype);
+    if (!trace_.views[view].row_layouts)
+      trace_.views[view].row_layouts = row_layouts(record_.values[index].owner, *layout);
+    return view;
+  }
+
+  const Layout* const* row_layouts(Owner owner, const Layout& stand_in) {
+    std::vector<const Layout*>& layouts = row_layouts_[{owner, &stand_in}];
+    if (!layouts.empty()) return layouts.data();
+    ska::flat_hash_map<const RowSizes*, const Layout*> known;
+    known.reserve(std::min(rows_.width(owner), record_.cohorts[owner.cohort()].kind->shapes.size()));
+    layouts.reserve(rows_.width(owner));
+    while (layouts.size() < rows_.width(owner)) {
+      const RowSizes& sizes = record_.rows.sizes_of(row_at(owner, layouts.size()));
+      const Layout*& own = known[&sizes];
+      layouts.push_back(own = own ? own : trace_.layouts.of(sizes.real(stand_in)));
+    }
+    return layouts.data();
+  }
+
+  int row_at(Owner owner, size_t at) const { return record_.cohorts[owner.cohort()].rows[rows_.member(owner, at)]; }
+
+  void bind_group_number(Op& op, const Op& model, Owner owner) {
+    const std::vector<Number>& numbers = record_.group_number_of(model).numbers;
+    op.listed = model.listed;
+    op.operands[op.listed] = trace_.numbers.size();
+    for (int at = 0; at < op.width; ++at)
+      trace_.numbers.push_back(numbers[record_.rows.place_of_group(row_at(owner, at))]);
   }
 
   // `is_created` says that an op of this run makes the buffer. Otherwise it has its memory already.
@@ -119,7 +154,7 @@ class Executor {
     for (size_t at = 0; at < column.width; ++at) {
       const int member = rows_.member(value.owner, at);
       if (value.origin == Value::kRow) {
-        Node& node = placement_.rows.nodes(record_.cohorts[value.owner.cohort()].rows[member])[value.node];
+        Node& node = placement_.rows.nodes(row_at(value.owner, at))[value.node];
         column.rows.push_back({take(node.storage), node.begin - value.lead, nullptr});
       } else if (place.cells) {
         column.rows.push_back({place.cells, place.offsets[member], nullptr});
@@ -183,6 +218,7 @@ class Executor {
   const Trace& model_ = record_.trace;
   Trace& trace_ = record_.workspace->running;
   std::vector<Binding> bindings_{model_.buffers.size()};
+  std::map<std::pair<Owner, const Layout*>, std::vector<const Layout*>> row_layouts_;
   std::vector<int> kept_;  // The values that a dry run leaves behind.
   std::exception_ptr interrupted_;
 };

@@ -20,7 +20,7 @@ class OutcomeWriter {
       const std::vector<int>& members = record_.cohorts[cohort].rows;
       advance_versions(members);
       for (member_ = 0; member_ < members.size(); ++member_) {
-        nodes_ = record_.rows.nodes(members[member_]);
+        nodes_ = record_.rows.nodes(row_ = members[member_]);
         PyList_SET_ITEM(results.ptr(), members[member_], repeat_outcome().release().ptr());
       }
     }
@@ -73,13 +73,16 @@ class OutcomeWriter {
         (recipe.begin + (anchor ? nodes_[value.node].begin - value.lead : 0)) / c10::elementSize(recipe.dtype);
     std::optional<c10::InferenceMode> mode;
     if (recipe.is_inference != c10::InferenceMode::is_enabled()) mode.emplace(recipe.is_inference);
+    Geometry own;
+    const Strided geometry =
+        value.is_ragged ? own = record_.rows.sizes_of(row_).real(recipe.geometry) : recipe.geometry;
     at::Tensor tensor;
     if (recipe.base != kNone) {
       const c10::AutoGradMode mode_then(recipe.made_with_grad);
-      tensor = tensor_of(nodes_, recipe.base).as_strided(recipe.geometry.sizes, recipe.geometry.strides, offset);
+      tensor = tensor_of(nodes_, recipe.base).as_strided(geometry.sizes, geometry.strides, offset);
     } else {
       tensor = tensor_on(anchor ? nodes_[value.node].storage : placement_[recipe.value].own[member_], recipe.dtype,
-                         recipe.geometry, offset);
+                         geometry, offset);
       if (!recipe.is_inference) {
         tensor.getIntrusivePtr()->set_version_counter(counter_for(recipe));
       }
@@ -139,7 +142,7 @@ class OutcomeWriter {
   // These are of the row whose outcome is being repeated.
   const Outcome* outcome_ = nullptr;
   size_t member_ = 0;
-  int node_count_ = 0;
+  int row_ = 0, node_count_ = 0;
   const Node* nodes_ = nullptr;
   std::vector<py::object> tensors_, dtensors_;
 };

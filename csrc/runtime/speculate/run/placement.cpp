@@ -14,8 +14,9 @@ void Placement::place_apart(int index) {
   const Value& value = record.values[index];
   Place& place = (*this)[index];
   while (!place.cells && place.own.size() < record.width(value.owner)) {
+    const size_t bytes = record.bytes_of(value, record.cohorts[value.owner.cohort()].rows[place.own.size()]);
     place.own.push_back(value.has_contents ? copy_of(value.storage)
-                                           : unallocated_storage(value.storage.nbytes(), value.storage.device()));
+                                           : unallocated_storage(bytes, value.storage.device()));
   }
 }
 

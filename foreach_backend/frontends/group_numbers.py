@@ -1,0 +1,110 @@
+"""Defines the numbers that differ among merged groups, such as their rates.
+
+Each holds the real number of every group. Python's own operators run on those at once, so the results have Python's
+bits, and an op gets the number of each row's group. A branch is taken only if all groups take it.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from itertools import repeat
+from typing import Any
+
+import torch
+
+from .symbols import ARITHMETIC, COMPARISONS, Symbol, binary_operator, need_value
+
+
+class GroupNumber(Symbol):
+    """`_leader` is the first of the groups. The runtime reads that and `_values`."""
+
+    def __init__(self, values: Sequence[Any], leader: int) -> None:
+        self._values = values
+        self._leader = leader
+        self._kind = type(values[0])
+        # A step repeats its arithmetic for each representative, and an audit for each parameter.
+        self._results: dict[Hashable, tuple[Any, tuple[Any, ...]]] = {}
+
+    def bounds(self) -> tuple[float, float]:
+        return (min(self._values), max(self._values)) if all(map(math.isfinite, self._values)) else need_value()
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        result = apply(ufunc, *inputs) if method == "__call__" and not options else NotImplemented
+        return need_value() if result is NotImplemented else result
+
+
+class GroupFloat(GroupNumber, torch.SymFloat):  # type: ignore[misc]
+    pass
+
+
+class GroupInt(GroupNumber, torch.SymInt):  # type: ignore[misc]
+    pass
+
+
+TYPES = (GroupFloat, GroupInt)
+
+
+def _is_real(kind: type) -> bool:
+    return kind in (float, int) or (kind.__name__ == "float64" and kind.__module__ == "numpy")
+
+
+def merge(values: Sequence[Any], leader: int) -> Any:
+    """Gives one object that stands for these, which are each of one group and all of one type."""
+    first = values[0]
+    if type(first) is tuple and not all(map(operator.is_, values, repeat(first))):
+        return tuple(merge(items, leader) for items in zip(*values))
+    is_real = _is_real(type(first))
+    # 0.0 equals -0.0.
+    if values.count(first) == len(values) and (not is_real or first or len(set(map(repr, values))) == 1):
+        return first
+    return (GroupInt if type(first) is int else GroupFloat)(values, leader) if is_real else need_value()
+
+
+def value_for(merged: Any, place: int) -> Any:
+    """Undoes `merge` for one of the groups."""
+    if type(merged) is tuple:
+        return tuple(value_for(item, place) for item in merged)
+    return merged._values[place] if type(merged) in TYPES else merged
+
+
+def apply(function: Callable[..., Any], *operands: Any) -> Any:
+    """Calls the function once for each group. It gives NotImplemented if an operand is no number of the host's."""
+    own: Any = None
+    key: list[Hashable] = [function]
+    for x in operands:
+        if type(x) in TYPES:
+            own = x if own is None or own._leader == x._leader else need_value()
+            key.append(object.__hash__(x))
+        elif _is_real(type(x)) or type(x) is bool:
+            key.append((type(x), x, not x and repr(x)))
+        else:
+            return NotImplemented
+    if not (known := own._results.get(name := tuple(key))):
+        values = list(map(function, *[x._values if type(x) in TYPES else repeat(x) for x in operands]))
+        result = merge(values, own._leader) if len(set(map(type, values))) == 1 else need_value()
+        # The operands are held, so that no other object takes the address of one.
+        known = own._results[name] = result, tuple(x for x in operands if x is not own)
+    return known[0]
+
+
+def _binary(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
+    result = apply(function, a, b)
+    other = b if type(a) in TYPES else a
+    # A tensor and a row's lazy number take over by their reflected operators. Nothing else knows this class.
+    is_handled = result is not NotImplemented or other is None or isinstance(other, (str, Symbol, torch.Tensor))
+    return result if is_handled else need_value()
+
+
+def _define(name: str) -> None:
+    function = binary_operator(name)
+    setattr(GroupNumber, f"__{name}__", lambda self, other: _binary(function, self, other))
+    if name in ARITHMETIC:
+        setattr(GroupNumber, f"__r{name}__", lambda self, other: _binary(function, other, self))
+
+
+for _name in (*ARITHMETIC, *COMPARISONS):
+    _define(_name)
+for _name, _function in {"neg": operator.neg, "pos": operator.pos, "abs": abs, "bool": bool}.items():
+    setattr(GroupNumber, f"__{_name}__", lambda self, function=_function: apply(function, self))
