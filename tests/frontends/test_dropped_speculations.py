@@ -96,7 +96,7 @@ def goes_on_without_memory(x):
 
 
 def lacks_memory_on_the_wrong_guess(x):
-    return x + 1 if x.sum() > 0 else x[:1].expand(2**48) * 2
+    return x + 1 if x.amax() > 0 else x[:1].expand(2**48) * 2
 
 
 @pytest.mark.parametrize("function", [goes_on_without_memory, lacks_memory_on_the_wrong_guess])
