@@ -88,7 +88,7 @@ CACHED_WAVE_BYTES = 4 << 20
 class Merging(IntEnum):
     """How far rows may differ in their shapes, or in their groups, and still share a class."""
 
-    ALIKE = 0  # in any sizes but 0; in any numbers but 0
+    ALIKE = 0  # in any shape, if all of a row's arrays are contiguous and have one; in any numbers but 0
     EQUAL = 1  # in sizes, if the same ones are 1 and the same ones are equal; in the group, if its settings are equal
     NONE = 2
 

@@ -157,7 +157,7 @@ FEW_ALIKE = Reason(
 
 # Users never see these three: the rows are sorted into more classes, and the code runs again.
 READS_SIZE = Reason("it needs a size that differs within a class", "nothing")
-NEEDS_ONES = Reason("it needs to know which sizes are 1", "nothing")
+NEEDS_RANK = Reason("it needs a rank that may differ within a class", "nothing")
 TELLS_GROUPS_APART = Reason("it could tell its groups apart", "nothing")
 
 KEEP_IN_A_TENSOR = "keep the value in a tensor, and read it after the call if Python needs it"

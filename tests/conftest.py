@@ -25,7 +25,18 @@ NOT_ON_THE_TYPED_DEVICE = (
 )
 
 
+# `make test` leaves these to `make test-slow`. They draw programs, start processes or compile for several GPUs.
+SLOW = """
+    fuzz/ distributed/ test_nvrtc.py test_ptx_kernels.py test_opinfo.py test_crossing.py test_memory.py
+    test_acceptance.py test_cache.py test_install.py test_unknown_torch.py test_inductor_rest.py
+""".split()
+
+
+@pytest.hookimpl(tryfirst=True)  # `-m` must see the marks
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(part in item.nodeid.partition("::")[0] for part in SLOW):
+            item.add_marker(pytest.mark.slow)
     if cuda_double.RUNS_PTX and not typed_device.IS_ON:
         # The interpreter would take hours over two billion elements.
         items[:] = [item for item in items if cuda_double.is_used_by(item) and "two_billion" not in item.nodeid]

@@ -28,7 +28,9 @@ class GroupNumber(Symbol):
         self._results: dict[Hashable, tuple[Any, tuple[Any, ...]]] = {}
 
     def bounds(self) -> tuple[float, float]:
-        return (min(self._values), max(self._values)) if all(map(math.isfinite, self._values)) else need_value()
+        """For work beside a parameter's lazy number, whose result is always Python's own float."""
+        is_usual = self._kind is float and all(map(math.isfinite, self._values))
+        return (min(self._values), max(self._values)) if is_usual else need_value()
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         result = apply(ufunc, *inputs) if method == "__call__" and not options else NotImplemented
@@ -46,7 +48,7 @@ class GroupInt(GroupNumber, torch.SymInt):  # type: ignore[misc]
 TYPES = (GroupFloat, GroupInt)
 
 
-def _is_real(kind: type) -> bool:
+def is_number(kind: type) -> bool:
     return kind in (float, int) or (kind.__name__ == "float64" and kind.__module__ == "numpy")
 
 
@@ -55,7 +57,7 @@ def merge(values: Sequence[Any], leader: int) -> Any:
     first = values[0]
     if type(first) is tuple and not all(map(operator.is_, values, repeat(first))):
         return tuple(merge(items, leader) for items in zip(*values))
-    is_real = _is_real(type(first))
+    is_real = is_number(type(first))
     # 0.0 equals -0.0.
     if values.count(first) == len(values) and (not is_real or first or len(set(map(repr, values))) == 1):
         return first
@@ -77,12 +79,15 @@ def apply(function: Callable[..., Any], *operands: Any) -> Any:
         if type(x) in TYPES:
             own = x if own is None or own._leader == x._leader else need_value()
             key.append(object.__hash__(x))
-        elif _is_real(type(x)) or type(x) is bool:
+        elif is_number(type(x)) or type(x) is bool:
             key.append((type(x), x, not x and repr(x)))
         else:
             return NotImplemented
     if not (known := own._results.get(name := tuple(key))):
-        values = list(map(function, *[x._values if type(x) in TYPES else repeat(x) for x in operands]))
+        try:
+            values = list(map(function, *[x._values if type(x) in TYPES else repeat(x) for x in operands]))
+        except Exception:
+            need_value()  # the step may catch the error, which need not be every group's
         result = merge(values, own._leader) if len(set(map(type, values))) == 1 else need_value()
         # The operands are held, so that no other object takes the address of one.
         known = own._results[name] = result, tuple(x for x in operands if x is not own)

@@ -26,14 +26,15 @@ class Sorting(NamedTuple):
     def refined(self, reason: Reason, rows: Rows, has_lone_stack: bool) -> Sorting:
         """Gives the sorting to try after a failure, which is this one if no other could help."""
         shapes, groups, has_lone_totals = self
-        needs_numbers = reason.text.endswith(reasons.NEEDS_REAL_NUMBER.text) or reason == reasons.ASKS_TYPE
+        needs_numbers = reason.text.endswith(reasons.NEEDS_REAL_NUMBER.text)
         blames_groups = needs_numbers or reason == reasons.TELLS_GROUPS_APART
-        blames_shapes = reason in (reasons.READS_SIZE, reasons.NEEDS_ONES)
+        needs_rank = reason == reasons.NEEDS_RANK or reason.text.endswith(reasons.BAD_DIMENSION.text)
+        blames_shapes = needs_rank or reason == reasons.READS_SIZE
         if has_lone_stack and not (has_lone_totals or blames_groups or blames_shapes):
             return self._replace(has_lone_totals=True)
         # Any other failure may have either cause, as when stand-in sizes do not broadcast where the real ones do.
         if rows.merges_shapes and not blames_groups:
-            shapes = Merging(shapes + 1) if reason == reasons.NEEDS_ONES else Merging.NONE
+            shapes = Merging(shapes + 1) if needs_rank else Merging.NONE
         if rows.merges_groups and not blames_shapes:
             groups = Merging(groups + 1) if needs_numbers else Merging.NONE
         return Sorting(shapes, groups, has_lone_totals)

@@ -243,7 +243,13 @@ def _probe() -> None:
         assert not (why := record(lambda p: p.detach().shape).failure), f"a proxy cannot be used: {why}"
         for use in (hash, lambda p: p.rate, lambda p: random.random(), lambda p: str(p.detach()[0].item())):
             assert record(use).failure, "a speculation misses what it must notice"
-        for read in (len, torch.numel, lambda p: p.data.size(0), lambda p: (p.detach() * 2).view(-1, 1).stride()):
+        for read in (
+            len,
+            torch.numel,
+            torch.Tensor.dim,
+            lambda p: p.data.size(0),
+            lambda p: (p.detach() * 2).view(-1, 1).stride(),
+        ):
             assert record(read, (2, 4, 6)).failure, "a speculation misses that a size is read"
         scaled = record(lambda p: torch.sub(x := p.detach(), x, alpha=float(x[0])) * x[1].item())
         assert not scaled.failure, f"a lazy number cannot be passed to an op: {scaled.failure}"

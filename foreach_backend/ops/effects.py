@@ -98,6 +98,7 @@ class Role(IntEnum):
     MAKES_NEW_ZEROS = 21
     RESHAPES = 22  # of a contiguous tensor, it is a view whatever the sizes are
     PERMUTES = 23  # it is a view that only moves, adds or drops dimensions
+    ADDS_NOISE = 24  # it draws around a tensor of means, with one number for the deviation
 
 
 _ROLES = {
@@ -131,6 +132,7 @@ _ROLES = {
 _ROLES_OF_OVERLOADS = {
     ("view", ""): Role.RESHAPES,
     ("bernoulli", "p"): Role.FILLS_AT_RANDOM,
+    ("normal", "Tensor_float"): Role.ADDS_NOISE,
     ("normal", "float_float"): Role.FILLS_AT_RANDOM,
     ("bernoulli_", "float"): Role.DRAWS_IN_PLACE,
 }

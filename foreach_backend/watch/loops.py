@@ -6,7 +6,7 @@ import bisect
 import dis
 import functools
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import CodeType
 
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
@@ -28,9 +28,10 @@ def inputs_of_loop(code: CodeType, offset: int) -> frozenset[str] | None:
     head = flow.index_of(offset) + 1
     if [x.opname for x in flow.instructions[head - 1 : head + 1]] != ["GET_ITER", "FOR_ITER"]:
         return None
-    if not flow.borrowed.isdisjoint(name for _, name in _accesses(flow.instructions[head + 1])):
+    targets = _accesses(flow.instructions[head + 1])
+    if not targets or targets[0][1] in flow.borrowed:
         return None
-    body = flow.reachable([head + 1], head)
+    body = flow.body_of(head)
     assigned = {name for at in body for kind, name in _accesses(flow.instructions[at]) if kind != "LOAD"}
     assigned.update(_assigned_by_inner_code(code))
     live = {name for name in (*code.co_varnames, *code.co_cellvars) if flow.is_live(name, head)}
@@ -56,6 +57,15 @@ def _assigned_by_inner_code(code: CodeType) -> Iterator[str]:
             yield from (name for name in (*own, *_assigned_by_inner_code(inner)) if name in inner.co_freevars)
 
 
+def _reachable(edges: list[list[int]], starts: list[int], barrier: int) -> set[int]:
+    found, queue = set(), starts.copy()
+    while queue:
+        if (at := queue.pop()) not in found and at != barrier:
+            found.add(at)
+            queue += edges[at]
+    return found
+
+
 class _Flow:
     """The control-flow graph of a code object, with one node for each instruction."""
 
@@ -77,13 +87,14 @@ class _Flow:
     def index_of(self, offset: int) -> int:
         return bisect.bisect_left(self._offsets, offset)
 
-    def reachable(self, starts: Iterable[int], barrier: int) -> set[int]:
-        found, queue = set(), list(starts)
-        while queue:
-            if (at := queue.pop()) not in found and at != barrier:
-                found.add(at)
-                queue += self._next[at] + self._handlers[at]
-        return found
+    def body_of(self, head: int) -> set[int]:
+        """Gives the instructions between the starts of two turns. A loop that is left early is refused as it runs."""
+        after = [own + handlers for own, handlers in zip(self._next, self._handlers)]
+        before: list[list[int]] = [[] for _ in after]
+        for at, successors in enumerate(after):
+            for successor in successors:
+                before[successor].append(at)
+        return _reachable(after, [head + 1], head) & _reachable(before, before[head], head)
 
     def is_live(self, name: str, start: int) -> bool:
         """True if some way from `start` reads the variable before it assigns it."""

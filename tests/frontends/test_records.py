@@ -51,7 +51,7 @@ def running_total(parameters):
     ("step", "line"),
     [
         (lambda ps: [p.add_(torch.randn(3)) for p in ps], r"cohort 1  %\d+ = draw normal_"),
-        (lambda ps: [p.mul_(1 / p.grad.sum().item()) for p in ps], r"cohort 0  require -inf <= %\d+ <= inf"),
+        (lambda ps: [p.mul_(1 / p.grad.sum().item()) for p in ps], r"cohort 0  require \S+ <= %\d+ <= \S+"),
         (running_total, r"uniform   %\d+\[\] = add\(%\d+\[\], each of %\d+\)"),
     ],
     ids=["draw", "requirement", "running total"],

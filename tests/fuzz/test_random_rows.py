@@ -47,6 +47,9 @@ OWN = {name: STATEMENTS[name] for name in STATEMENTS.keys() - {"step", "total", 
     # Clamping puts some rows right at the threshold, and the others may be next to it.
     "tie": lambda a, b, s: a + 1 if peak(b.clamp(max=2)) >= 2 else a,
     "near tie": lambda a, b, s: a - 1 if peak(b.clamp(max=2)) > math.nextafter(2, 0) + 0 * peak(a) else a,
+    "elements": lambda a, b, s: a * (b.numel() % 3),
+    "stride": lambda a, b, s: a * sum((b * 2).stride()[:1]),
+    "rank": lambda a, b, s: a + b.dim(),
     "rebind": lambda a, b, s: setattr(a, "data", a * 2) or a,
 }
 FOREIGN = {name: STATEMENTS[name] for name in ("step",)} | {name: READS[name] for name in ("flush", "caught")}
@@ -195,7 +198,7 @@ def test_random_optimizers(any_device):
     @seeded
     @given(
         st.tuples(bodies(FOREIGN | COUPLED, TOTALS), bodies(FOREIGN | COUPLED)),
-        st.lists(st.sampled_from([(5,), (3, 4), (), (1,)]), min_size=1, max_size=2),
+        st.lists(st.sampled_from([(5,), (3, 4), (2, 2), (), (1,)]), min_size=1, max_size=3),
         st.sampled_from([torch.float32, torch.float64]),
         st.sets(st.tuples(st.integers(0, 7), st.integers(0, 23)), max_size=3),
     )
@@ -208,6 +211,70 @@ def test_random_optimizers(any_device):
 
     run()
     assert len(kept) // 8 < sum(kept) < len(kept)
+
+
+# Each takes a group and what the step keeps between groups, and gives a factor for the group's parameters.
+GROUP_USES = {
+    "rate": lambda group, kept: group["lr"],
+    "counter": lambda group, kept: group.update(t=group.get("t", 0) + 1) or group["t"],
+    "derived": lambda group, kept: group.update(half=group["lr"] / 2) or max(group["half"], group["decay"]),
+    "zero": lambda group, kept: 2 if group["decay"] else 1,
+    "threshold": lambda group, kept: 2 if group["lr"] > 1 else 1,
+    "rounded": lambda group, kept: round(group["lr"]),
+    "length": lambda group, kept: len(group["params"]),
+    "active": lambda group, kept: group.update(on=any(p.grad is not None for p in group["params"])) or 1,
+    "position": lambda group, kept: kept.append(0) or len(kept),
+    "earlier": lambda group, kept: kept.append(group["lr"]) or kept[0],
+}
+
+
+class Grouped(torch.optim.Optimizer):
+    def __init__(self, groups, phases):
+        super().__init__(groups, {})
+        self.phases, self.steps = phases, 0
+
+    def step(self):
+        self.steps += 1
+        kept = []
+        for group in self.param_groups:
+            factor = math.prod([GROUP_USES[name](group, kept) for name in self.phases[self.steps > 4]])
+            for p in group["params"]:
+                if p.grad is not None:
+                    p.sub_(p.grad * factor)
+
+
+@pytest.mark.falls_back
+def test_random_groups():
+    kept = []
+
+    def outcome(wrap, phases, groups, absent):
+        torch.manual_seed(0)
+        made = [{"params": whole_numbers(x, "cpu"), "lr": lr, "decay": decay} for x, lr, decay in groups * 3]
+        optimizer, ps = wrap(Grouped(made, phases)), [p for group in made for p in group["params"]]
+        for step in range(8):
+            for at, p in enumerate(ps):
+                p.grad = None if (step, at) in absent else torch.randn(p.shape)
+            optimizer.step()
+        return ps, repr([group | {"params": None} for group in made])
+
+    uses = st.lists(st.sampled_from(sorted(GROUP_USES)), min_size=1, max_size=3)
+    shapes = st.lists(st.sampled_from([(5,), (3, 4), (1,), ()]), min_size=1, max_size=5)
+    group = st.tuples(shapes, st.sampled_from([0.25, 0.5, 1.5, 2]), st.sampled_from([0, 0.0, 0.125, 0.75]))
+
+    @seeded
+    @given(
+        st.tuples(uses, uses),
+        st.lists(group, min_size=1, max_size=5),
+        st.sets(st.tuples(st.integers(0, 7), st.integers(0, 20)), max_size=6),
+    )
+    def run(phases, groups, absent):
+        drawn = phases, groups, absent
+        with fb.explain() as report:
+            assert_same(outcome(independent, *drawn), outcome(lambda optimizer: optimizer, *drawn))
+        kept.append(not fell_back(report))
+
+    run()
+    assert len(kept) // 8 < sum(kept)
 
 
 ROUTES = {

@@ -149,7 +149,9 @@ class Matcher {
       return arg.numbers = bound.numbers, true;
     }
     // Torch's parser may take a list of 0-dim tensors for one of numbers.
-    if (!THPVariable_CheckExact(items[0]) || (at > 0 && THPVariable_Unpack(items[0]).dim() == 0)) return false;
+    if (const ReadingSizes reading;
+        !THPVariable_CheckExact(items[0]) || (at > 0 && THPVariable_Unpack(items[0]).dim() == 0))
+      return false;
     // Another thread may change the list while this one waits for the trace.
     PyObject* const kept = (held_[at] = owned(PySequence_Tuple(object))).ptr();
     bound.lists[at].resize(width);

@@ -56,7 +56,8 @@ std::unique_ptr<Recording> record_step(std::shared_ptr<Rows> rows, py::handle st
                                        py::list originals, const Recording* audited) {
   const auto body = [&](const py::list& representatives, auto) {
     py::list groups;
-    for (const Cohort& cohort : recorder()->record.cohorts) groups.append(cohort.kind->group);
+    for (const Cohort& cohort : recorder()->record.cohorts)
+      groups.append(recorder()->record.rows.group_of(cohort.rows[0]));
     return py::list(step(representatives, groups));
   };
   return Recording::of({body, roots, copies, originals}, std::move(rows), audited ? audited->record() : nullptr);
@@ -165,9 +166,10 @@ py::tuple run_watched(py::handle function, py::handle roots, py::handle on_insta
   return py::make_tuple(to_python(watcher.stopped_by), watcher.changes());
 }
 
-// The step of a stock optimizer is trusted, and has no watcher to speak of.
+// The step of a stock optimizer is trusted, and has no watcher to speak of. An audit compares all changes at its end.
 void watch_loop(c10::function_ref<void(Watcher&)> watch) {
-  if (!speculation || speculation->reason || recorder()->record.rows.runs_only_torch) return;
+  if (!speculation || speculation->reason || recorder()->record.is_audit || recorder()->record.rows.runs_only_torch)
+    return;
   Watcher* const watcher = std::exchange(frame_watcher, nullptr);  // It runs Python of its own.
   const auto resume = c10::make_scope_exit([&] { frame_watcher = watcher; });
   try {

@@ -211,7 +211,9 @@ class Recording::Run {
   void check() {
     recorder_.totals.clear();
     recorder_.stacks.clear();
-    if (recorder_.has_lazy_numbers() && watcher_.asks_type) throw Refusal{reasons::kAsksType};
+    if (recorder_.has_group_numbers() && (watcher_.asks_type || watcher_.compares || watcher_.sums))
+      throw Refusal{reasons::kNeedsRealNumber};
+    if (recorder_.number_mark && watcher_.asks_type) throw Refusal{reasons::kAsksType};
     if (!release_proxies() && record_.rows.of_optimizer) throw Refusal{reasons::kKeepsParameter};
     check_nothing_has_escaped();
     if (record_.is_audit) return;

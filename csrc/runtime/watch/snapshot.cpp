@@ -220,14 +220,19 @@ bool Snapshot::has_changes() const {
   return false;
 }
 
-std::vector<py::object> Snapshot::changed_entries(const ska::flat_hash_set<PyObject*>& exempt) const {
-  std::vector<py::object> entries;
+Snapshot::Differences Snapshot::differences(const ska::flat_hash_set<PyObject*>& exempt) const {
+  Differences found;
   for (size_t at = 0; at < locations_.size(); ++at) {
     if (exempt.count(locations_[at].holder.ptr()) || !has_changed(at)) continue;
-    entries.push_back(locations_[at].holder);
-    append_entries(locations_[at], entries);
+    std::vector<py::object> now;
+    append_entries(locations_[at], now);
+    const Entries saved = saved_entries(at);
+    for (size_t entry = 0; entry < now.size(); ++entry) {
+      if (entry >= saved.size() || !now[entry].is(saved[entry])) found.push_back({{at, entry}, now[entry]});
+    }
+    found.push_back({{at, now.size()}, py::none()});
   }
-  return entries;
+  return found;
 }
 
 py::list Snapshot::changes() const {

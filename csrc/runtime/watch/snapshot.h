@@ -31,8 +31,10 @@ class Snapshot {
   // True if this thread has changed any location.
   bool has_changes() const;
 
-  // Gives the holder and the present entries of each location that this thread has changed, but for some holders.
-  std::vector<py::object> changed_entries(const ska::flat_hash_set<PyObject*>& exempt) const;
+  // Gives the entries that this thread has changed, but in some holders. Each comes with its location and its position
+  // there, and each location's are followed by None at the position of its end.
+  using Differences = std::vector<std::pair<std::pair<size_t, size_t>, py::object>>;
+  Differences differences(const ska::flat_hash_set<PyObject*>& exempt) const;
 
   // Lists the changed locations for `read` in foreach_backend/watch/changes.py. Each comes with the other locations of
   // its holder, oldest first, since a later one may have been added when the code had already made a change.

@@ -102,7 +102,8 @@ void Watcher::begin_loop(py::handle variables, py::handle exempt) {
   for (py::handle group : exempt) exempt_.insert(group.ptr());
   if (refusal_) throw Refusal{refusal_};
   refusal_ = reasons::kTellsGroupsApart;
-  for (const py::object& entry : before_loop_ = snapshot_.changed_entries(exempt_)) reach({entry.ptr(), nullptr});
+  loop_modes_.emplace();
+  for (const auto& [place, entry] : before_loop_ = snapshot_.differences(exempt_)) reach({entry.ptr(), nullptr});
   for (py::handle value : variables) reach({value.ptr(), nullptr});
   drain();
   refusal_ = nullptr;
@@ -110,8 +111,8 @@ void Watcher::begin_loop(py::handle variables, py::handle exempt) {
 
 void Watcher::end_turn() {
   count_comparison();
-  const auto is_same = [](const py::object& a, const py::object& b) { return a.is(b); };
-  if (!std::ranges::equal(before_loop_, snapshot_.changed_entries(exempt_), is_same))
+  const auto is_same = [](const auto& a, const auto& b) { return a.first == b.first && a.second.is(b.second); };
+  if (loop_modes_->have_changed() || !std::ranges::equal(before_loop_, snapshot_.differences(exempt_), is_same))
     throw Refusal{reasons::kTellsGroupsApart};
 }
 
@@ -180,6 +181,7 @@ void Watcher::expand(PyObject* code, PyObject* scope) {
       reach_setting({value[0].ptr(), name.ptr()});
     } else if (PyObject* const builtin = PyDict_GetItem(PyEval_GetBuiltins(), name.ptr())) {
       asks_type |= builtin == reinterpret_cast<PyObject*>(&PyType_Type);
+      sums |= PY_MINOR_VERSION >= 12 && PyUnicode_CompareWithASCIIString(name.ptr(), "sum") == 0;
       reach({builtin, name.ptr(), true});
     }
   }

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "watch/facts.h"
+#include "watch/modes.h"
 #include "watch/snapshot.h"
 
 namespace fb {
@@ -41,6 +42,7 @@ class Watcher {
   const Reason* stopped_by = nullptr;  // the refusal that has stopped code that ran outside a speculation
   bool compares = false;               // some code may compare two objects by `is`
   bool asks_type = false;              // the user's code names `type`, which would tell a lazy number from a real one
+  bool sums = false;  // it names `sum`, which from Python 3.12 on adds real floats more exactly than others
   // A hash of which of the user's code ran, and of the flags and strings that it could read. A step whose hash is new
   // may take new branches, and so needs an audit.
   Word switches = 0;
@@ -94,7 +96,8 @@ class Watcher {
   const Reason* refusal_ = nullptr;    // why a walk was left unfinished
 
   ska::flat_hash_set<PyObject*> exempt_;
-  std::vector<py::object> before_loop_;  // what had been changed when the loop began
+  std::optional<Modes> loop_modes_;
+  Snapshot::Differences before_loop_;  // what had been changed when the loop began
 
   std::vector<Item> queue_;  // the objects that have been reached, and not yet visited
   ska::flat_hash_set<PyObject*> seen_;

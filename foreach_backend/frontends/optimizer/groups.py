@@ -28,24 +28,29 @@ def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
 
 def merge(groups: Sequence[dict[str, Any]], leader: int) -> dict[str, Any]:
     """The runtime has found that the groups have the same keys, and differ only in their parameters and numbers."""
-    return {
-        key: None if key in ("params", "param_names") else group_numbers.merge(values, leader)
-        for key, values in zip(groups[0], zip(*map(dict.values, groups)))
-    }
+    merged = groups[0].copy()
+    for key, values in zip(groups[0], zip(*map(dict.values, groups))):
+        if key not in ("params", "param_names") and values.count(values[0]) < len(values):
+            merged[key] = group_numbers.merge(values, leader)
+    return merged
 
 
 def can_be_repeated(change: Change) -> bool:
     """False if the step has put an object into a merged group, of which each group would need its own."""
 
     def is_value(x: Any) -> bool:
-        return all(map(is_value, x)) if type(x) is tuple else type(x) in ATOMS or type(x) in group_numbers.TYPES
+        return (
+            all(map(is_value, x))
+            if type(x) is tuple
+            else type(x) in (*ATOMS, *group_numbers.TYPES) or group_numbers.is_number(type(x))
+        )
 
     return change.after is UNSET or is_value(change.after) or change.is_reordering
 
 
-def repeat(change: Change, groups: Sequence[dict[str, Any]]) -> Iterator[Change]:
-    """Turns a change to the merged dict into one for each of the real groups."""
-    for place, group in enumerate(groups):
+def repeat(change: Change, groups: dict[int, dict[str, Any]]) -> Iterator[Change]:
+    """Turns a change to the merged dict into one for each of the real groups, which are given by their places."""
+    for place, group in groups.items():
         before = change.before if change.is_reordering else group.get(change.key, UNSET)
         yield change._replace(holder=group, before=before, after=group_numbers.value_for(change.after, place))
 
@@ -53,9 +58,10 @@ def repeat(change: Change, groups: Sequence[dict[str, Any]]) -> Iterator[Change]
 class MergedParameters(Parameters):
     """Stands for the `params` of several groups, which have no first or last parameter in common."""
 
-    def __init__(self, sizes: list[int]) -> None:
-        super().__init__(sum(sizes))
-        self._size = sizes[0] if min(sizes) == max(sizes) else None
+    def __init__(self, whole: int, size: int | None) -> None:
+        """`size` is that of each group, if all have the same."""
+        super().__init__(whole)
+        self._size = size
 
     def __bool__(self) -> bool:
         return self.whole > 0  # an empty group is merged only with other empty ones

@@ -84,7 +84,7 @@ class Shadow:
 
     writes_table = tells_groups_apart = False
 
-    def __init__(self, anatomy: Anatomy, is_empty: bool, leaders: list[int] | None) -> None:
+    def __init__(self, anatomy: Anatomy, is_empty: bool, leaders: list[int] | None, is_audit: bool) -> None:
         """An empty shadow has traps in place of its parameters and its state.
 
         If groups are merged, `leaders` has for each the first of those that it is merged with.
@@ -92,34 +92,41 @@ class Shadow:
         self._lists: dict[int, Any] = {}  # each group's `params`, by the number of the group
         self._tables: list[Any] = []
         self._namespaces: list[tuple[Any, dict[str, Any], dict[str, Any]]] = []  # an optimizer, its `__dict__`, a copy
-        self._merged: dict[int, list[dict[str, Any]]] = {}  # the real groups, by the address of their dict
+        self._merged: dict[
+            int, dict[int, Any]
+        ] = {}  # by the address of a merged dict: the real groups, by their places
         self.open_loops: list[object] = []  # over merged groups
-        self.originals: list[Any] = []  # a merged group has None, and its real ones come last
+        self.originals: list[Any] = []  # a merged group has None here, and all real groups then come last
         self.parts: list[Any] = []  # the copy of each original
         self.roots: list[Any] = []  # where the watcher starts
-        self._copy_groups(anatomy, is_empty, leaders)
+        self._copy_groups(anatomy, is_empty, leaders, is_audit)
         self._copy(anatomy, is_empty, is_merged=bool(leaders))
-        for real in self._merged.values():
-            self.originals += real
+        self.originals += anatomy.groups if leaders else ()
         self._holders = self._count_holders()  # only now, when no local variable refers to a part
 
-    def _copy_groups(self, anatomy: Anatomy, is_empty: bool, leaders: list[int] | None) -> None:
+    def _copy_groups(self, anatomy: Anatomy, is_empty: bool, leaders: list[int] | None, is_audit: bool) -> None:
         members = defaultdict(list)
         for number, leader in enumerate(leaders or range(len(anatomy.groups))):
             members[leader].append(number)
+        copies = {}
         for leader, numbers in members.items():
             if len(numbers) == 1:
-                self.originals.append(anatomy.groups[leader])
-                group = anatomy.groups[leader].copy()
-                group["params"] = Trap(reasons.USES_STATE_EARLY) if is_empty else Parameters(anatomy.sizes[leader])
-            else:
-                self.originals.append(None)
-                group = merged.merge(real := list(map(anatomy.groups.__getitem__, numbers)), leader)
-                group["params"] = merged.MergedParameters(list(map(anatomy.sizes.__getitem__, numbers)))
-                self._merged[id(group)] = real
+                parameters = Trap(reasons.USES_STATE_EARLY) if is_empty else Parameters(anatomy.sizes[leader])
+                copies[leader] = anatomy.groups[leader] | {"params": parameters}
+                continue
+            real = list(map(anatomy.groups.__getitem__, numbers))
+            sizes = list(map(anatomy.sizes.__getitem__, numbers))
+            settings, length = merged.merge(real, leader), sizes[0] if min(sizes) == max(sizes) else None
+            whole = sum(sizes)
+            # An audit takes a turn for each group, which shows whether the step depends on where a group ends.
+            for place, number in enumerate(numbers if is_audit else [leader]):
+                copies[number] = settings | {"params": merged.MergedParameters(whole, length)}
+                self._merged[id(copies[number])] = {place: real[place]} if is_audit else dict(enumerate(real))
+        for number, group in sorted(copies.items()):
             if "param_names" in group:
                 group["param_names"] = Trap(reasons.USES_NAMES)
-            self._lists[leader] = group["params"]
+            self._lists[number] = group["params"]
+            self.originals.append(None if id(group) in self._merged else anatomy.groups[number])
             self.parts.append(group)
 
     def _copy(self, anatomy: Anatomy, is_empty: bool, is_merged: bool) -> None:
@@ -139,7 +146,9 @@ class Shadow:
                 parts.append(merged.Groups(groups, self.open_loops) if is_merged else groups.copy())
         self._copy_optimizers(anatomy.optimizers)
         copies = dict(zip(map(id, originals), parts))
-        copies.pop(id(None), None)
+        # Through an attribute that holds a group, each turn of a loop could write the same one.
+        for original in originals[: len(groups)] if is_merged else ():
+            copies.pop(id(original), None)
         for each in anatomy.optimizers:
             self._copy_attributes(each, copies)
         self.optimizer = copies.get(id(anatomy.optimizers[0]), anatomy.optimizers[0])

@@ -14,6 +14,7 @@ DRAWS = {
     "in place": lambda x: x.uniform_(-1, 1).mul_(2),
     "strided": lambda x: x.transpose(0, -1).normal_() + 1,
     "rarer ones": lambda x: torch.empty_like(x).exponential_() + torch.normal(0.0, 2.0, x.shape, device=x.device) + x,
+    "around a tensor": lambda x: torch.normal(x * 2, 0.5) + torch.normal(mean=0, std=1, size=x.shape, device=x.device),
     "a mask": lambda x: x * torch.empty_like(x).bernoulli_(0.5),
     "kept": lambda x: (x * 2, torch.rand(3, device=x.device)),
     "unused": lambda x: (torch.rand(2, device=x.device), x * torch.rand_like(x))[1],

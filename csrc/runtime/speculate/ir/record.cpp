@@ -93,7 +93,7 @@ void verify(const Record& record) {
       const Value& value = record.values[index];
       check(value.origin != Value::kStack, "uses a stack");
       check(!writes || (value.is_symbolic && value.owner == owner), "writes a value that is not its owner's");
-      check(!value.is_ragged || (value.owner.is_cohort() && record.cohorts[value.owner.cohort()].kind->is_ragged),
+      check(!value.is_ragged || (value.owner.is_cohort() && record.cohorts[value.owner.cohort()].kind->is_ragged()),
             "has stand-in sizes outside a ragged class");
       if (writes) is_written[index] = true;
       if (!value.is_symbolic || value.owner.is_uniform()) return;

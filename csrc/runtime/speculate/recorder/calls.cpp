@@ -48,6 +48,18 @@ bool are_all_alike(c10::ArrayRef<c10::IValue> x) {
   return same(a.sizes(), b.sizes()) && read_truth(a.eq(b).all());
 }
 
+// This is how ATen computes `torch.normal(means, deviation)`.
+at::Tensor add_noise(c10::ArrayRef<c10::IValue> x) {
+  const at::Tensor& means = x[0].toTensor();
+  at::Tensor noise;
+  {
+    const auto restore = c10::make_scope_exit(
+        [outer = std::exchange(is_filling_a_new_tensor, true)] { is_filling_a_new_tensor = outer; });
+    noise = means.new_empty(means.sizes()).normal_(0, x[1].toDouble(), x[2].toOptional<at::Generator>());
+  }
+  return noise.add_(means);
+}
+
 // The step of a `fused=True` optimizer takes lists. Each position of those is recorded as an op of its own row, and the
 // batching rule joins them again when they run.
 void record_list_step(Operator& op, BoxedCall& call) {
@@ -146,6 +158,8 @@ bool run_if_special(Operator& op, BoxedCall& call, bool takes_lazy_number) {
   } else if (reads_one && can_read_lazily(call.arguments()[0].toTensor())) {
     const at::Tensor& tensor = call.arguments()[0].toTensor();
     call.give(op.role == Role::ReadsTruth ? c10::IValue(read_truth(tensor)) : read_as_scalar(tensor));
+  } else if (op.role == Role::AddsNoise && !call.needs_grad()) {
+    call.give(add_noise(call.arguments()));
   } else if (op.random) {
     if (!record_random_call(op, call)) decompose_or_fail(op, call, reasons::kRandomFromValues);
   } else if (is_filling_a_new_tensor && op.role == Role::LeavesEmpty) {

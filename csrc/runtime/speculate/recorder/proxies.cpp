@@ -83,7 +83,7 @@ bool can_be_borrowed(const RowClass& kind, const Node* nodes, int node) {
 }
 
 Strided RowProxies::geometry_at(int node) const {
-  return kind.is_ragged ? facts[node].geometry_in(kind.key) : strided(THPVariable_Unpack(real[node]));
+  return kind.is_ragged() ? kind.stand_ins[node] : strided(THPVariable_Unpack(real[node]));
 }
 
 void RowProxies::borrow(int node) {

@@ -31,6 +31,11 @@ Answer ProxyImpl::guarded(Answer answer) {
 
 IntArrayRef ProxyImpl::sizes_custom() const { return guarded(sizes_default()); }
 IntArrayRef ProxyImpl::strides_custom() const { return guarded(strides_default()); }
+int64_t ProxyImpl::dim_custom() const {
+  const Value* const value = speculation && !speculation->may_read_sizes ? recorder()->find(unsafe_storage()) : nullptr;
+  if (value && value->is_ragged && recorder()->kind_of(*value).is_flat()) speculation->fail(reasons::kNeedsRank);
+  return dim_default();
+}
 int64_t ProxyImpl::numel_custom() const { return guarded(numel_default()); }
 c10::SymIntArrayRef ProxyImpl::sym_sizes_custom() const { return guarded(sym_sizes_default()); }
 c10::SymIntArrayRef ProxyImpl::sym_strides_custom() const { return guarded(sym_strides_default()); }
@@ -66,12 +71,13 @@ bool Recorder::check_sizes(const Signature& signature, c10::ArrayRef<Argument> a
                            c10::ArrayRef<const Layout*> layouts, const Layout& result) {
   const RowClass* kind = nullptr;
   bool has_fixed_sizes = false;
-  bool is_simple = result.sizes.empty() || signature.shape == ShapeRule::Broadcast;
+  bool is_simple = signature.shape == ShapeRule::Broadcast ||
+                   (signature.shape == ShapeRule::Reduce && signature.dims.empty() && !signature.keepdim);
   for (size_t at = 0; at < args.size(); ++at) {
     if (!args[at].tensor) continue;
     const Value* const value = find(*args[at].tensor);
     if (value && value->is_ragged) {
-      kind = record.cohorts[value->owner.cohort()].kind;
+      kind = &kind_of(*value);
       // The CPU reads an integer tensor of one element like a number, which matters beside a float of 16 bits.
       is_simple &=
           !c10::isIntegralType(signature.type.args[at].dtype, true) || !c10::isReducedFloatingType(signature.dtype);
@@ -81,9 +87,9 @@ bool Recorder::check_sizes(const Signature& signature, c10::ArrayRef<Argument> a
     }
   }
   if (!kind) return false;
-  if (has_fixed_sizes || signature.shape >= ShapeRule::Gather) fail(reasons::kReadsSize);
-  // A size of 1 changes the strides of a broadcast, and the plan for a reduction along axes.
-  if (kind->has_ones && !is_simple) fail(reasons::kNeedsOnes);
+  if (has_fixed_sizes || result.count > kMostStandInElements || signature.shape >= ShapeRule::Gather)
+    fail(reasons::kReadsSize);
+  if (kind->is_flat() && !is_simple) fail(reasons::kNeedsRank);
   if (signature.shape != ShapeRule::Reduce && signature.shape != ShapeRule::Slicewise) return true;
   if (result.sizes.empty() && signature.min_numel <= 1) return true;
   const bool is_short = result_shape_of(signature, args, layouts).is_short;
@@ -94,22 +100,32 @@ bool Recorder::check_sizes(const Signature& signature, c10::ArrayRef<Argument> a
   return true;
 }
 
-// Any other view is left to PyTorch, which reads the sizes.
+// Gives true if it has ended the call.
 bool Recorder::run_ragged_view(const Operator& op, BoxedCall& call) {
   const c10::ArrayRef<c10::IValue> arguments = call.arguments();
-  // `a.data = b` copies the sizes without asking for them.
-  if (op.role == Role::Rebinds && is_ragged(arguments[1].toTensor()) && !is_ragged(arguments[0].toTensor()))
-    fail(reasons::kReadsSize);
-  if (op.role != Role::Reshapes && op.role != Role::Permutes) return false;
+  const bool is_view = op.access == Access::View || op.role == Role::Rebinds;
+  if (!is_view || op.role == Role::Detaches || !call.any_tensor([&](const at::Tensor& x) { return is_ragged(x); }))
+    return false;
+  // `a.data = b` copies the sizes without asking for them, so `a` must guard them too.
+  if (op.role == Role::Rebinds && !is_ragged(arguments[0].toTensor())) fail(reasons::kReadsSize);
+  if (op.role != Role::Reshapes && op.role != Role::Permutes) {
+    // A composite op is made of other calls. Any other may set sizes without reading one, as `as_strided` does.
+    if (!op.composite && op.role != Role::Rebinds) fail(reasons::kReadsSize);
+    return false;
+  }
   const at::Tensor base = arguments[0].toTensor();
   if (call.any_tensor([&](const at::Tensor& x) { return !is_ragged(x) || find(x)->owner != find(base)->owner; }) ||
       call.needs_grad() ||
       (op.role == Role::Reshapes && (!base.is_contiguous() || std::ranges::any_of(arguments, names_a_size)))) {
-    return false;
+    fail(reasons::kReadsSize);
   }
-  if (record.cohorts[find(base)->owner.cohort()].kind->has_ones) fail(reasons::kNeedsOnes);
+  if (kind_of(*find(base)).is_flat()) fail(reasons::kNeedsRank);
   const ReadingSizes reading;
-  call.run_plainly();
+  try {
+    call.run_plainly();
+  } catch (const std::exception&) {
+    fail(reasons::kReadsSize);  // The real sizes may fit, and the code could catch the error.
+  }
   if (const at::Tensor& view = call.arguments()[0].toTensor(); !view.is_same(base)) call.give(ragged_view(view));
   return true;
 }

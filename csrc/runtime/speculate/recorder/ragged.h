@@ -34,6 +34,7 @@ class ProxyImpl final : public c10::TensorImpl {
 
   IntArrayRef sizes_custom() const override;
   IntArrayRef strides_custom() const override;
+  int64_t dim_custom() const override;
   int64_t numel_custom() const override;
   c10::SymIntArrayRef sym_sizes_custom() const override;
   c10::SymIntArrayRef sym_strides_custom() const override;

@@ -96,8 +96,7 @@ void Recorder::admit(c10::ArrayRef<Argument> args, c10::ArrayRef<const at::Tenso
 
 // A tensor that all turns of a loop over merged groups can write could count those turns.
 void Recorder::check_write(const Value& value) {
-  const bool is_older = index_of(value) < loop_start && !record.is_audit;
-  if (loop_start && !value.owner.is_cohort() && (is_older || value.origin == Value::kCounter))
+  if (loop_start && !value.owner.is_cohort() && (index_of(value) < loop_start || value.origin == Value::kCounter))
     fail(reasons::kTellsGroupsApart);
 }
 

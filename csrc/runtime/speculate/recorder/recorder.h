@@ -46,9 +46,8 @@ class Recorder final : public Speculation {
   bool takes_totals() const { return record.rows.of_optimizer; }
 
   // False if no call can have a lazy number among its arguments.
-  bool has_lazy_numbers() const {
-    return number_mark || (record.rows.merges_groups && record.rows.sorting.groups == Merging::Alike);
-  }
+  bool has_lazy_numbers() const { return number_mark || has_group_numbers(); }
+  bool has_group_numbers() const { return record.rows.merges_groups && record.rows.sorting.groups == Merging::Alike; }
 
   // A pointer to a value holds until the next one is added. It is null for memory that is not the speculation's.
   Value* find(const c10::Storage& storage) {
@@ -57,6 +56,7 @@ class Recorder final : public Speculation {
   }
   Value* find(const at::TensorBase& tensor) { return tensor.has_storage() ? find(tensor.storage()) : nullptr; }
   bool is_ragged(const at::TensorBase& tensor) { return find(tensor) && find(tensor)->is_ragged; }
+  const RowClass& kind_of(const Value& value) const { return *record.cohorts[value.owner.cohort()].kind; }
   int index_of(const Value& value) const { return &value - record.values.data(); }
   int add(Value value);
   void append(Instruction instruction);

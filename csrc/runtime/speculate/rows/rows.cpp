@@ -106,7 +106,7 @@ class Rows::Reader {
     }
     if (seen_.size() == policy::kMaxRowNodes)
       throw Refusal{with_details(reasons::kRowTooLarge, {std::to_string(seen_.size())})};
-    seen_.push_back({value, nullptr});
+    seen_.emplace_back().object = value;
     rows_.nodes_.push_back({borrowed(value)});
     return true;
   }
@@ -121,11 +121,11 @@ class Rows::Reader {
     if (meta && (meta->grad_fn_ || (meta->fw_grad_ && !meta->fw_grad_->empty()))) throw Refusal{reasons::kNeedsGrad};
     const Strided view = strided(tensor);
     const Word flags = Word(tensor.scalar_type()) | Word(uint8_t(tensor.device().index())) << 8 |
-                       Word(meta && meta->requires_grad()) << 16 | view.sizes.size() << 32;
-    key_.reserve(key_.size() + 3 + 2 * view.sizes.size());
+                       Word(meta && meta->requires_grad()) << 16;
+    key_.reserve(key_.size() + 4 + 2 * view.sizes.size());
     Word* word = key_.end();
     *word++ = word_of(Py_TYPE(object)), *word++ = flags, *word++ = tensor.key_set().raw_repr();
-    seen_.back().facts.rank = view.sizes.size();
+    *word++ = seen_.back().facts.rank = view.sizes.size();
     seen_.back().facts.key_at = word - key_.begin();
     for (int64_t size : view.sizes) *word++ = size;
     for (int64_t stride : view.strides) *word++ = stride;

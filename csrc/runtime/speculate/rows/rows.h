@@ -17,7 +17,7 @@ struct NodeFacts {
   bool counter = false;      // It is a 0-dim CPU tensor of the state, or a Number, and is equal in the whole class.
   Word bits = 0;             // The bits of that value.
   double low = 0, high = 0;  // The range of a Number over the whole class.
-  int rank = 0, key_at = 0;  // A tensor has so many sizes, and then as many strides, from this place in the key on.
+  int rank = 0, key_at = 0;  // Where a tensor's sizes and then its strides lie in the key. Its rank comes before them.
 
   bool is_tensor() const { return container == Container::None || container == Container::DTensor; }
   Strided geometry_in(c10::ArrayRef<Word> key) const {
@@ -41,19 +41,19 @@ struct Node {
 };
 
 struct RowClass {
-  std::vector<Word> key;
   std::vector<NodeFacts> nodes;
   std::vector<int> rows;
   int group;                            // The first of the groups that its rows are in.
   std::string path;                     // The outcomes that its guards are assumed to have, each a 0 or a 1.
   std::vector<const RowSizes*> shapes;  // Those that occur among its rows.
-  bool is_ragged = false;               // They differ, so the proxies have the stand-in sizes that are in the key.
-  bool has_ones = false;                // Some row has a size of 1 in place of a stand-in.
+  std::vector<Geometry> stand_ins;      // If those differ: for each node, the geometry of its proxy.
 
-  bool is_ragged_at(int node) const { return is_ragged && element_count(nodes[node].geometry_in(key).sizes) > 1; }
+  bool is_ragged() const { return !stand_ins.empty(); }
+  bool is_ragged_at(int node) const { return is_ragged() && element_count(stand_ins[node].sizes) > 1; }
+  bool is_flat() const { return is_ragged() && !shapes[0]->flat_shape.empty(); }
 };
 
-// What rows may differ in, and still share a class. `Sorting` in foreach_backend/frontends/sorting.py says more.
+// What rows may differ in, and still share a class. `Sorting` in foreach_backend/frontends/hints.py says more.
 struct Sorting {
   Merging shapes = Merging::None, groups = Merging::None;
   bool has_lone_totals = true;
@@ -88,8 +88,9 @@ class Rows {
   bool has_gradient(int row) const;  // Asks about its first item.
   int class_of(int row) const { return class_of_[row]; }
   const RowSizes& sizes_of(int row) const { return exact_classes_[exact_class_of_[row]].sizes; }
+  int group_of(int row) const { return exact_classes_[exact_class_of_[row]].group; }
   // How many of the groups that the row's is merged with come before it.
-  int place_of_group(int row) const { return places_[exact_classes_[exact_class_of_[row]].group]; }
+  int place_of_group(int row) const { return places_[group_of(row)]; }
 
   // The cohorts come in the order of their representatives. A step that is audited gets two of some classes.
   const std::vector<Cohort>& few_cohorts();

@@ -3,13 +3,8 @@
 
 namespace fb {
 
-std::optional<Geometry> RowSizes::stand_in_by_position(IntArrayRef shape) {
-  if (shape.size() > kStandIns.size()) return {};
-  sizes.assign(shape.begin(), shape.end());
-  return contiguous({kStandIns.data(), shape.size()});
-}
-
-std::optional<Geometry> RowSizes::stand_in_by_size(Strided array) {
+std::optional<Geometry> RowSizes::stand_in_for(Strided array) {
+  if (!flat_shape.empty() && !array.sizes.empty()) return contiguous({kStandIns[0]});
   if (array.sizes.size() > kStandIns.size()) return {};
   Geometry stand_in = geometry_of(array);
   for (int64_t& size : stand_in.sizes) {

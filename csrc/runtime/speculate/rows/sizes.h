@@ -8,15 +8,20 @@ namespace fb {
 
 // They are odd, so that an element's size in bytes is no multiple of one.
 constexpr std::array<int64_t, 6> kStandIns = {3, 5, 7, 11, 13, 17};
+// With no more than these, a proxy's bytes fit 32 bits, which divide faster.
+constexpr int64_t kMostStandInElements = 1 << 25;
 
 // The sizes that one row has in place of the stand-ins.
 struct RowSizes {
-  // For a row whose arrays are all contiguous and of this shape. Each dimension gets a stand-in of its own, even one of
-  // size 1. It gives the geometry of the proxies, or nothing if there are too many dimensions.
-  std::optional<Geometry> stand_in_by_position(IntArrayRef shape);
-  // For any row, array by array. Equal sizes get one stand-in, and a size of 1 stays. It gives nothing for an array
-  // that is empty or has gaps, or if the stand-ins are used up.
-  std::optional<Geometry> stand_in_by_size(Strided array);
+  // For a row whose arrays are all contiguous and of this shape. Its proxies are vectors, whose one stand-in is the
+  // number of elements, so rows of any rank can share them.
+  static RowSizes flat(IntArrayRef shape) { return {{element_count(shape)}, DimVector(shape)}; }
+  // Gives the geometry of an array's proxy. Unless the row is flat, it adds to the stand-ins as it needs them. Equal
+  // sizes get one stand-in, and a size of 1 stays. It gives nothing for an array that is empty or has gaps, or if the
+  // stand-ins are used up.
+  std::optional<Geometry> stand_in_for(Strided array);
+
+  bool operator==(const RowSizes&) const = default;
 
   int64_t real(int64_t product) const {
     int64_t own = 1;
@@ -28,6 +33,7 @@ struct RowSizes {
   }
 
   Geometry real(Strided stand_in) const {
+    if (!flat_shape.empty()) return contiguous(flat_shape);
     Geometry own = geometry_of(stand_in);
     for (int64_t& size : own.sizes) size = real(size);
     for (int64_t& stride : own.strides) stride = real(stride);
@@ -35,6 +41,7 @@ struct RowSizes {
   }
 
   c10::SmallVector<int64_t, kStandIns.size()> sizes;
+  DimVector flat_shape;
 };
 
 }  // namespace fb

@@ -4,36 +4,51 @@
 namespace fb {
 namespace {
 
-// Marks the key of a class whose rows may differ in sizes.
-enum StandIns : Word { kNoStandIns, kByPosition, kBySize };
+// The first word of a class's key says what stands in for its sizes.
+enum StandIns : Word { kNoStandIns, kFlat, kBySize };
 
-// Puts stand-ins in place of the sizes and strides in the key, if all of the row's arrays can have them.
-StandIns put_stand_ins(const std::vector<NodeFacts>& nodes, Merging shapes, Words& key, RowSizes& sizes) {
-  c10::SmallVector<const NodeFacts*, 8> arrays;
+// Gives the stand-ins that all of the row's arrays can have, and the row's own sizes for those.
+StandIns choose_stand_ins(const std::vector<NodeFacts>& nodes, c10::ArrayRef<Word> key, Merging shapes,
+                          RowSizes& sizes) {
+  IntArrayRef shape;
+  bool is_flat = shapes == Merging::Alike;
   for (const NodeFacts& node : nodes) {
     if (node.container == Container::DTensor || (node.is_tensor() && node.anchor != &node - nodes.data()))
       return kNoStandIns;
-    if (node.rank > 0) arrays.push_back(&node);
+    if (node.rank == 0) continue;
+    const Strided own = node.geometry_in(key);
+    is_flat &= is_canonical(own) && (shape.empty() || same(shape, own.sizes));
+    shape = own.sizes;
   }
-  const auto is_like_the_first = [&](const NodeFacts* node) {
-    return is_canonical(node->geometry_in(key)) &&
-           same(node->geometry_in(key).sizes, arrays[0]->geometry_in(key).sizes);
+  if (shape.empty()) return kNoStandIns;
+  if (is_flat) {
+    sizes = RowSizes::flat(shape);
+    return kFlat;
+  }
+  const auto has_stand_in = [&](const NodeFacts& node) {
+    return sizes.stand_in_for(node.geometry_in(key)).has_value();
   };
-  const bool by_position = shapes == Merging::Alike && std::ranges::all_of(arrays, is_like_the_first);
-  const Words exact = key;
-  std::optional<Geometry> stand_in;
-  for (const NodeFacts* node : arrays) {
-    const Strided own = node->geometry_in(exact);
-    if (!by_position || !stand_in)
-      stand_in = by_position ? sizes.stand_in_by_position(own.sizes) : sizes.stand_in_by_size(own);
-    if (!stand_in) {
-      key = exact;
-      sizes = {};
-      return kNoStandIns;
-    }
-    std::ranges::copy(stand_in->strides, std::ranges::copy(stand_in->sizes, &key[node->key_at]).out);
+  if (std::ranges::all_of(nodes, has_stand_in)) return kBySize;
+  sizes = {};
+  return kNoStandIns;
+}
+
+// Writes the exact key again without its group, and with the stand-ins in place of sizes and strides.
+void write_look(const std::vector<NodeFacts>& nodes, c10::ArrayRef<Word> exact, StandIns kind, RowSizes& sizes,
+                Words& key) {
+  key.assign(1, kind);
+  const Word* rest = exact.begin() + 1;
+  for (const NodeFacts& node : nodes) {
+    if (kind == kNoStandIns || node.rank == 0) continue;
+    key.append(rest, exact.begin() + node.key_at - 1);
+    rest = exact.begin() + node.key_at + 2 * node.rank;
+    key.push_back(kind == kFlat ? 1 : node.rank);
+    if (kind == kFlat) continue;
+    const Geometry stand_in = *sizes.stand_in_for(node.geometry_in(exact));
+    key.append(stand_in.sizes.begin(), stand_in.sizes.end());
+    key.append(stand_in.strides.begin(), stand_in.strides.end());
   }
-  return by_position ? kByPosition : kBySize;
+  key.append(rest, exact.end());
 }
 
 // NumPy's schedules give its own kind of float.
@@ -94,9 +109,13 @@ void Rows::merge_groups(const std::vector<Part>& parts, Merging merging, const p
     for (; part != parts.end() && exact_classes_[part->exact].group == int(group); ++part) {
       if (std::exchange(last_group_with[part->look], group) != int(group)) key.push_back(part->look);
     }
-    end += group_sizes[group];
+    const size_t first = std::exchange(end, end + group_sizes[group]);
     if (!is_audited()) std::ranges::sort(key);
-    if (is_audited() && group_sizes[group]) key.push_back(parts[class_of_[end - 1]].look);
+    for (size_t row = end; is_audited() && row-- > first;) {
+      const bool is_active = has_gradient(row);
+      if (is_active || row + 1 == end) key.push_back(parts[class_of_[row]].look);
+      if (is_active) break;
+    }
     key.push_back(-1);
     for_each_item(groups[group].ptr(), Container::Dict, [&](PyObject* name, PyObject* value) {
       describe_setting(name, Merging::Equal, atoms, key);
@@ -128,10 +147,12 @@ void Rows::sort(const Sorting& wanted, const Paths* paths, const py::list& group
   Words key;
   for (Part& part : parts) {
     ExactClass& exact = exact_classes_[part.exact];
-    key.assign(exact_keys_[part.exact].begin(), exact_keys_[part.exact].end());
+    const c10::ArrayRef<Word> own = exact_keys_[part.exact];
     exact.sizes = {};
     const bool may_merge = sorting.shapes != Merging::None && exact_classes_.size() > 1;
-    key[0] = may_merge ? put_stand_ins(exact.nodes, sorting.shapes, key, exact.sizes) : kNoStandIns;
+    write_look(exact.nodes, own,
+               may_merge ? choose_stand_ins(exact.nodes, own, sorting.shapes, exact.sizes) : kNoStandIns, exact.sizes,
+               key);
     key.append(part.path.begin(), part.path.end());
     key.push_back(part.path.size());
     part.look = looks.number(key);
@@ -141,15 +162,17 @@ void Rows::sort(const Sorting& wanted, const Paths* paths, const py::list& group
   ska::flat_hash_map<Word, int> by_look_and_group;
   std::vector<int> class_of_part;
   for (const Part& part : parts) {
-    const ExactClass& exact = exact_classes_[part.exact];
+    ExactClass& exact = exact_classes_[part.exact];
     const int leader = leaders[exact.group];
     const auto [entry, fresh] = by_look_and_group.emplace(Word(part.look) << 32 | leader, classes.size());
-    if (fresh) classes.push_back({looks[part.look].vec(), exact.nodes, {}, leader, std::string(part.path)});
+    if (fresh) classes.push_back({exact.nodes, {}, leader, std::string(part.path)});
     RowClass& kind = classes[class_of_part.emplace_back(entry->second)];
     for (size_t node = 0; node < kind.nodes.size(); ++node) kind.nodes[node].widen(exact.nodes[node]);
     kind.shapes.push_back(&exact.sizes);
-    merges_shapes |= kind.is_ragged |= exact.sizes.sizes != kind.shapes[0]->sizes;
-    kind.has_ones |= std::ranges::count(exact.sizes.sizes, 1) > 0;
+    if (kind.is_ragged() || exact.sizes == *kind.shapes[0]) continue;
+    merges_shapes = true;
+    for (const NodeFacts& node : exact.nodes)
+      kind.stand_ins.push_back(*exact.sizes.stand_in_for(node.geometry_in(exact_keys_[part.exact])));
   }
   for (size_t row = 0; row < size(); ++row) classes[class_of_[row] = class_of_part[class_of_[row]]].rows.push_back(row);
 }
