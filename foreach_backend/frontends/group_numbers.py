@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -25,7 +25,8 @@ class GroupNumber(Symbol):
         self._leader = leader
         self._kind = type(values[0])
         # A step repeats its arithmetic for each representative, and an audit for each parameter.
-        self._results: dict[Hashable, tuple[Any, tuple[Any, ...]]] = {}
+        self._results: dict[Hashable, Any] = {}
+        self._name = object()  # stands for it in the keys of those, since it cannot be hashed itself
 
     def bounds(self) -> tuple[float, float]:
         """For work beside a parameter's lazy number, whose result is always Python's own float."""
@@ -55,13 +56,12 @@ def is_number(kind: type) -> bool:
 def merge(values: Sequence[Any], leader: int) -> Any:
     """Gives one object that stands for these, which are each of one group and all of one type."""
     first = values[0]
-    if type(first) is tuple and not all(map(operator.is_, values, repeat(first))):
+    if (kind := type(first)) is tuple:
         return tuple(merge(items, leader) for items in zip(*values))
-    is_real = is_number(type(first))
     # 0.0 equals -0.0.
-    if values.count(first) == len(values) and (not is_real or first or len(set(map(repr, values))) == 1):
+    if values.count(first) == len(values) and (not is_number(kind) or first or len(set(map(repr, values))) == 1):
         return first
-    return (GroupInt if type(first) is int else GroupFloat)(values, leader) if is_real else need_value()
+    return (GroupInt if kind is int else GroupFloat)(values, leader) if is_number(kind) else need_value()
 
 
 def value_for(merged: Any, place: int) -> Any:
@@ -75,28 +75,28 @@ def apply(function: Callable[..., Any], *operands: Any) -> Any:
     """Calls the function once for each group. It gives NotImplemented if an operand is no number of the host's."""
     own: Any = None
     key: list[Hashable] = [function]
+    columns: list[Iterable[Any]] = []
     for x in operands:
-        if type(x) in TYPES:
+        if (kind := type(x)) in TYPES:
             own = x if own is None or own._leader == x._leader else need_value()
-            key.append(object.__hash__(x))
-        elif is_number(type(x)) or type(x) is bool:
-            key.append((type(x), x, not x and repr(x)))
+            key.append(x._name)
+            columns.append(x._values)
+        elif kind is float or kind is bool or is_number(kind):
+            key.append((kind, x or repr(x)))
+            columns.append(repeat(x))
         else:
             return NotImplemented
-    if not (known := own._results.get(name := tuple(key))):
+    if (result := own._results.get(name := tuple(key))) is None:
         try:
-            values = list(map(function, *[x._values if type(x) in TYPES else repeat(x) for x in operands]))
+            values = list(map(function, *columns))
         except Exception:
             need_value()  # the step may catch the error, which need not be every group's
-        result = merge(values, own._leader) if len(set(map(type, values))) == 1 else need_value()
-        # The operands are held, so that no other object takes the address of one.
-        known = own._results[name] = result, tuple(x for x in operands if x is not own)
-    return known[0]
+        result = own._results[name] = merge(values, own._leader) if len(set(map(type, values))) == 1 else need_value()
+    return result
 
 
-def _binary(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
-    result = apply(function, a, b)
-    other = b if type(a) in TYPES else a
+def _binary(function: Callable[[Any, Any], Any], own: GroupNumber, other: Any, is_reflected: bool) -> Any:
+    result = apply(function, other, own) if is_reflected else apply(function, own, other)
     # A tensor and a row's lazy number take over by their reflected operators. Nothing else knows this class.
     is_handled = result is not NotImplemented or other is None or isinstance(other, (str, Symbol, torch.Tensor))
     return result if is_handled else need_value()
@@ -104,9 +104,9 @@ def _binary(function: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
 
 def _define(name: str) -> None:
     function = binary_operator(name)
-    setattr(GroupNumber, f"__{name}__", lambda self, other: _binary(function, self, other))
+    setattr(GroupNumber, f"__{name}__", lambda self, other: _binary(function, self, other, False))
     if name in ARITHMETIC:
-        setattr(GroupNumber, f"__r{name}__", lambda self, other: _binary(function, other, self))
+        setattr(GroupNumber, f"__r{name}__", lambda self, other: _binary(function, self, other, True))
 
 
 for _name in (*ARITHMETIC, *COMPARISONS):

@@ -72,7 +72,7 @@ class Runtime:
         def __init__(
             self, columns: list[Any], sizes: list[int] | None, tags: tuple[str, ...], lazy: bool, only_torch: bool, /
         ) -> None: ...
-        leaders: list[int]
+        group_kinds: list[tuple[list[int], set[Any]]]
         merges_shapes: bool
         merges_groups: bool
         def sort(self, shapes: int, groups: int, lone: bool, paths: Paths | None, dicts: list[Any], /) -> None: ...

@@ -100,7 +100,7 @@ void bind_records(py::module_& module) {
            [](Rows& rows, int shapes, int groups, bool has_lone_totals, const Paths* paths, const py::list& dicts) {
              rows.sort({Merging(shapes), Merging(groups), has_lone_totals}, paths, dicts);
            })
-      .def_readonly("leaders", &Rows::leaders)
+      .def_readonly("group_kinds", &Rows::group_kinds)
       .def_readonly("merges_shapes", &Rows::merges_shapes)
       .def_readonly("merges_groups", &Rows::merges_groups)
       .def("has_enough_alike", &Rows::has_enough_alike);

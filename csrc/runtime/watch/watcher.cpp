@@ -404,7 +404,10 @@ void Watcher::count(Item item, size_t entries) {
 // Refuses a sequence that may have an entry for each parameter. The step would index it by a parameter's position, and
 // a representative has another position in the speculation. Short ones are usually settings, such as `betas`.
 void Watcher::check_length(Item item, size_t length) const {
-  if (length > 3 && std::ranges::count(suspect_lengths_, length)) refuse(item, reasons::kReachesList);
+  if (length <= 3 || !std::ranges::count(suspect_lengths_, length)) return;
+  // An optimizer may have as many groups as one of them has parameters.
+  if (!item.name || !PyUnicode_Check(item.name) || text_of(item.name) != "param_groups")
+    refuse(item, reasons::kReachesList);
 }
 
 void Watcher::refuse(Item item, const Reason* why) {

@@ -52,7 +52,7 @@ class Setup(NamedTuple):
         """Makes one recording. With `audited` it is an audit, in which every parameter is its own representative."""
         call, anatomy, policy, stop = self
         native = runtime.load()
-        shadow = kind(anatomy, stop is not None, rows.leaders if rows.merges_groups else None, audited is not None)
+        shadow = kind(anatomy, stop is not None, rows.group_kinds, audited is not None)
         result = None
 
         def step(representatives: list[tuple[Any, ...]], groups: list[int]) -> list[Any]:

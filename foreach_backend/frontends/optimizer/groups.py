@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from typing import Any, NoReturn
 
 from ... import reasons
@@ -26,13 +27,9 @@ def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
     fail(reasons.TELLS_GROUPS_APART)
 
 
-def merge(groups: Sequence[dict[str, Any]], leader: int) -> dict[str, Any]:
-    """The runtime has found that the groups have the same keys, and differ only in their parameters and numbers."""
-    merged = groups[0].copy()
-    for key, values in zip(groups[0], zip(*map(dict.values, groups))):
-        if key not in ("params", "param_names") and values.count(values[0]) < len(values):
-            merged[key] = group_numbers.merge(values, leader)
-    return merged
+def merge(groups: Sequence[dict[str, Any]], differing: set[Any], leader: int) -> dict[str, Any]:
+    """The runtime has found that the groups are equal but for their parameters, and for the numbers at some keys."""
+    return groups[0] | {key: group_numbers.merge(list(map(itemgetter(key), groups)), leader) for key in differing}
 
 
 def can_be_repeated(change: Change) -> bool:

@@ -5,6 +5,7 @@ A speculation steps the shadow, so other threads go on seeing the real optimizer
 
 from __future__ import annotations
 
+import itertools
 import operator
 import sys
 from collections import defaultdict
@@ -22,19 +23,20 @@ from ..speculation import CannotSpeculate, Trap
 from . import groups as merged
 from .proxies import ABSENT, Parameters, Table
 
+# The numbers of some groups that are merged, and the keys at which they differ.
+GroupKind = tuple[list[int], set[Any]]
+
 
 class Anatomy:
     """Finds where an optimizer keeps its parameters and state, and the inner optimizers that share its groups."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.groups = list(optimizer.param_groups)
-        self.parameters: list[Any] = []
-        self.sizes: list[int] = []  # of the groups
-        for group in self.groups:
-            if type(group) is not dict:
-                raise CannotSpeculate(reasons.ODD_GROUP.format(type(group).__name__))
-            self.parameters += group["params"]
-            self.sizes.append(len(group["params"]))
+        if odd := set(map(type, self.groups)) - {dict}:
+            raise CannotSpeculate(reasons.ODD_GROUP.format(odd.pop().__name__))
+        listed = list(map(operator.itemgetter("params"), self.groups))
+        self.parameters = list(itertools.chain.from_iterable(listed))
+        self.sizes = list(map(len, listed))  # of the groups
         self.optimizers = [optimizer]
         # Each distinct `state`, with those of its entries that belong to no parameter.
         self.tables: list[tuple[dict[Any, Any], dict[Any, Any]]] = []
@@ -84,11 +86,8 @@ class Shadow:
 
     writes_table = tells_groups_apart = False
 
-    def __init__(self, anatomy: Anatomy, is_empty: bool, leaders: list[int] | None, is_audit: bool) -> None:
-        """An empty shadow has traps in place of its parameters and its state.
-
-        If groups are merged, `leaders` has for each the first of those that it is merged with.
-        """
+    def __init__(self, anatomy: Anatomy, is_empty: bool, kinds: list[GroupKind], is_audit: bool) -> None:
+        """An empty shadow has traps in place of its parameters and its state. Without `kinds`, no groups are merged."""
         self._lists: dict[int, Any] = {}  # each group's `params`, by the number of the group
         self._tables: list[Any] = []
         self._namespaces: list[tuple[Any, dict[str, Any], dict[str, Any]]] = []  # an optimizer, its `__dict__`, a copy
@@ -99,35 +98,46 @@ class Shadow:
         self.originals: list[Any] = []  # a merged group has None here, and all real groups then come last
         self.parts: list[Any] = []  # the copy of each original
         self.roots: list[Any] = []  # where the watcher starts
-        self._copy_groups(anatomy, is_empty, leaders, is_audit)
-        self._copy(anatomy, is_empty, is_merged=bool(leaders))
-        self.originals += anatomy.groups if leaders else ()
+        if kinds:
+            self._merge_groups(anatomy, kinds, is_audit)
+        else:
+            self._copy_groups(anatomy, is_empty)
+        self._copy(anatomy, is_empty, is_merged=bool(kinds))
+        self.originals += anatomy.groups if kinds else ()
         self._holders = self._count_holders()  # only now, when no local variable refers to a part
 
-    def _copy_groups(self, anatomy: Anatomy, is_empty: bool, leaders: list[int] | None, is_audit: bool) -> None:
-        members = defaultdict(list)
-        for number, leader in enumerate(leaders or range(len(anatomy.groups))):
-            members[leader].append(number)
-        copies = {}
-        for leader, numbers in members.items():
-            if len(numbers) == 1:
-                parameters = Trap(reasons.USES_STATE_EARLY) if is_empty else Parameters(anatomy.sizes[leader])
-                copies[leader] = anatomy.groups[leader] | {"params": parameters}
-                continue
-            real = list(map(anatomy.groups.__getitem__, numbers))
+    def _copy_groups(self, anatomy: Anatomy, is_empty: bool) -> None:
+        for number, (group, size) in enumerate(zip(anatomy.groups, anatomy.sizes)):
+            self._add_group(number, group, Trap(reasons.USES_STATE_EARLY) if is_empty else Parameters(size), group)
+
+    def _merge_groups(self, anatomy: Anatomy, kinds: list[GroupKind], is_audit: bool) -> None:
+        turns: list[tuple[Any, ...]] = []
+        for numbers, differing in kinds:
+            leader, real = numbers[0], list(map(anatomy.groups.__getitem__, numbers))
             sizes = list(map(anatomy.sizes.__getitem__, numbers))
-            settings, length = merged.merge(real, leader), sizes[0] if min(sizes) == max(sizes) else None
-            whole = sum(sizes)
+            if len(real) == 1:
+                turns.append((leader, real[0], Parameters(sizes[0]), real[0]))
+                continue
+            settings = merged.merge(real, differing, leader)
+            lengths = sum(sizes), sizes[0] if min(sizes) == max(sizes) else None
             # An audit takes a turn for each group, which shows whether the step depends on where a group ends.
-            for place, number in enumerate(numbers if is_audit else [leader]):
-                copies[number] = settings | {"params": merged.MergedParameters(whole, length)}
-                self._merged[id(copies[number])] = {place: real[place]} if is_audit else dict(enumerate(real))
-        for number, group in sorted(copies.items()):
-            if "param_names" in group:
-                group["param_names"] = Trap(reasons.USES_NAMES)
-            self._lists[number] = group["params"]
-            self.originals.append(None if id(group) in self._merged else anatomy.groups[number])
-            self.parts.append(group)
+            for place, number in enumerate(numbers if is_audit else numbers[:1]):
+                members = {place: real[place]} if is_audit else dict(enumerate(real))
+                turns.append((number, settings, merged.MergedParameters(*lengths), None, members))
+        for turn in sorted(turns, key=operator.itemgetter(0)):
+            self._add_group(*turn)
+
+    def _add_group(
+        self, number: int, settings: dict[str, Any], listed: Any, original: Any, members: Any = None
+    ) -> None:
+        group = settings | {"params": listed}
+        if "param_names" in group:
+            group["param_names"] = Trap(reasons.USES_NAMES)
+        if members:
+            self._merged[id(group)] = members
+        self._lists[number] = listed
+        self.originals.append(original)
+        self.parts.append(group)
 
     def _copy(self, anatomy: Anatomy, is_empty: bool, is_merged: bool) -> None:
         originals, parts = self.originals, self.parts

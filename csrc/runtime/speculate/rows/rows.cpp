@@ -106,8 +106,10 @@ class Rows::Reader {
     }
     if (seen_.size() == policy::kMaxRowNodes)
       throw Refusal{with_details(reasons::kRowTooLarge, {std::to_string(seen_.size())})};
-    seen_.emplace_back().object = value;
-    rows_.nodes_.push_back({borrowed(value)});
+    if (seen_.size() == seen_.capacity()) seen_.reserve(2 * seen_.size());
+    new (seen_.end()) Seen{value};  // `push_back` is not inlined, and this runs for every tensor.
+    seen_.set_size(seen_.size() + 1);
+    rows_.nodes_.emplace_back().object = borrowed(value);
     return true;
   }
 

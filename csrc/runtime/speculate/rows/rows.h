@@ -109,7 +109,8 @@ class Rows {
   const std::vector<size_t> group_sizes;
   Sorting sorting;
   std::vector<RowClass> classes;
-  std::vector<int> leaders;  // For each group, the first of those that it is merged with.
+  // Empty unless groups are merged. For each set of those: their numbers, and the keys at which they differ.
+  std::vector<std::pair<std::vector<int>, py::set>> group_kinds;
   bool merges_shapes = false, merges_groups = false;
   Atoms atoms;
   bool has_foreign_memory = false;  // Two storages may then lie on the same memory.
@@ -135,7 +136,8 @@ class Rows {
   std::vector<size_t> starts_ = {0};
   std::vector<ExactClass> exact_classes_;
   Keys exact_keys_;
-  std::vector<int> exact_class_of_, class_of_, places_;
+  std::vector<int> exact_class_of_, class_of_;
+  std::vector<int> leaders_, places_;  // For each group: the first that it is merged with, and how many lie between.
   std::vector<Cohort> few_cohorts_;
 };
 

@@ -70,6 +70,23 @@ void describe_setting(PyObject* value, Merging groups, Atoms& atoms, Words& word
   }
 }
 
+bool is_setting(PyObject* key) {
+  const auto is = [&](std::string_view name) {
+    return PyUnicode_GET_LENGTH(key) == Py_ssize_t(name.size()) &&
+           PyUnicode_CompareWithASCIIString(key, name.data()) == 0;
+  };
+  return !PyUnicode_CheckExact(key) || !(is("params") || is("param_names"));
+}
+
+// The two groups have the same keys in the same order. Equal values that are different objects count as differing.
+void add_differing_keys(PyObject* group, PyObject* other, py::set& keys) {
+  PyObject *key, *value, *others;
+  for (Py_ssize_t at = 0, other_at = 0;
+       PyDict_Next(group, &at, &key, &value) && PyDict_Next(other, &other_at, nullptr, &others);) {
+    if (value != others && is_setting(key)) keys.add(py::handle(key));
+  }
+}
+
 }  // namespace
 
 // The rows of one exact class that take one path.
@@ -98,10 +115,8 @@ std::vector<Rows::Part> Rows::split_by_paths(const Paths* paths) {
 // A step may act on a group by what it finds among the parameters. So groups are merged only if they would have the
 // same representatives. The classes of torch.optim keep nothing in their groups, so for them the order does not matter.
 void Rows::merge_groups(const std::vector<Part>& parts, Merging merging, const py::list& groups) {
-  static PyObject* const kParams = PyUnicode_InternFromString("params");
-  static PyObject* const kNames = PyUnicode_InternFromString("param_names");
   Keys kinds;
-  std::vector<int> firsts, counts, last_group_with(parts.size(), -1);
+  std::vector<int> last_group_with(parts.size(), -1);
   Words key;
   auto part = parts.begin();
   for (size_t group = 0, end = 0; group < group_sizes.size(); ++group) {
@@ -118,18 +133,19 @@ void Rows::merge_groups(const std::vector<Part>& parts, Merging merging, const p
     }
     key.push_back(-1);
     for_each_item(groups[group].ptr(), Container::Dict, [&](PyObject* name, PyObject* value) {
-      describe_setting(name, Merging::Equal, atoms, key);
-      if (name != kParams && name != kNames) describe_setting(value, merging, atoms, key);
+      if (!atoms.describe(name, key)) key.push_back(word_of(name));
+      if (is_setting(name)) describe_setting(value, merging, atoms, key);
     });
     const size_t kind = kinds.number(key);
-    if (kind == firsts.size()) {
-      firsts.push_back(group);
-      counts.push_back(0);
-    }
-    leaders[group] = firsts[kind];
-    places_[group] = counts[kind]++;
+    if (kind == group_kinds.size()) group_kinds.emplace_back();
+    auto& [members, differing] = group_kinds[kind];
+    places_[group] = members.size();
+    members.push_back(group);
+    leaders_[group] = members[0];
+    add_differing_keys(groups[members[0]].ptr(), groups[group].ptr(), differing);
   }
-  merges_groups = firsts.size() < group_sizes.size();
+  merges_groups = group_kinds.size() < group_sizes.size();
+  if (!merges_groups) group_kinds.clear();
 }
 
 void Rows::sort(const Sorting& wanted, const Paths* paths, const py::list& groups) {
@@ -139,8 +155,9 @@ void Rows::sort(const Sorting& wanted, const Paths* paths, const py::list& group
   few_cohorts_.clear();
   merges_shapes = merges_groups = false;
   places_.assign(std::max<size_t>(group_sizes.size(), 1), 0);
-  leaders.resize(places_.size());
-  std::iota(leaders.begin(), leaders.end(), 0);
+  leaders_.resize(places_.size());
+  std::iota(leaders_.begin(), leaders_.end(), 0);
+  group_kinds.clear();
 
   std::vector<Part> parts = split_by_paths(paths);
   Keys looks;
@@ -163,7 +180,7 @@ void Rows::sort(const Sorting& wanted, const Paths* paths, const py::list& group
   std::vector<int> class_of_part;
   for (const Part& part : parts) {
     ExactClass& exact = exact_classes_[part.exact];
-    const int leader = leaders[exact.group];
+    const int leader = leaders_[exact.group];
     const auto [entry, fresh] = by_look_and_group.emplace(Word(part.look) << 32 | leader, classes.size());
     if (fresh) classes.push_back({exact.nodes, {}, leader, std::string(part.path)});
     RowClass& kind = classes[class_of_part.emplace_back(entry->second)];
