@@ -114,12 +114,14 @@ class Attempt(Speculation):
 
 def _failure_of(made: Speculation, edits: Sequence[Change], shadow: Shadow, rows: Rows) -> Failure | None:
     """Adds the failures that come of stepping a shadow to those that any speculation can have."""
+    if rows.merges_groups and made.recording.reached_an_original:
+        return Failure(reasons.TELLS_GROUPS_APART)
     if shadow.tells_groups_apart or shadow.open_loops:
         return made.failure or Failure(reasons.TELLS_GROUPS_APART)
     if any(map(replaces_a_view, edits)):
         return made.failure or Failure(reasons.CHANGES_GROUPS)
     if made.recording.reached_an_original:
-        return Failure(reasons.TELLS_GROUPS_APART if rows.merges_groups else reasons.REACHES_OPTIMIZER)
+        return Failure(reasons.REACHES_OPTIMIZER)
     if not made.failure and shadow.has_escaped():
         return Failure(reasons.KEEPS_OPTIMIZER)
     return made.failure

@@ -251,7 +251,9 @@ def by_an_alias(self):
 
 def by_a_mode(self):
     for group in self.param_groups:
-        descend(group, 1 + (torch.is_grad_enabled() and self.age > LATE))
+        scale = 1 + (torch.is_grad_enabled() and self.age > LATE)
+        with torch.no_grad():
+            descend(group, scale)
         torch.set_grad_enabled(True)
     torch.set_grad_enabled(False)
 
