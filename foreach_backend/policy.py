@@ -31,6 +31,12 @@ MAX_RECOMPUTED_ARRAYS = 4
 # A product of more multiplications keeps the device busy by itself.
 MAX_CPU_PRODUCT_WORK = 1 << 18
 MAX_CUDA_PRODUCT_WORK = 1 << 35
+# The CPU cuts a batch into parts of about this many multiplications, whatever the number of threads that share them.
+CPU_BATCH_PART_WORK = 1 << 19
+# A factorisation of a small matrix takes about this many times as long as a product of its size.
+SOLVER_COST = 32
+# CUDA sorts longer slices in a way that depends on how many there are, which could order ties otherwise.
+MAX_BATCHED_SORT = 4096
 
 # When a block's work runs early
 
@@ -73,12 +79,16 @@ RETAINED_EIGHTHS = 2
 PHASE_EIGHTHS = 2
 # For what a commit sends, receives, and keeps between its collectives. It has no phases and draws nothing.
 COLLECTIVE_EIGHTHS = 4
+# For the factorisations of all rows, which a dry run makes and the commit uses.
+SOLVED_EIGHTHS = 3
 # For the copies that gather matrices into a batch.
 PRODUCT_EIGHTHS = 1
 # Retained tensors are counted again once this much has come into the trace.
 RECOUNT_EIGHTHS = 1
 # A graph retains nothing and has no phases, so its waves get more.
 GRAPH_WAVE_EIGHTHS = 6
+# On a device with streams, batches take their eighths of what a step or a map writes, up to this much.
+MAX_BATCH_ROOM_MB = 2048
 # For each thread of the CPU. A wave that stays in the cache saves all trips through memory but the first.
 CACHED_WAVE_BYTES = 4 << 20
 

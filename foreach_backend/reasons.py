@@ -80,6 +80,10 @@ OVERRIDDEN = Reason(
 _other_op = partial(Reason, remedy="use ops from docs/ops.md, or give this op a loop of its own")
 NO_FUSED_FORM = _other_op("it has no fused form")
 OPAQUE = NO_FUSED_FORM._replace(remedy="nothing, as the work around it still batches")
+MAY_RAISE = Reason(
+    "it may raise because of its values, and must do so at its line",
+    "pass `independent=True` or use `foreach_map`, which batch it; or call its `_ex` form",
+)
 NOT_ATEN = _other_op("it is not an ATen op")
 
 _mode = partial(Reason, remedy="move the loop out of the mode, or unwrap the tensors")
@@ -148,9 +152,7 @@ DRAWS_FOR_NO_ROW = _random("it draws random numbers that belong to no parameter"
 MAKES_GENERATOR = _random("it makes a generator of its own")
 OUT_OF_ORDER = _random("it does not go over its parameters from the first to the last, and their order matters")
 RAISED = Reason("it raised {}: {}", "nothing, if the plain run raises this too")
-UNCHECKED_INDEX = Reason(
-    "the CPU must check the values of its index", "nothing on a GPU; on the CPU, pass the index as a shared argument"
-)
+SOLVER_FAILS = Reason("a factorisation or an index fails for some row", "nothing, if the plain run raises too")
 FEW_ALIKE = Reason(
     "few parameters are alike in shape, group and state", "remove `independent=True`, which gains nothing here"
 )

@@ -17,5 +17,12 @@ def backend_of(device: torch.device) -> Backend:
     return BACKENDS[device.type]
 
 
+def streams_are_in_use() -> bool:
+    for backend in BACKENDS.values():
+        if backend.has_streams and backend.is_in_use():
+            return True
+    return False
+
+
 def all_devices() -> list[torch.device]:
     return [device for backend in BACKENDS.values() for device in backend.devices()]

@@ -43,6 +43,10 @@ class Backend(ABC):
     def prepare(self) -> None:  # noqa: B027
         """Comes before an op is recorded on one of its devices. Raises BuildError."""
 
+    def is_in_use(self) -> bool:
+        """False if no tensor can be on one of its devices yet."""
+        return True
+
     def is_capturing(self) -> bool:
         """True while launches go into a graph, and do not run."""
         return False

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..compat import aten
-from .opaque import PRODUCTS
+from .opaque import FALLIBLE_SOLVERS, PRODUCTS, SOLVERS, SORTS
 
 
 class Access(IntEnum):
@@ -99,6 +99,9 @@ class Role(IntEnum):
     RESHAPES = 22  # of a contiguous tensor, it is a view whatever the sizes are
     PERMUTES = 23  # it is a view that only moves, adds or drops dimensions
     ADDS_NOISE = 24  # it draws around a tensor of means, with one number for the deviation
+    SOLVES = 25
+    SOLVES_OR_RAISES = 26
+    SORTS = 27
 
 
 _ROLES = {
@@ -115,6 +118,9 @@ _ROLES = {
         "uniform_ normal_ random_ exponential_ cauchy_ log_normal_ geometric_".split(), Role.DRAWS_IN_PLACE
     ),
     **{name + suffix: Role.MULTIPLIES for name in PRODUCTS for suffix in ("", "_")},
+    **dict.fromkeys(SOLVERS, Role.SOLVES),
+    **dict.fromkeys(FALLIBLE_SOLVERS, Role.SOLVES_OR_RAISES),
+    **dict.fromkeys(SORTS, Role.SORTS),
     "stack": Role.STACKS,
     "cat": Role.CONCATENATES,
     "item": Role.READS_NUMBER,
@@ -141,7 +147,8 @@ _ROLES_OF_OVERLOADS = {
 def role_of(name: str, overload: Any) -> Role:
     schema = aten.schema(overload)
     role = _ROLES_OF_OVERLOADS.get((name, schema.overload_name)) or _ROLES.get(name, Role.OTHER)
-    return Role.OTHER if role is Role.FILLS_AT_RANDOM and schema.is_mutable else role
+    gives_new_tensors = role in (Role.FILLS_AT_RANDOM, Role.SOLVES, Role.SOLVES_OR_RAISES, Role.SORTS)
+    return Role.OTHER if gives_new_tensors and schema.is_mutable else role
 
 
 def is_view(schema: torch.FunctionSchema) -> bool:

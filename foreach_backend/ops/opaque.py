@@ -13,6 +13,19 @@ import torch
 from .table import lookup
 
 PRODUCTS = frozenset(("mm", "bmm", "addmm", "baddbmm"))  # they have a batching rule
+# So have these, whose matrices may be stacked. None of the first raises because of values, unless it is asked to.
+SOLVERS = frozenset(
+    """linalg_qr linalg_cholesky_ex linalg_inv_ex linalg_solve_ex linalg_lu_factor_ex linalg_solve_triangular
+    cholesky_solve linalg_det linalg_slogdet""".split()
+)
+# These can, so only a speculation records them, which runs them before it writes anything.
+FALLIBLE_SOLVERS = frozenset(
+    """linalg_eigh linalg_eigvalsh linalg_eig linalg_eigvals linalg_svd linalg_svdvals svd linalg_cholesky cholesky
+    cholesky_inverse linalg_inv inverse linalg_pinv pinverse linalg_solve linalg_lu linalg_lu_factor linalg_lu_solve
+    triangular_solve""".split()
+)
+SORTS = frozenset(("sort", "argsort"))
+BATCHED = PRODUCTS | SOLVERS | FALLIBLE_SOLVERS | SORTS
 
 _ELEMENTWISE = """
     angle complex polar conj_physical _conj_physical deg2rad rad2deg digamma polygamma erfinv i0 igamma igammac sinc

@@ -23,6 +23,10 @@ struct Backend {
   bool (*is_capturing)(c10::Device device) = [](c10::Device) { return false; };
   // Moves one of its own generators on as ATen's kernel for `count` elements would. Gives nothing for any other.
   std::optional<PhiloxState> (*reserve_random)(at::Generator generator, int64_t count, c10::Device device) = nullptr;
+  // A batch is cut into parts of this many multiplications, and `share_out` calls `run` for each of some parts.
+  double part_work = INFINITY;
+  void (*share_out)(int64_t parts, c10::function_ref<void(int64_t)> run) =
+      [](int64_t, c10::function_ref<void(int64_t)> run) { run(0); };
   // Adds the functions by which its Python half loads kernels.
   void (*bind)(pybind11::module_& module);
 };

@@ -22,12 +22,19 @@ struct Blocks {
   std::vector<Entry> entries;        // guarded by the GIL
   std::atomic<bool> records{false};  // the innermost one does
   Predictor predictor;               // only the thread itself uses it
+  // The latest storages from `empty` and its kin, whose addresses no other code can have seen. Only the thread uses it.
+  std::deque<c10::weak_intrusive_ptr<c10::StorageImpl>> fresh;
 };
 
 // Null in threads that have opened none, even if they inherit the dispatch keys of one that has.
 inline thread_local Blocks* own_blocks = nullptr;
 
 inline bool wants_recording() { return own_blocks && own_blocks->records.load(std::memory_order_relaxed); }
+
+// Call this before code runs that could keep a tensor's address.
+inline void forget_fresh_storages() {
+  if (own_blocks) own_blocks->fresh.clear();
+}
 
 // Call this after torch has put back a set of keys that it saved earlier, which may predate a block.
 inline void restore_record_key() { c10::impl::tls_set_dispatch_key_included(kRecordKey, wants_recording()); }

@@ -11,6 +11,27 @@ inline std::atomic<size_t> allowance{size_t(64) << 20};
 
 inline size_t allowance_for(int eighths) { return allowance / 8 * eighths; }
 
+// False if the user has set the allowance, which then bounds batches too.
+inline std::atomic<bool> batches_have_room{true};
+
+// While this lives, products, factorisations and collectives on a device with streams may take as much memory as the
+// tensors that are being stepped or mapped. Small batches would leave such a device idle.
+class BatchRoom {
+ public:
+  explicit BatchRoom(size_t bytes)
+      : outer_(std::exchange(bytes_, std::clamp(bytes, bytes_, size_t(policy::kMaxBatchRoomMb) << 20))) {}
+  BatchRoom(const BatchRoom&) = delete;
+  ~BatchRoom() { bytes_ = outer_; }
+
+  static size_t allowance_for(int eighths, c10::Device device) {
+    return std::max(fb::allowance_for(eighths), has_streams(device) && batches_have_room ? bytes_ / 8 * eighths : 0);
+  }
+
+ private:
+  static inline thread_local size_t bytes_ = 0;
+  const size_t outer_;
+};
+
 // Thrown in place of the allocator's own error, so that it cannot be taken for a fault.
 struct Shortage {
   std::exception_ptr error;

@@ -47,7 +47,7 @@ class ProductCalls {
         results[at] = stack[0].toTensor();
         continue;
       }
-      CallRow& row = rows.emplace_back(CallRow{call, numbers.data() + numbers.size(), {}, /*needs_storage=*/true});
+      CallRow& row = rows.emplace_back(CallRow{call, numbers.data() + numbers.size(), {}, /*lasting=*/1});
       positions.push_back(at);
       for (int argument : call->floats) numbers.push_back(Number::of_real(own[argument].toDouble()));
       for_each_operand(own, [&](const at::Tensor& tensor, size_t argument) {

@@ -77,6 +77,7 @@ Blocks& blocks_of_this_thread() {
 bool any_block_is_open() { return open_count > 0; }
 
 void flush_this_thread() {
+  forget_fresh_storages();
   if (speculation || Trace::idle() || TraceLock::held()) return;
   const py::gil_scoped_release released;
   const TraceLock lock;
@@ -90,6 +91,7 @@ void open_block(const void* owner, bool record) {
   Blocks& blocks = blocks_of_this_thread();
   if (open_count++ == 0) arm_escapes();
   blocks.predictor.forget();
+  blocks.fresh.clear();
   blocks.entries.push_back({owner, record, tls_is_dispatch_key_excluded(kRecordKey)});
   blocks.records = record;
   restore_record_key();
@@ -112,6 +114,7 @@ void close_block(const void* owner) {
 }
 
 void lock_and_flush_all() {
+  forget_fresh_storages();
   if (Trace::idle() || TraceLock::held()) return;
   const TraceLock lock;
   Trace::get().flush_all();

@@ -130,6 +130,13 @@ void run_despite_shortage(BoxedCall& call) {
   call.run_plainly();
 }
 
+void note_fresh(const at::Tensor& tensor) {
+  constexpr size_t kMostFresh = 8;  // one iteration's buffers
+  if (!own_blocks || !is_ordinary(tensor) || !tensor.storage().unique()) return;
+  if (own_blocks->fresh.size() == kMostFresh) own_blocks->fresh.pop_front();
+  own_blocks->fresh.push_back(tensor.storage().getWeakStorageImpl());
+}
+
 Operator& find_operator(const BoxedCall& call) {
   const TraceLock lock;
   return operator_of(call.handle);
@@ -162,6 +169,7 @@ void boxed_kernel(const c10::OperatorHandle& handle, DispatchKeySet keys, torch:
   }
   const bool may_repeat = !Trace::idle() && !speculation && op.access <= Access::Read;
   may_repeat ? run_despite_shortage(call) : call.run_plainly();
+  if (op.role == Role::LeavesEmpty && !call.handle.schema().is_mutable()) note_fresh(call.arguments()[0].toTensor());
 }
 
 const Reason* record_opaque_call(Operator& op, BoxedCall& call) {

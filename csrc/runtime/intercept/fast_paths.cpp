@@ -171,7 +171,7 @@ class Matcher {
 
 // For the opaque ops that have a fast path. Their tensors are matrices or come in a list, and are given by position.
 bool read_arguments(const c10::FunctionSchema& schema, PyObject* self, const Call& call,
-                    c10::SmallVector<c10::IValue, 5>& values) {
+                    c10::SmallVector<c10::IValue, 6>& values) {
   PyObject *const positional = static_cast<PyObject*>(call.a), *const keywords = static_cast<PyObject*>(call.b);
   Py_ssize_t next = 0, keywords_left = keywords ? PyDict_GET_SIZE(keywords) : 0;
   for (const c10::Argument& argument : schema.arguments()) {
@@ -179,6 +179,7 @@ bool read_arguments(const c10::FunctionSchema& schema, PyObject* self, const Cal
     if (!given && !argument.kwarg_only() && next < PyTuple_GET_SIZE(positional))
       given = PyTuple_GET_ITEM(positional, next++);
     const c10::TypeKind kind = argument.type()->kind();
+    if (argument.is_out() && (given = PyDict_GetItemString(keywords, "out"))) --keywords_left;
     if (argument.default_value()) {
       if (!given && keywords_left && (given = PyDict_GetItemString(keywords, argument.name().c_str()))) --keywords_left;
       const Number number = given ? exact_number(given) : Number::of(argument.default_value()->toScalar());
@@ -208,7 +209,7 @@ struct FastPath : Hook {
   std::vector<std::pair<std::string, std::string>> names;  // of its overloads
   bool wraps_numbers, is_method, gives_first, is_opaque;
   std::vector<Overload> overloads;
-  Operator* opaque = nullptr;
+  std::array<Operator*, 2> opaque_forms = {};  // without `out=` and with it
 
   PyObject* enter(const Call& call) {
     if (names.empty() && speculation) {
@@ -238,12 +239,15 @@ struct FastPath : Hook {
   }
 
   PyObject* record_opaque_call(const Call& call) {
+    const bool has_out = !is_method && call.b && PyDict_GetItemString(static_cast<PyObject*>(call.b), "out");
+    Operator*& opaque = opaque_forms[has_out];
     if (!opaque) {
       const TraceLock lock;
-      opaque = &operator_named(names[0].first.c_str(), "");
+      opaque = &operator_named(names[0].first.c_str(), has_out ? "out" : "");
     }
-    c10::SmallVector<c10::IValue, 5> arguments;
-    if (!read_arguments(opaque->handle.schema(), is_method ? call.self : nullptr, call, arguments))
+    c10::SmallVector<c10::IValue, 6> arguments;
+    if ((has_out && opaque->role != Role::Multiplies) ||
+        !read_arguments(opaque->handle.schema(), is_method ? call.self : nullptr, call, arguments))
       return proceed(call);
     if (opaque->composition && opaque->composition->applies(arguments)) return proceed(call);
     if (speculation) {
@@ -255,7 +259,9 @@ struct FastPath : Hook {
     if (const TraceLock lock;
         const Reason* reason = record_opaque(*opaque, arguments, reasons::kNoFusedForm, returns)) {
       count_unfused(opaque->name, reason, c10::ArrayRef<c10::IValue>(arguments));
-      for_each_tensor(arguments, [](const at::Tensor& tensor) { flush_for_access(tensor, Access::Read); });
+      for_each_tensor(arguments, [&](const at::Tensor& tensor) {
+        flush_for_access(tensor, has_out ? Access::ReadWrite : Access::Read);
+      });
       Trace::make_room();
     }
     if (!returns.empty()) return THPVariable_Wrap(std::move(returns[0]).toTensor());

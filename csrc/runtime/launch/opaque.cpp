@@ -169,9 +169,11 @@ void run_calls(std::span<const CallRow> rows, int label, Delivery deliver) {
       if (events::listening) events::left_unfused(call.name, reason, row.site, 1, bytes_in(call));
       continue;
     }
-    if (!last || last->back()->call != &call || !have_equal_numbers(*last->back(), row)) {
+    if (!last || last->back()->call != &call || last->back()->unit != row.unit ||
+        !have_equal_numbers(*last->back(), row)) {
       std::vector<Word> key(call.batch_key.begin(), call.batch_key.end());
       for (size_t at = 0; at < call.floats.size(); ++at) key.push_back(row.numbers[at].word(Part::Real));
+      key.push_back(row.unit);
       last = &alike[key];
     }
     last->push_back(&row);

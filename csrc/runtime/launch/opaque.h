@@ -65,10 +65,13 @@ struct CallRow {
   const OpaqueCall* call;
   const Number* numbers;
   c10::SmallVector<char*, 4> operands;  // the address of each one's first element
-  bool needs_storage = false;           // its results outlive the other rows'
+  uint32_t lasting = 0;                 // a bit for each result that outlives the other rows'
   events::Site site;
   c10::SmallVector<const void*, 4>
       allocations;  // for each operand, where the storage or the slab that it lies in begins
+  Word unit = 0;    // only rows of one unit share a batch
+
+  bool needs_storage(size_t result) const { return lasting >> std::min<size_t>(result, 31) & 1; }
 };
 
 inline bool is_destination(const c10::Argument& x) { return x.alias_info() && x.alias_info()->isWrite(); }
@@ -96,6 +99,9 @@ void run_calls(std::span<const CallRow> rows, int label, Delivery deliver);
 // For `mm`, `bmm`, `addmm` and `baddbmm`. Gives the call its result and, if it is small, its rule. False, with the call
 // as it was, unless it is a product of floats that PyTorch surely accepts.
 bool describe_product(OpaqueCall& call);
+
+// For a factorisation, a solve or a sort whose results are known. Gives it its rule, if it is small.
+void add_solver_rule(OpaqueCall& call, bool sorts);
 
 // For a fused optimizer step with at most one tensor in each list. Gives it its rule, if PyTorch surely accepts it.
 bool describe_list_step(OpaqueCall& call);

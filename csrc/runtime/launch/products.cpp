@@ -1,9 +1,8 @@
 // The batching rule of matrix products: those of one shape run as one of torch's batched calls.
 
-#include "core/memory.h"
 #include "core/tensors.h"
+#include "launch/batches.h"
 #include "launch/features.h"
-#include "launch/opaque.h"
 
 namespace fb {
 namespace {
@@ -21,7 +20,7 @@ Geometry as_batch(Strided own, IntArrayRef sizes) {
 
 class Products {
  public:
-  using Rows = std::span<const CallRow* const>;
+  using Rows = CallRows;
 
   Products(const CallRow& first, Delivery deliver) : call_(*first.call), deliver_(deliver) {
     const auto written = std::ranges::find(call_.operands, true, &OpaqueCall::Operand::is_written);
@@ -38,26 +37,22 @@ class Products {
   }
 
   int64_t run(Rows rows) const {
-    if (rows.size() == 1) return run_alone(*rows[0], deliver_), 1;
-    size_t copied = 0;
     Pitches pitches;
-    for (size_t at = 0; at < result_ + bool(written_); ++at)
-      copied += (pitches[at] = pitch(rows, at)) ? 0 : rows.size() * bytes(at);
-    if (!written_ && std::ranges::any_of(rows, &CallRow::needs_storage)) copied += rows.size() * bytes(result_);
-    // With a factor of 0, `addmm` ignores the matrices' NaNs, and `baddbmm` does not.
-    if (copied <= allowance_for(policy::kProductEighths) && alpha_.toDouble() != 0) {
-      try {
-        return run_together(rows, pitches), 1;
-      } catch (const Shortage&) {
-      }
-    }
-    const int64_t calls = run(rows.first(rows.size() / 2));
-    return calls + run(rows.subspan(rows.size() / 2));
+    const auto bytes_for = [&](Rows some) {
+      size_t copied = 0;
+      for (size_t at = ignores_addend(); at < result_ + bool(written_); ++at)
+        copied += (pitches[at] = pitch(some, at)) ? 0 : some.size() * bytes(at);
+      if (!written_ && std::ranges::any_of(some, &CallRow::lasting)) copied += some.size() * bytes(result_);
+      // With a factor of 0, `addmm` ignores the matrices' NaNs, and `baddbmm` does not.
+      return alpha_.toDouble() == 0 ? SIZE_MAX : copied;
+    };
+    return run_in_batches(rows, deliver_, bytes_for, [&](Rows some) { run_together(some, pitches); });
   }
 
  private:
   using Pitches = std::array<std::optional<int64_t>, 4>;  // by matrix
 
+  bool ignores_addend() const { return beta_.toDouble() == 0; }
   c10::ScalarType dtype() const { return call_.operands[0].dtype; }
   size_t bytes(size_t at) const { return element_count(matrices_[at].sizes) * c10::elementSize(dtype()); }
   size_t operand(size_t at) const { return at == result_ ? *written_ : at; }
@@ -83,8 +78,9 @@ class Products {
   // All allocations come before the first write.
   void run_together(Rows rows, const Pitches& pitches) const {
     c10::SmallVector<at::Tensor, 4> batches;
-    std::vector<at::Tensor> sources, targets, results, owners;
-    for (size_t at = 0; at <= result_; ++at) {
+    Copies inputs(dtype(), call_.device), outputs(dtype(), call_.device);
+    std::vector<c10::Storage> owners;
+    for (size_t at = ignores_addend(); at <= result_; ++at) {
       const Geometry& own = matrices_[at];
       Geometry all = own;
       all.sizes[0] *= rows.size();
@@ -96,34 +92,46 @@ class Products {
       const bool transposed = at < result_ && is_dense(own) && own.strides[1] < own.strides[2];
       all.strides = {own.sizes[1] * own.sizes[2], transposed ? 1 : own.sizes[2], transposed ? own.sizes[1] : 1};
       batches.push_back(tensor_on(allocated_storage(rows.size() * bytes(at), call_.device), dtype(), all));
+      at < result_ ? inputs.describe(own.sizes, all.strides, own.strides)
+                   : outputs.describe(own.sizes, own.strides, all.strides);
       char* part = static_cast<char*>(batches.back().mutable_data_ptr());
-      for (const CallRow* row : rows) {
-        if (at < result_ || written_ || row->needs_storage) {
-          (at < result_ ? targets : results).push_back(on(part, {own.sizes, all.strides}));
-          (at < result_ ? sources : owners)
-              .push_back(at < result_ || written_
-                             ? on(address(row, at), own)
-                             : tensor_on(allocated_storage(bytes(at), call_.device), dtype(), own));
+      for (const size_t pitch = bytes(at); const CallRow* row : rows) {
+        if (at < result_) {
+          inputs.add(part, address(row, at));
+        } else if (written_) {
+          outputs.add(address(row, at), part);
+        } else if (row->lasting) {
+          outputs.add(static_cast<char*>(owners.emplace_back(allocated_storage(pitch, call_.device)).mutable_data()),
+                      part);
         }
-        part += bytes(at);
+        part += pitch;
       }
     }
-    if (!sources.empty()) at::_foreach_copy_(targets, sources);
+    inputs.run();
     multiply(batches);
-    if (!results.empty()) at::_foreach_copy_(owners, results);
+    outputs.run();
     if (written_) return;
     auto owner = owners.begin();
-    for (size_t row = 0; row < rows.size(); ++row) {
-      const bool is_own = rows[row]->needs_storage;
-      const c10::Storage& storage = (is_own ? *owner++ : batches.back()).storage();
-      deliver_(*rows[row], 0, storage, static_cast<char*>(storage.mutable_data()) + !is_own * row * bytes(result_));
+    for (size_t row = 0, pitch = bytes(result_); row < rows.size(); ++row) {
+      const bool is_own = rows[row]->lasting;
+      const c10::Storage& storage = is_own ? *owner++ : batches.back().storage();
+      deliver_(*rows[row], 0, storage, static_cast<char*>(storage.mutable_data()) + !is_own * row * pitch);
     }
   }
 
-  void multiply(c10::SmallVector<at::Tensor, 4>& x) const {
-    if (result_ == 2) return void(at::bmm_out(x[2], x[0], x[1]));
-    if (x[0].const_data_ptr() == x[3].const_data_ptr()) x[0] = x[3];  // so that torch sees that it works in place
-    at::baddbmm_out(x[3], x[0], x[1], x[2], beta_, alpha_);
+  // The batches are the factors and the result, after the addend if that is read.
+  void multiply(c10::ArrayRef<at::Tensor> batches) const {
+    const int64_t all = batches[0].size(0);
+    const double work = double(batches.end()[-3].numel()) / all * batches.back().size(2);
+    run_in_parts(call_.device, all, work, [&](int64_t first, int64_t count) {
+      c10::SmallVector<at::Tensor, 4> x;
+      for (const at::Tensor& batch : batches) x.push_back(count == all ? batch : batch.narrow(0, first, count));
+      at::Tensor &a = x.end()[-3], &b = x.end()[-2], &result = x.back();
+      if (result_ == 2) return void(at::bmm_out(result, a, b));
+      // Torch must see that it works in place.
+      const bool is_in_place = ignores_addend() || x[0].const_data_ptr() == result.const_data_ptr();
+      at::baddbmm_out(result, is_in_place ? result : x[0], a, b, beta_, alpha_);
+    });
   }
 
   const OpaqueCall& call_;

@@ -53,6 +53,7 @@ bool follow_environment(py::handle read) {
   const auto bytes = read().cast<std::optional<size_t>>();
   known = text;
   if (bytes) allowance = *bytes;
+  batches_have_room = text.starts_with('=');
   return enabled = bytes.has_value();
 }
 

@@ -79,6 +79,7 @@ struct Operator {
   bool is_opaque;  // it may be recorded where it has no kernel
 
   const Composition* composition = nullptr;
+  Operator* functional = nullptr;  // of a product that writes a given tensor, once it has been needed
 
   // The rest is set if a definition in the op table covers it.
   void* python = nullptr;
@@ -97,6 +98,8 @@ struct Operator {
 inline bool is_collective(Role role) {
   return role == Role::AllReduces || role == Role::AllGathers || role == Role::ReduceScatters;
 }
+
+inline bool is_solver(Role role) { return role == Role::Solves || role == Role::SolvesOrRaises; }
 
 // One argument of a call in progress.
 struct Argument {

@@ -57,13 +57,16 @@ struct KeptWarnings : c10::WarningHandler {
 
 // Makes the call on placeholder memory. Meta kernels would be cheaper, but their strides and checks are not always
 // those of the device's. False if it does anything but write operands or give new tensors.
-bool run_probe(RecordedCall& call, const Number* numbers) {
+bool run_probe(RecordedCall& call, const Number* numbers, bool reads_values) {
   std::vector<at::Tensor> blanks;
   std::vector<char*> addresses;
   for (const OpaqueCall::Operand& x : call.operands) {
     blanks.push_back(unallocated_tensor(*Trace::get().layouts.of(x.geometry), x.dtype, x.device));
     const c10::Storage& storage = blanks.back().storage();
-    if (x.is_written) storage.set_data_ptr_noswap(allocate(storage.nbytes(), x.device));
+    if (x.is_written || reads_values) storage.set_data_ptr_noswap(allocate(storage.nbytes(), x.device));
+    // Every solver accepts the identity, and pivots of 1.
+    const bool is_matrix = x.geometry.sizes.size() > 1 && !c10::isIntegralType(x.dtype, true);
+    if (reads_values) (is_matrix ? blanks.back().zero_().diagonal(0, -2, -1) : blanks.back()).fill_(1);
     addresses.push_back(static_cast<char*>(storage.mutable_data()));
   }
   const torch::jit::Stack arguments = call.bind(addresses, numbers);
@@ -90,14 +93,14 @@ bool run_probe(RecordedCall& call, const Number* numbers) {
 }
 
 // A call that raises or warns must do so at its line. Throws Shortage, which says nothing about the call.
-bool probe(RecordedCall& call, const Number* numbers) {
+bool probe(RecordedCall& call, const Number* numbers, bool reads_values) {
   const events::Stopwatch probing(/*counts=*/false);
   const BareDispatch bare;
   KeptWarnings first, second;
   const auto run = [&](KeptWarnings& warnings) {
     const c10::WarningUtils::WarningHandlerGuard keeping(&warnings);
     try {
-      return run_probe(call, numbers);
+      return run_probe(call, numbers, reads_values);
     } catch (const std::exception& error) {
       const auto* const own = dynamic_cast<const c10::Error*>(&error);
       return own && is_shortage(*own) ? throw Shortage{std::current_exception()} : false;
@@ -118,7 +121,9 @@ class OpaqueRecorder {
     for_each_operand(arguments, [&](const at::Tensor& tensor, size_t) { tensors_.push_back(&tensor); });
   }
 
-  const Reason* record(Returns& returns) {
+  // With `renamed`, the result becomes that tensor's new memory.
+  const Reason* record(Returns& returns, const at::Tensor* renamed = nullptr) {
+    if (!speculation && may_raise(op_, arguments_)) return reasons::kMayRaise;
     if (const Reason* reason = check_tensors()) return reason;
     const Signature& signature = opaque_signature_of(op_, device_);
     if (signature.reason) return signature.reason;
@@ -129,6 +134,7 @@ class OpaqueRecorder {
     if (Trace::idle()) trace_.layouts.trim();
     if (!(call_ = find_call())) return why_no_kernel_;
     if (const Reason* reason = check_destinations()) return reason;
+    if (renamed && !is_like_the_result(*renamed)) return reasons::kDestinationOfOtherSize;
     for (const at::Tensor* tensor : tensors_) {
       layouts_.push_back(trace_.layouts.of(strided(*tensor)));
       trace_.prepare(*tensor, layouts_.back(), false);
@@ -140,10 +146,20 @@ class OpaqueRecorder {
       speculation->admit(all, written_);
     }
     append(signature, returns);
+    if (!renamed) return nullptr;
+    renamed->unsafeGetTensorImpl()->set_storage_keep_dtype(returns[0].toTensor().storage());
+    bump_version(*renamed);
+    returns[0] = *renamed;
     return nullptr;
   }
 
  private:
+  bool is_like_the_result(const at::Tensor& tensor) const {
+    const OpaqueCall::Result& result = call_->results[0];
+    return tensor.scalar_type() == result.dtype && tensor.device() == device_ && tensor.storage_offset() == 0 &&
+           tensor.storage().nbytes() == result.bytes && Layouts::equal(strided(tensor), result.geometry);
+  }
+
   const Reason* check_tensors() {
     const auto is_on_a_device = [](const at::Tensor* x) { return !x->is_cpu(); };
     const auto elsewhere = std::ranges::find_if(tensors_, is_on_a_device);
@@ -187,10 +203,11 @@ class OpaqueRecorder {
     bool may_wait = describe(*call);
     if (!may_wait && backend_of(device_).is_capturing(device_)) return nullptr;
     try {
-      may_wait = may_wait || (can_probe() && probe(*call, floats_of(*call).data()));
+      may_wait = may_wait || (can_probe() && probe(*call, floats_of(*call).data(), may_raise(op_, arguments_)));
     } catch (const Shortage&) {
       return nullptr;
     }
+    if (may_wait && (is_solver(op_.role) || op_.role == Role::Sorts)) add_solver_rule(*call, op_.role == Role::Sorts);
     if (known.size() > kMaxKnownCalls) known.clear();
     known[hash] = {call, may_wait};
     return may_wait ? call : nullptr;
@@ -222,6 +239,8 @@ class OpaqueRecorder {
       if (refuses_writes(own)) return reasons::kInferenceTensor;
       for (size_t other = 0; other < tensors_.size(); ++other) {
         const at::Tensor& x = *tensors_[other];
+        const bool is_its_addend = op_.role == Role::Multiplies && other == 0 && tensors_.size() == 4 && x.is_same(own);
+        if (is_its_addend) continue;
         if (other != at && same_storage(x.storage(), own.storage()) && byte_range(x).overlaps(byte_range(own)))
           return reasons::kOverlapsOperand;
       }
@@ -273,11 +292,50 @@ class OpaqueRecorder {
   Predictor::Context context_ = 0;
 };
 
+// True if no code can tell that the tensor's memory is replaced: it is new, and no other tensor lies on it.
+bool can_be_renamed(const at::Tensor& tensor) {
+  ArgType type;
+  if (type_of(tensor, c10::GradMode::is_enabled(), type) || refuses_writes(tensor) || tensor.is_view()) return false;
+  const c10::Storage& storage = tensor.storage();
+  if (has_python_object(storage) || check_storage(tensor, 1)) return false;
+  if (speculation) return speculation->is_private(storage);
+  const Trace& trace = Trace::get();
+  const int buffer = trace.find_buffer(storage);
+  const auto is_it = [&](const auto& fresh) { return fresh._unsafe_get_target() == storage.unsafeGetStorageImpl(); };
+  const bool is_new = (buffer != kNone && trace.buffers[buffer].unallocated) ||
+                      (own_blocks && std::ranges::any_of(own_blocks->fresh, is_it));
+  return is_new && storage.use_count() == 1u + (buffer != kNone) &&
+         (buffer == kNone || trace.buffers[buffer].column == kNone);
+}
+
+// A product that overwrites a whole buffer is a new value. As one it can lie in a batch, and needs no memory until
+// then.
+bool record_as_a_new_value(Operator& op, c10::ArrayRef<c10::IValue> arguments, const Reason* why_no_kernel,
+                           Returns& returns) {
+  const c10::OperatorName& name = op.handle.operator_name();
+  const bool is_in_place = name.name.ends_with('_');
+  if (!is_in_place && name.overload_name != "out") return false;
+  const at::Tensor& written = (is_in_place ? arguments.front() : arguments.back()).toTensor();
+  const c10::ArrayRef<c10::IValue> inputs = arguments.slice(0, arguments.size() - !is_in_place);
+  const c10::ArrayRef<c10::IValue> factors = inputs.slice(inputs.size() > 2, 2);
+  if (written.is_same(factors[0].toTensor()) || written.is_same(factors[1].toTensor()) || !can_be_renamed(written))
+    return false;
+  if (!op.functional) op.functional = &operator_named(name.name.substr(0, name.name.size() - is_in_place).c_str(), "");
+  return !OpaqueRecorder(*op.functional, inputs, why_no_kernel).record(returns, &written);
+}
+
 }  // namespace
+
+bool may_raise(const Operator& op, c10::ArrayRef<c10::IValue> arguments) {
+  if (op.role != Role::Solves) return op.role == Role::SolvesOrRaises;
+  const std::optional<int> checks = op.handle.schema().argumentIndexWithName("check_errors");
+  return checks && arguments[*checks].toBool();
+}
 
 const Reason* record_opaque(Operator& op, c10::ArrayRef<c10::IValue> arguments, const Reason* why_no_kernel,
                             Returns& returns) {
   const events::Stopwatch recording;
+  if (op.role == Role::Multiplies && record_as_a_new_value(op, arguments, why_no_kernel, returns)) return nullptr;
   return OpaqueRecorder(op, arguments, why_no_kernel).record(returns);
 }
 

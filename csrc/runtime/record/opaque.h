@@ -11,4 +11,7 @@ using Returns = c10::SmallVector<c10::IValue, 2>;
 const Reason* record_opaque(Operator& op, c10::ArrayRef<c10::IValue> arguments, const Reason* why_no_kernel,
                             Returns& returns);
 
+// True for a factorisation or a solve that may raise because of its operands' values.
+bool may_raise(const Operator& op, c10::ArrayRef<c10::IValue> arguments);
+
 }  // namespace fb

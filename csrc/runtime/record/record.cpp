@@ -158,13 +158,14 @@ class OpRecorder {
       return destination_ && at::globalContext().deterministicAlgorithms() ? reasons::kDeterministic : nullptr;
     }
     const at::Tensor& index = *args_[2].tensor;
-    if (speculation_ && speculation_->is_symbolic(index)) return reasons::kUncheckedIndex;
+    const int64_t bound = args_[0].tensor->size(args_[1].number.integer), least = signature_.op->subscript ? -bound : 0;
+    if (speculation_ && speculation_->is_symbolic(index)) {
+      speculation_->require_index(index, least, bound - 1);
+      return nullptr;
+    }
     if (!speculation_) trace_.flush_dependencies(index.storage(), kWholeStorage, false);
-    const int64_t bound = args_[0].tensor->size(args_[1].number.integer);
-    return stray_index(index.const_data_ptr(), index.itemsize(), *layouts_[2], signature_.op->subscript ? -bound : 0,
-                       bound)
-               ? reasons::kBadIndex
-               : nullptr;
+    return stray_index(index.const_data_ptr(), index.itemsize(), *layouts_[2], least, bound) ? reasons::kBadIndex
+                                                                                             : nullptr;
   }
 
   void append(const at::Tensor& result) {

@@ -20,6 +20,13 @@ struct PlanBatch {
   size_t rows = 0, scratch_bytes = 0;
 };
 
+// The rows of a wave whose first matrix has one shape are a unit. Rows without a batched op are of unit 0.
+inline Word unit_of(const Trace& trace, const Scratch& scratch, const Component& component) {
+  if (!scratch.sorted_by) return 0;
+  const DimVector& sizes = trace.views[component.views[*scratch.sorted_by]].layout->sizes;
+  return std::accumulate(sizes.begin(), sizes.end(), Word(1), mixed) | 1;
+}
+
 // The Binder of launch/executable.h. It also serves as the frame of the current row.
 class TraceBinder {
  public:
@@ -43,7 +50,7 @@ class TraceBinder {
   }
 
   // Allocates the results, and checks that the temporaries would fit, so that no shortage strikes between two kernels.
-  void reserve() {
+  void reserve(size_t for_copies) {
     for (const Step& step : schedule_.executable.steps()) {
       for (const Task& task : step.tasks) {
         for (const RowRange& range : wave_[task.plan].ranges) {
@@ -58,7 +65,8 @@ class TraceBinder {
     std::vector<c10::DataPtr> room;
     for (size_t plan = 0; plan < wave_.size(); ++plan) {
       if (wave_[plan].scratch_bytes)
-        room.push_back(allocate(wave_[plan].scratch_bytes, buffer_in(plan, wave_[plan].ranges[0], 0).device));
+        room.push_back(allocate(wave_[plan].scratch_bytes + std::exchange(for_copies, 0),
+                                buffer_in(plan, wave_[plan].ranges[0], 0).device));
     }
   }
 
@@ -163,7 +171,7 @@ class TraceBinder {
 
   // The task binds what the op reads, unless that is very much, and then what it writes.
   CallRow bind_call(const Task& task, const Op& op) {
-    CallRow call{&trace_.call_of(op), trace_.numbers.data() + op.operands[Op::kFloats], {}, false, op.site};
+    CallRow call{&trace_.call_of(op), trace_.numbers.data() + op.operands[Op::kFloats], {}, 0, op.site};
     for (int view : trace_.list(op.operands[Op::kReads])) {
       const size_t at = call.operands.size();
       const int slot = op.takes_list() ? Task::kNoView : task.operands[at].scratch;
@@ -173,7 +181,12 @@ class TraceBinder {
       call.allocations.push_back(slot == Task::kNoView ? trace_.cell(trace_.views[view], row_).storage.data()
                                                        : own_slabs_[slot].allocation_of(member_));
     }
-    call.needs_storage = task.operands.back().scratch == Task::kNoView;
+    const size_t results = trace_.outputs(op).size();
+    for (size_t at = 0; at < results; ++at)
+      call.lasting |= uint32_t((task.operands.end() - results)[at].scratch == Task::kNoView)
+                      << std::min<size_t>(at, 31);
+    // When memory is short a wave is split between its units. That must not change a GPU's batches, and so its bits.
+    if (has_streams(call.call->device)) call.unit = unit_of(trace_, schedule_.scratch[task.plan], *component_);
     return call;
   }
 

@@ -1,5 +1,6 @@
 // Runs a schedule over the trace, for as many tensors at a time as its temporaries allow.
 
+#include "launch/batches.h"
 #include "schedule/binder.h"
 #include "schedule/schedule.h"
 
@@ -22,24 +23,14 @@ class Waves {
 
   void run() {
     for (Cursor next; next.plan < followers_.size();) {
-      Cursor end = next;
-      const size_t rows = gather(end);
-      TraceBinder binder(trace_, schedule_, wave_, counted_);
-      try {
-        if (rows > 1 && schedule_.executable.steps().size() > 1) binder.reserve();
-        schedule_.executable.run(binder);
-      } catch (const Shortage&) {
-        if (rows == 1 || !binder.undo()) throw;
-        most_rows_ = rows / 2;
-        continue;
-      }
-      next = end;
-      if (std::exchange(is_full_, false) || rows == most_rows_) counted_.clear();
-      retire();
+      run(gather(next));
+      if (std::exchange(is_full_, false)) counted_.clear();
     }
   }
 
  private:
+  using Wave = std::vector<PlanBatch>;  // by plan
+
   struct Cursor {
     size_t plan = 0, follower = 0, row = 0;
   };
@@ -66,21 +57,25 @@ class Waves {
     return bytes;
   }
 
-  // Takes rows into the wave while they fit, and at least one. Returns how many.
-  size_t gather(Cursor& at) {
-    wave_.assign(followers_.size(), {});
-    size_t rows = 0, bytes = 0, cached = 0;
+  c10::Device device_of(const Component& component) const { return trace_.ops[component.ops.back()].signature->device; }
+
+  // Takes rows into a wave while they fit, and at least one.
+  Wave gather(Cursor& at) {
+    Wave wave(followers_.size());
+    size_t bytes = 0, cached = 0;
     for (; at.plan < followers_.size(); ++at.plan, at.follower = 0) {
       if (schedule_.reasons[at.plan]) continue;
       const Scratch& scratch = schedule_.scratch[at.plan];
-      PlanBatch& batch = wave_[at.plan];
+      PlanBatch& batch = wave[at.plan];
       batch.ranges.reserve(std::min(followers_[at.plan].size() - at.follower, size_t(1024)));
       for (; at.follower < followers_[at.plan].size(); ++at.follower, at.row = 0) {
         const Component& component = *followers_[at.plan][at.follower];
-        const size_t first = at.row, end = first + std::min(component.rows - first, most_rows_ - rows);
+        const size_t first = at.row, end = component.rows;
+        const size_t most = scratch.sorted_by ? BatchRoom::allowance_for(policy::kWaveEighths, device_of(component))
+                                              : allowance_for(policy::kWaveEighths);
         for (at.row = scratch.live_sets.empty() && scratch.cached.empty() ? end : first; at.row < end; ++at.row) {
           const size_t more = peak_bytes(scratch, component, at.row);
-          if (bytes > 0 && bytes + more > allowance_for(policy::kWaveEighths)) {
+          if (bytes > 0 && bytes + more > most) {
             is_full_ = true;
             break;
           }
@@ -94,16 +89,51 @@ class Waves {
           bytes += more, batch.scratch_bytes += more;
         }
         if (at.row > first) batch.ranges.push_back({&component, first, at.row});
-        rows += at.row - first, batch.rows += at.row - first;
-        if (at.row < component.rows) return rows;
+        batch.rows += at.row - first;
+        if (at.row < end) return wave;
       }
     }
-    return rows;
+    return wave;
   }
 
-  // This frees what only these ops kept alive.
-  void retire() {
-    for (const PlanBatch& batch : wave_) {
+  std::set<Word> units_of(const Wave& wave) const {
+    std::set<Word> units;
+    for (size_t plan = 0; plan < wave.size(); ++plan) {
+      for (const RowRange& range : wave[plan].ranges) {
+        units.insert(unit_of(trace_, schedule_.scratch[plan], *range.component));
+        if (!schedule_.scratch[plan].sorted_by) break;
+      }
+    }
+    return units;
+  }
+
+  // Gives false, having written nothing, if memory is short.
+  bool try_to_run(const Wave& wave, size_t rows, size_t bytes) {
+    TraceBinder binder(trace_, schedule_, wave, counted_);
+    try {
+      // If several units left no room for the copies that gather a batch, that batch would have to be cut.
+      if (rows > 1 && schedule_.executable.steps().size() > 1)
+        binder.reserve(units_of(wave).size() > 1 ? bytes / 4 : 0);
+      schedule_.executable.run(binder);
+    } catch (const Shortage&) {
+      if (rows == 1 || !binder.undo()) throw;
+      return false;
+    }
+    return true;
+  }
+
+  void run(const Wave& wave) {
+    size_t rows = 0, bytes = 0;
+    for (const PlanBatch& batch : wave) rows += batch.rows, bytes += batch.scratch_bytes;
+    if (!try_to_run(wave, rows, bytes)) {
+      for (const Wave& half : halves_of(wave, rows)) {
+        counted_.clear();
+        run(half);
+      }
+      return;
+    }
+    // This frees what only these ops kept alive.
+    for (const PlanBatch& batch : wave) {
       for (const RowRange& range : batch.ranges) {
         if (range.end < range.component->rows) continue;
         for (int op : range.component->ops) trace_.retire(op);
@@ -111,11 +141,32 @@ class Waves {
     }
   }
 
+  // Splits a wave between its units if it has several, since that leaves each batch as it is.
+  std::array<Wave, 2> halves_of(const Wave& wave, size_t rows) const {
+    const std::set<Word> units = units_of(wave);
+    const Word middle = *std::next(units.begin(), units.size() / 2);
+    if (units.size() == 1 && middle) warn_of_a_cut_batch();
+    std::array<Wave, 2> halves{Wave(wave.size()), Wave(wave.size())};
+    for (size_t plan = 0, seen = 0; plan < wave.size(); ++plan) {
+      const Scratch& scratch = schedule_.scratch[plan];
+      for (const auto& [component, first, end] : wave[plan].ranges) {
+        for (size_t row = first; row < end; ++row) {
+          PlanBatch& batch =
+              halves[units.size() > 1 ? unit_of(trace_, scratch, *component) >= middle : seen++ >= rows / 2][plan];
+          if (batch.ranges.empty() || batch.ranges.back().component != component)
+            batch.ranges.push_back({component, row});
+          batch.ranges.back().end = row + 1;
+          batch.scratch_bytes += peak_bytes(scratch, *component, row);
+          ++batch.rows;
+        }
+      }
+    }
+    return halves;
+  }
+
   Trace& trace_;
   const Schedule& schedule_;
   std::vector<std::vector<const Component*>>& followers_;
-  std::vector<PlanBatch> wave_;
-  size_t most_rows_ = SIZE_MAX;
   const size_t threads_ = at::get_num_threads();
   std::vector<const Step*> counted_;  // a report counts one launch for waves that were split only to fit the cache
   bool is_full_ = false;

@@ -203,6 +203,22 @@ void forget_other_threads() {
 
 struct SignalHold {};
 
+// A context manager that gives a step room for its batches.
+struct StepRoom {
+  explicit StepRoom(py::handle groups) {
+    static PyObject* const kParams = PyUnicode_InternFromString("params");
+    for (Py_ssize_t group = 0; PyList_CheckExact(groups.ptr()) && group < PyList_GET_SIZE(groups.ptr()); ++group) {
+      PyObject* const settings = PyList_GET_ITEM(groups.ptr(), group);
+      PyObject* const listed = PyDict_Check(settings) ? PyDict_GetItem(settings, kParams) : nullptr;
+      for (Py_ssize_t at = 0; listed && PyList_CheckExact(listed) && at < PyList_GET_SIZE(listed); ++at)
+        bytes += bytes_on_a_rank(PyList_GET_ITEM(listed, at));
+    }
+  }
+
+  size_t bytes = 0;
+  std::unique_ptr<BatchRoom> room;
+};
+
 }  // namespace
 
 void bind_speculation(py::module_& module) {
@@ -210,6 +226,10 @@ void bind_speculation(py::module_& module) {
   bind_records(module);
   bind_numbers(module);
   bind_group_loops(module);
+  py::class_<StepRoom>(module, "StepRoom", py::module_local())
+      .def(py::init<py::handle>())
+      .def("__enter__", [](StepRoom& x) { x.room = std::make_unique<BatchRoom>(x.bytes); })
+      .def("__exit__", [](StepRoom& x, py::handle, py::handle, py::handle) { x.room.reset(); });
   module.def("run_watched", &run_watched);
   // A KeyboardInterrupt can strike at the start of any Python function, so `with` is given native ones.
   py::class_<SignalHold>(module, "SignalHold", py::module_local())

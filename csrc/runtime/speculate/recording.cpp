@@ -52,7 +52,9 @@ void prepare_for_commit(Record& record, const Watcher& watcher, bool compares_id
   check_generators(record);
   record.rounds = find_rounds(record, watcher, compares_identity);
   // These look at all rows before any row has run, but a later round must see what an earlier one has written.
-  if (!record.rounds.empty() && (record.has<Guard, Requirement, Collective>() || record.has_uniform_ops()))
+  const auto may_raise = [](const Instruction& x) { return x.as<Solution>() && x.as<Solution>()->may_raise; };
+  if (!record.rounds.empty() && (record.has<Guard, Requirement, Collective>() ||
+                                 std::ranges::any_of(record.instructions, may_raise) || record.has_uniform_ops()))
     throw Refusal{reasons::kRowsOverlap};
   if (record.rows.merges_groups) check_merged_groups(record);
   // Ranks must agree on their classes, and their shapes may differ.
@@ -217,6 +219,8 @@ class Recording::Run {
     if (!release_proxies() && record_.rows.of_optimizer) throw Refusal{reasons::kKeepsParameter};
     check_nothing_has_escaped();
     if (record_.is_audit) return;
+    if (!record_.rows.of_optimizer && !record_.trace.calls.empty()) record_.written_bytes = written_bytes(record_);
+    const BatchRoom room(record_.written_bytes);
     prepare_for_commit(record_, watcher_, watcher_.compares || recorder_.hashes_proxies);
     recording_.lacks_room =
         !memory_suffices(record_) || (record_.collective_plan && !record_.collective_plan->has_room);
@@ -263,9 +267,12 @@ std::unique_ptr<Recording> Recording::of(const Subject& subject, std::shared_ptr
   if (audited || is_interrupted || (!made->record() && !record->has<Guard>())) return made;
   catch_error(*made, [&] {
     try {
+      const BatchRoom room(record->written_bytes);
       made->checker.check();
+      if (made->record()) made->checker.solve();
     } catch (const Refusal& why) {
       if (!made->reason) made->reason = why.reason;
+      made->lacks_room |= made->reason == reasons::kCommitTooLarge;
     }
   });
   return made;
@@ -274,6 +281,7 @@ std::unique_ptr<Recording> Recording::of(const Subject& subject, std::shared_ptr
 py::list Recording::commit(py::handle finish, const Agreement& agreement) {
   TORCH_INTERNAL_ASSERT(record() && !record_->is_audit && !is_committed_);
   is_committed_ = true;
+  const BatchRoom room(record_->written_bytes);
   return fb::commit(placement_, finish, agreement);
 }
 

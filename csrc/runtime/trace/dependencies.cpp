@@ -90,6 +90,7 @@ void Trace::flush_thread() {
 
 void Trace::flush_all() {
   if (speculation) speculation->fail(reasons::kNeedsFlush);
+  forget_fresh_storages();
   std::vector<int> selected;
   selected.reserve(pending_);
   for (size_t op = 0; op < ops.size(); ++op) {

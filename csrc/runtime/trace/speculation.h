@@ -52,6 +52,8 @@ class Speculation {
 
   // A symbolic tensor has no values yet, so ops on it are recorded. Ops on other tensors run at once.
   virtual bool is_symbolic(const at::TensorBase& tensor) = 0;
+  // True for memory that the code has allocated, and that only one tensor of the code's lies on.
+  virtual bool is_private(const c10::Storage& storage) = 0;
   bool any_symbolic(c10::ArrayRef<Argument> args);
 
   // For an op that could be a step of a running total. `as_it_is` records it like any other op.
@@ -70,6 +72,8 @@ class Speculation {
   virtual void add_op(int op) = 0;
   virtual void add_draw(Draw draw, const at::Tensor& values) = 0;
   virtual void require(const at::Tensor& number, Range range) = 0;
+  // Has each element of a symbolic index checked before the commit. It needs the trace's lock.
+  virtual void require_index(const at::Tensor& index, int64_t least, int64_t most) = 0;
   // Announces that a call which runs at once uses the tensor.
   virtual void touch(const at::Tensor& tensor, bool write) = 0;
 

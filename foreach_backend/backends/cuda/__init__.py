@@ -48,6 +48,9 @@ class CudaBackend(Backend):
         """Results take their placeholder memory from the driver."""
         driver_version()
 
+    def is_in_use(self) -> bool:
+        return torch.cuda.is_initialized()
+
     def is_capturing(self) -> bool:
         return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 

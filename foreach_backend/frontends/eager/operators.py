@@ -76,7 +76,8 @@ def classify(qualified_name: str, overload_name: str) -> Facts:
     access = Access.READ_WRITE if binding else effects.access_of(name, overload)
     counted = access is not Access.VIEW and effects.is_computation(name)
     waits = effects.may_wait(name, overload) and not (binding and name == "where")
-    role, is_opaque = effects.role_of(name, overload), opaque.is_opaque(name, aten.schema(overload))
+    role = effects.role_of(name, overload)
+    is_opaque = role in (Role.SOLVES, Role.SOLVES_OR_RAISES) or opaque.is_opaque(name, aten.schema(overload))
     return Facts(name, access, role, counted, waits, effects.is_random(overload), is_opaque, binding)
 
 

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import warnings
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,7 +18,7 @@ from ...diagnostics import report
 from ...errors import BuildError, Unfusable, fall_back
 from ...ir.body import Map
 from ...ops.context import ArgType, Kind
-from ...ops.opaque import PRODUCTS
+from ...ops.opaque import BATCHED
 from ...plan import Arrangement, Op, Program, Stage, View, plan
 from ...plan.executable import Binding, Step, Task
 from ...plan.groups import Group, group_stages
@@ -24,7 +27,16 @@ from ...reasons import Reason
 from . import overrides
 from .operators import Match, classify
 
-__all__ = ["classify", "describe_call", "overrides", "plan_component", "random_ops", "schedule", "why_unusable"]
+__all__ = [
+    "classify",
+    "describe_call",
+    "overrides",
+    "plan_component",
+    "random_ops",
+    "schedule",
+    "warn_of_a_cut_batch",
+    "why_unusable",
+]
 
 # The dispatcher passes these options as integers, which index the values here.
 _ENUMS: dict[str, Sequence[object]] = {
@@ -69,6 +81,14 @@ def why_unusable(device: torch.device) -> Reason | None:
         fall_back(error.reason)
         return error.reason
     return None
+
+
+@functools.cache
+def warn_of_a_cut_batch() -> None:
+    """The runtime calls this in the middle of a flush, which a warning that is made an error must not end."""
+    text = "foreach_backend: memory is too short for a batch of matrices, so it is cut. Replicas may now differ in bits"
+    with contextlib.suppress(RuntimeWarning):
+        warnings.warn(text, RuntimeWarning, stacklevel=1)
 
 
 class Plan(NamedTuple):
@@ -203,7 +223,7 @@ def _readers(program: Program, slots: dict[int, int]) -> list[int]:
 
 
 def _first_factor(program: Program) -> int | None:
-    products = (op for op in program.ops if op.opaque and op.opaque.removesuffix("_") in PRODUCTS)
+    products = (op for op in program.ops if op.opaque and op.opaque.removesuffix("_") in BATCHED)
     return next((op.reads["add" in str(op.opaque)] for op in products), None)
 
 

@@ -17,10 +17,11 @@ import torch
 from torch.optim import Optimizer
 
 from ... import reasons
+from ...backends import streams_are_in_use
 from ...compat import optim
 from ...jit import runtime
 from ..driver import PROMISED, PROMISED_STOCK, STOCK
-from ..eager.block import new_block
+from ..eager.block import new_block, why_off
 from ..speculation import Failure
 from ..vote import NO_VOTE, new_vote
 from . import plain
@@ -43,7 +44,11 @@ class _Fusion:
         self.observer: Observer | None = None
 
     def run(self, own: optim.Step, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return plain.run_step(functools.partial(self._run, own, optimizer), optimizer, args, kwargs)
+        step = functools.partial(self._run, own, optimizer)
+        if not streams_are_in_use() or why_off():
+            return plain.run_step(step, optimizer, args, kwargs)
+        with runtime.load().StepRoom(optimizer.param_groups):
+            return plain.run_step(step, optimizer, args, kwargs)
 
     def _run(self, own: optim.Step, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_once_per_shape or (self.stepper.policy is STOCK and _is_faster_in_a_block(optimizer)):

@@ -1,7 +1,9 @@
 // The CPU's back end.
 #include "core/backend.h"
 
+#include "core/tensors.h"
 #include "launch/cpu/code.h"
+#include "launch/cpu/threads.h"
 
 namespace fb {
 namespace {
@@ -11,6 +13,24 @@ void* map_pages(size_t bytes, c10::Device) {
   return pages == MAP_FAILED ? nullptr : pages;
 }
 
+void share_among_threads(int64_t parts, c10::function_ref<void(int64_t)> run) {
+  std::atomic<int64_t> next = 0;
+  std::vector<std::exception_ptr> errors(parts);
+  on_threads(std::min<int64_t>(parts, forked ? 1 : at::get_num_threads()), [&](int64_t, int64_t) {
+    const BareDispatch bare;
+    for (int64_t part; (part = next++) < parts;) {
+      try {
+        run(part);
+      } catch (...) {
+        errors[part] = std::current_exception();
+      }
+    }
+  });
+  for (const std::exception_ptr& error : errors) {
+    if (error) std::rethrow_exception(error);
+  }
+}
+
 }  // namespace
 
 const Backend cpu_backend{
@@ -18,6 +38,8 @@ const Backend cpu_backend{
     .reads_indices_on_host = true,
     .max_product_work = policy::kMaxCpuProductWork,
     .reserve_placeholder = map_pages,
+    .part_work = policy::kCpuBatchPartWork,
+    .share_out = share_among_threads,
     .bind = [](pybind11::module_& module) { module.def("load_cpu_kernel", &load_cpu_kernel); },
 };
 

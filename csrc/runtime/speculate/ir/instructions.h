@@ -57,6 +57,7 @@ struct Value {
   bool is_used = false;       // Some op has read or written it.
   bool is_changed = false;    // An op that ran at once has written it.
   bool is_given = false;      // A tensor on it outlives the step, as a result or in a row's state.
+  int64_t index_bound = 0;    // If it is an order that a sort has given: each element lies below this.
   bool is_ragged = false;     // Its size, and those of the tensors on it, are stand-ins. See rows/sizes.h.
   bool is_borrowed = false;   // In an audit: it is the storage of a real tensor that serves as its own proxy.
 };
@@ -101,10 +102,16 @@ struct Requirement {
   Range range;
 };
 
+// The results of a factorisation or a solve. If a dry run computes one of them, it keeps all for the commit.
+struct Solution {
+  std::vector<int> values;
+  bool may_raise;  // Then a dry run must compute them, so that nothing has been written if it does.
+};
+
 struct Instruction {
   Owner owner;
   int op;  // The index of a Compute or a Collective in the trace, which holds its operands. Otherwise kNone.
-  std::variant<Compute, Collective, Draw, Gather, Guard, Requirement> what;
+  std::variant<Compute, Collective, Draw, Gather, Guard, Requirement, Solution> what;
 
   // Gives null for an instruction of another kind.
   template <class Kind>

@@ -41,6 +41,11 @@ std::string instruction_text(const Record& record, const Instruction& instructio
                       [&](const Requirement& x) {
                         return c10::str("require ", x.range.low, " <= ", name(x.value), " <= ", x.range.high);
                       },
+                      [&](const Solution& solution) {
+                        std::string text = solution.may_raise ? "solve first" : "keep";
+                        for (int value : solution.values) text += " " + name(value);
+                        return text;
+                      },
                       [&](const Gather& gather) {
                         std::string text = name(gather.result) + " = gather";
                         for (const Event& term : gather.terms) text += " " + name(term.subject);

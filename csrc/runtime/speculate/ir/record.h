@@ -88,6 +88,8 @@ struct Record {
     } else if (const Gather* const gather = instruction.as<Gather>()) {
       for (const Event& term : gather->terms) visit(term.subject, false);
       visit(gather->result, true);
+    } else if (const Solution* const solution = instruction.as<Solution>()) {
+      for (int value : solution->values) visit(value, false);
     } else if (const Draw* const draw = instruction.as<Draw>()) {
       visit(draw->result, true);
     } else {
@@ -113,6 +115,8 @@ struct Record {
   // These are the results of passes.
   std::vector<int> rounds;  // Empty unless rows overlap. For each row, how many rounds of rows must run before it.
   std::optional<CollectivePlan> collective_plan;
+
+  size_t written_bytes = 0;  // Of the tensors that a map writes or gives. Its batches may take as much.
 
   // These are for audits.
   std::vector<Fingerprint> fingerprints;  // One for each cohort, and a last one for the optimizer's counters.

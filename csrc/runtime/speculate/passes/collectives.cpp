@@ -81,7 +81,8 @@ void divide_memory(const Record& record, c10::ArrayRef<Seat> seats, CollectivePl
       for_all += bytes * record.width(value.owner);
     }
   }
-  const double allowed = allowance_for(policy::kCollectiveEighths), for_wave = std::max(allowed - for_all, 1.0);
+  const double allowed = BatchRoom::allowance_for(policy::kCollectiveEighths, plan.devices[0]),
+               for_wave = std::max(allowed - for_all, 1.0);
   for (size_t section = 0; section < held.size(); ++section) {
     double bytes = 0;
     int64_t total = 0;

@@ -34,6 +34,36 @@ std::vector<int64_t> drawn_bytes(const Record& record) {
   return bytes;
 }
 
+bool has_room_for_solutions(const Record& record, const std::vector<bool>& kept) {
+  std::unordered_map<c10::Device, double> bytes;
+  for (const auto [cohort, at] : record.events<Solution>()) {
+    for (int index : record.instructions[at].as<Solution>()->values) {
+      const c10::Storage& storage = record.values[index].storage;
+      bytes[storage.device()] += kept[index] * double(storage.nbytes()) * record.cohorts[cohort].rows.size();
+    }
+  }
+  return std::ranges::all_of(
+      bytes, [](const auto& own) { return own.second <= BatchRoom::allowance_for(policy::kSolvedEighths, own.first); });
+}
+
+size_t written_bytes(const Record& record) {
+  size_t bytes = 0;
+  for (const Value& value : record.values) {
+    const bool is_written = value.origin == Value::kRow ? value.writes > 0 : value.is_given;
+    if (!is_written || !value.owner.is_cohort() || !has_streams(value.storage.device())) continue;
+    const Cohort& cohort = record.cohorts[value.owner.cohort()];
+    // A DTensor's node comes just before its local tensor's. Other ranks have other sizes of a new one, so it is left
+    // out.
+    const bool is_shard = value.node > 0 && cohort.kind->nodes[value.node - 1].container == Container::DTensor;
+    if (value.origin != Value::kRow &&
+        std::ranges::count(cohort.kind->nodes, Container::DTensor, &NodeFacts::container))
+      continue;
+    for (int row : cohort.rows)
+      bytes += is_shard ? bytes_on_a_rank(record.rows.nodes(row)[value.node - 1].object) : record.bytes_of(value, row);
+  }
+  return bytes;
+}
+
 // A commit makes all rows' new tensors before it lets go of any old one, where a loop would take turns.
 bool memory_suffices(const Record& record) {
   double given = 0, passing = 0, dropped = 0;

@@ -15,6 +15,10 @@ CollectivePlan plan_collectives(const Record& record);
 
 // memory.cpp: false if a commit would need more memory than the allowance has.
 bool memory_suffices(const Record& record);
+// False if a dry run could not keep the marked results of factorisations for all rows.
+bool has_room_for_solutions(const Record& record, const std::vector<bool>& kept);
+// Gives `Record::written_bytes`. It needs the GIL.
+size_t written_bytes(const Record& record);
 // For each cohort, the bytes that one row's draws take up until its ops have run.
 std::vector<int64_t> drawn_bytes(const Record& record);
 // True if a commit must give each row a storage for the value before any op runs.

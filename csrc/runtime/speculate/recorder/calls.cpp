@@ -143,7 +143,10 @@ void decompose_or_fail(const Operator& op, BoxedCall& call, const Reason* reason
 
 // For a call on a symbolic tensor that has no kernel of ours.
 void record_without_a_kernel(Operator& op, BoxedCall& call) {
+  const at::Tensor sorted = op.role == Role::Sorts ? call.arguments()[0].toTensor() : at::Tensor();
   const Reason* const reason = record_opaque_call(op, call);
+  if (!reason && sorted.defined() && sorted.dim() > 0)
+    recorder()->find(call.arguments().back().toTensor())->index_bound = std::ranges::max(sorted.sizes());
   if (!reason) return;
   if (op.role == Role::ComparesAll) return call.give(are_all_alike(call.arguments()));
   if (!op.counted && op.waits) speculation->fail(reasons::kReadsToHost);
@@ -186,6 +189,8 @@ bool Recorder::run(Operator& op, BoxedCall& call) {
   if (op.access == Access::Metadata ||
       !(takes_lazy_number || call.any_tensor([&](const at::Tensor& x) { return is_symbolic(x); }))) {
     run_once_for_all_rows(op, call);
+  } else if (is_solver(op.role) && !call.is_autocast()) {
+    record_solver(op, call);
   } else if (op.role == Role::StepsLists) {
     record_list_step(op, call);
   } else if (call.is_in_the_table(op) || call.is_composed(op) || (op.is_opaque && call.is_autocast())) {

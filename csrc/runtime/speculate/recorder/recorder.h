@@ -14,7 +14,7 @@ class Recorder final : public Speculation {
   // All of these outlive it.
   Recorder(Record& record, Names& names, Counters& counters, GuardChecker& checker);
 
-  // These are defined in calls.cpp, distributed.cpp, numbers.cpp and groups.cpp.
+  // These are defined in calls.cpp, distributed.cpp, numbers.cpp, groups.cpp and solvers.cpp.
   bool run(Operator& op, BoxedCall& call) override;
   bool run_collective(Operator& op, BoxedCall& call) override;
   bool run_on_dtensors(const Operator& op, BoxedCall& call) override;
@@ -40,7 +40,13 @@ class Recorder final : public Speculation {
   void add_op(int op) override { append({admitted_, op, Compute{}}); }
   void add_draw(Draw draw, const at::Tensor& values) override;
   void require(const at::Tensor& number, Range range) override;
+  void require_index(const at::Tensor& index, int64_t least, int64_t most) override;
   void touch(const at::Tensor& tensor, bool write) override;
+  bool is_private(const c10::Storage& storage) override {
+    const Value* const value = find(storage);
+    return value && value->origin == Value::kMade && !value->is_ragged && !value->owner.is_uniform() &&
+           record.other_holders(*value) == 1 && (!loop_start || index_of(*value) >= loop_start);
+  }
 
   // The rows of a map cannot see each other, and those of a step can.
   bool takes_totals() const { return record.rows.of_optimizer; }
@@ -104,6 +110,7 @@ class Recorder final : public Speculation {
   bool run_ragged_view(const Operator& op, BoxedCall& call);
   void check_group_numbers(const Signature& signature, c10::ArrayRef<Argument> args);
 
+  void record_solver(Operator& op, BoxedCall& call);
   void check_write(const Value& value);
   void set_owner(Value& value, Owner owner);
   void set_owner(size_t instruction, Owner owner);

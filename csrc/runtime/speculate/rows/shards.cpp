@@ -59,4 +59,12 @@ void prepare_dtensors(py::object type, py::object name_of_field) {
   dtensor_type = reinterpret_cast<PyTypeObject*>(type.release().ptr());
 }
 
+size_t bytes_on_a_rank(py::handle object) {
+  if (!PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(THPVariableClass))) return 0;
+  const at::Tensor& tensor = THPVariable_Unpack(object.ptr());
+  if (!has_streams(tensor.device())) return 0;
+  const py::object spec = THPVariable_CheckExact(object.ptr()) ? py::none() : py::getattr(object, "_spec", py::none());
+  return tensor.numel() * tensor.itemsize() / py::getattr(spec, "num_shards", py::int_(1)).cast<size_t>();
+}
+
 }  // namespace fb

@@ -30,4 +30,7 @@ py::object make_dtensor(py::handle local, py::handle spec, bool requires_grad, b
 // See foreach_backend/compat/distributed.py.
 void prepare_dtensors(py::object type, py::object name_of_field);
 
+// The size of a tensor on a device with streams, and otherwise 0. For a DTensor it is the same on all ranks.
+size_t bytes_on_a_rank(py::handle tensor);
+
 }  // namespace fb

@@ -12,7 +12,7 @@ namespace {
 // needless, and those that a total has taken the place of.
 std::vector<int> choose_instructions(Placement& placement, c10::ArrayRef<int> numbers, std::vector<bool>& used) {
   const Record& record = placement.record;
-  if (!record.has<Guard, Requirement, Gather>()) {
+  if (!record.has<Guard, Requirement, Gather, Solution>()) {
     used.assign(record.values.size(), true);
     const auto all = std::views::iota(0, int(record.instructions.size()));
     return {all.begin(), all.end()};

@@ -1,6 +1,7 @@
 // Computes the operands of guards and requirements in dry runs, and compares them with what the step was told.
 #include "speculate/run/guards.h"
 
+#include "speculate/passes/passes.h"
 #include "speculate/run/executor.h"
 
 namespace fb {
@@ -55,6 +56,19 @@ Number GuardChecker::check(const at::Tensor& total) {
   return Placement::number_at(total.cpu().storage(), 0, total.scalar_type());
 }
 
+void GuardChecker::solve() {
+  std::vector<bool> wanted;
+  for (const Instruction& instruction : record_.instructions) {
+    const Solution* const solution = instruction.as<Solution>();
+    if (!solution || !solution->may_raise) continue;
+    wanted.resize(record_.values.size());
+    for (int value : solution->values) wanted[value] = true;
+  }
+  if (wanted.empty()) return;
+  const events::Stopwatch running(/*counts=*/false);
+  compute(std::move(wanted));
+}
+
 // The terms of each gather get a run of their own. So no run has to store the rows' temporaries until a total is known.
 void GuardChecker::compute(std::vector<bool> wanted) {
   std::vector<bool> used = wanted;
@@ -69,9 +83,18 @@ void GuardChecker::compute(std::vector<bool> wanted) {
   run_dry(wanted);
 }
 
-void GuardChecker::run_dry(const std::vector<bool>& wanted) {
+void GuardChecker::run_dry(std::vector<bool> wanted) {
   std::vector<bool> used = wanted;
-  const std::vector<int> needed = placement_.instructions_for(used);
+  std::vector<int> needed = placement_.instructions_for(used);
+  if (record_.has<Solution>()) {
+    for (const Event& event : record_.events<Solution>()) {
+      const std::vector<int>& values = record_.instructions[event.subject].as<Solution>()->values;
+      if (std::ranges::none_of(values, [&](int value) { return used[value]; })) continue;
+      for (int value : values) wanted[value] = true;
+    }
+    if (!has_room_for_solutions(record_, wanted)) throw Refusal{reasons::kCommitTooLarge};
+    needed = placement_.instructions_for(used = wanted);
+  }
   for (int at : needed) {
     const Instruction& instruction = record_.instructions[at];
     if (instruction.as<Collective>()) throw Refusal{reasons::kReadsCollective};
@@ -83,8 +106,14 @@ void GuardChecker::run_dry(const std::vector<bool>& wanted) {
         record_.has<Guard>())
       throw Refusal{reasons::kIndexesOnAGuess};
   }
-  if (const std::exception_ptr interrupted = execute(placement_, needed, RowSet(record_), {.dry_run_for = &wanted}))
-    std::rethrow_exception(interrupted);
+  try {
+    if (const std::exception_ptr interrupted = execute(placement_, needed, RowSet(record_), {.dry_run_for = &wanted}))
+      std::rethrow_exception(interrupted);
+  } catch (const c10::Error& error) {
+    throw Refusal{is_shortage(error) ? reasons::kCommitTooLarge : reasons::kSolverFails};
+  } catch (const Shortage&) {
+    throw Refusal{reasons::kCommitTooLarge};
+  }
 }
 
 }  // namespace fb

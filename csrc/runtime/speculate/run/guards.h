@@ -13,13 +13,17 @@ class GuardChecker {
   // Checks all that has been recorded since the last call. If `total` is defined, it gives its value too.
   Number check(const at::Tensor& total = {});
 
+  // Runs the factorisations that may raise. It comes last, since one may raise only in a branch that was wrongly
+  // guessed.
+  void solve();
+
   // Which way each row's guards went. Past one that was wrongly assumed, the rest are only a good guess.
   Paths paths;
   bool guessed_wrong = false;
 
  private:
   void compute(std::vector<bool> wanted);
-  void run_dry(const std::vector<bool>& wanted);
+  void run_dry(std::vector<bool> wanted);
 
   const Record& record_;
   Placement& placement_;
