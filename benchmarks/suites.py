@@ -20,6 +20,7 @@ import whole
 from contenders import CONTENDERS, OURS, agrees, prepare, random_lists
 from jobs import JOBS, MODELS
 from loops import LOOPS, adamw
+from matrix_optimizers import DIRECTIONS, Looped, StackedByHand
 from shaped_steps import STEPS
 from workloads import SHORT_LISTS, TINY, WORKLOADS, small
 
@@ -165,6 +166,51 @@ def shaped_optimizers(settings: Settings) -> Rows:
         times = measure.interleaved(ready, settings.device, settings.rounds)
         row = {"optimizer": name, "workload": workload, "loop ms": times["loop"] * 1e3}
         yield row | {way: times["loop"] / times[way] if way in times else None for way in list(ways)[1:]}
+
+
+def kinds(settings: Settings) -> Rows:
+    """Many groups and many shapes, at a new rate in each step. Speed-ups over `fused=True` with the same groups."""
+    unlike = [(2 + i % 10, 2 + i // 10) for i in range(150)]
+    cases = {"1 group": (TINY, 148), "25 groups": (TINY, 6), "148 groups": (TINY, 1), "150 shapes": (unlike, 150)}
+    for (name, (shapes, size)), kind in itertools.product(cases.items(), (torch.optim.AdamW, torch.optim.SGD)):
+        ready, want = {}, None
+        for way, wrap in {"fused=True": None, "fuse(optimizer)": fb.fuse}.items():
+            ps, gs = random_lists(2, shapes, torch.float32, settings.device)
+            for p, g in zip(ps, gs):
+                p.grad = g
+            groups = [{"params": ps[at : at + size], "lr": 1e-3 * 0.99**at} for at in range(0, len(ps), size)]
+            options = {"momentum": 0.9} if kind is torch.optim.SGD else {}
+            optimizer = wrap(kind(groups, **options)) if wrap else kind(groups, fused=True, **options)
+            ready[way] = partial(_step_at_a_new_rate, optimizer)
+            ready[way]()
+            assert agrees([ps], want := want or [ps]), f"wrong values from {way} in {name}"
+        times = measure.interleaved(ready, settings.device, settings.rounds)
+        peer, ours = times.values()
+        yield {
+            "optimizer": kind.__name__,
+            "workload": name,
+            "fused=True ms": peer * 1e3,
+            "fuse(optimizer)": peer / ours,
+        }
+
+
+def matrices(settings: Settings) -> Rows:
+    """Matrix optimizers on 96 small matrices, as speed-ups over their loops."""
+    ways = {"loop": (Looped, None), "by hand": (StackedByHand, None), "block": (Looped, False)}
+    ways |= {"independent=True": (Looped, True)}
+    for name, direction in DIRECTIONS.items():
+        ready, want = {}, None
+        for way, (kind, independent) in ways.items():
+            ps, gs = random_lists(2, [(8, 8), (8, 32), (16, 16), (16, 48)] * 24, torch.float32, settings.device)
+            for p, g in zip(ps, gs):
+                p.grad = g
+            optimizer = kind(ps, direction)
+            ready[way] = (optimizer if independent is None else fb.fuse(optimizer, independent=independent)).step
+            ready[way]()
+            assert agrees([ps], want := want or [ps]), f"wrong values from {way} in {name}"
+        times = measure.interleaved(ready, settings.device, settings.rounds)
+        loop = times.pop("loop")
+        yield {"step": name, "loop ms": loop * 1e3} | {way: loop / seconds for way, seconds in times.items()}
 
 
 def jobs(settings: Settings) -> Rows:
@@ -337,6 +383,8 @@ SUITES = {
         steps,
         shaped,
         shaped_optimizers,
+        kinds,
+        matrices,
         jobs,
         sharded,
         whole_step,

@@ -32,9 +32,9 @@ MAX_RECOMPUTED_ARRAYS = 4
 MAX_CPU_PRODUCT_WORK = 1 << 18
 MAX_CUDA_PRODUCT_WORK = 1 << 35
 # The CPU cuts a batch into parts of about this many multiplications, whatever the number of threads that share them.
-CPU_BATCH_PART_WORK = 1 << 19
+CPU_BATCH_PART_WORK = 1 << 20
 # A factorisation of a small matrix takes about this many times as long as a product of its size.
-SOLVER_COST = 32
+SOLVER_COST = 8
 # CUDA sorts longer slices in a way that depends on how many there are, which could order ties otherwise.
 MAX_BATCHED_SORT = 4096
 

@@ -26,6 +26,12 @@ Views of an input are free. So are these views of a whole temporary: `.data`, `d
 complex). A slice of a temporary makes the kernel store it. In a compiled graph whose sizes vary, so does any change of
 shape.
 """
+
+
+def _listed(names: frozenset[str]) -> str:
+    return textwrap.fill(", ".join(f"`{name}`" for name in sorted(names)), 120)
+
+
 OPAQUE = f"""## Opaque ops
 
 These have no kernel, but are recorded all the same. PyTorch runs them between launches, the work before and after
@@ -36,9 +42,18 @@ of them, runs at its line instead. So does one under autocast, and a large one i
 In a compiled graph the work around any op batches.
 
 Small products of one shape run as [one batched call](numerics.md#matrix-products): `mm`, `bmm`, `addmm` and
-`baddbmm`, and so `matmul`, `@` and `einsum`. The others run tensor by tensor:
+`baddbmm`, and so `matmul`, `@`, `einsum` and `matrix_power`. So do these [factorisations](numerics.md#factorisations)
+and sorts:
 
-{textwrap.fill(", ".join(f"`{name}`" for name in sorted(opaque.LISTED - opaque.PRODUCTS)), 120)}
+{_listed(opaque.SOLVERS | opaque.SORTS)}
+
+These can raise because of values, so they wait and are batched only [once per shape](mapping.md#factorisations):
+
+{_listed(opaque.FALLIBLE_SOLVERS)}
+
+The others run tensor by tensor:
+
+{_listed(opaque.LISTED - opaque.BATCHED)}
 """
 RANDOM = """## Random numbers
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import repeat
 from typing import Any
 
@@ -25,7 +25,7 @@ class GroupNumber(Symbol):
         self._leader = leader
         self._kind = type(values[0])
         # A step repeats its arithmetic for each representative, and an audit for each parameter.
-        self._results: dict[Hashable, Any] = {}
+        self._results: dict[tuple[object, ...], Any] = {}
         self._name = object()  # stands for it in the keys of those, since it cannot be hashed itself
 
     def bounds(self) -> tuple[float, float]:
@@ -74,7 +74,7 @@ def value_for(merged: Any, place: int) -> Any:
 def apply(function: Callable[..., Any], *operands: Any) -> Any:
     """Calls the function once for each group. It gives NotImplemented if an operand is no number of the host's."""
     own: Any = None
-    key: list[Hashable] = [function]
+    key: list[object] = [function]
     columns: list[Iterable[Any]] = []
     for x in operands:
         if (kind := type(x)) in TYPES:

@@ -33,7 +33,7 @@ def around_a_plain_op(ps, gs):
 
 def around_an_op_with_two_results(ps, gs):
     for p, g in zip(ps, gs):
-        p.sub_(torch.mul(*(g * 2).view(-1, 4).sort()).view_as(p))
+        p.sub_(torch.mul(*(g * 2).view(-1, 4).cummax(1)).view_as(p))
 
 
 def over_a_stack(ps, gs):

@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from support import assert_same, check, fell_back, lists, row_by_row, tensors
+from support.exactness import SAME_KERNELS
 from torch.utils._pytree import tree_map_only
 
 import foreach_backend as fb
@@ -14,7 +15,7 @@ from foreach_backend.ops import effects, opaque
 SHAPES = [(6, 4), (5,), (3, 6)] * 4
 EACH = pytest.mark.parametrize("each", [fb.fuse()(row_by_row), fb.foreach_map], ids=["block", "map"])
 OPS = {
-    "two results": lambda x: torch.mul(*x.sort(-1)),
+    "two results": lambda x: torch.mul(*x.cummax(-1)),
     "a part of a result": lambda x: x * (x >= x.flatten().topk(2).values[-1]),
     "a composite": lambda x: x - x.quantile(0.25),
     "a view for a result": lambda x: x.quantile(0.5, dim=0) + x,
@@ -45,7 +46,7 @@ def test_the_work_around_one_batches(name, each, any_device):
 
 @EACH
 def test_results_that_are_kept(each, device):
-    xs, function = tensors(SHAPES, device), lambda x: (*(x * 2).sort(0), x.median())
+    xs, function = tensors(SHAPES, device), lambda x: (*(x * 2).cummin(0), x.median())
     with fb.explain() as report:
         assert_same(each(function, xs), row_by_row(function, xs))
     assert (report.launches, report.unfused_ops) == (1, 2 * len(xs)), str(report)
@@ -57,7 +58,7 @@ def test_a_call_whose_results_are_dropped_does_not_run(device):
 
 def test_a_call_on_every_tensor_of_the_list_does_not_tie_their_chains(device):
     def loop(xs):
-        return torch.cat([(x * 2)[:, None] for x in xs], 1).sort(1).values
+        return torch.cat([(x * 2)[:, None] for x in xs], 1).cummax(1).values
 
     for count in (40, 50):
         check("eager", loop, lists(1, [(3,)] * count, device), unfused=2)
@@ -93,7 +94,7 @@ def test_an_error_is_raised_at_its_line(call, each):
             return x.neg_()
 
     xs = tensors([(5,)] * 4)
-    assert_same(each(function, copy.deepcopy(xs)), row_by_row(function, xs))
+    assert_same(each(function, copy.deepcopy(xs)), row_by_row(function, xs), SAME_KERNELS)
 
 
 def test_a_warning_is_given_at_its_line_and_once():

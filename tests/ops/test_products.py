@@ -77,6 +77,44 @@ def test_products_into_given_tensors_are_batched_in_a_block(device):
     check("eager", loop, whole_lists(2, [(6, 6)] * 4, device), exact=WHOLE_NUMBERS, launches=2)
 
 
+def with_buffers(x):
+    square, other = x.new_empty(len(x), len(x)).fill_(torch.nan), torch.empty_like(x)
+    for _ in range(2):
+        torch.addmm(square, x, x.T, beta=0, alpha=2, out=square)
+        square.addmm_(x, x.T)
+        x, other = torch.addmm(x, square.sign(), x, out=other), x
+    return x, square
+
+
+@pytest.mark.parametrize("each", [fb.fuse()(row_by_row), fb.foreach_map], ids=["block", "map"])
+def test_buffers_that_are_used_again(device, each):
+    def run(each, copies):
+        torch.manual_seed(0)
+        with fb.explain() as report:
+            results = each(lambda x: with_buffers(x.sign()), whole_numbers([(6, 9), (4, 4)] * copies, device))
+        return results, [[x._version for x in row] for row in results], report
+
+    *got, report = run(each, 9)
+    assert_same(got, list(run(row_by_row, 9)[:2]), WHOLE_NUMBERS)
+    assert report.launches == run(each, 3)[2].launches and not report.unfused_ops, str(report)
+
+
+@pytest.mark.parametrize("each", [fb.fuse()(row_by_row), fb.foreach_map], ids=["block", "map"])
+def test_a_buffer_that_others_can_see_keeps_its_memory(each):
+    def square(x, kept):
+        own = torch.empty_like(x)
+        view = own.view(-1)
+        torch.mm(x, x, out=own)
+        torch.addmm(kept, x, x, out=kept)
+        return view
+
+    xs, kept = whole_lists(2, [(5, 5)] * 6, "cpu")()
+    want, addresses = [(x @ x, y + x @ x) for x, y in zip(xs, kept)], [y.data_ptr() for y in kept]
+    got = [(view.view(5, 5), y) for view, y in zip(each(square, xs, kept), kept)]
+    assert_same(got, want, WHOLE_NUMBERS)
+    assert [y.data_ptr() for y in kept] == addresses
+
+
 OUTER_PRODUCTS = {
     "matrices": lambda x: x[:, :1] @ x[:1],
     "transposes": lambda x: torch.mm(x[:1].T, x[:, :1].T),

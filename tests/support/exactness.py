@@ -12,7 +12,7 @@ from foreach_backend.backends import kernels
 from foreach_backend.ir.dtypes import HALVES
 from foreach_backend.ir.opcodes import Accumulator, Opcode
 from foreach_backend.jit import runtime
-from foreach_backend.ops.opaque import PRODUCTS
+from foreach_backend.ops.opaque import BATCHED, SORTS
 from foreach_backend.plan.groups import Group
 
 
@@ -24,7 +24,7 @@ class Inexact(enum.Flag):
     FUNCTIONS = enum.auto()
     SUMS = enum.auto()
     DEVIATIONS = enum.auto()
-    PRODUCTS = enum.auto()
+    PRODUCTS = enum.auto()  # and factorisations
     COMPLEX = enum.auto()
     SCALED_HALVES = enum.auto()  # `addcmul`, `lerp` and their kin in half precision
 
@@ -69,7 +69,7 @@ def watching():
         return make_request(group)
 
     def noting_label(op):
-        if op in PRODUCTS:
+        if op in BATCHED - SORTS:
             _planned[Inexact.PRODUCTS] = op
         return label_for(op)
 

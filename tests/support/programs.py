@@ -54,6 +54,26 @@ def _product(a, b):
     return ((x @ y.T) @ x).to(a.dtype)
 
 
+def _product_in_buffers(a, b):
+    if a.dim() != 2 or b.dim() != 2 or a.shape != b.shape:
+        return a
+    x, y = ((own > 0).float() for own in (a, b))
+    square, other = x.new_empty(len(x), len(x)), torch.empty_like(x)
+    torch.addmm(square, x, y.T, beta=0, out=square)
+    seen = other[:1] if a.size(0) % 2 else x[:1]  # a view must see the write
+    torch.addmm(y, square, x, alpha=2, out=other)
+    return (other.addmm_(square, y) + seen).to(a.dtype)
+
+
+def _solved(a, b):
+    """With ones on the diagonal and below it, every step of the factorisation and of the solve is exact."""
+    if b.dim() != 2 or not b.numel() or len(b) > 12:
+        return a
+    signs = (b > 0).double()
+    lower = signs[:, :1].expand(-1, len(b)).tril(-1) + torch.eye(len(b), device=b.device)
+    return torch.cholesky_solve(signs, torch.linalg.cholesky(lower @ lower.T)).round().to(b.dtype)
+
+
 def _chain(a, b, count):
     """A running total within one iteration, of 0-dim terms."""
     low = _low(b)
@@ -118,6 +138,11 @@ STATEMENTS = {
     "scatter_": lambda a, b, s: a.scatter_(-1, _backwards(a, -1).expand_as(a), b.to(a.dtype) * 2) if a.dim() else a,
     "index_copy_": lambda a, b, s: a.index_copy_(0, _backwards(a), b.to(a.dtype) + 1) if a.dim() else a,
     "product": lambda a, b, s: _product(a, b),
+    "buffers": lambda a, b, s: _product_in_buffers(a, b),
+    "solved": lambda a, b, s: _solved(a, b),
+    "ordered": lambda a, b, s: (
+        b.index_select(0, b.flatten(1).amax(1).argsort(stable=True)) if b.dim() > 1 and b.numel() else a
+    ),
     "cat": lambda a, b, s: torch.cat([a.flatten(), b.flatten().to(a.dtype)])[a.numel() :].view(b.shape),
     "like": lambda a, b, s: a + torch.randint_like(b, 3),
     "uniform_": lambda a, b, s: a.uniform_() if a.is_floating_point() else a.random_(5),

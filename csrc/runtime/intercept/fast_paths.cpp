@@ -169,6 +169,15 @@ class Matcher {
   std::array<py::object, kMaxArguments> held_;
 };
 
+// A call has few keywords, and `PyDict_GetItemString` would make a string.
+PyObject* keyword(PyObject* keywords, const char* name) {
+  PyObject *key, *value;
+  for (Py_ssize_t at = 0; keywords && PyDict_Next(keywords, &at, &key, &value);) {
+    if (PyUnicode_Check(key) && PyUnicode_CompareWithASCIIString(key, name) == 0) return value;
+  }
+  return nullptr;
+}
+
 // For the opaque ops that have a fast path. Their tensors are matrices or come in a list, and are given by position.
 bool read_arguments(const c10::FunctionSchema& schema, PyObject* self, const Call& call,
                     c10::SmallVector<c10::IValue, 6>& values) {
@@ -179,9 +188,9 @@ bool read_arguments(const c10::FunctionSchema& schema, PyObject* self, const Cal
     if (!given && !argument.kwarg_only() && next < PyTuple_GET_SIZE(positional))
       given = PyTuple_GET_ITEM(positional, next++);
     const c10::TypeKind kind = argument.type()->kind();
-    if (argument.is_out() && (given = PyDict_GetItemString(keywords, "out"))) --keywords_left;
+    if (argument.is_out() && (given = keyword(keywords, "out"))) --keywords_left;
     if (argument.default_value()) {
-      if (!given && keywords_left && (given = PyDict_GetItemString(keywords, argument.name().c_str()))) --keywords_left;
+      if (!given && keywords_left && (given = keyword(keywords, argument.name().c_str()))) --keywords_left;
       const Number number = given ? exact_number(given) : Number::of(argument.default_value()->toScalar());
       if (!number.defined() || (kind == c10::TypeKind::IntType && number.type != c10::kLong)) return false;
       values.emplace_back(number.scalar());
@@ -239,7 +248,7 @@ struct FastPath : Hook {
   }
 
   PyObject* record_opaque_call(const Call& call) {
-    const bool has_out = !is_method && call.b && PyDict_GetItemString(static_cast<PyObject*>(call.b), "out");
+    const bool has_out = !is_method && keyword(static_cast<PyObject*>(call.b), "out");
     Operator*& opaque = opaque_forms[has_out];
     if (!opaque) {
       const TraceLock lock;

@@ -27,7 +27,6 @@ void run_in_parts(c10::Device device, int64_t count, double work_of_each,
                   c10::function_ref<void(int64_t, int64_t)> run) {
   const Backend& backend = backend_of(device);
   const int64_t each = std::clamp<double>(backend.part_work / work_of_each, 2, std::max<int64_t>(count, 2));
-  if (each >= count) return run(0, count);
   backend.share_out(divided_up(count, each),
                     [&](int64_t part) { run(part * each, std::min(each, count - part * each)); });
 }

@@ -218,7 +218,9 @@ class Shadow:
     def split(self, changes: Sequence[Change]) -> tuple[list[Change], list[Change]]:
         """Gives the changes to the shadow, rewritten so that they apply to the real optimizer, and all the others."""
         originals = dict(zip(map(id, self.parts), self.originals))
-        own, edits, others = [], [], []
+        own: list[Change] = []
+        edits: list[Change] = []
+        others: list[Change] = []
         for x in changes:
             if id(x.holder) in self._merged:
                 own.append(x)

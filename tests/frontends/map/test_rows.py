@@ -53,7 +53,7 @@ def test_only_the_tags_that_a_step_reads_part_its_classes():
         for at, p in enumerate(ps):
             p.name_in_model, p.rate, p.main_grad = f"layer.{at}", 0.5 ** (at // 12), p.grad * 2
 
-    assert stepped(lambda p, state: p.sub_(p.main_grad * p.rate), tag)[-1] == 5
+    assert stepped(lambda p, state: p.sub_(p.main_grad * p.rate), tag)[-1] == 3
 
 
 @dataclasses.dataclass
@@ -75,7 +75,7 @@ def test_objects_in_the_state():
         p.sub_(Average.add(types.SimpleNamespace(**vars(state["own"].inner) | {"squash": abs}), p.grad))
         state["own"].inner.count += 1
 
-    assert stepped(update)[-1] == 3
+    assert stepped(update)[-1] == 2
 
 
 def test_objects_as_rows_and_results():
@@ -149,7 +149,7 @@ def test_a_tied_parameter():
     def tie(ps):
         ps[8].data = ps[20].data = ps[0].data
 
-    assert stepped(lambda p, state: p.mul_(0.5).sub_(p.grad), tie)[-1] == 3
+    assert stepped(lambda p, state: p.mul_(0.5).sub_(p.grad), tie)[-1] == 2
 
 
 @pytest.mark.falls_back
@@ -158,7 +158,7 @@ def test_a_periodic_fallback_does_not_hold_back_the_steps_between():
         state["age"] = state.get("age", 0) + 1
         p.sub_(p.grad * (len(p.nonzero()) if state["age"] % 3 == 0 else 1))
 
-    assert stepped(update, steps=12)[3:] == [3, 3, 1 + len(SHAPES)] * 3
+    assert stepped(update, steps=12)[3:] == [2, 2, 2 + len(SHAPES)] * 3
 
 
 def test_changing_gradients_need_few_audits():
@@ -175,7 +175,7 @@ def test_a_growing_deque_needs_few_audits():
         state.setdefault("past", collections.deque()).append(p.grad * 0.5)
         p.sub_(sum(state["past"]))
 
-    assert stepped(update, steps=12)[5:] == [3] * 7
+    assert stepped(update, steps=12)[5:] == [2] * 7
 
 
 @pytest.mark.falls_back

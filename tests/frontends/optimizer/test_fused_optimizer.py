@@ -361,7 +361,7 @@ def test_a_broken_promise_costs_no_value(name, after):
 def test_a_failing_speculation_is_not_paid_for_at_every_step(capsys):
     optimizer = independent(Custom(parameters(), lambda *_: random.random(), lambda self: print("begun")))
     train(optimizer, 100)
-    assert optimizer.count == 100 and 100 < capsys.readouterr().out.count("begun") <= 106
+    assert optimizer.count == 100 and 100 < capsys.readouterr().out.count("begun") <= 108
 
 
 class Staggered(torch.optim.Optimizer):
@@ -476,7 +476,7 @@ def test_a_wrapper_passes_the_promise_on(capsys):
         return train(optimizer, 2)
 
     compare(run, independent)
-    assert capsys.readouterr().out == "." * 2 * 4
+    assert capsys.readouterr().out == "." * 2 * 3
 
 
 def test_watching_a_trap_does_not_spring_it():

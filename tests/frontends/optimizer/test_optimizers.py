@@ -22,7 +22,6 @@ FALL_BACK = {
     "AccSGD (torch-optimizer)": reasons.READS_RAW_MEMORY,
     "Adafactor (torch-optimizer)": reasons.FEW_ALIKE,
     "Adahessian (torch-optimizer)": reasons.NEEDS_GRAD,
-    "Shampoo (torch-optimizer)": reasons.NO_FUSED_FORM,
 }
 # There ASGD reads its step size from the device, and Shampoo moves its matrices to the CPU.
 FALL_BACK_ON_CUDA = FALL_BACK | {"ASGD": reasons.NEEDS_REAL_NUMBER, "Shampoo (torch-optimizer)": reasons.MOVES_DATA}

@@ -79,7 +79,7 @@ def test_each_class_passes_the_audit_that_it_is_spared(kind):
 
 @pytest.mark.parametrize(
     ("kind", "options", "calls"),
-    [(AdamW, {}, 2), (AdamW, {"independent": False}, 18), (type("Own", (AdamW,), {}), {}, 18)],
+    [(AdamW, {}, 1), (AdamW, {"independent": False}, 18), (type("Own", (AdamW,), {}), {}, 18)],
 )
 def test_only_a_stock_class_needs_no_promise(kind, options, calls):
     optimizer = fb.fuse(fb.fuse(kind(with_gradients()), **options))

@@ -157,12 +157,14 @@ bool waits(const c10::OperatorHandle& op, Values x) {
 
 // The calls that would reach cuBLAS, a line for each: the op, the thread, and the size of its first factor.
 struct BlasLog {
-  void add(const std::string& name, Values x) {
+  // Gives false for any other call.
+  bool add(const std::string& name, Values x) {
     static const std::set<std::string> kCalls = {"aten::dot", "aten::vdot",  "aten::mm",     "aten::addmm",
                                                  "aten::bmm", "aten::addmv", "aten::baddbmm"};
-    if (!kCalls.contains(name)) return;
+    if (!kCalls.contains(name)) return false;
     const std::lock_guard lock(mutex);
     lines += c10::str(name, ";", gettid(), ";", x[name.find("add") != std::string::npos].toTensor().sizes(), "\n");
+    return true;
   }
 
   std::mutex mutex;
@@ -208,7 +210,14 @@ void run(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   torch::jit::Stack own = torch::jit::pop(*stack, op.schema().arguments().size());
   if (makes) return stack->push_back(allocate(own, name == "aten::empty_strided"));
   if (waits(op, own)) wait();
-  blas_log.add(name, own);
+  if (blas_log.add(name, own) && settings->dry && name.ends_with("mm")) {
+    if (op.schema().is_mutable()) return stack->push_back(own.back());
+    const size_t first = name.find("add") != std::string::npos;
+    c10::DimVector sizes(own[first].toTensor().sizes());
+    sizes.back() = own[first + 1].toTensor().size(-1);
+    return stack->push_back(
+        at::detail::empty_generic(sizes, allocator, kOnDevice, own[0].toTensor().scalar_type(), {}));
+  }
   if (settings->dry && name.ends_with("_"))
     return void(stack->insert(stack->end(), op.schema().returns().size(), own[0]));
   HostViews views;

@@ -5,6 +5,9 @@
 #include "launch/cpu/code.h"
 #include "launch/cpu/threads.h"
 
+// Null where torch was built without MKL.
+extern "C" [[gnu::weak, gnu::visibility("default")]] int MKL_Set_Num_Threads_Local(int);
+
 namespace fb {
 namespace {
 
@@ -18,6 +21,8 @@ void share_among_threads(int64_t parts, c10::function_ref<void(int64_t)> run) {
   std::vector<std::exception_ptr> errors(parts);
   on_threads(std::min<int64_t>(parts, forked ? 1 : at::get_num_threads()), [&](int64_t, int64_t) {
     const BareDispatch bare;
+    // MKL chooses its algorithms by the number of threads that it is allowed, even where it gets only one.
+    const int allowed = MKL_Set_Num_Threads_Local ? MKL_Set_Num_Threads_Local(1) : 0;
     for (int64_t part; (part = next++) < parts;) {
       try {
         run(part);
@@ -25,6 +30,7 @@ void share_among_threads(int64_t parts, c10::function_ref<void(int64_t)> run) {
         errors[part] = std::current_exception();
       }
     }
+    if (MKL_Set_Num_Threads_Local) MKL_Set_Num_Threads_Local(allowed);
   });
   for (const std::exception_ptr& error : errors) {
     if (error) std::rethrow_exception(error);
