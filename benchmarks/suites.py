@@ -89,7 +89,8 @@ def steps(settings: Settings) -> Rows:
 
 
 def _step_at_a_new_rate(optimizer: torch.optim.Optimizer) -> None:
-    optimizer.param_groups[0]["lr"] *= 1 - 1e-9
+    for group in optimizer.param_groups:
+        group["lr"] *= 1 - 1e-9
     optimizer.step()
 
 

@@ -4,7 +4,7 @@ import gc
 
 import pytest
 import torch
-from support import assert_same, cuda_double, fused, tensors
+from support import assert_same, cuda_double, fused, row_by_row, tensors
 
 import foreach_backend as fb
 
@@ -152,6 +152,27 @@ def test_a_shortage_that_the_plain_loop_survives_loses_nothing(way, loop, alloca
     got, _, report = run(fused(way, loop), allocator, room=plain + 4096)
     assert_same(got, want)
     assert report.launches > 0
+
+
+@pytest.mark.filterwarnings("ignore:.*Replicas may now differ")
+@pytest.mark.parametrize("each", [fb.fuse()(row_by_row), fb.foreach_map], ids=["block", "map"])
+def test_no_shortage_strikes_inside_a_factorisation(each, allocator):
+    def step(x, g):
+        x.mul_(0.5).add_(torch.cholesky_solve(x, torch.linalg.cholesky_ex(g).L))
+
+    def stepped(each, room):
+        gc.collect(0)
+        xs, gs = ([torch.eye(n, dtype=torch.float64) * 2 for n in (32, 40) * 20] for _ in range(2))
+        allocator.most_bytes = room and allocator.held_bytes + room
+        try:
+            each(step, xs, gs)
+        finally:
+            allocator.most_bytes = 0
+        return xs
+
+    want = stepped(row_by_row, 40 << 10)
+    for room in (0, *range(44 << 10, 200 << 10, 6 << 10)):
+        assert_same(stepped(each, room), want, exact=False)
 
 
 @pytest.mark.parametrize("loop", [fb.fuse(replacing), mapped])

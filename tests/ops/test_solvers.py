@@ -57,6 +57,11 @@ def test_the_calls_follow_the_shapes(device, name, batch):
     assert few == many or (batch and name == "solve for a vector")
 
 
+def test_tolerances_are_not_taken_for_the_rows():
+    xs, function = definite([4] * 4), lambda x: linalg.pinv(x, rtol=torch.tensor([0.1, 0.3, 0.6, 0.9], dtype=x.dtype))
+    assert_same(fb.foreach_map(function, xs), row_by_row(function, xs), exact=False)
+
+
 def test_a_form_that_cannot_raise_is_batched_in_a_block(device):
     loop = lambda xs: [linalg.cholesky_ex(x * 2).L + 1 for x in xs]
     check("eager", loop, lambda: [definite(device=device)], exact=False, launches=4)
@@ -168,3 +173,18 @@ def test_the_bits_do_not_depend_on_the_threads(size, count):
         assert_same(run(3), run(1), SAME_KERNELS)
     finally:
         torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("function", [lambda x: x @ x, lambda x: x * x], ids=["product", "kernel"])
+def test_all_threads_flush_denormals_as_the_caller_does(function):
+    before, xs = torch.get_num_threads(), [torch.full((48, 48), 1e-20) for _ in range(200)]
+    try:
+        torch.set_num_threads(3)
+        torch.ones(1 << 20).exp_()  # Threads that start later inherit the setting.
+        torch.set_flush_denormal(True)
+        with fb.explain() as report:
+            got = fb.foreach_map(function, xs)
+    finally:
+        torch.set_flush_denormal(False)
+        torch.set_num_threads(before)
+    assert report.launches and not torch.stack(got).any()

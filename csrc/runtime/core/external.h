@@ -54,6 +54,8 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <torch/csrc/Exceptions.h>
+#include <torch/csrc/Layout.h>
+#include <torch/csrc/MemoryFormat.h>
 #include <torch/csrc/PyInterpreter.h>
 #include <torch/csrc/Size.h>
 #include <torch/csrc/autograd/python_variable.h>
@@ -64,6 +66,7 @@
 
 #include <bit>
 #include <bitset>
+#include <cfenv>
 #include <chrono>
 #include <cwchar>
 #include <deque>

@@ -55,6 +55,7 @@ struct OpaqueCall {
   std::vector<Operand> operands;       // in the order of the arguments
   std::vector<int> floats;             // the arguments that each row has numbers for
   std::vector<Result> results;         // the new tensors; none if it writes operands
+  size_t workspace = 0;                // what ATen allocates while it runs for one row, where that is known
   BatchingRule rule = nullptr;
   const Reason* (*obstacle)(const OpaqueCall&) = nullptr;  // to the rule, in a setting that may change between runs
   Key batch_key = key;                                     // equal for the calls that the rule can take together

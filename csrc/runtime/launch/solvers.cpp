@@ -88,18 +88,19 @@ void solve_together(CallRows rows, Delivery deliver) {
 }
 
 int64_t run_solvers(CallRows rows, Delivery deliver) {
-  // ATen copies the operands once more, and makes results of its own.
-  size_t each = 0;
-  for (const OpaqueCall::Operand& x : rows[0]->call->operands) each += 2 * bytes_of(x);
-  for (const OpaqueCall::Result& x : rows[0]->call->results) each += x.bytes;
   return run_in_batches(
-      rows, deliver, [&](CallRows some) { return some.size() * each; },
+      rows, deliver, [&](CallRows some) { return some.size() * rows[0]->call->workspace; },
       [&](CallRows some) { solve_together(some, deliver); });
 }
 
 }  // namespace
 
 void add_solver_rule(OpaqueCall& call, bool sorts) {
+  // ATen copies the operands up to twice, and makes results of its own.
+  for (const OpaqueCall::Operand& x : call.operands) call.workspace += 2 * bytes_of(x);
+  for (const OpaqueCall::Result& x : call.results) call.workspace += x.bytes;
+  // The other operands of `pinv` are tolerances, which broadcast against the dimensions of the stack.
+  if (call.operands.size() > 1 && call.handle.operator_name().name == "aten::linalg_pinv") return;
   const DimVector& first = call.operands[0].geometry.sizes;
   // Stacks broadcast as their items do only if all have the same batch dimensions. One vector may stand beside a
   // matrix.

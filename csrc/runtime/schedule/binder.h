@@ -63,11 +63,27 @@ class TraceBinder {
       }
     }
     std::vector<c10::DataPtr> room;
+    size_t workspace = 0;  // Calls run one after another, so the largest one's is enough.
     for (size_t plan = 0; plan < wave_.size(); ++plan) {
       if (wave_[plan].scratch_bytes)
         room.push_back(allocate(wave_[plan].scratch_bytes + std::exchange(for_copies, 0),
                                 buffer_in(plan, wave_[plan].ranges[0], 0).device));
+      if (const OpaqueCall* call = hungriest_call(plan); call && call->workspace > workspace)
+        room.push_back(allocate(call->workspace - std::exchange(workspace, call->workspace), call->device));
     }
+  }
+
+  // Gives the plan's call with the largest workspace in this wave, if the plan has batches.
+  const OpaqueCall* hungriest_call(size_t plan) const {
+    if (!schedule_.scratch[plan].sorted_by) return nullptr;
+    const OpaqueCall* found = nullptr;
+    for (const RowRange& range : wave_[plan].ranges) {
+      for (int at : range.component->ops) {
+        const Op& op = trace_.ops[at];
+        if (op.is_opaque() && (!found || trace_.call_of(op).workspace > found->workspace)) found = &trace_.call_of(op);
+      }
+    }
+    return found;
   }
 
   // Gives back the results' memory. False if it is too late for that.

@@ -27,8 +27,21 @@ inline const int fork_watch = pthread_atfork(nullptr, nullptr, [] { forked = tru
 template <class Work>
 void on_threads(int64_t threads, Work work) {
   if (threads == 1) return work(0, 1);
-  const auto call = [](int64_t first, int64_t end, void* given) { (*static_cast<Work*>(given))(first, end); };
-  TORCH_CHECK(torch_parallel_for(0, threads, 1, call, &work) == 0, "foreach_backend: a kernel's thread failed");
+  // `torch.set_flush_denormal` holds only for the thread that called it, where the plain loop's small ops would run.
+  std::fenv_t callers;
+  std::fegetenv(&callers);
+  auto as_the_caller = [&](int64_t first, int64_t end) {
+    std::fenv_t own;
+    std::fegetenv(&own);
+    std::fesetenv(&callers);
+    const auto restore = c10::make_scope_exit([&] { std::fesetenv(&own); });
+    work(first, end);
+  };
+  const auto call = [](int64_t first, int64_t end, void* given) {
+    (*static_cast<decltype(as_the_caller)*>(given))(first, end);
+  };
+  TORCH_CHECK(torch_parallel_for(0, threads, 1, call, &as_the_caller) == 0,
+              "foreach_backend: a kernel's thread failed");
 }
 
 // Calls `run(worker, begin, end)` for portions that cover the work, with a worker from `make` for each thread.
