@@ -20,9 +20,11 @@ CUDA = pytest.param(
 
 
 # The typed device has no Triton, and cannot unpickle. The tests of single ops and the longest ones run on the double.
-NOT_ON_THE_TYPED_DEVICE = (
-    "test_ops.py test_opinfo.py inductor every_way_to_read two_billion test_random_programs[compile".split()
-)
+# Its `torch.normal` around a tensor does not draw on ATen's grid, so it is no reference for ours.
+NOT_ON_THE_TYPED_DEVICE = """
+    test_ops.py test_opinfo.py inductor every_way_to_read two_billion test_random_programs[compile
+    test_in_a_map[cuda-around
+""".split()
 
 
 # `make test` leaves these to `make test-slow`. They draw programs, start processes or compile for several GPUs.

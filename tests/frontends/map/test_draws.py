@@ -36,6 +36,13 @@ def test_in_a_map(name, device):
     assert report.launches > 0 and not fell_back(report), str(report)
 
 
+def test_noise_around_a_tensor_is_a_draw_and_a_sum(device):
+    """ATen defines it so for every device."""
+    got, report = outcome(fb.foreach_map, lambda x: torch.normal(x * 2, 0.5), device)
+    assert_same(got, outcome(row_by_row, lambda x: torch.empty_like(x).normal_(0, 0.5) + x * 2, device)[0])
+    assert report.launches > 0 and not fell_back(report), str(report)
+
+
 def test_draws_that_outgrow_the_allowance_are_made_in_turns(monkeypatch, device):
     monkeypatch.setenv("FOREACH_BACKEND_MEMORY_MB", "1")
     function, shapes = lambda x: x.add_(torch.randn_like(x.double())), [(100, 100), (7,)] * 12
