@@ -14,7 +14,10 @@ import torch
 PARAMETER_MARK = "_is_param"
 DTENSOR_MODULE = "torch.distributed.tensor"
 
-_COLLECTIVES = ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor")
+_COLLECTIVES = {
+    "_c10d_functional": ("all_reduce", "all_gather_into_tensor", "reduce_scatter_tensor"),
+    "_dtensor": ("shard_dim_alltoall",),
+}
 _PLACEMENTS = frozenset(("Shard", "_StridedShard", "Replicate", "Partial", "_NormPartial"))
 
 
@@ -74,7 +77,7 @@ def group_named(name: Any) -> Any:
 
 def before_each_collective(callback: Callable[[str, torch.device], None], device_types: Iterable[str]) -> object:
     """Calls back with a group's name before each collective that could be batched, for as long as the result lives."""
-    library = torch.library.Library("_c10d_functional", "IMPL")
+    libraries = {space: torch.library.Library(space, "IMPL") for space in _COLLECTIVES}
 
     # `call_boxed` and `redispatch` keep the GIL, for which a thread of gloo's may be waiting with its queue locked.
     def kernel(op: Any, tensor: torch.Tensor, *arguments: Any) -> Any:
@@ -83,6 +86,8 @@ def before_each_collective(callback: Callable[[str, torch.device], None], device
         return op._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, tensor, *arguments)
 
     for key in map(torch._C._dispatch_key_for_device, device_types):
-        for name in _COLLECTIVES:
-            library.impl(name, functools.partial(kernel, getattr(torch.ops._c10d_functional, name).default), key)
-    return library
+        for space, names in _COLLECTIVES.items():
+            for name in names:
+                op = getattr(getattr(torch.ops, space), name).default
+                libraries[space].impl(name, functools.partial(kernel, op), key)
+    return libraries

@@ -49,6 +49,7 @@ class Report:
         self._findings = Findings()
         self._seconds = dict.fromkeys(("recording", "planning", "building"), 0.0)
         self._built = 0
+        self._owned = self._shared = 0  # the matrices that this rank worked on, of those that were dealt out
         self._graphs: Counter[tuple[object, Line]] = Counter()  # how often each ran
 
     @property
@@ -83,6 +84,7 @@ class Report:
             f"launches: {self.launches}, fused ops: {self.fused_ops}, "
             f"unfused ops: {self.unfused_ops}, kernels built: {self.kernels_built}",
             "time: " + ", ".join(f"{name} {seconds * 1000:.1f} ms" for name, seconds in self._seconds.items()),
+            *[f"this rank owned {self._owned} of {self._shared} matrices"] * bool(self._shared),
             *self._findings.lines(self._notes()),
         ]
         for kernel, launches in self._launches.items():
@@ -167,6 +169,17 @@ def note_fallback(op: str, reason: Reason, line: Line, mention: Mention = Mentio
                     report._findings.add_unfused(op, reason, line, Line(), 1, 0)
                 elif mention is Mention.NOTE:
                     report._findings.notes[reason, line] = None
+
+
+def note(reason: Reason) -> None:
+    for report in _audience(threading.get_ident()):
+        report._findings.notes[reason, Line()] = None
+
+
+def note_owned(owned: int, shared: int) -> None:
+    for report in _audience(threading.get_ident()):
+        report._owned += owned
+        report._shared += shared
 
 
 def note_graph(graph: object) -> None:

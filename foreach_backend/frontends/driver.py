@@ -68,11 +68,14 @@ def run(program: Program, policy: Policy, hints: Hints, vote: Vote | None) -> An
     """Gives the result of the call, or raises CannotSpeculate with nothing changed. The caller holds signals."""
     speculation = _record(program, policy, hints)
     try:
-        shares, label = agree_on(speculation.record, vote)
+        agreement = agree_on(speculation.recording, vote)
     except CannotSpeculate:
         speculation.undo()
         raise
-    return speculation.commit(shares, label)
+    result = speculation.commit(agreement)
+    if agreement and agreement.shares_work:
+        report.note_owned(*speculation.recording.owned_and_shared)
+    return result
 
 
 def _record(program: Program, policy: Policy, hints: Hints) -> Speculation:

@@ -26,11 +26,12 @@ from ..policy import Merging
 from ..reasons import Reason
 from ..watch import changes, facts, traps
 from ..watch.changes import Change
-from . import group_numbers, numbers
+from . import group_numbers, numbers, ranks
 from .eager import block, overrides
 
 if TYPE_CHECKING:
     from ..jit.native import Record, Recording
+    from .vote import Agreement
 
 NO_HOLD = contextlib.nullcontext()
 
@@ -76,9 +77,9 @@ class Speculation:
         self.recording.swap_counters()
         changes.redo(self.changes)
 
-    def commit(self, shares: list[int], label: int) -> Any:
-        """Runs the record on all rows, and gives the result of the user's call. `vote.agree_on` gives the arguments."""
-        return self.recording.commit(None, shares, label)
+    def commit(self, agreement: Agreement | None) -> Any:
+        """Runs the record on all rows, and gives the result of the user's call."""
+        return self.recording.commit(None, agreement)
 
 
 def examine(recording: Recording) -> Speculation:
@@ -212,7 +213,7 @@ def _prepare_for_imports() -> None:
 
 def _prepare() -> None:
     native = runtime.load()
-    native.prepare_speculation(facts, DroppedSpeculation, _AttributeTrap)
+    native.prepare_speculation(facts, DroppedSpeculation, _AttributeTrap, ranks)
     for power in facts.powers():
         native.add_power(*power)
     for trap in traps.of_python_and_torch():

@@ -30,14 +30,20 @@ class Event:
 
 class Paths: ...
 
-class CollectivePlan:
-    devices: list[device]
-    digest: int
-    need_waves: bool
+class Waves:
     shares: list[int]
+    are_several: bool
+
+class CollectivePlan:
+    digest: int
+    waves: Waves
+    shared_digest: int
+    shared_waves: Waves
+    has_trial: bool
+    can_keep_trial: bool
 
 class Record:
-    process_groups: list[str]
+    process_groups: list[tuple[str, device]]
     collective_plan: CollectivePlan | None  # None if there are no collectives
     def verify(self) -> None: ...
     def fingerprints(self) -> list[set[int]]: ...
@@ -58,10 +64,12 @@ class Recording:
     lacks_room: bool
     reached_an_original: bool
     changes_counters: bool
+    owned_and_shared: tuple[int, int]
     def take_error(self) -> BaseException | None: ...
     def swap_counters(self) -> None: ...
     def identify(self, tensor: Tensor, /) -> int | None: ...
-    def commit(self, finish: _Function | None, shares: list[int], label: int, /) -> list[Any]: ...
+    def try_shared_work(self, agreement: object, /) -> bool: ...
+    def commit(self, finish: _Function | None, agreement: object, /) -> list[Any]: ...
 
 class Runtime:
     __file__: str
@@ -98,7 +106,12 @@ class Runtime:
     has_lazy_numbers: Callable[[], bool]
     is_uniform: Callable[[Tensor], bool]
     require: Callable[[Tensor, float, float, bool, bool], None]
-    prepare_speculation: Callable[[object, type, type], None]
+    prepare_speculation: Callable[[object, type, type, object], None]
+    chains: Callable[[], Any]
+    name_contents: Callable[[Tensor], str | None]
+    note_process_group: Callable[[str, Tensor], None]
+    has_process_group: Callable[[str], bool]
+    call_unrecorded: Callable[[_Function], Any]
     begin_group_loop: Callable[[list[Any], list[Any]], None]
     end_group_turn: Callable[[bool], None]
     prepare_numbers: Callable[[type, type, type], None]

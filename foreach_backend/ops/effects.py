@@ -102,6 +102,7 @@ class Role(IntEnum):
     SOLVES = 25
     SOLVES_OR_RAISES = 26
     SORTS = 27
+    ALL_TO_ALLS = 28  # DTensor's, which moves a shard to another dimension
 
 
 _ROLES = {
@@ -133,6 +134,7 @@ _ROLES = {
     "all_reduce": Role.ALL_REDUCES,
     "all_gather_into_tensor": Role.ALL_GATHERS,
     "reduce_scatter_tensor": Role.REDUCE_SCATTERS,
+    "shard_dim_alltoall": Role.ALL_TO_ALLS,
     **dict.fromkeys(("wait_tensor", "_wrap_tensor_autograd"), Role.WAITS),
 }
 _ROLES_OF_OVERLOADS = {

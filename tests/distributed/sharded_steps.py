@@ -18,6 +18,7 @@ from sharding import (
     each,
     gathered,
     give_gradients,
+    layers,
     measured,
     mesh_of,
     momentum,
@@ -29,9 +30,7 @@ from sharding import (
 from support import Each, has_reason, independent, row_by_row
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import foreach_backend as fb
 from foreach_backend import reasons
@@ -41,14 +40,6 @@ RANK = dist.get_rank()
 
 def on_one_rank(**variables):
     return mock.patch.dict(os.environ, variables if RANK == 1 else {})
-
-
-def layers(mesh, with_tensor_parallelism=False):
-    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(6)))
-    if with_tensor_parallelism:
-        plan = {str(at): (ColwiseParallel, RowwiseParallel)[at % 2]() for at in range(6)}
-        model, mesh = parallelize_module(model, mesh["tp"], plan), mesh["dp"]
-    return fully_shard(model, mesh=mesh)
 
 
 def check_a_step_without_collectives_adds_none():

@@ -7,7 +7,9 @@ import torch
 import torch.distributed as dist
 from support import Each, fell_back, independent
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils._pytree import tree_leaves
 
 import foreach_backend as fb
@@ -25,6 +27,14 @@ def mesh_of(*sizes, device="cpu"):
 def spread(shapes=SHAPES, mesh=None, placements=None, dtype=torch.float32):
     whole = [torch.randn(shape, dtype=dtype) for shape in shapes]
     return [distribute_tensor(x, mesh or mesh_of(), placements or [Shard(0)], src_data_rank=None) for x in whole]
+
+
+def layers(mesh, with_tensor_parallelism=False, bias=True):
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias) for _ in range(6)))
+    if with_tensor_parallelism:
+        plan = {str(at): (ColwiseParallel, RowwiseParallel)[at % 2]() for at in range(6)}
+        model, mesh = parallelize_module(model, mesh["tp"], plan), mesh["dp"]
+    return fully_shard(model, mesh=mesh)
 
 
 def local(x):

@@ -44,6 +44,10 @@ def test_once_per_shape_on_four_ranks(tmp_path):
     run_ranks(tmp_path, 4, "sharded_steps")
 
 
+def test_owners_on_four_ranks(tmp_path):
+    run_ranks(tmp_path, 4, "owned_matrices")
+
+
 def test_a_rank_whose_build_fails(tmp_path):
     broken = {"CXX": "false", "FOREACH_BACKEND_CACHE_DIR": str(tmp_path / "cache")}
     run_ranks(tmp_path, 2, "without_a_runtime", only_on_the_last=broken)

@@ -37,11 +37,11 @@ bool describe_stack(RecordedCall& call) {
 bool describe_collective(OpaqueCall& call, Role role) {
   static constexpr std::string_view kReductions[] = {"sum", "avg", "product", "min", "max"};
   if (!call.arguments.back().isString() || c10::isComplexType(call.operands[0].dtype) ||
-      (role != Role::AllGathers && !std::ranges::count(kReductions, call.arguments[1].toStringRef()))) {
+      (role != Role::AllGathers && role != Role::AllToAlls && !std::ranges::count(kReductions, call.arguments[1].toStringRef()))) {
     return false;
   }
   DimVector sizes = call.operands[0].geometry.sizes;
-  if (role != Role::AllReduces) {
+  if (role != Role::AllReduces && role != Role::AllToAlls) {
     const int64_t ranks = call.arguments.end()[-2].toInt();
     if (sizes.empty()) sizes.push_back(1);
     if (ranks < 1 || (role == Role::ReduceScatters && sizes[0] % ranks)) return false;

@@ -2,6 +2,7 @@
 #include "core/collector.h"
 #include "intercept/block.h"
 #include "speculate/audit/coverage.h"
+#include "speculate/ir/ranks.h"
 #include "speculate/recorder/numbers.h"
 #include "speculate/recorder/proxies.h"
 #include "speculate/recorder/traps.h"
@@ -92,6 +93,12 @@ std::optional<Word> identify(Recording& recording, py::handle given) {
 
 py::object or_none(const py::object& object) { return object ? object : py::none(); }
 
+Agreement to_agreement(py::handle given) {
+  if (given.is_none()) return {};
+  return {given.attr("shares").cast<std::vector<int64_t>>(), given.attr("shares_work").cast<bool>(),
+          given.attr("keeps_trial").cast<bool>(), given.attr("label").cast<int>()};
+}
+
 void bind_records(py::module_& module) {
   py::class_<Paths>(module, "Paths", py::module_local());
   py::class_<Rows, std::shared_ptr<Rows>>(module, "Rows", py::module_local())
@@ -104,16 +111,16 @@ void bind_records(py::module_& module) {
       .def_readonly("merges_shapes", &Rows::merges_shapes)
       .def_readonly("merges_groups", &Rows::merges_groups)
       .def("has_enough_alike", &Rows::has_enough_alike);
+  py::class_<CollectivePlan::Waves>(module, "Waves", py::module_local())
+      .def_readonly("shares", &CollectivePlan::Waves::shares)
+      .def_readonly("are_several", &CollectivePlan::Waves::are_several);
   py::class_<CollectivePlan>(module, "CollectivePlan", py::module_local())
-      .def_property_readonly("devices",
-                             [](const CollectivePlan& plan) {
-                               py::list devices;
-                               for (c10::Device device : plan.devices) devices.append(to_python(device));
-                               return devices;
-                             })
       .def_readonly("digest", &CollectivePlan::digest)
-      .def_readonly("need_waves", &CollectivePlan::need_waves)
-      .def_readonly("shares", &CollectivePlan::shares);
+      .def_readonly("waves", &CollectivePlan::waves)
+      .def_readonly("shared_digest", &CollectivePlan::shared_digest)
+      .def_readonly("shared_waves", &CollectivePlan::shared_waves)
+      .def_property_readonly("has_trial", [](const CollectivePlan& plan) { return !plan.tried.empty(); })
+      .def_readonly("can_keep_trial", &CollectivePlan::can_keep_trial);
   py::class_<Record>(module, "Record", py::module_local())
       .def("__str__", &to_text)
       .def("verify", &verify)
@@ -122,7 +129,11 @@ void bind_records(py::module_& module) {
       .def("coverage", &coverage_for_python)
       .def("order", &order_of)
       .def("has_room_for_an_audit", &has_room_for_an_audit)
-      .def_readonly("process_groups", &Record::process_groups)
+      .def_property_readonly("process_groups", [](const Record& record) {
+        py::list groups;
+        for (const auto& [name, device] : record.process_groups) groups.append(py::make_tuple(name, to_python(device)));
+        return groups;
+      })
       .def_readonly("collective_plan", &Record::collective_plan);
   py::class_<Recording>(module, "Recording", py::module_local())
       .def_property_readonly("record", &Recording::record)
@@ -143,9 +154,9 @@ void bind_records(py::module_& module) {
       .def_readonly("reached_an_original", &Recording::reached_an_original)
       .def("swap_counters", [](Recording& x) { x.counters.swap(); })
       .def("identify", &identify)
-      .def("commit", [](Recording& x, py::handle finish, std::vector<int64_t> shares, int label) {
-        return x.commit(finish, {std::move(shares), label});
-      });
+      .def_property_readonly("owned_and_shared", [](const Recording& x) { return std::pair(x.placement().owned_rows, x.placement().shared_rows); })
+      .def("try_shared_work", [](Recording& x, py::handle agreement) { return x.try_shared_work(to_agreement(agreement)); })
+      .def("commit", [](Recording& x, py::handle finish, py::handle agreement) { return x.commit(finish, to_agreement(agreement)); });
   module.def("record_step", &record_step);
   module.def("record_function", &record_function);
 }
@@ -195,6 +206,29 @@ void bind_group_loops(py::module_& module) {
   });
 }
 
+// These serve foreach_backend/frontends/chains.py.
+void bind_chains(py::module_& module) {
+  module.def("chains", [] { return or_none(speculation ? recorder()->chains : py::object()); });
+  module.def("note_process_group", [](const std::string& name, py::handle tensor) {
+    recorder()->note_process_group(name, THPVariable_Unpack(tensor.ptr()).device());
+  });
+  module.def("has_process_group", [](const std::string& name) {
+    return std::ranges::count(recorder()->record.process_groups, name, &ProcessGroup::first) > 0;
+  });
+  module.def("name_contents", [](py::handle given) -> py::object {
+    const at::Tensor& tensor = THPVariable_Unpack(given.ptr());
+    const Value* const value = is_ordinary(tensor) ? recorder()->find(tensor) : nullptr;
+    if (!value || !value->is_symbolic || value->is_ragged || value->owner.is_uniform()) return py::none();
+    return py::str(c10::str(recorder()->index_of(*value), ' ', value->writes, ' ', tensor.storage_offset(), tensor.sizes(),
+                            tensor.strides(), tensor.scalar_type()));
+  });
+  module.def("call_unrecorded", [](py::handle function) {
+    const NotRecording plain;
+    const Suspension suspension;
+    return function();
+  });
+}
+
 void forget_other_threads() {
   CollectorPause::forget_other_threads();
   FrameWatch::forget_other_threads();
@@ -226,6 +260,7 @@ void bind_speculation(py::module_& module) {
   bind_records(module);
   bind_numbers(module);
   bind_group_loops(module);
+  bind_chains(module);
   py::class_<StepRoom>(module, "StepRoom", py::module_local())
       .def(py::init<py::handle>())
       .def("__enter__", [](StepRoom& x) { x.room = std::make_unique<BatchRoom>(x.bytes); })
@@ -236,7 +271,8 @@ void bind_speculation(py::module_& module) {
       .def(py::init<>())
       .def("__enter__", [](py::handle) { hold_signals(); })
       .def("__exit__", [](py::handle, py::handle, py::handle, py::handle) { release_signals(); });
-  module.def("prepare_speculation", [](py::object facts, py::object dropped, py::object attribute_trap) {
+  module.def("prepare_speculation", [](py::object facts, py::object dropped, py::object attribute_trap, py::object ranks) {
+    ranks_helper = ranks.release();
     fact_finder = facts.release();
     dropped_speculation = dropped.release();
     trap_for_attribute = attribute_trap.release();

@@ -158,6 +158,7 @@ class Recording::Run {
     const auto close = c10::make_scope_exit([&] {
       if (holds_signals) is_interruptible = false;
       recorder_.stop_unwinding();
+      recorder_.chains = {};
       disarm_traps();
       const bool changes_modes = modes && modes->have_changed(), changes_precision = has_changed_precision();
       if (changes_modes) modes->restore();
@@ -283,6 +284,11 @@ py::list Recording::commit(py::handle finish, const Agreement& agreement) {
   is_committed_ = true;
   const BatchRoom room(record_->written_bytes);
   return fb::commit(placement_, finish, agreement);
+}
+
+bool Recording::try_shared_work(const Agreement& agreement) {
+  const BatchRoom room(record_->written_bytes);
+  return run_trial(placement_, agreement);
 }
 
 Recording::~Recording() {

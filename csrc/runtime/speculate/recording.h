@@ -29,6 +29,9 @@ class Recording {
   // Null if the speculation has failed.
   const Record* record() const { return reason || has_raised ? nullptr : record_.get(); }
   py::list commit(py::handle finish, const Agreement& agreement);
+  // See `run_trial`.
+  bool try_shared_work(const Agreement& agreement);
+  const Placement& placement() const { return placement_; }
 
  private:
   class Run;

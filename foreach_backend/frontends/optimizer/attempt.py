@@ -19,6 +19,7 @@ from .shadow import Anatomy, InPlaceShadow, Shadow, replaces_a_view
 
 if TYPE_CHECKING:
     from ...jit.native import Recording, Rows
+    from ..vote import Agreement
 
 _NEED_THE_REAL_OPTIMIZER = (reasons.REACHES_OPTIMIZER, reasons.KEEPS_OPTIMIZER)
 
@@ -101,8 +102,8 @@ class Attempt(Speculation):
     kind: type[Shadow]
     rows: Rows
 
-    def commit(self, shares: list[int], label: int) -> Any:
-        self.recording.commit(self._finish if self.edits or self.writes_table else None, shares, label)
+    def commit(self, agreement: Agreement | None) -> Any:
+        self.recording.commit(self._finish if self.edits or self.writes_table else None, agreement)
         return self.result
 
     def _finish(self, states: list[Any]) -> None:

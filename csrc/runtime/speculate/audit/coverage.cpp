@@ -119,7 +119,7 @@ Word order_of(const Record& record) {
     if (!record.is_audit) in_loop_order(events, seats_of(record.cohorts), add);
     for (size_t at = 0; record.is_audit && at < events.size(); ++at) add(0, {events[at].cohort, 0});
   }
-  for (const std::string& group : record.process_groups) hash = mixed(hash, std::hash<std::string>()(group));
+  for (const auto& [group, device] : record.process_groups) hash = mixed(hash, std::hash<std::string>()(group));
   return hash;
 }
 

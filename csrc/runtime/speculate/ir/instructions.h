@@ -58,6 +58,7 @@ struct Value {
   bool is_changed = false;    // An op that ran at once has written it.
   bool is_given = false;      // A tensor on it outlives the step, as a result or in a row's state.
   int64_t index_bound = 0;    // If it is an order that a sort has given: each element lies below this.
+  Word recipe = 0;            // For a constant on a device: a name of its contents that all ranks would give, or 0.
   bool is_ragged = false;     // Its size, and those of the tensors on it, are stand-ins. See rows/sizes.h.
   bool is_borrowed = false;   // In an audit: it is the storage of a real tensor that serves as its own proxy.
 };

@@ -109,7 +109,7 @@ struct Record {
   std::vector<GroupNumber> group_numbers;
   std::vector<Outcome> outcomes;  // By cohort.
   std::vector<SharedUse> shared_reads;
-  std::vector<std::string> process_groups;  // In the order of their first use.
+  std::vector<ProcessGroup> process_groups;  // In the order in which the plain run first uses them.
   bool is_row_by_row = true;                // All ops of one representative come before those of the next.
 
   // These are the results of passes.

@@ -1,14 +1,10 @@
-// Sorts a record's instructions into the sections and levels of a CollectivePlan, and divides the memory among waves.
-#include "core/memory.h"
+// Sorts a record's instructions into the sections and levels of a CollectivePlan.
 #include "speculate/passes/passes.h"
 
 namespace fb {
 namespace {
 
 using Moment = CollectivePlan::Moment;
-
-// A GPU's allocator rounds up to this, and on the CPU a storage costs about as much.
-constexpr size_t kStorageOverhead = 512;
 
 // Gives each instruction the first moment that its dependencies allow.
 std::vector<Moment> earliest_moments(const Record& record) {
@@ -19,8 +15,8 @@ std::vector<Moment> earliest_moments(const Record& record) {
     record.for_each_use(instruction,
                         [&](int value, bool writes) { at = std::max(at, (writes ? after_all : after_writes)[value]); });
     if (at.section % 2 != instruction.owner.is_cohort()) at = {at.section + 1};
-    at.communicates = instruction.as<Collective>();
-    const Moment next{at.section, at.level + at.communicates};
+    at.turn = instruction.as<Collective>() ? CollectivePlan::kCollectives : CollectivePlan::kLocal;
+    const Moment next{at.section, at.level + at.communicates()};
     record.for_each_use(instruction, [&](int value, bool writes) {
       after_all[value] = std::max(after_all[value], next);
       if (writes) after_writes[value] = next;
@@ -29,17 +25,35 @@ std::vector<Moment> earliest_moments(const Record& record) {
   return moments;
 }
 
+// Ops that nothing needs never run. DTensor's own share of a product is one, if the whole product took its place.
+void drop_needless_ops(const Record& record, std::vector<Moment>& moments) {
+  std::vector<bool> is_used;
+  for (const Value& value : record.values)
+    is_used.push_back(value.is_given || value.origin != Value::kMade || value.owner.is_uniform());
+  for (const Outcome& outcome : record.outcomes) {
+    for (const auto& [value, dtype] : outcome.numbers) is_used[value] = true;
+  }
+  for (size_t at = moments.size(); at-- > 0;) {
+    const Instruction& instruction = record.instructions[at];
+    const Solution* const solution = instruction.as<Solution>();
+    bool is_needed = solution ? solution->may_raise : !instruction.as<Compute>();
+    record.for_each_use(instruction, [&](int value, bool writes) { is_needed |= writes && is_used[value]; });
+    if (is_needed) record.for_each_use(instruction, [&](int value, bool) { is_used[value] = true; });
+    if (!is_needed || solution) moments[at] = CollectivePlan::kNever;
+  }
+}
+
 // A local op waits until another needs it, so that fewer temporaries are stored.
 void postpone(const Record& record, std::vector<Moment>& moments) {
   std::vector<Moment> next_write(record.values.size(), CollectivePlan::kNever), next_use = next_write;
   for (size_t index = moments.size(); index-- > 0;) {
     const Instruction& instruction = record.instructions[index];
-    if (instruction.as<Guard>() || instruction.as<Requirement>()) continue;
+    if (instruction.as<Guard>() || instruction.as<Requirement>() || moments[index] == CollectivePlan::kNever) continue;
     Moment &at = moments[index], needed = CollectivePlan::kNever;
     record.for_each_use(instruction, [&](int value, bool writes) {
       needed = std::min(needed, (writes ? next_use : next_write)[value]);
     });
-    if (!at.communicates && needed != CollectivePlan::kNever) {
+    if (!at.communicates() && needed != CollectivePlan::kNever) {
       const bool fits_there = needed.section % 2 == instruction.owner.is_cohort();
       at = std::max(at, fits_there ? Moment{needed.section, needed.level} : Moment{needed.section - 1});
     }
@@ -61,78 +75,83 @@ Word digest_of(const Record& record, const Op& op, int group, int level) {
   return std::accumulate(std::begin(traits), std::end(traits), reduction + 1, mixed);
 }
 
-// What a later section needs is stored for all rows, and what a later level needs only for the rows of a wave.
-void divide_memory(const Record& record, c10::ArrayRef<Seat> seats, CollectivePlan& plan) {
-  std::vector<std::vector<double>> held(plan.sections.size(), std::vector<double>(record.cohorts.size()));
-  double for_all = 0, most = 0;
-  for (size_t at = 0; at < plan.lives.size(); ++at) {
-    const Value& value = record.values[at];
-    const auto [first, last] = plan.lives[at];
-    if (!plan.lives[at].is_stored() || value.origin != Value::kMade || !value.owner.is_cohort()) continue;
-    const double bytes = value.storage.nbytes() + kStorageOverhead;
-    const int cohort = value.owner.cohort();
-    // The operand of a collective is packed with those of other rows, and torch copies that once more.
-    held[last.section][cohort] += 2 * bytes * last.communicates;
-    held[first.section][cohort] += bytes * first.communicates;
-    if (is_made_for_each_row(value)) continue;
-    if (first.section == last.section) {
-      held[first.section][cohort] += bytes;
-    } else {
-      for_all += bytes * record.width(value.owner);
-    }
+void place_instructions(const Record& record, c10::ArrayRef<Moment> moments, CollectivePlan& plan) {
+  const Recomputation recomputation = find_recomputation(record, moments);
+  std::set<std::pair<Moment, int>> runs = recomputation.repeats;
+  for (size_t index = 0; index < moments.size(); ++index) {
+    if (record.instructions[index].op != kNone && moments[index] != CollectivePlan::kNever) runs.emplace(moments[index], index);
   }
-  const double allowed = BatchRoom::allowance_for(policy::kCollectiveEighths, plan.devices[0]),
-               for_wave = std::max(allowed - for_all, 1.0);
-  for (size_t section = 0; section < held.size(); ++section) {
-    double bytes = 0;
-    int64_t total = 0;
+  plan.lives.resize(record.values.size());
+  for (const auto& [at, index] : runs) {
+    const Instruction& instruction = record.instructions[index];
+    while (int(plan.sections.size()) <= at.section)
+      plan.sections.emplace_back().digests.resize(record.cohorts.size() + 1);
+    plan.sections[at.section].instructions[at].push_back(index);
+    record.for_each_use(instruction, [&](int value, bool writes) {
+      CollectivePlan::Life& life = plan.lives[value];
+      if (!recomputation.values[value]) life = {std::min(life.first, at), writes ? std::min(life.first_write, at) : life.first_write, at};
+    });
+    if (!at.communicates()) continue;
+    Word& digest = plan.sections[at.section].digests[instruction.owner.slot(record.cohorts.size())];
+    digest = mixed(digest + 1, digest_of(record, record.trace.ops[instruction.op], instruction.as<Collective>()->group, at.level));
+  }
+  // A shard that goes to one rank alone is sent when the shared work begins.
+  for (const CollectivePlan::SharedWork& work : plan.shared) {
+    for (int gather : work.gathers)
+      record.for_each_use(record.instructions[gather], [&](int value, bool) { plan.lives[value].last = work.at; });
+  }
+}
+
+// A trial undoes nothing, so it must be over before any uniform op runs. A factorisation that no trial covers is left to
+// the dry runs, which refuse one that needs a collective.
+void plan_trial(const Record& record, c10::ArrayRef<Moment> moments, CollectivePlan& plan) {
+  if (plan.shared.empty() || !plan.sections[0].instructions.empty()) return;
+  Moment solved;
+  for (size_t at = 0; at < moments.size(); ++at) {
+    const Instruction& instruction = record.instructions[at];
+    if (instruction.op != kNone && is_solver(record.trace.ops[instruction.op].signature->op->role)) solved = moments[at];
+    const Solution* const solution = instruction.as<Solution>();
+    if (!solution || !solution->may_raise || solved.turn != CollectivePlan::kShared || solved.section != 1) continue;
+    plan.tried.push_back(at);
+    plan.end_of_trial = std::max(plan.end_of_trial, solved);
+  }
+}
+
+// Rows and sections without collectives stay out of the digests, since other ranks need not have them.
+void add_digests(const Record& record, CollectivePlan& plan) {
+  const std::vector<Seat> seats = seats_of(record.cohorts);
+  std::map<std::pair<int, int>, Word> shared;  // By section and cohort.
+  for (const CollectivePlan::SharedWork& work : plan.shared) {
+    Word& digest = shared[{work.at.section, work.cohort}];
+    digest = mixed(digest + 1, work.digest);
+  }
+  Word all_shared = mixed(plan.end_of_trial.level + 1, plan.tried.empty());
+  for (size_t at = 0; at < plan.sections.size(); ++at) {
+    const CollectivePlan::Section& section = plan.sections[at];
+    const Word before = plan.digest;
+    if (section.digests.back()) plan.digest = mixed(plan.digest + 1, section.digests.back());
     for (const Seat& seat : seats) {
-      if (!plan.sections[section].digests[seat.cohort]) continue;
-      const double own = held[section][seat.cohort];
-      bytes += own;
-      total += plan.shares.emplace_back(std::ceil(std::min(own / for_wave, 2.0) * CollectivePlan::kWholeWave));
+      if (!section.digests[seat.cohort]) continue;
+      plan.digest = mixed(plan.digest + 2, section.digests[seat.cohort]);
+      all_shared = mixed(all_shared + 1, shared[{at, seat.cohort}]);
     }
-    plan.need_waves |= total > CollectivePlan::kWholeWave;
-    most = std::max(most, std::min(bytes, for_wave));
+    if (plan.digest != before) plan.digest = mixed(plan.digest, 3);
   }
-  plan.has_room = 2 * for_all <= allowed && can_allocate(for_all + most, plan.devices[0]);
+  if (!plan.shared.empty()) plan.shared_digest = all_shared | 1;
 }
 
 }  // namespace
 
 CollectivePlan plan_collectives(const Record& record) {
   std::vector<Moment> moments = earliest_moments(record);
+  drop_needless_ops(record, moments);
   postpone(record, moments);
   CollectivePlan plan;
-  plan.lives.resize(record.values.size());
-  for (size_t index = 0; index < moments.size(); ++index) {
-    const Instruction& instruction = record.instructions[index];
-    if (instruction.op == kNone) continue;
-    const Moment at = moments[index];
-    while (int(plan.sections.size()) <= at.section)
-      plan.sections.emplace_back().digests.resize(record.cohorts.size() + 1);
-    plan.sections[at.section].instructions[at].push_back(index);
-    record.for_each_use(instruction, [&](int value, bool) {
-      plan.lives[value] = {std::min(plan.lives[value].first, at), std::max(plan.lives[value].last, at)};
-    });
-    if (!at.communicates) continue;
-    const Op& op = record.trace.ops[instruction.op];
-    const size_t group = instruction.as<Collective>()->group;
-    if (group == plan.devices.size()) plan.devices.push_back(record.trace.call_of(op).device);
-    Word& digest = plan.sections[at.section].digests[instruction.owner.slot(record.cohorts.size())];
-    digest = mixed(digest + 1, digest_of(record, op, group, at.level));
-  }
-  // Rows and sections without collectives stay out of the digest, since other ranks need not have them.
-  const std::vector<Seat> seats = seats_of(record.cohorts);
-  for (const CollectivePlan::Section& section : plan.sections) {
-    const Word before = plan.digest;
-    if (section.digests.back()) plan.digest = mixed(plan.digest + 1, section.digests.back());
-    for (const Seat& seat : seats) {
-      if (section.digests[seat.cohort]) plan.digest = mixed(plan.digest + 2, section.digests[seat.cohort]);
-    }
-    if (plan.digest != before) plan.digest = mixed(plan.digest, 3);
-  }
-  divide_memory(record, seats, plan);
+  plan.shared = find_shared_work(record, moments);
+  place_instructions(record, moments, plan);
+  plan_trial(record, moments, plan);
+  add_digests(record, plan);
+  divide_into_waves(record, plan);
   return plan;
 }
 

@@ -13,6 +13,21 @@ std::vector<int> find_rounds(const Record& record, const Watcher& watcher, bool 
 // collectives.cpp: for a record that has collectives.
 CollectivePlan plan_collectives(const Record& record);
 
+// shared_work.cpp: `moments` has one for each instruction, and this sets the turns of those that the work involves.
+std::vector<CollectivePlan::SharedWork> find_shared_work(const Record& record, std::vector<CollectivePlan::Moment>& moments);
+
+struct Recomputation {
+  std::vector<bool> values;                                  // The temporaries that are made anew wherever they are used.
+  std::set<std::pair<CollectivePlan::Moment, int>> repeats;  // The instructions that run again for that, and when.
+};
+// recomputation.cpp
+Recomputation find_recomputation(const Record& record, c10::ArrayRef<CollectivePlan::Moment> moments);
+
+// waves.cpp: completes a plan that has all but its waves.
+void divide_into_waves(const Record& record, CollectivePlan& plan);
+// True if the value outlives the step and the trial writes it, so that the trial needs a copy of its own.
+bool is_private_in_trial(const Record& record, const CollectivePlan& plan, int value);
+
 // memory.cpp: false if a commit would need more memory than the allowance has.
 bool memory_suffices(const Record& record);
 // False if a dry run could not keep the marked results of factorisations for all rows.

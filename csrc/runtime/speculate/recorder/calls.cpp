@@ -4,7 +4,9 @@
 #include "intercept/dispatch.h"
 #include "record/opaque.h"
 #include "record/random_ops.h"
+#include "speculate/passes/replicas.h"
 #include "speculate/recorder/numbers.h"
+#include "speculate/rows/shards.h"
 
 namespace fb {
 namespace {
@@ -22,7 +24,8 @@ int add_constant(const c10::Storage& storage) {
 // `torch.tensor` has just waited for the device, so looking at the values costs little.
 void adopt_literal(const at::Tensor& tensor) {
   if (!has_streams(tensor.device()) || recorder()->find(tensor.storage())) return;
-  recorder()->names[add_constant(tensor.storage())].history = Names::of_contents(tensor.storage());
+  const int value = add_constant(tensor.storage());
+  recorder()->record.values[value].recipe = recorder()->names[value].history = Names::of_contents(tensor.storage());
 }
 
 // A step may keep a total in a small tensor on the device. Putting back what that held would need a wait, so the ops
@@ -118,9 +121,14 @@ void run_once_for_all_rows(const Operator& op, BoxedCall& call) {
   const auto name_of = [&](size_t result) {
     return names.empty() ? 0 : op.foreach ? names[result % names.size()] : mixed(names[0], result);
   };
+  // Only DTensors make that worth knowing, and constants on the CPU are named by their contents.
+  const Word recipe = dtensor_type && !names.empty() ? recipe_of(recorder()->record, op, call.arguments()) : 0;
   for (size_t at = 0; at < written.size() && !names.empty(); ++at) {
     const int value = recorder()->record.find(written[at]->storage());
-    if (value != kNone) recorder()->names[value].history = mixed(recorder()->names[value].history, name_of(at));
+    if (value == kNone) continue;
+    recorder()->names[value].history = mixed(recorder()->names[value].history, name_of(at));
+    Word& own = recorder()->record.values[value].recipe;
+    own = own && recipe ? mixed(own, recipe + at) : 0;
   }
   size_t results = 0;
   call.run_plainly();
@@ -133,6 +141,7 @@ void run_once_for_all_rows(const Operator& op, BoxedCall& call) {
       std::memset(result.storage().mutable_data(), 0, result.storage().nbytes());
     const int value = add_constant(result.storage());
     if (history) recorder()->names[value].history = history;
+    if (recipe) recorder()->record.values[value].recipe = mixed(recipe, results);
   });
 }
 

@@ -4,6 +4,7 @@
 #include "ops/own_ops.h"
 #include "record/opaque.h"
 #include "record/record.h"
+#include "speculate/ir/ranks.h"
 #include "speculate/recorder/recorder.h"
 
 namespace fb {
@@ -46,17 +47,33 @@ bool Recorder::run_collective(Operator& op, BoxedCall& call) {
   if (!stacks.settle(operand)) fail(reasons::kJoinsRows);
   if (!is_symbolic(operand)) fail(op.name, reasons::kSendsShared);
   torch::jit::Stack arguments = call.arguments().vec();
-  arguments[0] = copy_to_send(operand);
+  if (op.role != Role::AllToAlls) return call.give(record_collective(op, std::move(arguments))), true;
+  // An all-to-all that moves a shard to another dimension is recorded as one on a matrix with a row for each rank.
+  if (!arguments[3].isString()) fail(op.name, reasons::kUnsupportedSpelling);
+  const int64_t joined = c10::maybe_wrap_dim(arguments[1].toInt(), operand.dim()),
+                cut = c10::maybe_wrap_dim(arguments[2].toInt(), operand.dim()),
+                ranks = place_in_group(arguments[3].toStringRef()).second;
+  const at::Tensor parts = operand.unflatten(cut, {ranks, operand.size(cut) / ranks}).movedim(cut, 0);
+  const at::Tensor arrived = record_collective(op, {parts.reshape({ranks, parts.numel() / ranks}), 0, 0, arguments[3]});
+  call.give(arrived.view(parts.sizes()).movedim(0, joined).clone(c10::MemoryFormat::Contiguous).flatten(joined, joined + 1));
+  return true;
+}
+
+at::Tensor Recorder::record_collective(Operator& op, torch::jit::Stack arguments) {
+  arguments[0] = copy_to_send(arguments[0].toTensor());
   Returns returns;
   if (const TraceLock lock; const Reason* why = record_opaque(op, arguments, reasons::kUnsupportedSpelling, returns))
     fail(op.name, why);
+  record.instructions.back().what = Collective{note_process_group(arguments.back().toStringRef(), arguments[0].toTensor().device())};
+  return std::move(returns[0]).toTensor();
+}
+
+int Recorder::note_process_group(const std::string& name, c10::Device device) {
   if (has_draws_) fail(reasons::kDrawsAndCommunicates);
-  std::vector<std::string>& groups = record.process_groups;
-  const size_t group = std::ranges::find(groups, arguments.back().toStringRef()) - groups.begin();
-  if (group == groups.size()) groups.push_back(arguments.back().toStringRef());
-  record.instructions.back().what = Collective{int(group)};
-  call.give_all(returns);
-  return true;
+  std::vector<ProcessGroup>& groups = record.process_groups;
+  const size_t group = std::ranges::find(groups, name, &ProcessGroup::first) - groups.begin();
+  if (group == groups.size()) groups.emplace_back(name, device);
+  return group;
 }
 
 // Even a view of a DTensor may communicate, so nothing that could compute reaches DTensor's handler unrecorded.
@@ -76,7 +93,7 @@ bool Recorder::run_on_dtensors(const Operator& op, BoxedCall& call) {
   if (op.access != Access::Metadata && call.needs_grad()) fail(reasons::kNeedsGrad);
   // DTensor would keep a lazy number in its cache.
   if (has_lazy_numbers() && std::ranges::any_of(call.arguments(), has_symbol)) fail(op.name, reasons::kNeedsRealNumber);
-  call_handler_and_link_views(op, call);
+  run_in_a_chain(op, call, [&] { call_handler_and_link_views(op, call); });
   return true;
 }
 

@@ -67,6 +67,9 @@ class Recorder final : public Speculation {
   int add(Value value);
   void append(Instruction instruction);
 
+  // Gives its index. A group is noted where the plain run would first communicate in it, since that is where it votes.
+  int note_process_group(const std::string& name, c10::Device device);
+
   // Makes `owner` the owner of what depends on both. False if they are two different cohorts.
   bool join(Owner& owner, Owner other);
   bool knows_all_owners() const { return undecided_count_ == 0; }
@@ -91,6 +94,7 @@ class Recorder final : public Speculation {
 
   Owner running_row;       // The cohort, where the function is called for one at a time.
   py::object number_mark;  // Each lazy number holds this object, so its reference count tells if one is still alive.
+  py::object chains;  // See chains.cpp.
   py::object wanted_attribute;       // The name of a tensor's attribute that the speculation failed for want of.
   std::vector<const void*> proxies;  // The Python objects whose identity is not that of the row's.
   std::vector<std::pair<const void*, const void*>> copies;  // Copies of an optimizer's parts, with their originals.
@@ -110,6 +114,8 @@ class Recorder final : public Speculation {
   bool run_ragged_view(const Operator& op, BoxedCall& call);
   void check_group_numbers(const Signature& signature, c10::ArrayRef<Argument> args);
 
+  void run_in_a_chain(const Operator& op, BoxedCall& call, c10::function_ref<void()> run);
+  at::Tensor record_collective(Operator& op, torch::jit::Stack arguments);
   void record_solver(Operator& op, BoxedCall& call);
   void check_write(const Value& value);
   void set_owner(Value& value, Owner owner);

@@ -26,6 +26,11 @@ std::vector<int> choose_instructions(Placement& placement, c10::ArrayRef<int> nu
   for (const Instruction& instruction : record.instructions) {
     if (instruction.as<Collective>()) used[record.value_at(record.trace.ops[instruction.op].output)] = true;
   }
+  // The same goes for the results of shared work.
+  for (size_t at = 0; record.collective_plan && at < record.collective_plan->shared.size(); ++at) {
+    for (int instruction : record.collective_plan->shared[at].instructions)
+      record.for_each_use(record.instructions[instruction], [&](int value, bool) { used[value] = true; });
+  }
   return placement.instructions_for(used);
 }
 

@@ -92,7 +92,16 @@ class Executor {
 
   int view_for(int at) {
     const View& view = model_.views[at];
+    if (const Geometry* const window = window_on(view.buffer)) {
+      const Layout* const layout = view.layout->count ? trace_.layouts.of(*window) : view.layout;
+      return trace_.view_in(buffer_for(view.buffer), 0, layout, view.dtype);
+    }
     return view_in(buffer_for(view.buffer), model_.buffers[view.buffer], view.begin, view.layout, view.dtype);
+  }
+
+  const Geometry* window_on(int buffer) const {
+    const int index = record_.collective_plan ? record_.find(model_.buffers[buffer].storage) : kNone;
+    return index != kNone && placement_[index].window ? &*placement_[index].window : nullptr;
   }
 
   // The planner sees the stand-in sizes of a ragged view, and a launch sees each row's own.
@@ -153,7 +162,7 @@ class Executor {
     column.rows.reserve(column.width);
     for (size_t at = 0; at < column.width; ++at) {
       const int member = rows_.member(value.owner, at);
-      if (value.origin == Value::kRow) {
+      if (value.origin == Value::kRow && place.own.empty()) {
         Node& node = placement_.rows.nodes(row_at(value.owner, at))[value.node];
         column.rows.push_back({take(node.storage), node.begin - value.lead, nullptr});
       } else if (place.cells) {

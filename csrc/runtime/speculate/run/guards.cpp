@@ -58,9 +58,10 @@ Number GuardChecker::check(const at::Tensor& total) {
 
 void GuardChecker::solve() {
   std::vector<bool> wanted;
-  for (const Instruction& instruction : record_.instructions) {
-    const Solution* const solution = instruction.as<Solution>();
+  for (size_t at = 0; at < record_.instructions.size(); ++at) {
+    const Solution* const solution = record_.instructions[at].as<Solution>();
     if (!solution || !solution->may_raise) continue;
+    if (record_.collective_plan && std::ranges::binary_search(record_.collective_plan->tried, int(at))) continue;
     wanted.resize(record_.values.size());
     for (int value : solution->values) wanted[value] = true;
   }

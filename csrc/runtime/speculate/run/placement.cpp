@@ -20,6 +20,13 @@ void Placement::place_apart(int index) {
   }
 }
 
+std::pair<const c10::Storage&, int64_t> Placement::memory_of(int index, int member) {
+  if (const Place& place = (*this)[index]; !place.own.empty()) return {place.own[member], 0};
+  const Value& value = record.values[index];
+  const Node& node = rows.nodes(record.cohorts[value.owner.cohort()].rows[member])[value.node];
+  return {node.storage, node.begin - value.lead};
+}
+
 void Placement::place_terms(const Gather& gather) {
   if ((*this)[gather.terms[0].subject].cells) return;
   int64_t offset = 0;

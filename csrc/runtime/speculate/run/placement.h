@@ -14,6 +14,8 @@ struct Place {
   std::vector<int64_t> offsets;     // Where those lie in `cells`.
   c10::Storage on_host;             // A copy of `cells`, once the host has waited for them.
   std::vector<PhiloxState> states;  // For a draw that a kernel makes: where each row's numbers begin.
+  // If it is set, the storages hold only the one view that the remaining ops use, with these strides.
+  std::optional<Geometry> window;
   size_t known_before = 0;  // A dry run has computed it, so its instructions before this one need not run again.
 };
 
@@ -28,6 +30,8 @@ class Placement {
 
   // Gives each row that lacks one a storage of its own for the value.
   void place_apart(int value);
+  // Gives the storage that a row has for the value, and where in it the value begins.
+  std::pair<const c10::Storage&, int64_t> memory_of(int value, int member);
   void place_terms(const Gather& gather);
   // Copies the rows' own Python floats into cells.
   void place_number(int value);
@@ -44,6 +48,8 @@ class Placement {
 
   const Record& record;
   Rows& rows;
+  std::deque<at::Tensor> kept_by_trial;  // What each all-to-all of results has brought, in order.
+  int64_t shared_rows = 0, owned_rows = 0;  // How many rows had shared work, and how many of those this rank did.
 
  private:
   std::vector<Place> places_;
