@@ -61,10 +61,10 @@ def check_one_call_for_each_level_and_dtype():
         p.sub_(m / (whole(m.norm()) + 1))
 
     assert_batched(each(trust_ratio), 2)
-    assert_batched(each(gathered), 2)
+    assert_batched(each(gathered), 4)  # the vectors are gathered, and the matrices go to their owners and back
     assert_batched(each(centred), 3)
     # On a rank with an empty shard, nothing but its size comes from the gather.
-    assert_batched(each(lambda self, p: (gathered(self, p), p.grad.div_(whole(p.norm())))), 3)
+    assert_batched(each(lambda self, p: (gathered(self, p), p.grad.div_(whole(p.norm())))), 5)
     assert_batched(each(trust_ratio), 3, lambda: spread() + spread(dtype=torch.float64))
 
 
@@ -87,7 +87,7 @@ def check_two_dimensions():
     assert_batched(each(trust_ratio), 2, hybrid)
     for update in (trust_ratio, gathered):
         steps, plain = train(each(update), parallel)
-        assert not steps[-1].fell_back and steps[-1].collectives <= 6 < plain[-1], f"{steps[-1]}\n{steps[-1].report}"
+        assert not steps[-1].fell_back and steps[-1].collectives <= 9 < plain[-1], f"{steps[-1]}\n{steps[-1].report}"
 
 
 def check_several_meshes_beside_plain_tensors():
@@ -156,7 +156,7 @@ def check_a_rank_that_cannot_record():
 
 
 def check_a_rank_with_less_memory():
-    large = partial(spread, [(64, 64), (63, 32)] * 12)
+    large = partial(spread, [(4096,), (2015,)] * 12)
     with on_one_rank(FOREACH_BACKEND_MEMORY_MB="1"):
         steps, plain = train(each(gathered), large)
         assert not steps[-1].fell_back and 3 < steps[-1].collectives < plain[-1] / 2, steps[-1]

@@ -20,6 +20,10 @@ FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]
 DTYPES = [*FLOATS, *INTEGERS, torch.bool, torch.complex64, torch.complex128]
 
+_WIDTH, _HIDDEN = 4096, 11008
+_LAYER = [(_WIDTH, _WIDTH)] * 4 + [(_HIDDEN, _WIDTH)] * 2 + [(_WIDTH, _HIDDEN)] + [(_WIDTH,)] * 2
+LLAMA_7B = [(32000, _WIDTH), *_LAYER * 32, (_WIDTH,), (32000, _WIDTH)]
+
 
 def tensors(shapes=RAGGED, device="cpu", dtype=torch.float32):
     return [

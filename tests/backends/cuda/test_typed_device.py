@@ -7,7 +7,19 @@ from unittest import mock
 
 import pytest
 import torch
-from support import ROOT, Each, assert_same, check, fell_back, independent, lists, python, tensors, with_gradients
+from support import (
+    LLAMA_7B,
+    ROOT,
+    Each,
+    assert_same,
+    check,
+    fell_back,
+    independent,
+    lists,
+    python,
+    tensors,
+    with_gradients,
+)
 from support.cuda_double import device
 from torch.optim import SGD, Adafactor, Adam, AdamW, NAdam
 
@@ -196,11 +208,6 @@ def test_a_draw_that_stays_alone_runs_no_python():
             assert not load.called and not ran
     finally:
         threading.setprofile(None)
-
-
-WIDTH, HIDDEN = 4096, 11008
-LAYER = [(WIDTH, WIDTH)] * 4 + [(HIDDEN, WIDTH)] * 2 + [(WIDTH, HIDDEN)] + [(WIDTH,)] * 2
-LLAMA_7B = [(32000, WIDTH), *LAYER * 32, (WIDTH,), (32000, WIDTH)]
 
 
 def _clipped(ps):

@@ -74,7 +74,8 @@ Handover::Handover(Placement& placement, std::vector<Job> jobs, std::vector<doub
 }
 
 bool Handover::Window::lies_within(int64_t all) const {
-  if (begin < 0 || itemsize > 16 || !std::has_single_bit(uint64_t(itemsize)) || begin % itemsize || dims < 0 || dims > kMostWindowDims)
+  if (begin < 0 || itemsize > 16 || !std::has_single_bit(uint64_t(itemsize)) || begin % itemsize || dims < 0 ||
+      dims > kMostWindowDims)
     return false;
   double count = itemsize, end = double(begin) + itemsize;
   for (int64_t dim = 0; dim < dims; ++dim) {
@@ -86,7 +87,8 @@ bool Handover::Window::lies_within(int64_t all) const {
 }
 
 Handover::Window Handover::own_window(CollectivePlan::SharedWork::Result result) const {
-  if (result.window == kNone) return {.sizes = {int64_t(record_.values[result.value].storage.nbytes())}, .strides = {1}};
+  if (result.window == kNone)
+    return {.sizes = {int64_t(record_.values[result.value].storage.nbytes())}, .strides = {1}};
   const View& view = record_.trace.views[result.window];
   if (!view.layout->count || view.layout->order)
     return {.begin = view.begin, .sizes = {view.layout->count * int64_t(c10::elementSize(view.dtype))}, .strides = {1}};
@@ -123,9 +125,9 @@ void Handover::send_shards() {
   for (int rank = 0; rank < ranks_; ++rank) sizes[rank] += padded(headers[rank]);
 
   at::Tensor sent = empty_bytes(std::reduce(sizes.begin(), sizes.end()));
-  const at::Tensor all_windows =
-      tensor_at(reinterpret_cast<char*>(windows.data()), c10::kByte, c10::kCPU, contiguous({int64_t(windows.size() * sizeof(Window))}))
-          .to(group_.second);
+  const at::Tensor all_windows = tensor_at(reinterpret_cast<char*>(windows.data()), c10::kByte, c10::kCPU,
+                                           contiguous({int64_t(windows.size() * sizeof(Window))}))
+                                     .to(group_.second);
   CopyList copies;
   int64_t at = 0, next_window = 0;
   for (int rank = 0; rank < ranks_; ++rank) {
@@ -134,14 +136,16 @@ void Handover::send_shards() {
     next_window += headers[rank];
     for (const Job& job : std::ranges::equal_range(jobs_, rank, {}, &Job::rank)) {
       for (int gather : job.work->gathers) {
-        copies.add(sent.narrow(0, at, shard_bytes(gather)), bytes_of(std::exchange(placement_[shard_of(gather)].own[job.seat.member], {})));
+        copies.add(sent.narrow(0, at, shard_bytes(gather)),
+                   bytes_of(std::exchange(placement_[shard_of(gather)].own[job.seat.member], {})));
         at += padded(shard_bytes(gather));
       }
     }
   }
   copies.run();
 
-  const at::Tensor arrived = all_to_all(std::exchange(sent, {}), sizes, std::vector(ranks_, sizes[rank_])).view({ranks_, sizes[rank_]});
+  const at::Tensor arrived =
+      all_to_all(std::exchange(sent, {}), sizes, std::vector(ranks_, sizes[rank_])).view({ranks_, sizes[rank_]});
   wanted_ = arrived.narrow(1, 0, headers[rank_]).clone(c10::MemoryFormat::Contiguous);
   at = padded(headers[rank_]);
   for (const Job& job : own_jobs_) {
@@ -159,17 +163,18 @@ void Handover::send_shards() {
 at::Tensor Handover::send_results(bool has_failed) {
   const at::Tensor on_host = wanted_.cpu();
   Window* window = static_cast<Window*>(on_host.mutable_data_ptr());
-  std::vector<int64_t> sizes(ranks_), arriving(ranks_);
-  std::vector<std::pair<const Window*, c10::Storage>> pieces;
-  for (int rank = 0; rank < ranks_; ++rank) {
+  // No message is empty, which some back ends refuse.
+  std::vector<int64_t> sizes(ranks_, padded(1)), arriving = sizes;
+  std::vector<std::tuple<const Window*, c10::Storage, int64_t>> pieces;
+  for (int64_t rank = 0, start = 0; rank < ranks_; start += sizes[rank++]) {
     for (const Job& job : own_jobs_) {
       for (const auto result : job.work->results) {
         // It has come over the wire, and is about to be used as an address.
         if (!window->lies_within(record_.values[result.value].storage.nbytes())) *window = {};
-        sizes[rank] += padded(window->bytes());
         const auto [storage, begin] = placement_.memory_of(result.value, job.seat.member);
         window->begin += begin;
-        pieces.emplace_back(window++, storage);
+        pieces.emplace_back(window, storage, start + sizes[rank]);
+        sizes[rank] += padded(window++->bytes());
       }
     }
   }
@@ -185,12 +190,11 @@ at::Tensor Handover::send_results(bool has_failed) {
   const at::Tensor sent = empty_bytes(std::reduce(sizes.begin(), sizes.end()));
   if (has_failed) sent.zero_();
   CopyList copies;
-  for (int64_t at = 0; const auto& [own, storage] : std::exchange(pieces, {})) {
+  for (const auto& [own, storage, at] : std::exchange(pieces, {})) {
     if (has_failed || !own->bytes()) continue;
     const c10::ScalarType dtype = dtype_of_size(own->itemsize);
     copies.add(tensor_on(sent.storage(), dtype, contiguous(own->view().sizes), at / own->itemsize),
                tensor_on(storage, dtype, own->view(), own->begin / own->itemsize));
-    at += padded(own->bytes());
   }
   copies.run();
   return all_to_all(sent, sizes, arriving);
@@ -208,7 +212,7 @@ void Handover::deliver(const at::Tensor& arrived) {
       }
       const auto [storage, begin] = placement_.memory_of(result.value, job.seat.member);
       if (!storage.data()) storage.set_data_ptr_noswap(allocate(storage.nbytes(), storage.device()));
-      copies.add(bytes_of(storage).narrow(0, begin, bytes), arrived.narrow(0, at, bytes));
+      copies.add(bytes_of(storage).narrow(0, begin, bytes), arrived.narrow(0, at + (job.rank + 1) * padded(1), bytes));
       at += padded(bytes);
     }
   }
