@@ -179,7 +179,7 @@ def check_two_dimensions():
     for parallel in (False, True):
         tensors = lambda parallel=parallel: [p.double() for p in layers(grid, parallel).parameters() if p.dim() == 2]
         for make in (gathering(), each(as_on_one_device)):
-            steps, plain = train(make, tensors)
+            steps, _ = train(make, tensors)
             assert not steps[-1].fell_back and owned(steps[-1]), str(steps[-1].report)
             assert steps[-1].collectives <= 10, steps[-1]
 
