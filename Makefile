@@ -12,7 +12,7 @@ READY := $(VENV)/.ready
 TORCH_VERSIONS ?= 2.11.0 2.12.0 2.13.0 2.14.1
 WHEELS ?= wheels
 
-.PHONY: demo test test-slow test-ptx test-recipes test-versions test-python3.10 test-python3.14 test-oldest test-asan lint bench bench-quick docs gpu-wheels gpu-check
+.PHONY: wheel demo test test-slow test-ptx test-recipes test-versions test-python3.10 test-python3.14 test-oldest test-asan lint bench bench-quick docs gpu-wheels gpu-check
 
 demo: $(READY)
 	$(RUN) python examples/demo.py
@@ -67,6 +67,11 @@ bench-quick: $(READY)
 docs: $(READY)
 	$(RUN) python tools/op_table.py
 	$(RUN) PYTHONPATH=tests python benchmarks/optimizer_table.py
+
+# The wheel holds the runtime for the torch in $(VENV), or for each of RELEASES="2.11.0 2.14.1".
+wheel: $(if $(RELEASES),,$(READY))
+	set -e; for version in $(RELEASES); do $(MAKE) .venv-$$version/.ready TORCH=$$version; done
+	$(PYTHON) tools/build_wheel.py $(or $(RELEASES:%=.venv-%/bin/python),$(VENV)/bin/python)
 
 gpu-wheels:
 	$(PYTHON) -m pip download --quiet --only-binary :all: --requirement tools/gpu_check.txt --dest '$(WHEELS)' $(ARGS)

@@ -10,7 +10,8 @@ def main() -> int:
     run = commands.add_parser("run", help="run a script with each of its optimizers fused")
     run.add_argument("--independent", action="store_true", help="promise that each treats like parameters alike")
     run.add_argument("--compare", action="store_true", help="compare each with its plain step once, early on")
-    run.add_argument("script")
+    run.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
+    run.add_argument("script", help="a file, or the name of a module")
     run.add_argument("arguments", nargs="*", default=[], metavar="ARG", help="passed to the script")
     commands.add_parser("build", help="build the native runtime into the cache, and run the probes")
     commands.add_parser("info", help="show versions, devices, features and the cache")
@@ -23,7 +24,7 @@ def main() -> int:
     if args.command == "run":
         from .commands import script
 
-        return script.run(args.script, words[end:], args.independent, args.compare)
+        return script.run(["-m"] * args.is_module + [args.script, *words[end:]], args.independent, args.compare)
     from .commands import installation, selfcheck  # they import Dynamo
 
     if args.command == "info":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import FunctionType
 from typing import Any, ParamSpec, Protocol, TypeVar, overload
 
@@ -10,6 +11,7 @@ import torch
 
 from .frontends.eager.block import Block, new_block
 from .frontends.optimizer import fuse_step, is_optimizer
+from .frontends.optimizer.everywhere import FusingAll
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
@@ -55,3 +57,15 @@ def fuse(target: Any = _NOTHING, /, *, independent: bool | None = None) -> Any:
             "to fuse one of its methods, write `obj.update = fuse(obj.update)`"
         )
     return new_block()(target)
+
+
+def fuse_all(independent: bool | None = None) -> AbstractContextManager[None]:
+    """Gives each `torch.optim.Optimizer` that is made from now on to `fuse`, on any thread.
+
+    As a context manager it stops doing so at its end. The optimizers that it has fused stay fused.
+    """
+    if not (independent is None or isinstance(independent, bool)):
+        raise TypeError(
+            f"fuse_all() takes True, False or None, not a {type(independent).__name__}; did you mean fuse()?"
+        )
+    return FusingAll(independent)

@@ -132,6 +132,7 @@ NOTHING_RAN = Reason(
     "no op was recorded, and `fuse(optimizer)` covers only `step`",
     "fuse the function that does the work, as in `optimizer.first_step = fuse(optimizer.first_step)`",
 )
+NATIVE_CALLEE = Reason("an extension's native code ran, whose work is not counted here", "nothing, as it runs as it is")
 COMPILED_CALLEE = Reason(
     "a compiled function ran, whose ops share no launch with other calls' and may be missing here",
     "take `torch.compile` off that function, if it is called for each tensor",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import os
 import sys
 import textwrap
 from collections import defaultdict
@@ -20,7 +19,7 @@ from ..errors import BuildError, Postponed, fall_back
 from ..ir.body import Axes, Body, Request
 from ..ir.opcodes import Opcode
 from ..ir.verifier import verify
-from ..jit import runtime
+from ..jit import runtime, toolchain
 from . import backend_of
 from .checks import Check
 from .statements import Statements
@@ -52,7 +51,7 @@ def obtain(requests: Sequence[Request]) -> list[Kernel | BuildError]:
     missing = [request for request in missing if request not in errors]
     jobs = [functools.partial(_compile, request) for request in missing]
     with report.timed("building"):
-        products = runtime.load().side_by_side(jobs, len(os.sched_getaffinity(0))) if jobs else ()
+        products = runtime.load().side_by_side(jobs, toolchain.most_jobs()) if jobs else ()
     for request, built in zip(missing, products):
         if error := built if isinstance(built, BuildError) else _load(request, *built):
             fall_back(error.reason)

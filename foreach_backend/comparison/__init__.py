@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 import numbers
+import operator
 import re
+import statistics
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -13,54 +17,74 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..compat import distributed, optim
+from ..compat import optim, subclasses
 from ..diagnostics import report
 from ..frontends import speculation
 from ..frontends.eager.block import plain_block
 from ..frontends.optimizer import fuse_step, is_optimizer
+from ..frontends.optimizer.stock import is_stock
 from .copying import Copy
 from .rehearsal import Generators, rehearse
 
-_WARM_STEPS, _TIMED_STEPS = 4, 7  # the first ones build kernels and state, and the last of those is reported on
-_LEAST_GAIN = 1.1  # a smaller one may be noise
+_WARM_STEPS, _TIMED_STEPS = 4, 9  # the first ones build kernels and state, and the last of those is reported on
+_LEAST_GAIN = 1.1  # a smaller one may be noise, even beyond the spread
 _NO_ROOM = "compare() has no room for two more copies of the parameters, gradients and state of {}; try fewer layers"
+_PATCH_LEFT_OUT = "the `step` that was set on this instance is left out; call fuse() before the trainer sets it"
 _NUDGES = 10  # a way may be off by this many times what the last bit of the gradients changes
 _WAYS = {"fuse": None, "independent": True}
 _LINES = {"fuse": "foreach_backend.fuse(optimizer)", "independent": "foreach_backend.fuse(optimizer, independent=True)"}
 
 
 class _Run(NamedTuple):
-    seconds: float
+    """The times of one way, and of the plain steps that took turns with it."""
+
+    seconds: list[float]
+    plain_seconds: list[float]
     report: report.Report
+
+    def speedups(self) -> tuple[float, float, float]:
+        """Gives the median over the rounds, and the spread without the best round and the worst."""
+        ratios = sorted(map(operator.truediv, self.plain_seconds, self.seconds))
+        return statistics.median(ratios), ratios[1], ratios[-2]
 
 
 class Comparison:
     """`agrees` and `speedup` are keyed by "fuse" and "independent". Print it for the rest."""
 
-    def __init__(self, name: str, runs: dict[str, _Run], agrees: dict[str, bool]) -> None:
-        self._name, self._runs = name, runs
+    def __init__(self, name: str, runs: dict[str, _Run], agrees: dict[str, bool], is_stock: bool, note: str) -> None:
+        self._name, self._runs, self._is_stock, self._note = name, runs, is_stock, note
         self.agrees = agrees
-        self.speedup = {way: runs["plain"].seconds / runs[way].seconds for way in agrees}
+        self.speedup = {way: run.speedups()[0] for way, run in runs.items()}
 
     def __repr__(self) -> str:
-        row = "{:<12} {:<7} {:>9} {:>9} {:>9}  {}".format
-        lines = [self._name, row("way", "agrees", "ms", "speed-up", "launches", "first fallback")]
-        lines.append(row("plain", "", f"{self._runs['plain'].seconds * 1e3:.2f}", "", "", ""))
-        for way, speedup in self.speedup.items():
-            seconds, own = self._runs[way]
-            figures = f"{seconds * 1e3:.2f}", f"{speedup:.2f}x", own.launches
-            lines.append(row(way, "yes" if self.agrees[way] else "NO", *figures, report.first_reason(own) or "none"))
-        return "\n".join([*map(str.rstrip, lines), self._advice()])
+        row = "{:<12} {:<7} {:>9} {:>9} {:>15} {:>9}  {}".format
+        milliseconds = lambda seconds: f"{statistics.median(seconds) * 1e3:.2f}"
+        lines = [self._name, row("way", "agrees", "ms", "speed-up", "spread", "launches", "first fallback")]
+        lines.append(row("plain", "", milliseconds(self._runs["fuse"].plain_seconds), *[""] * 4))
+        for way, run in self._runs.items():
+            median, low, high = run.speedups()
+            figures = milliseconds(run.seconds), f"{median:.2f}x", f"{low:.2f} to {high:.2f}", run.report.launches
+            lines.append(
+                row(way, "yes" if self.agrees[way] else "NO", *figures, report.first_fallback(run.report) or "none")
+            )
+        return "\n".join([*map(str.rstrip, lines), *[self._note] * bool(self._note), self._advice()])
 
     def _advice(self) -> str:
-        best, least = None, _LEAST_GAIN
-        for way, speedup in self.speedup.items():
-            is_idle = way == "independent" and report.has_fallen_back(self._runs[way].report)
-            if self.agrees[way] and speedup >= least and not is_idle:
-                best, least = way, speedup * _LEAST_GAIN
+        """Goes from the simplest way on. Each must beat the one before, even in a bad round against a good one."""
+        best, to_beat = None, 1.0
+        for way, run in self._runs.items():
+            _, low, high = run.speedups()
+            if self.agrees[way] and self._can_gain(way) and low >= to_beat * _LEAST_GAIN:
+                best, to_beat = way, high
         if best:
             return f"use: optimizer = {_LINES[best]}"
         return "there is nothing to gain" + " from a way that agrees" * (not all(self.agrees.values()))
+
+    def _can_gain(self, way: str) -> bool:
+        """A stock optimizer needs the promise only if it cannot run once per shape without, as with collectives."""
+        own, simpler = self._runs[way].report, self._runs["fuse"].report
+        adds_nothing = report.has_fallen_back(own) or (self._is_stock and not report.has_fallen_back(simpler))
+        return bool(own.launches) and not (way == "independent" and adds_nothing)
 
 
 def compare(optimizer: Any) -> Comparison:
@@ -76,26 +100,43 @@ def compare(optimizer: Any) -> Comparison:
     if failure := speculation.why_impossible():
         raise RuntimeError(f"compare() cannot run, since {failure.reason}")
     _check_room(optimizer)
-    generators, runs, agrees = Generators({p.device for p in parameters}), {}, {}
+    generators = Generators({p.device for p in parameters})
     try:
         with plain_block(), optim.without_global_hooks():
-            _nudge((rehearsed := Copy(optimizer)).optimizer)
-            epsilon = rehearse(rehearsed, _WARM_STEPS + _TIMED_STEPS, generators)
-            runs["plain"] = _measure(plain := Copy(optimizer).optimizer, generators)
-            tolerances = _tolerances(plain, rehearsed.optimizer, optimizer, epsilon)
-            del rehearsed
-            for way, independent in _WAYS.items():
-                fuse_step(fused := Copy(optimizer).optimizer, independent)
-                runs[way] = _measure(fused, generators)
-                agrees[way] = _agrees(fused, plain, tolerances)
-                del fused
+            runs, agrees, note = _try_each_way(optimizer, generators)
     except RuntimeError as error:
         if isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
             raise MemoryError(_NO_ROOM.format(name)) from error
         raise
     finally:
         generators.restore()
-    return Comparison(f"{name} on {len(parameters)} tensors", runs, agrees)
+    return Comparison(f"{name} on {len(parameters)} tensors", runs, agrees, is_stock(optimizer), note)
+
+
+def _try_each_way(optimizer: Any, generators: Generators) -> tuple[dict[str, _Run], dict[str, bool], str]:
+    """No more than two copies are alive at a time."""
+    # A trainer's patch calls the original optimizer, and so cannot step a copy. The class's own step can.
+    is_patched = "step" in getattr(optimizer, "__dict__", {}) and hasattr(type(optimizer), "step")
+    for drops_patch in (False, True):
+        copy = functools.partial(Copy, optimizer, drops_patch)
+        try:
+            epsilon = rehearse(rehearsed := copy(), _WARM_STEPS + _TIMED_STEPS, generators)
+            break
+        except ValueError:
+            if drops_patch or not is_patched:
+                raise
+    runs, agrees, plain = {}, {}, copy()
+    for _ in range(_WARM_STEPS + _TIMED_STEPS):
+        _time_a_step(plain, generators)
+    tolerances = _tolerances(plain.optimizer, rehearsed.optimizer, optimizer, epsilon)
+    del rehearsed, plain
+    for way, independent in _WAYS.items():
+        plain, fused = copy(), copy()
+        fuse_step(fused.optimizer, independent)
+        runs[way] = _take_turns(fused, plain, generators)
+        agrees[way] = _agrees(fused.optimizer, plain.optimizer, tolerances)
+        del plain, fused
+    return runs, agrees, _PATCH_LEFT_OUT * drops_patch
 
 
 def _parameters_of(optimizer: Any) -> list[torch.Tensor]:
@@ -111,23 +152,33 @@ def _check_room(optimizer: Any) -> None:
         raise MemoryError(_NO_ROOM.format(type(optimizer).__name__))
 
 
-def _measure(optimizer: Any, generators: Generators) -> _Run:
-    devices = {p.device for p in _parameters_of(optimizer)}
-
-    def timed() -> float:
-        start = time.perf_counter()
-        optimizer.step()
-        for device in devices:
-            torch.get_device_module(device).synchronize(device)
-        return time.perf_counter() - start
-
-    # The ways cannot take turns without a copy for each, so it is the least time that keeps a busy moment out.
+def _time_a_step(copy: Copy, generators: Generators) -> float:
+    """Each step gets the same gradients and the same random numbers."""
+    copy.give_gradients()
     generators.restore()
-    for _ in range(_WARM_STEPS - 1):
-        timed()
-    with report.explain() as last:
-        timed()
-    return _Run(min(timed() for _ in range(_TIMED_STEPS)), last)
+
+    def now() -> float:
+        for device in copy.devices:
+            torch.get_device_module(device).synchronize(device)
+        return time.perf_counter()
+
+    start = now()
+    copy.optimizer.step()
+    return now() - start
+
+
+def _take_turns(fused: Copy, plain: Copy, generators: Generators) -> _Run:
+    """A busy moment then slows both alike."""
+    for step in range(_WARM_STEPS):
+        _time_a_step(plain, generators)
+        with report.explain() if step == _WARM_STEPS - 1 else contextlib.nullcontext() as last:
+            _time_a_step(fused, generators)
+    assert last
+    run = _Run([], [], last)
+    for _ in range(_TIMED_STEPS):
+        run.plain_seconds.append(_time_a_step(plain, generators))
+        run.seconds.append(_time_a_step(fused, generators))
+    return run
 
 
 def _state_of(optimizer: Any, p: torch.Tensor) -> Any:
@@ -139,15 +190,10 @@ def _leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, (Mapping, list, tuple, deque)):
         for item in value.values() if isinstance(value, Mapping) else value:
             yield from _leaves(item)
-    elif isinstance(value, (torch.Tensor, numbers.Number)):
-        yield parts[1] if (parts := distributed.local_parts(value)) else value
-
-
-@torch.no_grad()
-def _nudge(optimizer: Any) -> None:
-    for grad in _leaves([p.grad for p in _parameters_of(optimizer)]):
-        if grad.is_floating_point():
-            grad.mul_(1 + torch.finfo(grad.dtype).eps)
+    elif isinstance(value, torch.Tensor):
+        yield from subclasses.plain_parts(value)
+    elif isinstance(value, numbers.Number):
+        yield value
 
 
 def _values_of(optimizer: Any) -> list[torch.Tensor]:

@@ -9,12 +9,13 @@ import functools
 import logging
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
-from ..compat import aten, distributed, optim
+from ..compat import aten, distributed, optim, subclasses
 from ..frontends.optimizer.plain import step_in_a_block
 from ..watch.kinds import Contents, of_type
 
@@ -25,7 +26,10 @@ _SHARED = (type, types.FunctionType, types.ModuleType, enum.Enum, logging.Logger
 class Copy:
     """What cannot be copied, such as a function or a process group, is shared with the original."""
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(self, optimizer: Any, drops_patch: bool = False) -> None:
+        """With `drops_patch`, a `step` that was set on the instance is left out."""
+        self._drops_patch = drops_patch
+        self._gradients: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []  # a tensor, its own, the original
         self.shared: list[Any] = []  # with the classes of what is copied
         self.storages: dict[int, torch.UntypedStorage] = {}  # by the key of each original
         self.tensors: list[torch.Tensor] = []
@@ -34,6 +38,7 @@ class Copy:
         with torch.no_grad():
             self.optimizer = self._instance(optimizer)
         self._copies.clear()
+        self.devices = {p.device for group in optimizer.param_groups for p in group["params"]}
 
     def _of(self, value: Any) -> Any:
         if type(value) in (type(None), bool, int, float, str):
@@ -94,31 +99,58 @@ class Copy:
         for name, item in getattr(value, "__dict__", {}).items():
             if name in optim.STEP_HOOKS:
                 vars(made)[name] = collections.OrderedDict()
-            elif name != "step" or not optim.is_bound_to_its_optimizer(item):
+            elif name != "step" or not (
+                optim.is_bound_to_its_optimizer(item) or (self._drops_patch and hasattr(kind, name))
+            ):
                 vars(made)[name] = self._of_attribute(name, item)
-        for slot in (x for base in kind.__mro__[:-1] for x in vars(base).values()):
-            is_slot = type(slot) is types.MemberDescriptorType and slot.__name__ != "__dict__"
-            if is_slot and hasattr(value, slot.__name__):
-                slot.__set__(made, self._of_attribute(slot.__name__, slot.__get__(value)))
+        self._copy_slots(value, made)
         return made
 
     def _tensor(self, value: torch.Tensor) -> torch.Tensor:
         if parts := distributed.local_parts(value):
             made = type(value)(self._of(parts[1]), parts[0], requires_grad=value.requires_grad)  # type: ignore[call-overload]
-        elif type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided:
-            if (key := aten.storage_key(value)) not in self.storages:
-                self.storages[key] = value.untyped_storage().clone()
-            view = value.new_empty(0).set_(self.storages[key], value.storage_offset(), value.shape, value.stride())
-            made = torch.nn.Parameter(view, requires_grad=False) if type(value) is torch.nn.Parameter else view
-            made.requires_grad_(value.requires_grad)
+        elif subclasses.is_a_wrapper(value):
+            made = subclasses.rewrapped(value, self._of)
+        elif subclasses.has_own_memory(value):
+            plain = subclasses.as_plain(value)
+            if (key := aten.storage_key(plain)) not in self.storages:
+                self.storages[key] = plain.untyped_storage().clone()
+            view = plain.new_empty(0).set_(self.storages[key], plain.storage_offset(), plain.shape, plain.stride())
+            made = subclasses.with_class_of(value, view)
         else:
             made = value.detach().clone().requires_grad_(value.requires_grad)
         self.tensors.append(self._keep(value, made))
-        if type(value) in (torch.Tensor, torch.nn.Parameter) or parts:
-            vars(made).update(self._of(vars(value)))
+        for name, item in vars(value).items():
+            if name not in vars(made):
+                vars(made)[name] = self._of(item)
+        self._copy_slots(value, made, lambda name: not hasattr(made, name))
         if value.is_leaf and value.grad is not None:
             made.grad = self._of(value.grad)
+            self._gradients.append((made, made.grad, value.grad))
         return made
+
+    def _copy_slots(self, value: Any, made: Any, is_wanted: Callable[[str], bool] = bool) -> None:
+        for slot in (x for base in type(value).__mro__[:-1] for x in vars(base).values()):
+            is_slot = type(slot) is types.MemberDescriptorType and slot.__name__ != "__dict__"
+            if is_slot and hasattr(value, slot.__name__) and is_wanted(slot.__name__):
+                slot.__set__(made, self._of_attribute(slot.__name__, slot.__get__(value)))
+
+    @torch.no_grad()
+    def give_gradients(self, nudges: bool = False) -> None:
+        """Undoes what a step has done to the gradients. With `nudges` they are then off in their last bit."""
+        for at, (p, own, original) in enumerate(self._gradients):
+            if _has_lost_its_memory(own, original):
+                self._gradients[at] = p, (own := original.clone()), original
+            p.grad = own.copy_(original)
+            if nudges and own.is_floating_point():
+                own.mul_(1 + torch.finfo(own.dtype).eps)
+
+
+def _has_lost_its_memory(own: torch.Tensor, original: torch.Tensor) -> bool:
+    """A step may free a gradient by giving it other data, or by shrinking its storage."""
+    if (own.shape, own.dtype, own.device) != (original.shape, original.dtype, original.device):
+        return True
+    return subclasses.has_own_memory(own) and (own.untyped_storage().nbytes() < own.nbytes or 0 in own.stride())
 
 
 def _is_plain(value: Any) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..compat import aten, distributed
+from ..compat import aten, subclasses
 from ..frontends import speculation
 from ..jit import runtime
 from ..watch import changes
@@ -102,9 +102,8 @@ def _view_of(x: torch.Tensor) -> tuple[Any, ...]:
 
 def _storage_keys(values: Any) -> Iterator[int]:
     for x in aten.leaves_of(values):
-        x = parts[1] if (parts := distributed.local_parts(x)) else x
-        if isinstance(x, torch.Tensor):
-            yield aten.storage_key(x) if x.layout is torch.strided else id(x)
+        for part in subclasses.plain_parts(x) if isinstance(x, torch.Tensor) else ():
+            yield aten.storage_key(part) if part.layout is torch.strided else id(part)
 
 
 def rehearse(copy: Copy, steps: int, generators: Generators) -> float:
@@ -119,6 +118,8 @@ def rehearse(copy: Copy, steps: int, generators: Generators) -> float:
     def run() -> None:
         try:
             for _ in range(steps):
+                copy.give_gradients(nudges=True)
+                generators.restore()
                 step()
         except BaseException as error:  # the changes must be undone first
             errors.append(error)

@@ -91,13 +91,16 @@ def tell_scheduler_for(step: Step, optimizer: Optimizer) -> None:
         optimizer._opt_called = True  # type: ignore[attr-defined]
 
 
+def run_while_tracing(function: Callable[[Any], None]) -> Callable[[Any], None]:
+    """This is `torch.compiler.assume_constant_result`, which would import all of Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+@run_while_tracing
 def _tell_schedulers_of(kind: Any) -> None:
     """Dynamo cannot set an optimizer's attribute, but runs this as it traces. The flag only turns a warning off."""
     kind._opt_called = True
-
-
-# This is `torch.compiler.assume_constant_result`, which would import all of Dynamo.
-vars(_tell_schedulers_of)["_dynamo_marked_constant"] = True
 
 
 def step_and_tell_scheduler(optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:

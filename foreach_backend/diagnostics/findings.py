@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .. import reasons
 from ..reasons import Reason
 from .lines import Line
 
+_MOST_NAMED_OPS = 3
 _BYTES_PER_CALL = 20_000  # what can be moved in the time that one call takes
 _ABOUT_A_VALUE = (reasons.FORCED_ALONE.remedy, reasons.EARLY.remedy, reasons.KEEP_IN_A_TENSOR)
 
@@ -22,11 +24,20 @@ class _Finding:
     times: int = 0
 
 
+class Fallback(NamedTuple):
+    ops: str
+    reason: Reason
+    line: Line
+
+    def __str__(self) -> str:
+        return f"{self.ops}: {self.reason}" + f", at {self.line}" * bool(self.line.file)
+
+
 class Findings:
     def __init__(self) -> None:
         self.unfused_ops = 0
         self.notes: dict[tuple[Reason, Line], None] = {}
-        self.fallbacks: list[Reason] = []  # of steps and maps that could not run once per shape
+        self.fallbacks: list[Fallback] = []  # of steps and maps that could not run once per shape
         self._found: defaultdict[tuple[Reason, Line], _Finding] = defaultdict(_Finding)
 
     def __bool__(self) -> bool:
@@ -46,9 +57,13 @@ class Findings:
         finding.size += size
         finding.times += times
 
-    def first_reason(self) -> Reason | None:
+    def first_fallback(self) -> Fallback | None:
         """Why a call fell back, or else why the costliest ops were left to PyTorch."""
-        unfused = (reason for (reason, _), finding in self._by_cost() if not finding.times)
+        unfused = (
+            Fallback(", ".join(op for op, _ in finding.ops.most_common(_MOST_NAMED_OPS)), reason, line)
+            for (reason, line), finding in self._by_cost()
+            if not finding.times
+        )
         return next(iter(self.fallbacks), None) or next(unfused, None)
 
     def lines(self, more_notes: Iterable[tuple[Reason, Line]]) -> Iterator[str]:

@@ -16,7 +16,7 @@ from ..jit import runtime
 from ..reasons import Reason
 from ..watch.authors import LIBRARY_PREFIXES
 from . import lines
-from .findings import Findings
+from .findings import Fallback, Findings
 from .lines import Line
 
 _LOOP_OF_GRAPHS = 3  # a graph that runs this often in one report is taken for the body of a loop
@@ -106,7 +106,18 @@ def has_fallen_back(report: Report) -> bool:
 
 def first_reason(report: Report) -> Reason | None:
     _collect()
-    return report._findings.first_reason()
+    return first.reason if (first := report._findings.first_fallback()) else None
+
+
+def first_fallback(report: Report) -> str:
+    """Gives `first_reason` with its ops and its line, or nothing."""
+    _collect()
+    return str(report._findings.first_fallback() or "")
+
+
+def has_noted(report: Report, reason: Reason) -> bool:
+    _collect()
+    return any(own == reason for own, _ in report._findings.notes)
 
 
 _open: list[Report] = []
@@ -164,7 +175,7 @@ def note_fallback(op: str, reason: Reason, line: Line, mention: Mention = Mentio
         line = line if line.file else Line.current()
         with _lock:
             for report in _audience(threading.get_ident()):
-                report._findings.fallbacks.append(reason)
+                report._findings.fallbacks.append(Fallback(op, reason, line))
                 if mention is Mention.COUNTED:
                     report._findings.add_unfused(op, reason, line, Line(), 1, 0)
                 elif mention is Mention.NOTE:
@@ -219,6 +230,8 @@ def _collect() -> None:
                     report._launches[event.kernel] += event.calls
                     report._tensors[event.kernel] += event.tensors
                     report._ops[event.kernel] += event.ops
+                elif event.kind == "unfused" and not event.op:  # code ran whose ops cannot be counted
+                    report._findings.notes[Reason(*event.reason), Line.at(*event.site)] = None
                 elif event.kind == "unfused":
                     where = Line.at(*event.site), Line.at(*event.cause)
                     report._findings.add_unfused(event.op, Reason(*event.reason), *where, event.ops, event.bytes)

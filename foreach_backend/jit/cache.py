@@ -5,6 +5,7 @@ Each user writes to a folder of their own. Root's is also read by everyone else,
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
 import os
 import shutil
@@ -13,8 +14,6 @@ import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from .. import config
 from ..errors import BuildError
@@ -62,7 +61,9 @@ def fetch(name: str, build: Callable[[Path], Path], notice: Notice = KERNELS) ->
     limit = size_limit()
     try:
         path = _own_folder() / name
-        with notice.building(), FileLock(f"{path}.lock"):
+        with notice.building(), open(f"{path}.lock", "w") as lock:
+            with suppress(OSError):  # The lock only saves work, and some file systems have none.
+                fcntl.flock(lock, fcntl.LOCK_EX)
             if _is_whole(path):
                 return path, False
             with tempfile.TemporaryDirectory(prefix=f"{_SCRATCH}{name}~", dir=path.parent) as scratch:
@@ -72,12 +73,13 @@ def fetch(name: str, build: Callable[[Path], Path], notice: Notice = KERNELS) ->
                 for made, final in ((checksum, _checksum_file(path)), (product, path)):
                     made.chmod(0o644)
                     made.replace(final)
+    except BuildError as error:
+        if os.path.exists(config.cache_dir() / "user-0" / name) and (refusal := _why_roots_folder_is_refused()):
+            raise BuildError(f"{refusal}. Building it again has failed too: {error}") from None
+        raise
     except OSError as error:
-        if opened := _open_part_of_roots_folder():
-            raise UnwritableError(
-                f"the filled cache in {config.cache_dir()} is not used, because other users can write to {opened} and "
-                "so could change its code; remove that right (chmod go-w), or set FOREACH_BACKEND_CACHE_DIR"
-            ) from None
+        if refusal := _why_roots_folder_is_refused():
+            raise UnwritableError(refusal) from None
         raise UnwritableError(
             f"something has to be built, but the cache in {config.cache_dir()} cannot be written ({error.strerror}); "
             "fill it ahead with `python -m foreach_backend build` and a few steps, "
@@ -118,13 +120,19 @@ def _open_parent(folder: Path) -> Path | None:
     return next((x for x in parents if not _is_guarded(x, (0, os.getuid()), sticky_will_do=True)), None)
 
 
-def _open_part_of_roots_folder() -> Path | None:
+def _why_roots_folder_is_refused() -> str | None:
     """What keeps this user from a cache that root has filled, if anything does."""
     shared = config.cache_dir() / "user-0"
     if not os.getuid() or not os.path.isdir(shared):
         return None
     parts = (shared, *(path for _, path in entries(shared)))
-    return next((part for part in parts if not _is_guarded(part, (0,))), None) or _open_parent(shared)
+    opened = next((part for part in parts if not _is_guarded(part, (0,))), None) or _open_parent(shared)
+    if not opened:
+        return None
+    return (
+        f"the filled cache in {config.cache_dir()} is not used, because other users can write to {opened} and "
+        "so could change its code; remove that right (chmod go-w), or set FOREACH_BACKEND_CACHE_DIR"
+    )
 
 
 def entries(folder: Path) -> list[tuple[os.stat_result, Path]]:
@@ -171,10 +179,11 @@ def _is_whole(path: Path) -> bool:
 
 
 def _clear_killed_builds(folder: Path) -> None:
-    """A live build holds its entry's lock."""
+    """A live build holds its entry's lock. Where there are no locks, none can be told from a killed one."""
     for scratch in folder.glob(f"{_SCRATCH}*~*"):
         name = scratch.name.removeprefix(_SCRATCH).rpartition("~")[0]
-        with suppress(Timeout), FileLock(folder / f"{name}.lock", blocking=False):
+        with suppress(OSError), (folder / f"{name}.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             shutil.rmtree(scratch, ignore_errors=True)
 
 

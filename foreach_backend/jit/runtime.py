@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import reasons
@@ -34,12 +35,7 @@ def load() -> Runtime:
 def _try_to_load() -> str | None:
     global _module
     try:
-        cache.pinned.add(name := runtime_build.entry_name())
-        path, _ = cache.fetch(name, runtime_build.build, progress.RUNTIME)
-        spec = importlib.util.spec_from_file_location("foreach_runtime", path)
-        assert spec and spec.loader
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+        module = _import_shipped() or _import(_fetch())
         module.read_reasons(reasons)
     except (BuildError, ImportError) as error:
         return str(error)
@@ -49,5 +45,26 @@ def _try_to_load() -> str | None:
     return None
 
 
+def _import(path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location("foreach_runtime", path)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _import_shipped() -> Any:
+    """Gives None if the wheel has no runtime for this torch, or has one that needs newer system libraries."""
+    try:
+        return _import(runtime_build.shipped_file())
+    except ImportError:
+        return None
+
+
+def _fetch() -> Path:
+    cache.pinned.add(name := runtime_build.entry_name())
+    return cache.fetch(name, runtime_build.build, progress.RUNTIME)[0]
+
+
 def is_built() -> bool:
-    return cache.find(runtime_build.entry_name()) is not None
+    return runtime_build.shipped_file().exists() or cache.find(runtime_build.entry_name()) is not None

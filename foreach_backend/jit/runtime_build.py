@@ -29,8 +29,17 @@ _INCLUDES = "-Icsrc/runtime -isystem torch/include -isystem torch/include/torch/
 
 
 def entry_name() -> str:
+    return f"runtime-{toolchain.build_key(_identity())}.so"
+
+
+def shipped_file() -> Path:
+    """Where a wheel holds the runtime for this torch, if it does. Any C library that can load the file will do."""
+    return Path(__file__).parent.parent / "prebuilt" / f"runtime-{_identity()}.so"
+
+
+def _identity() -> str:
     table = "".join(path.read_text() for path in sorted(toolchain.SOURCES.glob("kernel/*/abi.h")))
-    return f"runtime-{_key(table, toolchain.sources_digest('runtime'), shared_header.text())}.so"
+    return _key(table, toolchain.sources_digest("runtime"), shared_header.text())
 
 
 def _key(*sources: str) -> str:
@@ -40,7 +49,7 @@ def _key(*sources: str) -> str:
     if missing := [path for path in headers if not path.exists()]:
         raise BuildError(f"torch's header {missing[0]} is missing; install a torch that has its headers")
     torch_classes = cache.digest(map(Path.read_bytes, headers))
-    return toolchain.build_key(sysconfig.get_config_var("SOABI"), torch_classes, *sources, *_FLAGS)
+    return cache.digest([sysconfig.get_config_var("SOABI"), *toolchain.TORCH_BUILD, torch_classes, *sources, *_FLAGS])
 
 
 def build(folder: Path) -> Path:
@@ -56,14 +65,14 @@ def build(folder: Path) -> Path:
         writer.rule("link", f"{compiler} -shared $in -Ltorch/lib {shlex.join(_LIBRARIES)} -o $out")
         for layers in _UNITS:
             unit = layers[0]
-            entry = f"unit-{_key(version, compiler, _write_unit(folder / unit, layers))}.o"
+            entry = f"unit-{toolchain.build_key(_key(version, compiler, _write_unit(folder / unit, layers)))}.o"
             if found := cache.find(entry):
                 (folder / f"{unit}.o").write_bytes(found.read_bytes())
                 continue
             stale[entry] = f"{unit}.o"
             writer.build(f"{unit}.o", "compile", f"{unit}/unit.cpp", variables={"unit": unit})
         writer.build("runtime.so", "link", [f"{layers[0]}.o" for layers in _UNITS])
-    toolchain.run([Path(ninja.BIN_DIR) / "ninja", "runtime.so"], folder)
+    toolchain.run([Path(ninja.BIN_DIR) / "ninja", f"-j{toolchain.most_jobs()}", "runtime.so"], folder)
     for entry, name in stale.items():
         cache.fetch_bytes(entry, (folder / name).read_bytes)
     return folder / "runtime.so"

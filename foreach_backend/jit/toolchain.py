@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import os
 import platform
+import re
 import shlex
+import signal
 import subprocess
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,9 +19,12 @@ from ..errors import BuildError
 from .cache import digest
 
 SOURCES = Path(__file__).parent.parent / "csrc"
+TORCH_BUILD = (torch.__version__, torch.version.git_version)
 TORCH_LIBRARIES = Path(torch.__file__).parent / "lib"
 # In a wheel they lie in the package. Conda links the libraries there from its prefix, and leaves the headers behind.
 TORCH_HEADERS = (TORCH_LIBRARIES / "libc10.so").resolve().parent.parent / "include"
+# What GCC, clang, the shell and ninja print when a process gets SIGKILL.
+_KILLED = re.compile(r"\bKilled\b|\bsignal 9\b|\[code=137\]")
 
 
 def compiler() -> tuple[str, ...]:
@@ -46,12 +51,17 @@ def sources_digest(folder: str) -> str:
 
 
 def build_key(*parts: str) -> str:
-    torch_build = (torch.__version__, torch.version.git_version)
-    return digest([*parts, *torch_build, platform.machine(), *platform.libc_ver()])
+    return digest([*parts, *TORCH_BUILD, platform.machine(), *platform.libc_ver()])
 
 
 def kernel_key(*parts: str) -> str:
     return build_key(*parts, sources_digest("kernel"))
+
+
+def most_jobs() -> int:
+    """How many compilers may run at once. Torch's own builds obey `MAX_JOBS` too, and ignore it if it is no number."""
+    text = os.environ.get("MAX_JOBS", "")
+    return (text.isdecimal() and int(text)) or len(os.sched_getaffinity(0))
 
 
 def run(command: Sequence[str | Path], folder: Path) -> None:
@@ -59,6 +69,8 @@ def run(command: Sequence[str | Path], folder: Path) -> None:
     # In a session of its own, Ctrl-C does not reach the compiler and pass for a failed build.
     output: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
     done = subprocess.run(command, cwd=folder, start_new_session=True, **output)
+    if done.returncode and (done.returncode in (-signal.SIGKILL, 128 + signal.SIGKILL) or _KILLED.search(done.stdout)):
+        raise BuildError("the compiler was killed, most likely for want of memory; set MAX_JOBS=1, or free 2 GB")
     if done.returncode:
         lines = done.stdout.splitlines()
         errors = [line for line in lines if "error" in line] or lines

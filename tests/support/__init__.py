@@ -155,7 +155,10 @@ def has_reason(report, reason, *details):
     """
     report.unfused_ops  # noqa: B018  # reading a count collects the runtime's events
     findings = report._findings
-    given = [*findings.fallbacks, *(found for found, _ in (*findings._found, *findings.notes, *report._notes()))]
+    given = [
+        *(x.reason for x in findings.fallbacks),
+        *(found for found, _ in (*findings._found, *findings.notes, *report._notes())),
+    ]
     own_words = "(.*)".join(map(re.escape, reason.text.split("{}")))
     pattern = rf"(?:[\w ]+, since )?(?:(`\S+`) cannot be recorded: )?{own_words}(: .*)?"
     matches = (re.fullmatch(pattern, found.text, re.DOTALL) for found in given if found.remedy == reason.remedy)

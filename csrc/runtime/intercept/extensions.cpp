@@ -172,6 +172,7 @@ void note_loading(PyObject* executed) {
 PyObject* call_unrecorded(Call::Entry function, const Call& call) {
   if (!wants_recording() || TraceLock::held()) return call.make(function);
   if (speculation) speculation->fail(reasons::kCallsNativeCode);
+  if (events::listening) events::left_unfused("", reasons::kNativeCallee, events::current_site(), /*ops=*/0);
   flush_this_thread();
   open_block(&call, /*record=*/false);
   PyObject* const result = call.make(function);

@@ -20,20 +20,22 @@ _NOTHING_TO_DO = contextlib.nullcontext()
 _OTHER_PROTOCOLS = ("__enter__", "__iter__", "__len__", "__getitem__")
 
 
-class _Plain:
+class Plain:
     """Wraps a callable so that nothing in it is recorded. A step may use its attributes too, so those pass through."""
 
-    __slots__ = ("__weakref__", "__wrapped__")
+    __slots__ = ("__call", "__weakref__", "__wrapped__")
     __wrapped__: Any
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], call: Callable[..., Any] | None = None) -> None:
+        """`call` is called in place of the function, if it is given."""
         object.__setattr__(self, "__wrapped__", function)
+        object.__setattr__(self, "_Plain__call", function if call is None else call)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         native = None if torch.compiler.is_dynamo_compiling() else runtime.loaded()
         # In a speculation, an inner step's closure only replays the outer step's, so there is nothing to switch off.
         with plain_block() if native and native.is_recording() and not native.in_speculation() else _NOTHING_TO_DO:
-            return self.__wrapped__(*args, **kwargs)
+            return self.__call(*args, **kwargs)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:  # so that `isinstance` takes this for the callable
@@ -74,19 +76,21 @@ def step_in_a_block(step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> A
         return run_step(step, getattr(step, "__self__", None), args, kwargs)
 
 
-def _plain_if_closure(argument: Any) -> Any:
-    """Leaves a model, a class, a context manager or a container alone, since a step does more than call those."""
+def is_closure(argument: Any) -> bool:
+    """False for a model, a class, a context manager or a container, since a step does more than call those."""
     kind = type(argument)
-    is_more = issubclass(kind, (_Plain, type, torch.nn.Module)) or any(hasattr(kind, name) for name in _OTHER_PROTOCOLS)
-    if not callable(argument) or is_more:
-        return argument
-    return _Plain(argument)
+    is_more = issubclass(kind, (Plain, type, torch.nn.Module)) or any(hasattr(kind, name) for name in _OTHER_PROTOCOLS)
+    return callable(argument) and not is_more
+
+
+def _plain_if_closure(argument: Any) -> Any:
+    return Plain(argument) if is_closure(argument) else argument
 
 
 @contextlib.contextmanager
 def _plain_hooks(tables: list[dict[int, Any]]) -> Iterator[None]:
     """Wraps each hook in its table, because torch may call it from anywhere in the step, such as a base class's."""
-    own = [(table, key, _Plain(x)) for table in tables for key, x in list(table.items()) if type(x) is not _Plain]
+    own = [(table, key, Plain(x)) for table in tables for key, x in list(table.items()) if type(x) is not Plain]
     try:
         for table, key, hook in own:
             table[key] = hook

@@ -28,9 +28,16 @@ from . import plain
 from .independent import Stepper
 from .stock import is_one_call_already, is_stock
 
-# An observer is called in place of each step. It gets the optimizer, a function that makes the step, and whether the
-# step has arguments, and it gives the step's result.
-Observer = Callable[[Optimizer, Callable[[], Any], bool], Any]
+# An observer is called in place of each step. It gets the optimizer, a function that makes the step from its positional
+# and its keyword arguments, and those two. It gives the step's result.
+Observer = Callable[[Optimizer, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+compiled_classes: weakref.WeakSet[type] = weakref.WeakSet()  # those whose wrapped step Dynamo has traced
+
+
+@optim.run_while_tracing
+def _note_compiled(kind: type) -> None:
+    compiled_classes.add(kind)
 
 
 class _Fusion:
@@ -137,11 +144,14 @@ def _wrapper_on(owner: Any) -> optim.Step:
     @functools.wraps(own)
     def step(self: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
         optim.tell_scheduler_for(step, self)
-        fusion = None if torch.compiler.is_dynamo_compiling() else _fusions.get(_identity(self))
+        if torch.compiler.is_dynamo_compiling():
+            _note_compiled(type(self))
+            return own(self, *args, **kwargs)
+        fusion = _fusions.get(_identity(self))
         if fusion is None or fusion.wrapper is not step:
             return own(self, *args, **kwargs)
         if fusion.observer:
-            return fusion.observer(self, functools.partial(fusion.run, own, self, args, kwargs), bool(args or kwargs))
+            return fusion.observer(self, functools.partial(fusion.run, own, self), args, kwargs)
         return fusion.run(own, self, args, kwargs)
 
     step.__name__ = "step"  # a method is pickled by its name
