@@ -304,6 +304,10 @@ LOST_VOTE = Reason("another rank runs plainly", "read the other ranks' reports")
 _ALIKE_ON_ALL_RANKS = "give all ranks the same ops and numbers between a gather and its shards, such as one rate"
 RANKS_WORK_APART = Reason("every rank worked on every matrix, since their ops or numbers differ", _ALIKE_ON_ALL_RANKS)
 RANKS_FACTORISE_APART = Reason("the ranks factorise different values after a collective", _ALIKE_ON_ALL_RANKS)
+FACTORISES_COLLECTIVE = Reason(
+    "it factorises a matrix that depends on a collective, and that may differ between ranks",
+    "keep the state that it factorises in DTensors, sharded or replicated; or call the `_ex` form",
+)
 RANKS_DIFFER = Reason(
     "the ranks' collectives differ in kind or order", "give each mesh, and each branch, a call of its own"
 )

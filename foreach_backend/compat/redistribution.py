@@ -22,14 +22,14 @@ def redistribute(local: torch.Tensor, spec: Any, target: Any) -> torch.Tensor:
     return inspect.unwrap(_module("_redistribute").redistribute_local_tensor)(local, spec, target)
 
 
-def offer_redistributions(take: Callable[[torch.Tensor, Any, Any], torch.Tensor | None]) -> None:
-    """From now on DTensor first calls `take`, and redistributes only if that gives None."""
+def offer_redistributions(take: Callable[[torch.Tensor, Any, Any, Callable[[], Any]], torch.Tensor]) -> None:
+    """From now on DTensor calls `take`, and gives it a function that redistributes as usual."""
     own = _module("_redistribute").redistribute_local_tensor
 
     @functools.wraps(own)
     def offering(local_tensor: torch.Tensor, current_spec: Any, target_spec: Any, **options: Any) -> torch.Tensor:
-        taken = take(local_tensor, current_spec, target_spec)
-        return own(local_tensor, current_spec, target_spec, **options) if taken is None else taken
+        arguments = local_tensor, current_spec, target_spec
+        return take(*arguments, functools.partial(own, *arguments, **options))
 
     for name in ("_redistribute", "_dispatch"):
         _module(name).redistribute_local_tensor = offering

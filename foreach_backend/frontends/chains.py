@@ -4,6 +4,8 @@ DTensor still runs every op, so it decides each placement as it does in the plai
 each op that goes on from one, gets a `Link`, which can compute the op's result from whole tensors. When DTensor wants
 to redistribute a tensor that has a link, it gets its part of that whole, and makes no collective. DTensor's own ops
 that are then of no use stay in the record, and the plan drops them.
+
+Each rank decides this alone. So what it computes in place of a collective goes into the hash that the ranks vote on.
 """
 
 from __future__ import annotations
@@ -17,6 +19,10 @@ from torch import Tensor
 from ..compat import distributed, redistribution
 from ..jit import runtime
 
+_Op = Callable[[list[Tensor]], Tensor]
+# The Gram matrix of an embedding is far smaller than the embedding. Those of other layers are at most a few times so.
+_MOST_GATHERED_PER_ELEMENT = 16
+
 
 class Source:
     """A DTensor that is gathered, if its whole is ever needed."""
@@ -26,6 +32,7 @@ class Source:
         self.local = local
         self.name = name
         self.whole: Tensor | None = None
+        self.digest = 0  # once it is computed: what it is, in terms that are the same on all ranks
         self.is_in_a_chain = False
 
     @property
@@ -35,6 +42,7 @@ class Source:
 
     def compute(self) -> Tensor:
         if self.whole is None:
+            self.digest = runtime.load().add_to_chain_digest(self.local, _text_of(self.spec))
             self.whole = redistribution.redistribute(self.local, self.spec, redistribution.replicated(self.spec))
         return self.whole
 
@@ -49,8 +57,9 @@ class Source:
 class Link:
     """The result of an op on DTensors."""
 
-    def __init__(self, op: Callable[[list[Tensor]], Tensor], operands: Sequence[Source | Link], local: Tensor) -> None:
+    def __init__(self, op: _Op, digest: int, operands: Sequence[Source | Link], local: Tensor) -> None:
         self.op = op
+        self.digest = digest  # of the op and its numbers; once it is computed, of its operands too
         self.operands = operands
         self.local = local  # While this lives, no other tensor can get its name.
         self.whole: Tensor | None = None
@@ -59,6 +68,7 @@ class Link:
     def compute(self) -> Tensor:
         if self.whole is None:
             self.whole = self.op([x.compute() for x in self.operands])
+            self.digest = hash((self.digest, *(x.digest for x in self.operands)))
         return self.whole
 
 
@@ -72,10 +82,11 @@ class Chains:
     def follow(
         self,
         operands: list[Any],
+        digest: int,
         multiplies: bool,
         is_view: bool,
         run_on_shards: Callable[[], Any],
-        run_on_wholes: Callable[[list[Tensor]], Tensor],
+        run_on_wholes: _Op,
     ) -> None:
         """The runtime calls this for an op whose tensors are all DTensors. It must call `run_on_shards` once."""
         links = self._links_for(operands, multiplies, is_view)
@@ -83,7 +94,7 @@ class Chains:
         if not links or not (parts := distributed.local_parts(result)):
             return
         spec, local = parts
-        link = Link(run_on_wholes, links, local)
+        link = Link(run_on_wholes, digest, links, local)
         # Once all is gathered, a rank's part of the whole result is cheaper to send than the operands that give it.
         is_new = not is_view and all(result is not x for x in operands)
         if is_new and _is_gathered(link) and not _is_partial(spec):
@@ -121,24 +132,34 @@ class Chains:
             links.append(link)
         return links
 
-    def redistribute(self, local: Tensor, spec: Any, target: Any) -> Tensor | None:
-        """Gives None if DTensor must do it. A rank's share of a partial tensor cannot be told from the whole."""
+    def redistribute(self, local: Tensor, spec: Any, target: Any, as_usual: Callable[[], Tensor]) -> Tensor:
         native = runtime.load()
         link = self._known.get((native.name_contents(local) or "", spec))
-        if link is None or not _is_in_a_chain(link) or _is_partial(target):
-            return None
-        if not (groups := _groups_for(local, spec, target)):
-            return None
+        if link is None or not _is_in_a_chain(link) or not (groups := _groups_for(local, spec, target)):
+            return as_usual()
         # A rank that runs plainly votes in each group as it first communicates there. So this one must vote in the same
         # groups, in the same order, and may gather in no other.
         for group in groups:
             native.note_process_group(group, local)
-        for source in link.sources:
-            if source.whole is None:
-                needed = _groups_for(source.local, source.spec, redistribution.replicated(source.spec))
-                if not all(map(native.has_process_group, needed)):
-                    return None
-        return redistribution.part_of(link.compute(), target)
+        missing = [source for source in link.sources if source.whole is None]
+        needed = [group for x in missing for group in _groups_for(x.local, x.spec, redistribution.replicated(x.spec))]
+        is_costly = any(
+            _is_spread(x) and x.spec.shape.numel() > _MOST_GATHERED_PER_ELEMENT * spec.shape.numel() for x in missing
+        )
+        # A rank's term of a partial sum cannot be told from the whole.
+        if _is_partial(target) or is_costly or not all(map(native.has_process_group, needed)):
+            return native.call_with_optional_collectives(as_usual)  # type: ignore[no-any-return]
+        whole = link.compute()
+        native.add_to_chain_digest(local, f"{link.digest} {_text_of(target)}")
+        return redistribution.part_of(whole, target)
+
+
+def _text_of(spec: Any) -> str:
+    return f"{spec.shape} {spec.placements} {spec.tensor_meta.dtype}"
+
+
+def _is_spread(source: Source) -> bool:
+    return not all(placement.is_replicate() for placement in source.spec.placements)
 
 
 def _is_in_a_chain(link: Source | Link) -> bool:
@@ -146,7 +167,7 @@ def _is_in_a_chain(link: Source | Link) -> bool:
 
 
 def _is_gathered(link: Link) -> bool:
-    spread = [x for x in link.sources if not all(placement.is_replicate() for placement in x.spec.placements)]
+    spread = list(filter(_is_spread, link.sources))
     return bool(spread) and all(source.whole is not None for source in spread)
 
 
@@ -180,8 +201,8 @@ def _groups_for(local: Tensor, spec: Any, target: Any) -> list[str]:
 def _watch_redistributions() -> None:
     native = runtime.load()
 
-    def redistribute(local: Tensor, spec: Any, target: Any) -> Tensor | None:
+    def redistribute(local: Tensor, spec: Any, target: Any, as_usual: Callable[[], Tensor]) -> Tensor:
         chains = native.chains()
-        return chains.redistribute(local, spec, target) if chains else None
+        return chains.redistribute(local, spec, target, as_usual) if chains else as_usual()
 
     redistribution.offer_redistributions(redistribute)

@@ -111,6 +111,8 @@ class Runtime:
     name_contents: Callable[[Tensor], str | None]
     note_process_group: Callable[[str, Tensor], None]
     has_process_group: Callable[[str], bool]
+    add_to_chain_digest: Callable[[Tensor, str], int]
+    call_with_optional_collectives: Callable[[_Function], Any]
     call_unrecorded: Callable[[_Function], Any]
     begin_group_loop: Callable[[list[Any], list[Any]], None]
     end_group_turn: Callable[[bool], None]

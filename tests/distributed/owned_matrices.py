@@ -14,6 +14,7 @@ import torch.distributed.checkpoint as checkpoint
 from sharding import (
     assert_alike,
     assert_batched,
+    clip,
     each,
     give_gradients,
     layers,
@@ -26,8 +27,10 @@ from sharding import (
 )
 from support import Each, has_reason, independent, row_by_row
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import foreach_backend as fb
 from foreach_backend import reasons
@@ -53,12 +56,12 @@ def polar(x):
     return u @ vh
 
 
-def gathering(work=orthogonalised):
+def gathering(work=orthogonalised, **options):
     def update(self, p):
         result = work(momentum(self, p).full_tensor())
         p.sub_(distribute_tensor(result, p.device_mesh, p.placements, src_data_rank=None), alpha=0.1)
 
-    return each(update)
+    return each(update, **options)
 
 
 def as_on_one_device(self, p):
@@ -169,6 +172,58 @@ def check_work_that_may_differ_is_never_shared():
     assert_shared(each(plain_state), uneven, 2, None)
 
 
+def assert_maps_alike(function, make, falls_back=False):
+    results = []
+    for way in (row_by_row, fb.foreach_map):
+        torch.manual_seed(0)
+        xs = make()
+        step = measured(lambda way=way, xs=xs: results.append(way(function, xs)))
+    assert_alike(*results)
+    assert step.fell_back == falls_back, str(step.report)
+    return step
+
+
+def check_chains_that_differ_between_ranks():
+    def edits(g, is_edited):
+        product = g @ g.T
+        if is_edited(product.to_local()):
+            product.to_local().mul_(2)
+        return product.full_tensor()
+
+    one_empty = partial(spread, [(9, 4)] * 6, dtype=torch.float64)
+    on_a_grid = partial(even, mesh=mesh_of(2, 2), placements=[Shard(0), Shard(1)])
+    assert_maps_alike(partial(edits, is_edited=torch.numel), one_empty, falls_back=True)
+    assert_maps_alike(partial(edits, is_edited=lambda x: RANK == 0), on_a_grid, falls_back=True)
+    assert_maps_alike(lambda g: (g @ g.T * (RANK + 1)).full_tensor(), even, falls_back=True)
+    assert_maps_alike(lambda g: (g.T @ g / (len(g.to_local()) + 1)).full_tensor(), one_empty, falls_back=True)
+
+
+def check_a_chain_means_what_its_ops_meant():
+    def under_autocast(g):
+        product = g.T @ g
+        with torch.autocast("cpu"):
+            return product.full_tensor()
+
+    assert_maps_alike(under_autocast, partial(spread, [(8, 4)] * 6))
+    assert_maps_alike(lambda g: (g.T @ g).fill_(1).full_tensor(), even)
+
+
+def check_a_small_product_of_a_tall_matrix_gathers_nothing():
+    step = assert_maps_alike(lambda g: (g.T @ g).full_tensor(), partial(spread, [(512, 4)] * 6, dtype=torch.float64))
+    assert step.collectives == 2 and not owned(step)
+
+
+def check_a_result_that_later_shared_work_writes():
+    def twice(g):
+        x = g.full_tensor()
+        product = x @ x.T
+        scale = (g.to_local() * product[:2].sum()).sum()
+        total = DTensor.from_local(scale, g.device_mesh, [Partial()]).full_tensor()
+        return product[:2].mul_(total) @ x
+
+    assert owned(assert_maps_alike(twice, uneven))
+
+
 def check_rates_that_differ():
     update = lambda self, p: p.sub_(orthogonalised(momentum(self, p)), alpha=0.1 * (RANK + 1))
     assert_shared(each(update), uneven, 4, (6, 24))
@@ -184,6 +239,22 @@ def check_two_dimensions():
             assert steps[-1].collectives <= 10, steps[-1]
 
 
+def check_tensor_parallelism_on_layers_that_are_not_square():
+    grid = mesh_of(2, 2)
+
+    def tensors():
+        model = torch.nn.Sequential(
+            *(torch.nn.Linear(*x, bias=False) for x in [(8, 16), (16, 8), (16, 64), (64, 16)] * 3)
+        )
+        plan = {str(at): (ColwiseParallel, RowwiseParallel)[at % 2]() for at in range(len(model))}
+        return list(fully_shard(parallelize_module(model.double(), grid["tp"], plan), mesh=grid["dp"]).parameters())
+
+    steps, _ = train(each(as_on_one_device), tensors, steps=2)
+    assert owned(steps[-1])[1] == 12, str(steps[-1].report)
+    give_gradients(ps := tensors(), 0)
+    assert owned(step := measured(independent(torch.optim.Muon(ps)).step))[1] == 12, str(step.report)
+
+
 def check_experts_need_no_collective():
     def update(self, p):
         m = momentum(self, p)
@@ -194,6 +265,7 @@ def check_experts_need_no_collective():
 
 def check_factorisations():
     assert_shared(gathering(polar), uneven, 4, (6, 24))
+    assert_shared(gathering(polar, begin=clip), uneven, 6, (6, 24))
     # Without room for their results they are made again, and each wave has a matrix for each rank.
     with mock.patch.dict(os.environ, {"FOREACH_BACKEND_MEMORY_MB": "0"} if RANK == 1 else {}):
         assert_shared(gathering(polar), uneven, 3 + 2 * 2 * 6, (6, 24))

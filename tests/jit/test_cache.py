@@ -1,5 +1,6 @@
 """The disk cache, and life without a compiler."""
 
+import errno
 import os
 import shutil
 import signal
@@ -188,6 +189,39 @@ def test_a_cache_path_that_is_a_file_names_the_remedy(tmp_path, monkeypatch):
     with pytest.raises(BuildError, match="FOREACH_BACKEND_CACHE_DIR"):
         cache.fetch("entry", write("code"))
     assert (tmp_path / "file").read_text() == "mine"
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP])
+def test_a_file_system_without_locks(tmp_path, monkeypatch, code):
+    monkeypatch.setenv("FOREACH_BACKEND_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr("fcntl.flock", mock.Mock(side_effect=OSError(code, "no locks")))
+    (live := tmp_path / f"user-{os.getuid()}/building-other~x").mkdir(parents=True, mode=0o700)
+    live.parent.chmod(0o700)
+    assert [cache.fetch("entry", write("code"))[1] for _ in range(2)] == [True, False] and live.exists()
+
+
+def test_a_refused_cache_is_named_before_the_missing_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("FOREACH_BACKEND_CACHE_DIR", str(tmp_path))
+    (tmp_path / "user-0").mkdir()
+    (tmp_path / "user-0").chmod(0o775)
+    (tmp_path / "user-0/entry").touch()
+    monkeypatch.setattr(os, "getuid", lambda: 4321)
+    monkeypatch.setattr(cache, "_own_folder", lambda: tmp_path)
+    with pytest.raises(BuildError, match=r"^the filled cache in .* other users can write.*no compiler"):
+        cache.fetch("entry", mock.Mock(side_effect=BuildError("no compiler")))
+
+
+@pytest.mark.parametrize("script", ["kill -9 $$", "echo fatal error: Killed signal terminated program cc1plus; exit 1"])
+def test_a_compiler_that_is_killed(tmp_path, script):
+    with pytest.raises(BuildError, match=r"was killed.*MAX_JOBS=1"):
+        toolchain.run(["sh", "-c", script], tmp_path)
+
+
+def test_the_runtime_s_build_obeys_max_jobs(tmp_path, monkeypatch):
+    monkeypatch.setenv("MAX_JOBS", "1")
+    with mock.patch.object(toolchain, "run", side_effect=BuildError) as run, pytest.raises(BuildError):
+        runtime_build.build(tmp_path)
+    assert "-j1" in run.call_args.args[0]
 
 
 def test_without_a_compiler_there_is_one_warning_and_right_results(tmp_path):

@@ -49,6 +49,33 @@ def test_an_install_runs_outside_the_checkout(source, tmp_path):
     ]
 
 
+def test_a_wheel_with_the_runtime_builds_none(tmp_path):
+    copy, site, cache = tmp_path / "copy", tmp_path / "site", tmp_path / "cache"
+    shutil.copytree(
+        ROOT, copy, symlinks=True, ignore=lambda at, names: set(names) - {*SHIPPED, "tools"} if Path(at) == ROOT else []
+    )
+    subprocess.run([sys.executable, "tools/build_wheel.py"], check=True, cwd=copy)
+    (wheel,) = copy.glob("dist/*linux*.whl")
+    subprocess.run([sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, wheel], check=True)
+    code = """
+import torch, foreach_backend as fb
+optimizer = fb.fuse(torch.optim.AdamW(ps := [torch.ones(3) for _ in range(8)]))
+for p in ps:
+    p.grad = torch.ones(3)
+with fb.explain() as report:
+    optimizer.step()
+print(report.launches, fb.jit.runtime.load().__file__)
+"""
+    launches, file = python(
+        code, cwd=tmp_path, PYTHONPATH=str(site), FOREACH_BACKEND_CACHE_DIR=str(cache)
+    ).stdout.split()
+    assert int(launches) > 0 and file.startswith(str(site)) and not list(cache.glob("*/runtime-*"))
+    other_torch = (
+        "import torch; torch.__version__ += '.1'; import foreach_backend as fb; print(fb.jit.runtime.is_built())"
+    )
+    assert python(other_torch, cwd=tmp_path, PYTHONPATH=str(site)).stdout.strip() == "False"
+
+
 def test_the_self_check_fails_on_a_mismatch(capsys):
     def differs_when_fused(ps, gs, vs):
         return [p + next(offsets) for p in ps]

@@ -129,11 +129,13 @@ void bind_records(py::module_& module) {
       .def("coverage", &coverage_for_python)
       .def("order", &order_of)
       .def("has_room_for_an_audit", &has_room_for_an_audit)
-      .def_property_readonly("process_groups", [](const Record& record) {
-        py::list groups;
-        for (const auto& [name, device] : record.process_groups) groups.append(py::make_tuple(name, to_python(device)));
-        return groups;
-      })
+      .def_property_readonly("process_groups",
+                             [](const Record& record) {
+                               py::list groups;
+                               for (const auto& [name, device] : record.process_groups)
+                                 groups.append(py::make_tuple(name, to_python(device)));
+                               return groups;
+                             })
       .def_readonly("collective_plan", &Record::collective_plan);
   py::class_<Recording>(module, "Recording", py::module_local())
       .def_property_readonly("record", &Recording::record)
@@ -154,9 +156,14 @@ void bind_records(py::module_& module) {
       .def_readonly("reached_an_original", &Recording::reached_an_original)
       .def("swap_counters", [](Recording& x) { x.counters.swap(); })
       .def("identify", &identify)
-      .def_property_readonly("owned_and_shared", [](const Recording& x) { return std::pair(x.placement().owned_rows, x.placement().shared_rows); })
-      .def("try_shared_work", [](Recording& x, py::handle agreement) { return x.try_shared_work(to_agreement(agreement)); })
-      .def("commit", [](Recording& x, py::handle finish, py::handle agreement) { return x.commit(finish, to_agreement(agreement)); });
+      .def_property_readonly(
+          "owned_and_shared",
+          [](const Recording& x) { return std::pair(x.placement().owned_rows, x.placement().shared_rows); })
+      .def("try_shared_work",
+           [](Recording& x, py::handle agreement) { return x.try_shared_work(to_agreement(agreement)); })
+      .def("commit", [](Recording& x, py::handle finish, py::handle agreement) {
+        return x.commit(finish, to_agreement(agreement));
+      });
   module.def("record_step", &record_step);
   module.def("record_function", &record_function);
 }
@@ -219,8 +226,17 @@ void bind_chains(py::module_& module) {
     const at::Tensor& tensor = THPVariable_Unpack(given.ptr());
     const Value* const value = is_ordinary(tensor) ? recorder()->find(tensor) : nullptr;
     if (!value || !value->is_symbolic || value->is_ragged || value->owner.is_uniform()) return py::none();
-    return py::str(c10::str(recorder()->index_of(*value), ' ', value->writes, ' ', tensor.storage_offset(), tensor.sizes(),
-                            tensor.strides(), tensor.scalar_type()));
+    return py::str(c10::str(recorder()->index_of(*value), ' ', value->writes, ' ', tensor.storage_offset(),
+                            tensor.sizes(), tensor.strides(), tensor.scalar_type()));
+  });
+  module.def("add_to_chain_digest", [](py::handle tensor, const std::string& text) {
+    Word& digest = recorder()->record.chain_digests[recorder()->find(THPVariable_Unpack(tensor.ptr()))->owner];
+    return digest = mixed(digest + 1, std::hash<std::string>()(text));
+  });
+  module.def("call_with_optional_collectives", [](py::handle function) {
+    const auto restore =
+        c10::make_scope_exit([&flag = recorder()->makes_optional_collectives = true] { flag = false; });
+    return function();
   });
   module.def("call_unrecorded", [](py::handle function) {
     const NotRecording plain;
@@ -271,12 +287,13 @@ void bind_speculation(py::module_& module) {
       .def(py::init<>())
       .def("__enter__", [](py::handle) { hold_signals(); })
       .def("__exit__", [](py::handle, py::handle, py::handle, py::handle) { release_signals(); });
-  module.def("prepare_speculation", [](py::object facts, py::object dropped, py::object attribute_trap, py::object ranks) {
-    ranks_helper = ranks.release();
-    fact_finder = facts.release();
-    dropped_speculation = dropped.release();
-    trap_for_attribute = attribute_trap.release();
-  });
+  module.def("prepare_speculation",
+             [](py::object facts, py::object dropped, py::object attribute_trap, py::object ranks) {
+               ranks_helper = ranks.release();
+               fact_finder = facts.release();
+               dropped_speculation = dropped.release();
+               trap_for_attribute = attribute_trap.release();
+             });
   module.def("prepare_dtensors",
              [](py::object type, py::object name_of_field, py::object propagation, py::object masking) {
                sharding_propagation = propagation.release();

@@ -80,7 +80,8 @@ struct Compute {
 
 // An op of the trace that communicates.
 struct Collective {
-  int group;  // An index into the record's process groups.
+  int group;         // An index into the record's process groups.
+  bool is_optional;  // It serves DTensor's own share of a chain of products, and need not run if that is of no use.
 };
 
 // Lays out one vector with an element for each term of each row, in the order of the plain loop. A total is an op that

@@ -110,7 +110,8 @@ struct Record {
   std::vector<Outcome> outcomes;  // By cohort.
   std::vector<SharedUse> shared_reads;
   std::vector<ProcessGroup> process_groups;  // In the order in which the plain run first uses them.
-  bool is_row_by_row = true;                // All ops of one representative come before those of the next.
+  std::map<Owner, Word> chain_digests;       // Of the whole tensors that have taken the place of DTensor's collectives.
+  bool is_row_by_row = true;                 // All ops of one representative come before those of the next.
 
   // These are the results of passes.
   std::vector<int> rounds;  // Empty unless rows overlap. For each row, how many rounds of rows must run before it.

@@ -36,7 +36,10 @@ void drop_needless_ops(const Record& record, std::vector<Moment>& moments) {
   for (size_t at = moments.size(); at-- > 0;) {
     const Instruction& instruction = record.instructions[at];
     const Solution* const solution = instruction.as<Solution>();
-    bool is_needed = solution ? solution->may_raise : !instruction.as<Compute>();
+    const Collective* const collective = instruction.as<Collective>();
+    bool is_needed = solution     ? solution->may_raise
+                     : collective ? !collective->is_optional
+                                  : !instruction.as<Compute>();
     record.for_each_use(instruction, [&](int value, bool writes) { is_needed |= writes && is_used[value]; });
     if (is_needed) record.for_each_use(instruction, [&](int value, bool) { is_used[value] = true; });
     if (!is_needed || solution) moments[at] = CollectivePlan::kNever;
@@ -79,7 +82,13 @@ void place_instructions(const Record& record, c10::ArrayRef<Moment> moments, Col
   const Recomputation recomputation = find_recomputation(record, moments);
   std::set<std::pair<Moment, int>> runs = recomputation.repeats;
   for (size_t index = 0; index < moments.size(); ++index) {
-    if (record.instructions[index].op != kNone && moments[index] != CollectivePlan::kNever) runs.emplace(moments[index], index);
+    if (record.instructions[index].op != kNone && moments[index] != CollectivePlan::kNever)
+      runs.emplace(moments[index], index);
+  }
+  std::map<Owner, Word> counts;
+  std::map<int, Word> ordinals;  // Ranks must leave out the same optional collectives.
+  for (const auto [cohort, index] : record.events<Collective>()) {
+    if (record.instructions[index].as<Collective>()->is_optional) ordinals[index] = ++counts[Owner::of(cohort)];
   }
   plan.lives.resize(record.values.size());
   for (const auto& [at, index] : runs) {
@@ -89,11 +98,13 @@ void place_instructions(const Record& record, c10::ArrayRef<Moment> moments, Col
     plan.sections[at.section].instructions[at].push_back(index);
     record.for_each_use(instruction, [&](int value, bool writes) {
       CollectivePlan::Life& life = plan.lives[value];
-      if (!recomputation.values[value]) life = {std::min(life.first, at), writes ? std::min(life.first_write, at) : life.first_write, at};
+      if (!recomputation.values[value])
+        life = {std::min(life.first, at), writes ? std::min(life.first_write, at) : life.first_write, at};
     });
     if (!at.communicates()) continue;
     Word& digest = plan.sections[at.section].digests[instruction.owner.slot(record.cohorts.size())];
-    digest = mixed(digest + 1, digest_of(record, record.trace.ops[instruction.op], instruction.as<Collective>()->group, at.level));
+    digest = mixed(digest + 1 + ordinals[index],
+                   digest_of(record, record.trace.ops[instruction.op], instruction.as<Collective>()->group, at.level));
   }
   // A shard that goes to one rank alone is sent when the shared work begins.
   for (const CollectivePlan::SharedWork& work : plan.shared) {
@@ -102,19 +113,32 @@ void place_instructions(const Record& record, c10::ArrayRef<Moment> moments, Col
   }
 }
 
-// A trial undoes nothing, so it must be over before any uniform op runs. A factorisation that no trial covers is left to
-// the dry runs, which refuse one that needs a collective.
+// A trial undoes nothing. It copies the rows' tensors wave by wave, so it can write those only in its last section.
+bool can_be_tried(const Record& record, const CollectivePlan& plan) {
+  for (size_t at = 0; at < record.values.size(); ++at) {
+    const Value& value = record.values[at];
+    const Moment written = plan.lives[at].first_write;
+    if (written > plan.end_of_trial) continue;
+    if (value.owner.is_uniform() ? value.origin != Value::kMade || value.has_contents
+                                 : is_private_in_trial(record, plan, at) && written.section < plan.end_of_trial.section)
+      return false;
+  }
+  return true;
+}
+
+// A factorisation that no trial covers is left to the dry runs, which refuse one that needs a collective.
 void plan_trial(const Record& record, c10::ArrayRef<Moment> moments, CollectivePlan& plan) {
-  if (plan.shared.empty() || !plan.sections[0].instructions.empty()) return;
   Moment solved;
   for (size_t at = 0; at < moments.size(); ++at) {
     const Instruction& instruction = record.instructions[at];
-    if (instruction.op != kNone && is_solver(record.trace.ops[instruction.op].signature->op->role)) solved = moments[at];
+    if (instruction.op != kNone && is_solver(record.trace.ops[instruction.op].signature->op->role))
+      solved = moments[at];
     const Solution* const solution = instruction.as<Solution>();
-    if (!solution || !solution->may_raise || solved.turn != CollectivePlan::kShared || solved.section != 1) continue;
+    if (!solution || !solution->may_raise || solved.turn != CollectivePlan::kShared) continue;
     plan.tried.push_back(at);
     plan.end_of_trial = std::max(plan.end_of_trial, solved);
   }
+  if (!can_be_tried(record, plan)) plan.tried.clear();
 }
 
 // Rows and sections without collectives stay out of the digests, since other ranks need not have them.
@@ -133,9 +157,14 @@ void add_digests(const Record& record, CollectivePlan& plan) {
     for (const Seat& seat : seats) {
       if (!section.digests[seat.cohort]) continue;
       plan.digest = mixed(plan.digest + 2, section.digests[seat.cohort]);
-      all_shared = mixed(all_shared + 1, shared[{at, seat.cohort}]);
+      all_shared = mixed(all_shared + 1 + (int(at) == plan.end_of_trial.section), shared[{at, seat.cohort}]);
     }
     if (plan.digest != before) plan.digest = mixed(plan.digest, 3);
+  }
+  // A rank that has edited its shard in mid-chain, or has used a number of its own there, gathers other tensors.
+  for (const Seat& seat : seats) {
+    const auto found = record.chain_digests.find(Owner::of(seat.cohort));
+    if (found != record.chain_digests.end()) plan.digest = mixed(plan.digest + 4, found->second);
   }
   if (!plan.shared.empty()) plan.shared_digest = all_shared | 1;
 }

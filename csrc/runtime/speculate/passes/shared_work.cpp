@@ -41,13 +41,16 @@ class SharedWorkFinder {
 
   // `level` has the local ops of one cohort and moment. If there is such work, this gives them their turns.
   std::optional<SharedWork> find(const std::vector<int>& level) {
-    const auto first = std::ranges::find_if(level, [&](int at) { return is_costly(at) && can_share(at, ~uint64_t(0)); });
+    const auto first =
+        std::ranges::find_if(level, [&](int at) { return is_costly(at) && can_share(at, ~uint64_t(0)); });
     if (first == level.end()) return {};
-    SharedWork work{record_.instructions[*first].owner.cohort(), std::countr_zero(replicas_[*first].groups),
+    SharedWork work{record_.instructions[*first].owner.cohort(),
+                    std::countr_zero(replicas_[*first].groups),
                     {moments_[*first].section, moments_[*first].level, CollectivePlan::kShared}};
     std::tie(work.rank, work.ranks) = place_in_group(record_.process_groups[work.group].first);
     const c10::Device device = record_.trace.call_of(record_.trace.ops[record_.instructions[*first].op]).device;
-    if (work.ranks < 2 || device != record_.process_groups[work.group].second || !communicates_in_its_section(work)) return {};
+    if (work.ranks < 2 || device != record_.process_groups[work.group].second || !communicates_in_its_section(work))
+      return {};
     const std::set<int> members = choose_members(level, uint64_t(1) << work.group);
     if (!take_turns(level, members)) return {};
     work.instructions.assign(members.begin(), members.end());
@@ -61,7 +64,8 @@ class SharedWorkFinder {
   // What follows from no collective may have been computed in a dry run already. A cell has no storage to send.
   bool can_share(int at, uint64_t groups) const {
     bool can = (replicas_[at].groups & groups) && replicas_[at].follows_collective;
-    record_.for_each_use(record_.instructions[at], [&](int value, bool writes) { can &= !(writes && is_a_cell_[value]); });
+    record_.for_each_use(record_.instructions[at],
+                         [&](int value, bool writes) { can &= !(writes && is_a_cell_[value]); });
     return can;
   }
 
@@ -79,7 +83,8 @@ class SharedWorkFinder {
     record_.trace.for_each_input(op, [&](int at) {
       const View& view = record_.trace.views[at];
       const int value = record_.value_at(at);
-      takes |= value != kNone && view.layout->count * c10::elementSize(view.dtype) < record_.values[value].storage.nbytes();
+      takes |=
+          value != kNone && view.layout->count * c10::elementSize(view.dtype) < record_.values[value].storage.nbytes();
     });
     return takes;
   }
@@ -95,8 +100,8 @@ class SharedWorkFinder {
       if (!is_costly(at) && (!goes_on || takes_a_part(record_.trace.ops[instruction.op]))) continue;
       members.insert(at);
       record_.for_each_use(instruction, [&](int value, bool writes) {
- if (writes) made.insert(value);
- });
+        if (writes) made.insert(value);
+      });
     }
     for (int at : level | std::views::reverse) {
       bool is_needed = members.contains(at);
@@ -152,7 +157,8 @@ class SharedWorkFinder {
           add(replicas_[users[0]].name);
         }
         if (!writes || !written.insert(index).second || is_private) return;
-        work.results.push_back({index, outlives || value.has_contents || !is_member(users[0]) ? kNone : window_on(index, members)});
+        work.results.push_back(
+            {index, outlives || value.has_contents || !is_member(users[0]) ? kNone : window_on(index, members)});
         add(mixed(written.size(), value.storage.nbytes()));
       });
     }
@@ -165,7 +171,8 @@ class SharedWorkFinder {
            record_.trace.ops[instruction.op].signature->op->role == Role::AllGathers;
   }
 
-  // A kernel takes any strides, so a rank can hold just the part that its kernels use. An opaque op has fixed strides.
+  // A kernel takes any strides, so a rank can hold just the part that its kernels use. An opaque op has fixed strides,
+  // and an op that writes the value may be shared work itself.
   int window_on(int value, const std::set<int>& members) const {
     const Trace& trace = record_.trace;
     int window = kNone;
@@ -174,15 +181,16 @@ class SharedWorkFinder {
       if (record_.value_at(at) != value) return;
       if (window == kNone || !trace.views[window].layout->count) window = at;
       const View &own = trace.views[at], &first = trace.views[window];
-      fits &= !own.layout->count || (own.begin == first.begin && own.layout == first.layout && own.dtype == first.dtype &&
-                                     own.layout->distinct && own.layout->sizes.size() <= kMostWindowDims);
+      fits &=
+          !own.layout->count || (own.begin == first.begin && own.layout == first.layout && own.dtype == first.dtype &&
+                                 own.layout->distinct && own.layout->sizes.size() <= kMostWindowDims);
     };
     for (int at : users_[value]) {
       if (members.contains(at)) continue;
       const Op& op = trace.ops[record_.instructions[at].op];
       fits &= !op.is_opaque();
       trace.for_each_input(op, see);
-      std::ranges::for_each(trace.outputs(op), see);
+      fits &= record_.value_at(op.output) != value;
     }
     return fits ? window : kNone;
   }

@@ -42,6 +42,7 @@ Needs needs_of(const Record& record, const CollectivePlan& plan, c10::ArrayRef<C
   // The operand of a collective is packed with those of other rows, and torch copies that once more.
   for (const auto [cohort, at] : record.events<Collective>()) {
     const auto [operand, result] = ends_of(at);
+    if (plan.lives[result].first == CollectivePlan::kNever) continue;
     needs.held[plan.lives[result].first.section][cohort] += 2 * bytes[operand] + bytes[result];
   }
   for (size_t at = 0; at < plan.lives.size(); ++at) {
@@ -52,7 +53,7 @@ Needs needs_of(const Record& record, const CollectivePlan& plan, c10::ArrayRef<C
     const bool is_copied = !is_temporary && !shared.empty() && is_private_in_trial(record, plan, at);
     if (!is_copied && !(is_temporary && plan.lives[at].is_stored())) continue;
     if (is_copied || first.section == last.section) {
-      needs.held[first.section][value.owner.cohort()] += bytes[at];
+      needs.held[(is_copied ? first_write : first).section][value.owner.cohort()] += bytes[at];
     } else {
       needs.for_all += bytes[at] * record.width(value.owner);
     }
@@ -60,7 +61,8 @@ Needs needs_of(const Record& record, const CollectivePlan& plan, c10::ArrayRef<C
   return needs;
 }
 
-CollectivePlan::Waves waves_for(const Record& record, CollectivePlan& plan, c10::ArrayRef<CollectivePlan::SharedWork> shared) {
+CollectivePlan::Waves waves_for(const Record& record, CollectivePlan& plan,
+                                c10::ArrayRef<CollectivePlan::SharedWork> shared) {
   const Needs needs = needs_of(record, plan, shared);
   const c10::Device device = record.process_groups[0].second;
   const double allowed = BatchRoom::allowance_for(policy::kCollectiveEighths, device),
@@ -78,7 +80,8 @@ CollectivePlan::Waves waves_for(const Record& record, CollectivePlan& plan, c10:
       int64_t share = std::ceil(std::min(own / for_wave, 2.0) * CollectivePlan::kWholeWave);
       // A wave gives all ranks equally many rows, and at least one: the plain loop holds a whole matrix too.
       if (const int64_t ranks = sharing_ranks[{section, seat.cohort}])
-        share = CollectivePlan::kWholeWave / (ranks * std::clamp<int64_t>(for_wave / own / ranks, 1, CollectivePlan::kWholeWave / ranks));
+        share = CollectivePlan::kWholeWave /
+                (ranks * std::clamp<int64_t>(for_wave / own / ranks, 1, CollectivePlan::kWholeWave / ranks));
       bytes += own;
       total += waves.shares.emplace_back(share);
     }
@@ -95,7 +98,8 @@ CollectivePlan::Waves waves_for(const Record& record, CollectivePlan& plan, c10:
 
 bool is_private_in_trial(const Record& record, const CollectivePlan& plan, int index) {
   const Value& value = record.values[index];
-  return !plan.tried.empty() && value.owner.is_cohort() && value.is_symbolic && plan.lives[index].first_write <= plan.end_of_trial &&
+  return !plan.tried.empty() && value.owner.is_cohort() && value.is_symbolic &&
+         plan.lives[index].first_write <= plan.end_of_trial &&
          (value.origin == Value::kRow || is_made_for_each_row(value));
 }
 

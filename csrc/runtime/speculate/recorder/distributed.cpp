@@ -55,7 +55,8 @@ bool Recorder::run_collective(Operator& op, BoxedCall& call) {
                 ranks = place_in_group(arguments[3].toStringRef()).second;
   const at::Tensor parts = operand.unflatten(cut, {ranks, operand.size(cut) / ranks}).movedim(cut, 0);
   const at::Tensor arrived = record_collective(op, {parts.reshape({ranks, parts.numel() / ranks}), 0, 0, arguments[3]});
-  call.give(arrived.view(parts.sizes()).movedim(0, joined).clone(c10::MemoryFormat::Contiguous).flatten(joined, joined + 1));
+  call.give(
+      arrived.view(parts.sizes()).movedim(0, joined).clone(c10::MemoryFormat::Contiguous).flatten(joined, joined + 1));
   return true;
 }
 
@@ -64,7 +65,8 @@ at::Tensor Recorder::record_collective(Operator& op, torch::jit::Stack arguments
   Returns returns;
   if (const TraceLock lock; const Reason* why = record_opaque(op, arguments, reasons::kUnsupportedSpelling, returns))
     fail(op.name, why);
-  record.instructions.back().what = Collective{note_process_group(arguments.back().toStringRef(), arguments[0].toTensor().device())};
+  record.instructions.back().what = Collective{
+      note_process_group(arguments.back().toStringRef(), arguments[0].toTensor().device()), makes_optional_collectives};
   return std::move(returns[0]).toTensor();
 }
 

@@ -94,11 +94,12 @@ class Recorder final : public Speculation {
 
   Owner running_row;       // The cohort, where the function is called for one at a time.
   py::object number_mark;  // Each lazy number holds this object, so its reference count tells if one is still alive.
-  py::object chains;  // See chains.cpp.
+  py::object chains;       // See chains.cpp.
   py::object wanted_attribute;       // The name of a tensor's attribute that the speculation failed for want of.
   std::vector<const void*> proxies;  // The Python objects whose identity is not that of the row's.
   std::vector<std::pair<const void*, const void*>> copies;  // Copies of an optimizer's parts, with their originals.
   bool hashes_proxies = false;
+  bool makes_optional_collectives = false;
   bool has_lone_stack = false;  // The step has stacked a single element, which may or may not be a total.
   int loop_start = 0;           // In a loop over merged groups: how many values there were before it. Otherwise 0.
 

@@ -35,14 +35,17 @@ class CoalescedCall {
     std::vector<int64_t> widths;
     for (const c10::Storage& storage : received_) {
       if (!storage.data()) storage.set_data_ptr_noswap(allocate(storage.nbytes(), call_.device));
-      widths.push_back(parts.emplace_back(as_matrix(storage, role_ == Role::AllGathers || role_ == Role::AllToAlls)).size(1));
+      widths.push_back(
+          parts.emplace_back(as_matrix(storage, role_ == Role::AllGathers || role_ == Role::AllToAlls)).size(1));
     }
     at::split_with_sizes_copy_out(parts, result.view({parts[0].size(0), result.numel() / parts[0].size(0)}), widths, 1);
   }
 
  private:
   at::Tensor as_matrix(const c10::Storage& storage, bool has_a_row_per_rank) const {
-    const int64_t rows = !has_a_row_per_rank ? 1 : role_ == Role::AllToAlls ? call_.operands[0].geometry.sizes[0] : call_.arguments.end()[-2].toInt();
+    const int64_t rows = !has_a_row_per_rank        ? 1
+                         : role_ == Role::AllToAlls ? call_.operands[0].geometry.sizes[0]
+                                                    : call_.arguments.end()[-2].toInt();
     return tensor_on(storage, dtype_, contiguous({rows, int64_t(storage.nbytes() / c10::elementSize(dtype_)) / rows}));
   }
 
@@ -62,7 +65,8 @@ class CoalescedCall {
 class CollectiveRun {
  public:
   // With `keeper` it is a trial, which runs all instructions up to its end, and leaves its results there.
-  CollectiveRun(Placement& placement, c10::ArrayRef<int> chosen, const Agreement& agreement, Placement* keeper = nullptr)
+  CollectiveRun(Placement& placement, c10::ArrayRef<int> chosen, const Agreement& agreement,
+                Placement* keeper = nullptr)
       : record_(placement.record), placement_(placement), chosen_(chosen), agreement_(agreement), keeper_(keeper) {
     for (size_t at = 0; at < plan_.lives.size(); ++at) {
       const Value& value = record_.values[at];
@@ -70,7 +74,7 @@ class CollectiveRun {
       const bool is_stored = plan_.lives[at].is_stored() && value.origin == Value::kMade && value.owner.is_cohort();
       if ((is_stored && place.own.empty() && !place.cells) || (keeper && is_private_in_trial(record_, plan_, at))) {
         temporaries_.push_back(at);
-        place.own.resize(record_.width(value.owner));
+        if (value.origin != Value::kRow) place.own.resize(record_.width(value.owner));
       }
     }
     for (const SharedWork& work : agreement.shares_work ? c10::ArrayRef(plan_.shared) : c10::ArrayRef<SharedWork>()) {
@@ -124,7 +128,9 @@ class CollectiveRun {
     for (const auto& [now, instructions] : section.instructions) {
       if (keeper_ && now > plan_.end_of_trial) break;
       for (int index : temporaries_) {
-        if (plan_.lives[index].first == now) make_storages(index, rows);
+        const CollectivePlan::Life& life = plan_.lives[index];
+        if (now == (record_.values[index].origin == Value::kRow ? life.first_write : life.first))
+          make_storages(index, rows);
       }
       std::vector<int> wanted;
       if (now.communicates()) {
@@ -145,10 +151,12 @@ class CollectiveRun {
   void make_storages(int index, const RowSet& rows) {
     const Value& value = record_.values[index];
     placement_[index].window.reset();
+    placement_[index].own.resize(record_.width(value.owner));
     for (size_t at = 0; at < rows.width(value.owner); ++at) {
       const int member = rows.member(value.owner, at);
       c10::Storage& own = placement_[index].own[member];
-      own = value.has_contents ? copy_of(value.storage) : unallocated_storage(value.storage.nbytes(), value.storage.device());
+      own = value.has_contents ? copy_of(value.storage)
+                               : unallocated_storage(value.storage.nbytes(), value.storage.device());
       if (value.origin != Value::kRow) continue;
       const Communicating copying(record_);
       const auto [storage, begin] = keeper_->memory_of(index, member);
@@ -158,6 +166,8 @@ class CollectiveRun {
 
   void free_storages(int index, const RowSet& rows) {
     const Owner owner = record_.values[index].owner;
+    // Until the next wave writes its copy of a row's tensor, it reads the real one.
+    if (record_.values[index].origin == Value::kRow) return placement_[index].own.clear();
     for (size_t at = 0; at < rows.width(owner); ++at) placement_[index].own[rows.member(owner, at)] = {};
   }
 
@@ -270,6 +280,9 @@ std::exception_ptr run_with_collectives(Placement& placement, c10::ArrayRef<int>
 
 bool run_trial(Placement& placement, const Agreement& agreement) {
   Placement scratch(placement.record, placement.rows);
+  for (const Instruction& instruction : scratch.record.instructions) {
+    if (const Gather* const gather = instruction.as<Gather>()) scratch.place_terms(*gather);
+  }
   CollectiveRun run(scratch, {}, agreement, &placement);
   run_or_raise(run);
   return !run.has_failed && !run.interrupted;

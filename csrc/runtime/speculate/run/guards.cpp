@@ -67,7 +67,11 @@ void GuardChecker::solve() {
   }
   if (wanted.empty()) return;
   const events::Stopwatch running(/*counts=*/false);
-  compute(std::move(wanted));
+  try {
+    compute(std::move(wanted));
+  } catch (const Refusal& why) {
+    throw Refusal{why.reason == reasons::kReadsCollective ? reasons::kFactorisesCollective : why.reason};
+  }
 }
 
 // The terms of each gather get a run of their own. So no run has to store the rows' temporaries until a total is known.
