@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import itertools
 import time
 import tracemalloc
@@ -175,22 +176,25 @@ def kinds(settings: Settings) -> Rows:
     cases = {"1 group": (TINY, 148), "25 groups": (TINY, 6), "148 groups": (TINY, 1), "150 shapes": (unlike, 150)}
     for (name, (shapes, size)), kind in itertools.product(cases.items(), (torch.optim.AdamW, torch.optim.SGD)):
         ready, want = {}, None
-        for way, wrap in {"fused=True": None, "fuse(optimizer)": fb.fuse}.items():
+        for way, wrap in {"fused=True": None, "foreach=True": None, "fuse(optimizer)": fb.fuse}.items():
             ps, gs = random_lists(2, shapes, torch.float32, settings.device)
             for p, g in zip(ps, gs):
                 p.grad = g
             groups = [{"params": ps[at : at + size], "lr": 1e-3 * 0.99**at} for at in range(0, len(ps), size)]
             options = {"momentum": 0.9} if kind is torch.optim.SGD else {}
-            optimizer = wrap(kind(groups, **options)) if wrap else kind(groups, fused=True, **options)
+            optimizer = (
+                wrap(kind(groups, **options)) if wrap else kind(groups, **{way.removesuffix("=True"): True}, **options)
+            )
             ready[way] = partial(_step_at_a_new_rate, optimizer)
             ready[way]()
             assert agrees([ps], want := want or [ps]), f"wrong values from {way} in {name}"
         times = measure.interleaved(ready, settings.device, settings.rounds)
-        peer, ours = times.values()
+        peer, foreach, ours = times.values()
         yield {
             "optimizer": kind.__name__,
             "workload": name,
             "fused=True ms": peer * 1e3,
+            "foreach": peer / foreach,
             "fuse(optimizer)": peer / ours,
         }
 
@@ -238,7 +242,33 @@ def jobs(settings: Settings) -> Rows:
 
 def sharded(settings: Settings) -> Rows:
     """Steps on DTensors over two ranks, plain and with `independent=True`. Collectives are those of one step."""
-    yield from ranks.measure(settings.device, settings.rounds, settings.quick)
+    yield from ranks.measure(ranks.elementwise_steps, settings.device, settings.rounds, settings.quick)
+
+
+def sharded_muon(settings: Settings) -> Rows:
+    """Muon on 18 sharded matrices over two ranks, as speed-ups over the step that gathers each on both ranks."""
+    yield from ranks.measure(ranks.muons, settings.device, settings.rounds, settings.quick)
+
+
+def offload(settings: Settings) -> Rows:
+    """AdamW on the CPU, as under offload. Speed-ups over `fused=True`; DeepSpeed takes part if it is installed."""
+    ways: dict[str, Any] = {"fused=True": partial(torch.optim.AdamW, fused=True)}
+    ways["foreach=True"] = partial(torch.optim.AdamW, foreach=True)
+    if importlib.util.find_spec("deepspeed"):
+        ways["DeepSpeedCPUAdam"] = importlib.import_module("deepspeed.ops.adam").DeepSpeedCPUAdam
+    ways["fuse(optimizer)"] = lambda ps, **options: fb.fuse(torch.optim.AdamW(ps, **options))
+    for workload in ("resnet50", *["gpt2"] * (not settings.quick)):
+        ready, want = {}, None
+        for way, kind in ways.items():
+            ps, gs = random_lists(2, WORKLOADS[workload], torch.float32, "cpu")
+            for p, g in zip(ps, gs):
+                p.grad = g
+            ready[way] = kind(ps, lr=1e-3, weight_decay=0.01).step
+            ready[way]()
+            assert agrees([ps], want := want or [ps]), f"wrong values from {way}"
+        times = measure.interleaved(ready, "cpu", settings.rounds)
+        peer = times.pop("fused=True")
+        yield {"workload": workload, "fused=True ms": peer * 1e3} | {way: peer / own for way, own in times.items()}
 
 
 def whole_step(settings: Settings) -> Rows:
@@ -388,6 +418,8 @@ SUITES = {
         matrices,
         jobs,
         sharded,
+        sharded_muon,
+        offload,
         whole_step,
         first_calls,
         clamp_grid,

@@ -108,6 +108,11 @@ def dlpack_tables() -> list[object]:
     return [make() for make in makers]
 
 
+def code_that_counts_devices() -> object:
+    """It calls NVML by ctypes, and under a setting that Lightning makes, each stock optimizer's step runs it."""
+    return getattr(getattr(torch.cuda, "_raw_device_count_nvml", None), "__code__", None)
+
+
 def _matches(owner: object, pattern: str) -> Iterator[str]:
     first, _, rest = pattern.partition(".")
     for name in fnmatch.filter(vars(owner), first):

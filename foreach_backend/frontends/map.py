@@ -25,11 +25,11 @@ Result = TypeVar("Result")
 
 
 def foreach_map(function: Callable[..., Result], /, *lists: Iterable[Any], **shared: Any) -> list[Result]:
-    """Has the results and effects of `[function(*row, **shared) for row in zip(*lists, strict=True)]`.
+    """Has the results and effects of `[function(*items, **shared) for items in zip(*lists, strict=True)]`.
 
-    The function is called once for each class of like rows, and what it does there is repeated for the others. So
-    whatever it prints may appear only once for each class. Where that cannot be done the function is called for every
-    row, and `explain()` says why.
+    The function is called once for each kind of tensor, and what it does there is repeated for the others. So
+    whatever it prints may appear only once for each kind. Where that cannot be done the function is called for every
+    tensor, and `explain()` says why.
     """
     if not callable(function):
         raise TypeError(f"foreach_map() takes a function first, not an object of type {type(function).__name__}")
@@ -54,7 +54,7 @@ def foreach_map(function: Callable[..., Result], /, *lists: Iterable[Any], **sha
                 lacks_room = isinstance(refusal, NoRoom)
         # The loop runs after the `except`, whose traceback would hold the tensors that the rows are about to replace.
         if failure:
-            MAPPED.note(failure, "it ran row by row" + " in a block" * lacks_room)
+            MAPPED.note(failure, "it ran for every tensor" + " in a block" * lacks_room)
         with new_block() if lacks_room else Block():
             return [function(*row, **shared) for row in zip(*columns)]
 

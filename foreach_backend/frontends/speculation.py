@@ -241,9 +241,9 @@ def _probe() -> None:
         return examine(native.record_function(rows, function, {}))
 
     def probe() -> None:
-        assert not (why := record(lambda p: p.detach().shape).failure), f"a proxy cannot be used: {why}"
+        assert not (why := record(lambda p: p.detach().shape).failure), f"a tensor without values cannot be used: {why}"
         for use in (hash, lambda p: p.rate, lambda p: random.random(), lambda p: str(p.detach()[0].item())):
-            assert record(use).failure, "a speculation misses what it must notice"
+            assert record(use).failure, "a recording misses what it must notice"
         for read in (
             len,
             torch.numel,
@@ -251,13 +251,11 @@ def _probe() -> None:
             lambda p: p.data.size(0),
             lambda p: (p.detach() * 2).view(-1, 1).stride(),
         ):
-            assert record(read, (2, 4, 6)).failure, "a speculation misses that a size is read"
+            assert record(read, (2, 4, 6)).failure, "a recording misses that a size is read"
         scaled = record(lambda p: torch.sub(x := p.detach(), x, alpha=float(x[0])) * x[1].item())
         assert not scaled.failure, f"a lazy number cannot be passed to an op: {scaled.failure}"
         # The watcher trusts the globals of this package. Code that is compiled from a string counts as the user's.
-        assert record(eval("lambda p: seen.append(0)", {"seen": []})).changes, (
-            "a speculation misses a change to a global"
-        )
+        assert record(eval("lambda p: seen.append(0)", {"seen": []})).changes, "a recording misses a change to a global"
 
     native.side_by_side([probe], 1)  # a new thread has none of the caller's modes
 

@@ -129,7 +129,7 @@ class Runtime:
     prepare_eager: Callable[[object, list[Any], list[Any], list[Any], object, object, Tensor], None]
     hook_handoffs: Callable[[list[Any], _Function], None]
     hook_loader: Callable[[object], None]
-    hook_instances_of: Callable[[type], None]
+    hook_instances_of: Callable[[type, object], None]
     describe_extensions: Callable[[Sequence[str], Sequence[str]], None]
     registration_changes: Callable[[bool], int]
     mark_exported: Callable[[Tensor, bool], None]

@@ -34,13 +34,14 @@ def test_examples(name, capsys):
     assert "unfused ops: 0" in capsys.readouterr().out
 
 
-def test_the_fsdp2_example_under_torchrun():
+@pytest.mark.parametrize(("options", "text"), [((), "owned 4 of 8 matrices"), (("--offload",), "launches: 1, fused")])
+def test_the_fsdp2_example_under_torchrun(options, text):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     arguments = ("--master-addr", "127.0.0.1", "--master-port", port, "--nproc-per-node", 2, ROOT / "examples/fsdp2.py")
-    done = python("from torch.distributed.run import main; main()", *arguments, GLOO_SOCKET_IFNAME="lo")
-    assert "unfused ops: 0" in done.stdout
+    done = python("from torch.distributed.run import main; main()", *arguments, *options, GLOO_SOCKET_IFNAME="lo")
+    assert text in done.stdout
 
 
 def test_the_op_page_is_current():

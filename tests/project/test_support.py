@@ -34,8 +34,8 @@ def mapped(function, rows=None):
 
 def test_words_in_a_quoted_line_are_no_reason():
     with fb.explain() as report, fb.fuse():
-        torch.ones(3).nonzero(), "it writes a shared tensor, and it ran row by row"
-    assert reasons.WRITES_SHARED.text in str(report) and "row by row" in str(report)
+        torch.ones(3).nonzero(), "it writes a shared tensor, and it ran for every tensor"
+    assert reasons.WRITES_SHARED.text in str(report) and "for every tensor" in str(report)
     assert not has_reason(report, reasons.WRITES_SHARED) and not fell_back(report)
     assert has_reason(report, reasons.NO_FUSED_FORM) and not has_reason(report, reasons.OPAQUE)
 

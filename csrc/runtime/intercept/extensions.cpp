@@ -32,6 +32,7 @@ using NativeFunctions = Thunks<NativeFunction, policy::kMaxNativeFunctions>;
 // By the function that they stand in for. A thunk stands for itself, so that none is hooked twice.
 ska::flat_hash_map<void*, void*>& thunk_of = *new ska::flat_hash_map<void*, void*>;
 size_t hooked_extensions = 0;
+py::handle harmless_caller;  // The code of a Python function whose native calls reach no tensor.
 
 template <class Function>
 void redirect(Function& slot, Gives gives, Purpose purpose = Purpose::kAny) {
@@ -169,8 +170,19 @@ void note_loading(PyObject* executed) {
   if (any_block_is_open()) hook_new_extensions();
 }
 
+// Between that code and the native call there are at most two functions of ctypes.
+bool is_called_by_harmless_code() {
+  py::object frame = borrowed(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  for (int depth = 0; frame && depth < 3; ++depth) {
+    PyFrameObject* const own = reinterpret_cast<PyFrameObject*>(frame.ptr());
+    if (owned(reinterpret_cast<PyObject*>(PyFrame_GetCode(own))).is(harmless_caller)) return true;
+    frame = py::reinterpret_steal<py::object>(reinterpret_cast<PyObject*>(PyFrame_GetBack(own)));
+  }
+  return false;
+}
+
 PyObject* call_unrecorded(Call::Entry function, const Call& call) {
-  if (!wants_recording() || TraceLock::held()) return call.make(function);
+  if (!wants_recording() || TraceLock::held() || is_called_by_harmless_code()) return call.make(function);
   if (speculation) speculation->fail(reasons::kCallsNativeCode);
   if (events::listening) events::left_unfused("", reasons::kNativeCallee, events::current_site(), /*ops=*/0);
   flush_this_thread();
@@ -211,7 +223,8 @@ void hook_loader(py::handle function) {
            definition.ml_flags & METH_O ? Purpose::kExecutesModule : Purpose::kLoadsLibrary);
 }
 
-void hook_instances_of(py::handle type) {
+void hook_instances_of(py::handle type, py::object harmless) {
+  harmless_caller = harmless.release();
   const ternaryfunc call = reinterpret_cast<PyTypeObject*>(type.ptr())->tp_call;
   for (std::vector<py::handle> types{type}; !types.empty();) {
     PyTypeObject& each = *reinterpret_cast<PyTypeObject*>(types.back().ptr());

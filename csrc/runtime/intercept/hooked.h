@@ -30,7 +30,7 @@ void hook_new_extensions();
 void hook_loader(py::handle function);
 
 // For a class whose instances call any native address, as ctypes' functions do.
-void hook_instances_of(py::handle type);
+void hook_instances_of(py::handle type, py::object harmless_caller);
 
 // Takes `handoffs()` and `is_private` of foreach_backend/compat/threads.py.
 void hook_handoffs(py::handle functions, py::object exempts);

@@ -303,7 +303,7 @@ Recording::~Recording() {
     hide_memory(
         value.storage,
         "This tensor has no value: it was made for foreach_map or independent=True in a recording that was dropped, "
-        "and kept where that could not be undone. Return it, or keep it in its row.");
+        "and kept where that could not be undone. Return it, or keep it in the parameter's state.");
   }
 }
 

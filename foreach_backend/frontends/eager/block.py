@@ -93,7 +93,7 @@ def _prepare() -> None:
     overrides.prepare()
     native.prepare_eager(planner, hooked, tables, list(fast_paths()), grad, escapes.to_numpy(), _storage_slice())
     native.hook_handoffs(list(threads.handoffs()), threads.is_private)
-    native.hook_instances_of(extensions.FOREIGN_FUNCTION)
+    native.hook_instances_of(extensions.FOREIGN_FUNCTION, escapes.code_that_counts_devices())
     for loader in extensions.LOADERS:
         native.hook_loader(loader)
     inductor.wrap_compiled_calls(_unrecorded)

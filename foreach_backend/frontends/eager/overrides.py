@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 from pathlib import Path
 
-from ... import reasons
+from ... import config, reasons
 from ...compat import extensions, registrations
 from ...errors import Unfusable
 from ...jit import runtime
@@ -57,7 +57,7 @@ def _families(changes: int) -> frozenset[str]:
 @functools.cache
 def prepare() -> None:
     native = runtime.load()
-    # A library that links torch is taken for an extension. Ours link it too, so the cache's folders are exempt.
-    own_folders = str(Path(native.__file__).resolve().parent.with_name("user-"))
-    native.describe_extensions(extensions.SYMBOLS, [*extensions.folders_of_torch(), own_folders])
+    # A library that links torch is taken for an extension. Ours link it too, so those are exempt.
+    own = str(Path(native.__file__).resolve()), str(config.cache_dir().resolve() / "user-")
+    native.describe_extensions(extensions.SYMBOLS, [*extensions.folders_of_torch(), *own])
     registrations.watch(before=native.flush, after=functools.partial(native.registration_changes, True))

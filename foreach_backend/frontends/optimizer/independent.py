@@ -82,7 +82,7 @@ class Stepper:
             warnings.warn(
                 f"foreach_backend: {type(call.optimizer).__name__} breaks the promise of independent=True, since "
                 f"{failure.reason}. Its steps now run on every parameter. {unaudited} earlier steps were "
-                "not audited, and may differ from plain ones.",
+                "not checked, and may differ from plain ones.",
                 RuntimeWarning,
                 stacklevel=2,
             )

@@ -99,6 +99,20 @@ def test_a_function_that_an_extension_makes_later(case, load):
     check("eager", lambda ps: around(LATER[case](module))(ps), lists(1), launches=2)
 
 
+def test_counting_gpus_by_nvml_drops_no_record(monkeypatch):
+    """Lightning sets this variable, and every stock step then calls ctypes on a build for CUDA."""
+    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    optimizer = fb.fuse(torch.optim.AdamW(ps := with_gradients()))
+    plain = torch.optim.AdamW(copies := [p.detach().clone() for p in ps])
+    for p, copy in zip(ps, copies):
+        copy.grad = p.grad
+    with fb.explain() as report:
+        optimizer.step()
+    plain.step()
+    torch.testing.assert_close(ps, copies)
+    assert report.launches and not fell_back(report) and "native code" not in str(report)
+
+
 def test_a_hooked_function_keeps_its_hash(tmp_path):
     table = dict.fromkeys([extensions.load("by_c_api", tmp_path).scale, torch.add, torch.to_dlpack])
     with fb.fuse():

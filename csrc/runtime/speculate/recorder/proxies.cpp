@@ -59,7 +59,7 @@ RowProxies::RowProxies(Recorder& recorder, int cohort, const Borrowing& may_borr
     const at::Tensor& grad = THPVariable_Unpack(real[node]).grad();
     if (!grad.defined()) continue;
     const int found = find_real(wrapped(grad).ptr());
-    TORCH_CHECK(found != kNone, "a gradient was replaced while its row was read");
+    TORCH_CHECK(found != kNone, "a gradient was replaced while the step began");
     THPVariable_Unpack(objects[node].ptr()).mutable_grad() = THPVariable_Unpack(objects[found].ptr());
   }
 }
@@ -172,7 +172,7 @@ void RowProxies::dress(int node, int64_t begin) {
 void RowProxies::wrap(int node) {
   const at::Tensor& model = THPVariable_Unpack(real[node]);
   const int local = find_real(local_of(real[node]));
-  TORCH_CHECK(local != kNone, "a local tensor was replaced while its row was read");
+  TORCH_CHECK(local != kNone, "a local tensor was replaced while the step began");
   objects[node] = make_dtensor(objects[local], spec_of(real[node]), model.requires_grad(), model.is_inference());
   if (!is_like(THPVariable_Unpack(objects[node].ptr()), model)) throw Refusal{reasons::kHoldsOddTensor};
   disguise(node);
