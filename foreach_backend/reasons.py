@@ -303,9 +303,9 @@ DRAWS_AND_COMMUNICATES = side_effect("it draws random numbers beside its collect
 UNPROMISED_COLLECTIVES = Reason("it has collectives", "pass `independent=True` to `fuse` on all ranks")
 NO_GRID = Reason("its process groups are not the dimensions of one grid of ranks", "give each mesh a call of its own")
 LOST_VOTE = Reason("another rank runs plainly", "read the other ranks' reports")
-_ALIKE_ON_ALL_RANKS = "give all ranks the same ops and numbers between a gather and its shards, such as one rate"
-RANKS_WORK_APART = Reason("every rank worked on every matrix, since their ops or numbers differ", _ALIKE_ON_ALL_RANKS)
-RANKS_FACTORISE_APART = Reason("the ranks factorise different values after a collective", _ALIKE_ON_ALL_RANKS)
+_alike = partial(Reason, remedy="give all ranks the same ops and numbers between a gather and its shards")
+RANKS_WORK_APART = _alike("every rank worked on every matrix, since their ops or numbers differ")
+RANKS_FACTORISE_APART = _alike("the ranks factorise different values after a collective")
 FACTORISES_COLLECTIVE = Reason(
     "it factorises a matrix that depends on a collective, and that may differ between ranks",
     "keep the state that it factorises in DTensors, sharded or replicated; or call the `_ex` form",

@@ -31,7 +31,6 @@ from .eager import block, overrides
 
 if TYPE_CHECKING:
     from ..jit.native import Record, Recording
-    from .vote import Agreement
 
 NO_HOLD = contextlib.nullcontext()
 
@@ -77,8 +76,8 @@ class Speculation:
         self.recording.swap_counters()
         changes.redo(self.changes)
 
-    def commit(self, agreement: Agreement | None) -> Any:
-        """Runs the record on all rows, and gives the result of the user's call."""
+    def commit(self, agreement: object) -> Any:
+        """Runs the record on all rows, and gives the result of the user's call. `vote.agree_on` gives the agreement."""
         return self.recording.commit(None, agreement)
 
 

@@ -49,7 +49,7 @@ def _key(*sources: str) -> str:
     if missing := [path for path in headers if not path.exists()]:
         raise BuildError(f"torch's header {missing[0]} is missing; install a torch that has its headers")
     torch_classes = cache.digest(map(Path.read_bytes, headers))
-    return cache.digest([sysconfig.get_config_var("SOABI"), *toolchain.TORCH_BUILD, torch_classes, *sources, *_FLAGS])
+    return cache.digest([sysconfig.get_config_var("SOABI"), *toolchain.torch_build(), torch_classes, *sources, *_FLAGS])
 
 
 def build(folder: Path) -> Path:

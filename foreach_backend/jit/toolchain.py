@@ -19,7 +19,6 @@ from ..errors import BuildError
 from .cache import digest
 
 SOURCES = Path(__file__).parent.parent / "csrc"
-TORCH_BUILD = (torch.__version__, torch.version.git_version)
 TORCH_LIBRARIES = Path(torch.__file__).parent / "lib"
 # In a wheel they lie in the package. Conda links the libraries there from its prefix, and leaves the headers behind.
 TORCH_HEADERS = (TORCH_LIBRARIES / "libc10.so").resolve().parent.parent / "include"
@@ -50,8 +49,12 @@ def sources_digest(folder: str) -> str:
     return digest(part for path in files for part in (path.name, path.read_bytes()))
 
 
+def torch_build() -> tuple[str, str]:
+    return torch.__version__, torch.version.git_version
+
+
 def build_key(*parts: str) -> str:
-    return digest([*parts, *TORCH_BUILD, platform.machine(), *platform.libc_ver()])
+    return digest([*parts, *torch_build(), platform.machine(), *platform.libc_ver()])
 
 
 def kernel_key(*parts: str) -> str:

@@ -19,7 +19,6 @@ from .shadow import Anatomy, InPlaceShadow, Shadow, replaces_a_view
 
 if TYPE_CHECKING:
     from ...jit.native import Recording, Rows
-    from ..vote import Agreement
 
 _NEED_THE_REAL_OPTIMIZER = (reasons.REACHES_OPTIMIZER, reasons.KEEPS_OPTIMIZER)
 
@@ -102,7 +101,7 @@ class Attempt(Speculation):
     kind: type[Shadow]
     rows: Rows
 
-    def commit(self, agreement: Agreement | None) -> Any:
+    def commit(self, agreement: object) -> Any:
         self.recording.commit(self._finish if self.edits or self.writes_table else None, agreement)
         return self.result
 
