@@ -151,8 +151,9 @@ def shaped_optimizers(settings: Settings) -> Rows:
     fused = partial(fb.fuse, independent=False)
     ways: dict[str, tuple[bool, Any]] = {"loop": (False, None), "foreach": (True, None), "block, loop": (False, fused)}
     ways |= {"block, foreach": (True, fused), "fuse(optimizer)": (False, fb.fuse)}
-    for name, (workload, shapes) in itertools.product(("Adafactor", "Muon"), SHORT_LISTS.items()):
-        ready, want = {}, None
+    # Muon's products are in bfloat16, and on `vit` those take minutes on a CPU that has no instructions for it.
+    for name, workload in (("Adafactor", "small"), ("Adafactor", "vit"), ("Muon", "small")):
+        ready, want, shapes = {}, None, SHORT_LISTS[workload]
         for way, (foreach, wrap) in ways.items():
             if name == "Muon" and foreach:
                 continue

@@ -106,7 +106,7 @@ class Chains:
             self._known[name, spec] = link
 
     def _links_for(self, operands: list[Any], multiplies: bool, is_view: bool) -> list[Source | Link] | None:
-        """A product starts a chain. A view may lead to one. Any other op only goes on with what is in a chain."""
+        """A product starts a chain, and a view may lead to one. Any other op joins a chain that has an operand."""
         mesh = operands[0].device_mesh
         if any(x.device_mesh != mesh for x in operands) or mesh.get_coordinate() is None:
             return None
@@ -114,21 +114,20 @@ class Chains:
             if _has_whole_matrices(operands):
                 return None
             _watch_redistributions()
+        parts: list[Any] = [distributed.local_parts(x) or (None, x) for x in operands]
+        keys: list[Any] = [(runtime.load().name_contents(local), spec) for spec, local in parts]
+        known = [self._known.get(key) for key in keys]
+        joins = multiplies or (not is_view and any(link and _is_in_a_chain(link) for link in known))
+        if not (joins or is_view) or not all(name and spec for name, spec in keys):
+            return None
         links = []
-        for operand in operands:
-            spec, local = distributed.local_parts(operand) or (None, operand)
-            if not (name := runtime.load().name_contents(local)):
-                return None
+        for (name, spec), (_, local) in zip(keys, parts):
             link = self._known.get((name, spec))
-            if link and multiplies and not all(source.join_a_chain() for source in link.sources):
-                link = None
-            if link is None and (multiplies or is_view):
+            if link is None or (joins and not all(source.join_a_chain() for source in link.sources)):
                 self._kept.append(local)
                 link = self._known[name, spec] = Source(spec, local, name)
-                if multiplies:
+                if joins:
                     link.join_a_chain()
-            if link is None or not (is_view or _is_in_a_chain(link)):
-                return None
             links.append(link)
         return links
 

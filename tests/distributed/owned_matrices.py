@@ -101,6 +101,14 @@ def check_the_load_is_balanced():
 
 def check_the_loop_for_one_device():
     assert_shared(each(as_on_one_device), uneven, 4, (6, 24))
+
+    def scales_first(self, p):
+        x = p.grad / 9
+        for _ in range(3):
+            x = 1.5 * x - 0.5 * (x @ x.T) @ x
+        p.sub_(x + 0.1 * p)
+
+    assert_shared(each(scales_first), even, 3, (3, 12))
     explicit = lambda self, p: p.sub_(orthogonalised(p.grad).redistribute(placements=p.placements))
     assert_shared(each(explicit), even, 4, (3, 12))
 
