@@ -85,7 +85,7 @@ def _pytorch_optimizer() -> dict[str, Entry]:
         return [{"params": [p for p in ps if (p.dim() > 1) == use], "use_muon": use} for use in (True, False)]
 
     # These step inside backward, take a model, LoRA pairs or a second forward pass, or need a process group.
-    unfit = ("AdaLOMO", "AdamMini", "BSAM", "DeMo", "DistributedMuon", "LOMO", "LoRARite")
+    unfit = ("AdaLOMO", "AdamMini", "BSAM", "DeMo", "DistributedMuon", "LOMO", "LoRARite", "SSAM")
     makers: dict[str, Callable[..., Any]] = {}
     for kind in map(library.load_optimizer, library.get_supported_optimizers()):
         if kind.__module__.startswith(library.__name__) and kind.__name__ not in unfit:
