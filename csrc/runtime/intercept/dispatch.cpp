@@ -148,7 +148,9 @@ void boxed_kernel(const c10::OperatorHandle& handle, DispatchKeySet keys, torch:
   BoxedCall call(handle, keys, *stack);
   if (!is_recording() || (dtensor_is_rehearsing() && !call.any_tensor(is_real_tensor))) return call.run_plainly();
   if (const std::string& name = handle.operator_name().name; !name.starts_with("aten::")) {
-    const bool may_communicate = speculation && (name.starts_with("_c10d_functional::") || name == "_dtensor::shard_dim_alltoall") && !under_other_mode();
+    const bool may_communicate = speculation &&
+                                 (name.starts_with("_c10d_functional::") || name == "_dtensor::shard_dim_alltoall") &&
+                                 !under_other_mode();
     return may_communicate && speculation->run_collective(find_operator(call), call) ? void() : run_foreign(call);
   }
   Operator& op = find_operator(call);

@@ -96,7 +96,8 @@ struct Operator {
 };
 
 inline bool is_collective(Role role) {
-  return role == Role::AllReduces || role == Role::AllGathers || role == Role::ReduceScatters || role == Role::AllToAlls;
+  return role == Role::AllReduces || role == Role::AllGathers || role == Role::ReduceScatters ||
+         role == Role::AllToAlls;
 }
 
 inline bool is_solver(Role role) { return role == Role::Solves || role == Role::SolvesOrRaises; }

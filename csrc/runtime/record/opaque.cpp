@@ -37,7 +37,8 @@ bool describe_stack(RecordedCall& call) {
 bool describe_collective(OpaqueCall& call, Role role) {
   static constexpr std::string_view kReductions[] = {"sum", "avg", "product", "min", "max"};
   if (!call.arguments.back().isString() || c10::isComplexType(call.operands[0].dtype) ||
-      (role != Role::AllGathers && role != Role::AllToAlls && !std::ranges::count(kReductions, call.arguments[1].toStringRef()))) {
+      (role != Role::AllGathers && role != Role::AllToAlls &&
+       !std::ranges::count(kReductions, call.arguments[1].toStringRef()))) {
     return false;
   }
   DimVector sizes = call.operands[0].geometry.sizes;

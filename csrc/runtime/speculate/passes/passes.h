@@ -14,10 +14,11 @@ std::vector<int> find_rounds(const Record& record, const Watcher& watcher, bool 
 CollectivePlan plan_collectives(const Record& record);
 
 // shared_work.cpp: `moments` has one for each instruction, and this sets the turns of those that the work involves.
-std::vector<CollectivePlan::SharedWork> find_shared_work(const Record& record, std::vector<CollectivePlan::Moment>& moments);
+std::vector<CollectivePlan::SharedWork> find_shared_work(const Record& record,
+                                                         std::vector<CollectivePlan::Moment>& moments);
 
 struct Recomputation {
-  std::vector<bool> values;                                  // The temporaries that are made anew wherever they are used.
+  std::vector<bool> values;  // The temporaries that are made anew wherever they are used.
   std::set<std::pair<CollectivePlan::Moment, int>> repeats;  // The instructions that run again for that, and when.
 };
 // recomputation.cpp

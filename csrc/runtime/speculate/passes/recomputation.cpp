@@ -65,7 +65,8 @@ class Recomputer {
           values.insert(operand);
           can = (uses_[operand].size() == 1 || found_.values[operand]) && add_writers(operand, when, values, ops);
         } else {
-          can = std::ranges::none_of(writers_[operand], [&](int other) { return other > at && moments_[other] < when; });
+          can =
+              std::ranges::none_of(writers_[operand], [&](int other) { return other > at && moments_[other] < when; });
         }
       });
       if (!can) return false;

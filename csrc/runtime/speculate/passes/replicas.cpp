@@ -22,7 +22,8 @@ Word name_of(const Number& number) {
 
 Word name_of(Strided view, int64_t begin, c10::ScalarType dtype) {
   Word name = mixed(begin + 1, Word(dtype));
-  for (size_t dim = 0; dim < view.sizes.size(); ++dim) name = mixed(mixed(name + 1, view.sizes[dim]), view.strides[dim]);
+  for (size_t dim = 0; dim < view.sizes.size(); ++dim)
+    name = mixed(mixed(name + 1, view.sizes[dim]), view.strides[dim]);
   return name;
 }
 
@@ -47,7 +48,9 @@ Word name_of(const Record& record, c10::ArrayRef<c10::IValue> arguments, bool re
         return 0;
       own = mixed(own + 1, name_of(strided(tensor), first_byte(tensor), tensor.scalar_type()));
     } else {
-      own = x.isScalar() ? name_of(Number::of(x.toScalar())) : x.isDevice() ? Word(x.toDevice().type()) : name_of(c10::str(x));
+      own = x.isScalar()   ? name_of(Number::of(x.toScalar()))
+            : x.isDevice() ? Word(x.toDevice().type())
+                           : name_of(c10::str(x));
     }
     all = mixed(all + 1, own);
   }

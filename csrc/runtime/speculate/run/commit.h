@@ -8,8 +8,8 @@ namespace fb {
 // What the ranks have agreed on for a record that has collectives.
 struct Agreement {
   std::vector<int64_t> shares;  // See CollectivePlan.
-  bool shares_work;  // Each row's shared work is done by one rank, and not by all.
-  bool keeps_trial;  // The commit uses the results of the trial, and does not compute them again.
+  bool shares_work;             // Each row's shared work is done by one rank, and not by all.
+  bool keeps_trial;             // The commit uses the results of the trial, and does not compute them again.
   int label;                    // Reports count the collectives under it.
 };
 

@@ -48,7 +48,7 @@ class Placement {
 
   const Record& record;
   Rows& rows;
-  std::deque<at::Tensor> kept_by_trial;  // What each all-to-all of results has brought, in order.
+  std::deque<at::Tensor> kept_by_trial;     // What each all-to-all of results has brought, in order.
   int64_t shared_rows = 0, owned_rows = 0;  // How many rows had shared work, and how many of those this rank did.
 
  private:
