@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from .aten import DispatchMode
 from .distributed import DTENSOR_MODULE
 
 
@@ -76,7 +76,7 @@ def groups_of_redistribution(shape: torch.Size, dtype: torch.dtype, spec: Any, t
     """Makes the redistribution on a tensor without memory, and names the group of each of its collectives."""
     groups: list[str] = []
 
-    class Listening(TorchDispatchMode):
+    class Listening(DispatchMode):
         def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if op.namespace != "aten" and not isinstance(args[-1], torch.Tensor):
                 groups.append(getattr(args[-1], "group_name", args[-1]))

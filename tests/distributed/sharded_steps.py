@@ -2,18 +2,17 @@
 
 import contextlib
 import os
-import sys
 from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as checkpoint
 from sharding import (
     SHAPES,
     assert_alike,
     assert_batched,
+    assert_resumes,
     clip,
     each,
     gathered,
@@ -28,7 +27,7 @@ from sharding import (
     whole,
 )
 from support import Each, has_reason, independent, row_by_row
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
@@ -262,9 +261,4 @@ def check_a_checkpoint_resumes():
         optimizer.zero_grad()
         return get_state_dict(model, optimizer)
 
-    first, second, folder = start(), start(), f"{sys.argv[3]}/checkpoint"
-    checkpoint.save(dict(zip("mo", advance(*first, 0))), checkpoint_id=folder)
-    checkpoint.load(saved := dict(zip("mo", get_state_dict(*second))), checkpoint_id=folder)
-    set_state_dict(*second, model_state_dict=saved["m"], optim_state_dict=saved["o"])
-    (got, resumed), (want, unbroken) = advance(*second, 9), advance(*first, 9)
-    assert_alike((got, resumed["state"]), (want, unbroken["state"]), exact=True)
+    assert_resumes(start, advance)

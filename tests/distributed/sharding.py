@@ -1,11 +1,14 @@
 """Steps the same DTensors plainly and once per shape, and compares values, placements and collectives."""
 
 import functools
+import sys
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as checkpoint
 from support import Each, fell_back, independent
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
@@ -100,6 +103,16 @@ def assert_batched(make, collectives, *args, **kwargs):
     steps, _ = train(make, *args, **kwargs)
     for step in steps:
         assert not step.fell_back and step.report.launches and step.collectives == collectives, f"{step}\n{step.report}"
+
+
+def assert_resumes(start, advance):
+    """`start` gives a model and its optimizer. `advance` steps those from a seed, and gives their state."""
+    first, second, folder = start(), start(), f"{sys.argv[3]}/checkpoint"
+    checkpoint.save(dict(zip("mo", advance(*first, 0))), checkpoint_id=folder)
+    checkpoint.load(saved := dict(zip("mo", get_state_dict(*second))), checkpoint_id=folder)
+    set_state_dict(*second, model_state_dict=saved["m"], optim_state_dict=saved["o"])
+    (got, resumed), (want, unbroken) = advance(*second, 9), advance(*first, 9)
+    assert_alike((got, resumed["state"]), (want, unbroken["state"]), exact=True)
 
 
 def each(update, **options):
